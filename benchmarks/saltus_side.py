@@ -32,6 +32,7 @@ from saltus.objectives import Objective, Term
 from saltus.objectives.terms import clipped
 from saltus.rollout import Arena, RolloutSettings
 from saltus.train import slots
+from saltus.train.environments import ENV
 from saltus.train.learner import Learner
 from saltus.train.settings import TrainSettings
 from saltus.train.sources import Rollouts
@@ -46,7 +47,7 @@ class Trainer:
     workload: Workload
 
     def __post_init__(self) -> None:
-        make_env = slots.ENV.bind(self.workload.env)
+        make_env = ENV.bind(self.workload.env)
         limits = RolloutSettings(
             temperature=self.workload.temperature, reply_tokens=self.workload.reply_tokens
         )

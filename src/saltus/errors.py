@@ -34,3 +34,8 @@ def locate(error: BaseException) -> str:
     """An exception as one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     return describe(error) + (f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else "")
+
+
+def blame(error: BaseException) -> str:
+    """What somebody's function did. Our own errors already name their cause."""
+    return f"failed: {error}" if isinstance(error, SaltusError) else f"raised {locate(error)}"

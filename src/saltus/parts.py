@@ -9,7 +9,6 @@ import importlib.util
 import inspect
 import math
 import sys
-import tomllib
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -178,6 +177,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
+    import tomllib  # An environment's own Python, which also loads this module, may lack it.
+
     words = {"true": True, "false": False, "none": None}
     if text.lower() in words:
         return words[text.lower()]

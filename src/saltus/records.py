@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 Ids = tuple[int, ...]
 
-Ending = Literal["finished", "turn_limit", "reply_length", "context_length", "timeout", "error"]
+Ending = Literal["finished", "turn_limit", "reply_length", "context_length", "timeout", "error", "unscored"]
+BROKEN: tuple[Ending, ...] = ("timeout", "error", "unscored")
 
 # Where a reply token came from: one letter a token in `Call.origins`.
 SAMPLED = "s"  # drawn from the policy
@@ -104,6 +105,8 @@ class Step:
     """Set once credit has been assigned."""
     thought: str = ""
     """What a log says beside the action: reasoning, or the text that came with a tool call."""
+    tools: tuple[Mapping[str, Any], ...] | None = field(default=None, hash=False)
+    """The schemas of the tools on offer, on the first step and wherever they change."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +148,7 @@ class Episode:
     @property
     def broken(self) -> bool:
         """Whether the infrastructure failed, so that the episode says nothing about the policy."""
-        return self.ending in ("timeout", "error")
+        return self.ending in BROKEN
 
     @property
     def reward(self) -> float | None:

@@ -11,4 +11,4 @@ def derive(*names: object) -> int:
 def wide(*names: object) -> int:
     """A 64-bit seed, for streams so many that 31 bits would repeat."""
     digest = hashlib.blake2b("\0".join(map(str, names)).encode(errors="surrogatepass"), digest_size=8)
-    return int.from_bytes(digest.digest())
+    return int.from_bytes(digest.digest(), "big")

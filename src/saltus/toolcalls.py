@@ -24,6 +24,9 @@ FAILURE = re.compile(
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _WRITTEN = re.compile(r"([\w.:/-]+)\((.*)\)")
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_ATTEMPT = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|\A\s*([\w.:/-]+\(\{|\{\s*\"name\"\s*:)")
+_RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>\n?", re.DOTALL)
+_CLOSING = re.compile(r"<(\\*)/tool_response>")
 
 
 class ToolCall(NamedTuple):
@@ -59,3 +62,23 @@ def read_calls(action: str) -> list[ToolCall]:
         if all(lines):
             return [ToolCall(line[1], json.loads(line[2])) for line in lines if line]
     return []
+
+
+def attempts_call(action: str) -> bool:
+    """Whether an action is meant as a call, readable or not."""
+    return bool(_ATTEMPT.search(action))
+
+
+def write_results(results: Iterable[str]) -> str:
+    """The observation that answers an action's calls, with a result for each, in order."""
+    escaped = (_CLOSING.sub(r"<\\\1/tool_response>", result) for result in results)
+    return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in escaped)
+
+
+def read_results(observation: str) -> tuple[list[str], str]:
+    """The results that an observation opens with, and what follows them."""
+    results, end = [], 0
+    while found := _RESULT.match(observation, end):
+        results.append(_CLOSING.sub(lambda tag: f"<{tag[1][1:]}/tool_response>", found[1]))
+        end = found.end()
+    return results, observation[end:]

@@ -17,8 +17,8 @@ from saltus.records import Episode, Task
 from saltus.rollout import Attempt, Game, RolloutSettings
 from saltus.rollout.episodes import play_one
 from saltus.seeds import derive
-from saltus.train import slots
 from saltus.train.display import Display
+from saltus.train.environments import ENV
 from saltus.train.evaluation import open_arena
 from saltus.train.folder import run_named
 from saltus.train.recipe import load_recipe
@@ -72,7 +72,7 @@ def gather(
             "--skill is from 0 to below 1, --discount from 0 to 1, --groups and --continuations from 2"
         )
     recipe = load_recipe(run_or_recipe, changes)
-    make_env, settings = slots.ENV.bind(recipe.env), recipe.rollout
+    make_env, settings = ENV.bind(recipe.env), recipe.rollout
     tasks = load_tasks(make_env, settings.step_timeout).splits["train"]
     offer = _survey(make_env, settings, tasks[0], 0)
     by_model = policy == "model" or (

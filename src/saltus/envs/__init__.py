@@ -22,4 +22,21 @@ __all__ = [
     "split_of",
 ]
 
-BUILT_IN = {name: f"saltus.envs.{name}:{name.title()}" for name in ("house", "lake", "quiz", "repair")}
+BUILT_IN = {
+    **{
+        name: f"saltus.envs.{name}:{name.title()}"
+        for name in (
+            *("apps", "code", "house", "lake", "math", "quiz"),
+            *("repair", "search", "shop", "sokoban", "support"),
+        )
+    },
+    **{
+        name.lower(): f"saltus.envs.adapters.{name.lower()}:{name}"
+        for name in (
+            *("ALFWorld", "AppWorld", "BFCL", "GEM", "Gymnasium", "OpenEnv", "ScienceWorld"),
+            *("TextArena", "TextWorld", "WebShop"),
+        )
+    },
+    "textworld_express": "saltus.envs.adapters.textworld_express:TextWorldExpress",
+    "tau_bench": "saltus.envs.adapters.tau_bench:TauBench",
+}

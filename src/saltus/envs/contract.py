@@ -14,6 +14,9 @@ These members are optional:
 - `reseed(seed)`: draw the future from a new random stream, and leave the present state as it is.
 - `close()`: called once for each instance, however its episode ends.
 - `side_effects = True`: its steps change the outside world, so no episode may be replayed.
+- `idle_action`: the action of an agent that does nothing. Evaluation reports how often that succeeds.
+- `own_process = True`: each instance gets a process to itself, unless the recipe says otherwise.
+- `concurrency`: how many instances should live at once, unless the recipe says otherwise.
 - `instant = True`: a promise that no method ever blocks. They then run with no thread and no deadline.
 """
 
@@ -39,6 +42,8 @@ class Observation:
     """A key that is equal exactly when two situations of one task are. Credit matches steps by it."""
     tools: Sequence[Mapping[str, Any]] | None = None
     """JSON schemas of the tools on offer, for the chat template to show."""
+    actor: str | None = None
+    """Who must act, if not the player whose reward is paid. The model plays that side too, with no loss."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +61,8 @@ class Outcome:
     valid: bool = True
     """False if the action could not be understood or was not legal."""
     signals: Mapping[str, float] = field(default_factory=dict)
+    unscored: str | None = None
+    """Why the action could not be judged. The episode ends, and counts neither for nor against the policy."""
 
 
 class Transition(NamedTuple):
@@ -117,8 +124,18 @@ def as_observation(value: object) -> Observation:
         raise TypeError(f"choices are a list of strings, not {choices!r:.80}")
     if not isinstance(observation.state, str | None):
         raise TypeError(f"a state key is a string, not {observation.state!r:.80}")
+    if not isinstance(observation.actor, str | None):
+        raise TypeError(f"an actor is a string, not {observation.actor!r:.80}")
+    tools = observation.tools
+    if tools is not None and not (isinstance(tools, list | tuple) and all(map(_names_a_tool, tools))):
+        raise TypeError(f"tools are a list of JSON schemas, each with a name, not {tools!r:.80}")
     # A copy, since the environment may go on to change its list.
     return replace(observation, choices=tuple(choices)) if isinstance(choices, list) else observation
+
+
+def _names_a_tool(schema: object) -> bool:
+    function = schema.get("function", schema) if isinstance(schema, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
 
 
 def as_outcome(value: object) -> Outcome:
@@ -139,6 +156,7 @@ def as_outcome(value: object) -> Outcome:
         None if value.success is None else bool(value.success),
         bool(value.valid),
         {name: float(signal) for name, signal in value.signals.items()},
+        None if value.unscored is None else str(value.unscored),
     )
 
 

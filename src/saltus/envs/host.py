@@ -5,10 +5,11 @@ import inspect
 import logging
 import queue
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from saltus.errors import locate
+from saltus.errors import blame
 
 log = logging.getLogger("saltus")
 
@@ -20,6 +21,14 @@ class EnvironmentFailure(Exception):
     def __init__(self, ending: Literal["timeout", "error"], message: str) -> None:
         super().__init__(message)
         self.ending = ending
+
+
+class Pooled(ABC):
+    """Makes instances in places that must first be found, which is no part of any deadline."""
+
+    @abstractmethod
+    async def reserve(self) -> Callable[[], Any]:
+        """A way to make one instance."""
 
 
 def is_our_cancellation(error: BaseException) -> bool:
@@ -89,8 +98,9 @@ class Host:
 
     async def __aenter__(self) -> Self:
         kind = getattr(self._make, "func", self._make)  # The class, inside a `partial` with its settings.
+        make = await kind.reserve() if isinstance(kind, Pooled) else self._make
         self._thread: _Thread | _Inline = _Inline() if getattr(kind, "instant", False) else _Thread()
-        self._made = self._latest = self._thread.submit(self._make)
+        self._made = self._latest = self._thread.submit(make)
         try:
             self.env = await self._finish("creation", self._made)
         except BaseException as error:
@@ -118,9 +128,9 @@ class Host:
                 message += "; if instances wait for a shared pool, lower rollout.concurrency to its size"
             raise EnvironmentFailure("timeout", message) from None
         if isinstance(result, _Raised):
-            raise EnvironmentFailure(
-                "error", f"the environment's {name} raised {locate(result.error)}"
-            ) from result.error
+            if isinstance(error := result.error, EnvironmentFailure):
+                raise error
+            raise EnvironmentFailure("error", f"the environment's {name} {blame(error)}") from error
         return result
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -187,6 +187,7 @@ _STEP: dict[str, Reader] = {
     "signals": _named(_number),
     "advantage": _number,
     "thought": _text,
+    "tools": _list_of(as_object),
 }
 _PARENT: dict[str, Reader] = {
     "episode": as_name,

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,15 +46,22 @@ def needs(*needed: Need) -> Callable[[Function], Function]:
 
 @needs("advantage")
 def clipped(
-    tokens: Tokens, clip: NonNegativeFloat = 0.2, clip_high: NonNegativeFloat | None = None
+    tokens: Tokens,
+    clip: NonNegativeFloat = 0.2,
+    clip_high: NonNegativeFloat | None = None,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
 ) -> Tensor:
-    """PPO's surrogate: max(-A r, -A clamp(r, 1 - clip, 1 + clip_high)), with r the importance ratio."""
+    """PPO's surrogate: max(-A r, -A clamp(r, 1 - clip, 1 + clip_high)), with r the importance ratio.
+
+    Where A is negative, the loss is at most -A `dual_clip`.
+    """
     ratio = (tokens.logprobs - tokens.old_logprobs).clamp(-20, 20).exp()
     plain = -tokens.advantages * ratio
     below, above = (width * tokens.clip_scales for width in (clip, clip if clip_high is None else clip_high))
     bounded = -tokens.advantages * ratio.clamp(min=1 - below).clamp(max=1 + above)
     tokens.metrics["clipped"] = bounded > plain
-    return torch.where(bounded > plain, bounded, plain)
+    losses = torch.where(bounded > plain, bounded, plain)
+    return losses if dual_clip is None else losses.minimum(tokens.advantages.abs() * dual_clip)
 
 
 @needs("advantage")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
 from saltus.envs import Environment
-from saltus.envs.host import EnvironmentFailure, Host, is_our_cancellation
+from saltus.envs.host import EnvironmentFailure, is_our_cancellation
 from saltus.errors import SaltusError, locate
 from saltus.loop import side_by_side
 from saltus.records import Episode, Parent
@@ -19,7 +19,7 @@ async def play_one(
     settings: RolloutSettings,
     player: Callable[[Game], Awaitable[None]],
 ) -> Episode:
-    game, fork = Game(Host(make_env, settings.step_timeout), attempt, settings.max_turns), attempt.fork
+    game, fork = Game(make_env, attempt, settings), attempt.fork
     try:
         async with asyncio.timeout(settings.episode_timeout) as timer, game.host:
             await game.start()

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-from saltus.envs.contract import Observation, Outcome, as_details, as_observation, as_outcome
+from saltus.envs.contract import Environment, Observation, Outcome, as_details, as_observation, as_outcome
 from saltus.envs.host import EnvironmentFailure, Host
+from saltus.envs.mix import Mix, unlabelled
 from saltus.errors import SaltusError
 from saltus.records import Call, Ending, Step, Task
 from saltus.rollout.attempts import Attempt
+from saltus.rollout.settings import RolloutSettings
 from saltus.seeds import derive
 
 T = TypeVar("T")
@@ -22,20 +24,27 @@ class EpisodeOver(Exception):
 class Game:
     """An agent reads `task`, `instructions`, `observation` and `done`, and calls `step`."""
 
-    def __init__(self, host: Host, attempt: Attempt, max_turns: int) -> None:
-        self.host, self.attempt, self.max_turns = host, attempt, max_turns
+    def __init__(
+        self, make_env: Callable[[], Environment], attempt: Attempt, settings: RolloutSettings
+    ) -> None:
+        self.attempt, self.max_turns = attempt, settings.max_turns
         if (fork := attempt.fork) and fork.turns:
-            self.max_turns = min(max_turns, fork.step + fork.turns)
+            self.max_turns = min(self.max_turns, fork.step + fork.turns)
         # A copy, since the group's other episodes have the same task.
         self.task = Task(attempt.task.id, copy.deepcopy(attempt.task.data))
+        self.details: dict[str, Any] = {}
+        if isinstance(make_env, Mix):
+            self.details["env"], self.task = unlabelled(self.task)
+            make_env = make_env.members[self.details["env"]]
+        self.host = Host(make_env, settings.step_timeout)
         self.system: str | None = None
         """The first system prompt that the model was given."""
-        self.details: dict[str, Any] = {}
         self.instructions: str | None = None
         self.observation = Observation("")
         self.steps: list[Step] = []
         self.calls: list[Call] = []
         """Made since the last step."""
+        self._tools: tuple[Any, ...] = ()
         self.success = False
         self.ending: Ending | None = None
         self.error: str | None = None
@@ -59,7 +68,7 @@ class Game:
         if not isinstance(self.instructions, str | None):
             self.abort("error", f"the environment's instructions are a string, not {self.instructions!r:.80}")
         if self.host.has("details"):
-            self.details = await self.ask(as_details, "details")
+            self.details |= await self.ask(as_details, "details")
         await self._follow_parent()
 
     async def _reseed(self, seed: int) -> None:
@@ -98,7 +107,9 @@ class Game:
         self.observation = outcome.observation
         won = outcome.terminated and (outcome.reward or 0) > 0
         self.success = won if outcome.success is None else outcome.success
-        if outcome.terminated:
+        if outcome.unscored:
+            self.ending, self.error = "unscored", outcome.unscored
+        elif outcome.terminated:
             self.ending = "finished"
         elif outcome.truncated or len(self.steps) >= self.max_turns:
             self.ending = "turn_limit"
@@ -132,6 +143,8 @@ class Game:
 
     def _record(self, action: str, outcome: Outcome) -> None:
         seen, calls, self.calls = self.observation, tuple(self.calls), []
+        tools = tuple(seen.tools or ())
+        changed, self._tools = tools != self._tools, tools
         self.steps.append(
             Step(
                 seen.content,
@@ -139,7 +152,9 @@ class Game:
                 outcome.reward,
                 seen.state,
                 outcome.valid,
-                signals=outcome.signals,
-                calls=calls,
+                seen.actor,
+                outcome.signals,
+                calls,
+                tools=tools if changed else None,
             )
         )

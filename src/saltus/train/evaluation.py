@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from saltus import logs
+from saltus import children, logs
 from saltus.errors import SaltusError
 from saltus.logs.writing import check_replaceable
 from saltus.records import Episode, Task
@@ -42,7 +42,7 @@ def evaluate(
     """
     if out:
         check_replaceable(Path(out))
-    with Display(progress) as display:
+    with children.dismissed(), Display(progress) as display:
         recipe, arena, tasks = open_arena(run_or_recipe, changes, checkpoint, display)
         held_out = tasks.held_out("test", recipe.eval.tasks)
         display.doing("test")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from saltus import files
+from saltus import children, files
 from saltus.credit import Context
 from saltus.credit.estimators import with_advantages
 from saltus.errors import SaltusError
@@ -49,7 +49,7 @@ def train(
     if out is None:
         out = recipe if resume and run_named(recipe) else default_folder(Path(recipe).stem, resume)
     folder = RunFolder(Path(out))
-    with folder.claim(resume), Interrupts() as interrupts, Display(progress) as display:
+    with folder.claim(resume), children.dismissed(), Interrupts() as interrupts, Display(progress) as display:
         if folder.recipe.exists():
             resolved = folder.reconcile(resolved)
         state = read_state(last) if (last := folder.checkpoints.last()) else State()

@@ -15,7 +15,9 @@ from saltus.errors import SaltusError, unknown
 from saltus.rollout.teachers import TEACHERS
 from saltus.settings import Table
 from saltus.train import slots
+from saltus.train.environments import ENV
 from saltus.train.settings import FORMAT, Recipe
+from saltus.train.slot import Slot
 
 log = logging.getLogger("saltus")
 
@@ -39,8 +41,10 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> R
 
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
-    data = _read(find_recipe(name))
+    folders: dict[str, Path] = {}
+    data = _read(find_recipe(name), folders)
     changes = dict(flatten(changes or {}))
+    folders |= dict.fromkeys(changes, Path.cwd())
     for key, value in changes.items():
         _assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
     recipe = _validate(data)
@@ -48,8 +52,10 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> R
         table = getattr(recipe, slot.table)
         if f"{slot.table}.{slot.key}" in changes:
             table = _without_stale_settings(slot, table, changes)
-        data[slot.table] = slot.resolve(table)
-    slots.check_parts(data["env"], data["agent"])
+        data[slot.table] = slot.resolve(table, folders)
+    slots.check_agent(data["agent"])
+    if "concurrency" not in recipe.rollout.model_fields_set and (most := ENV.concurrency(data["env"])):
+        data.setdefault("rollout", {})["concurrency"] = most
     data["signals"] = slots.resolve_signals(recipe.signals, slots.make_estimator(data["credit"]).signals)
     data["objective"] = recipe.objective.model_dump() | slots.resolve_terms(
         recipe.objective.model_extra or {}
@@ -60,8 +66,8 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> R
     return recipe
 
 
-def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A file's tables, laid over those of the recipe that it `extends`."""
+def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A file's tables, laid over those of the recipe that it `extends`. Notes each value's folder."""
     try:
         data = _anchored(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
     except UnicodeDecodeError:
@@ -70,16 +76,19 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise SaltusError(f"{path} is not valid TOML: {error}") from None
     if isinstance(version := data.get("format"), int) and version > FORMAT:
         raise SaltusError(f"{path} has format {version}, from a newer Saltus; upgrade to read it")
+    for key, _ in flatten(data):
+        folders.setdefault(key, path.parent)
     if (parent := data.pop("extends", None)) is None:
         return data
     if path.resolve() in children:
         raise SaltusError(f"{path} extends itself, directly or through another recipe")
-    inherited = _read(find_recipe(str(parent), path.parent), (*children, path.resolve()))
+    inherited = _read(find_recipe(str(parent), path.parent), folders, (*children, path.resolve()))
+    inherited.pop("about", None)
     for slot in slots.SLOTS:  # Another part starts from its own defaults.
         ours, theirs = data.get(slot.table), inherited.get(slot.table)
         if isinstance(ours, dict) and isinstance(theirs, dict):
             before = theirs.get(slot.key, slot.default)
-            shared = {key: theirs[key] for key in slot.beside if key in theirs}
+            shared = {key: theirs[key] for key in slot.beside if key in theirs and slot is not ENV}
             inherited[slot.table] = theirs if ours.get(slot.key, before) == before else shared
     return _overlaid(inherited, data)
 
@@ -140,9 +149,7 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     return str((folder / Path(text).expanduser()).resolve()) if is_path else parts.anchor(text, folder)
 
 
-def _without_stale_settings(
-    slot: slots.Slot, table: dict[str, Any], changes: Mapping[str, Any]
-) -> dict[str, Any]:
+def _without_stale_settings(slot: Slot, table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Swapping a part must not fail on settings that the recipe meant for the old one."""
     part, given = slot.load(table)
     taken = [*parts.parameters(part, slot.inputs(part)), *slot.beside]

@@ -14,6 +14,18 @@ FORMAT = 1
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
+class About(Table):
+    """What `saltus methods` says of a recipe. A recipe that extends it does not inherit this."""
+
+    summary: str | None = None
+    source: Literal["vectors", "code", "paper", "description", "original"] | None = None
+    reference: str | None = None
+    needs: str | None = None
+    """What it takes to run, besides a CPU and a plain install."""
+    not_run: str | None = None
+    """What has never been tried."""
+
+
 class ObjectiveSettings(Table):
     """Its other keys are tables, one for each term."""
 
@@ -45,6 +57,10 @@ class WarmupSettings(Table):
 
 class EvalSettings(Table):
     tasks: PositiveInt = 100
+    attempts: PositiveInt = 1
+    """Episodes for each test task. With more than one, pass^k is reported."""
+    by: tuple[str, ...] = ()
+    """Keys of the environment's `details`, by which success is broken down."""
     temperature: NonNegativeFloat = 0.0
     every: NonNegativeInt = 10
     """Updates between validations; 0 for none."""
@@ -64,6 +80,7 @@ class Recipe(Table):
     """A whole run. The plain tables name a part, and their other keys are its settings."""
 
     format: int = FORMAT
+    about: About = About()
     seed: int = 0
     deterministic: bool = False
     model: ModelSettings = Field(default_factory=ModelSettings)

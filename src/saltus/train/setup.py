@@ -11,7 +11,7 @@ from saltus.engine import Engine
 from saltus.engine.loading import load_tokenizer
 from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
-from saltus.envs.host import EnvironmentFailure, Host
+from saltus.envs.host import EnvironmentFailure
 from saltus.loop import on_loop
 from saltus.records import Task, as_text
 from saltus.rollout import Arena, Attempt, Game
@@ -20,6 +20,7 @@ from saltus.seeds import derive
 from saltus.train import slots
 from saltus.train.checkpoints import reading
 from saltus.train.display import Display
+from saltus.train.environments import ENV
 from saltus.train.settings import Recipe
 from saltus.train.tasks import Tasks, load_tasks
 
@@ -28,7 +29,7 @@ VOCABULARY_EPISODES = 128
 
 def make_arena(recipe: Recipe, display: Display, saved: Path | None = None) -> tuple[Arena, Tasks]:
     """The untrained model in its environment. `saved` has the weights that it is going to be given."""
-    make_env = slots.ENV.bind(recipe.env)
+    make_env = ENV.bind(recipe.env)
     tasks = load_tasks(
         make_env, recipe.rollout.step_timeout
     )  # First: its faults should not wait for a model.
@@ -54,8 +55,7 @@ def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe
 
     async def wander(task: Task, seed: int) -> list[str]:
         texts, draw = [], Random(seed)
-        host = Host(make_env, recipe.rollout.step_timeout)
-        game = Game(host, Attempt(task, seed, "words"), recipe.rollout.max_turns)
+        game = Game(make_env, Attempt(task, seed, "words"), recipe.rollout)
         with suppress(EpisodeOver, EnvironmentFailure):  # Training meets the same faults, and reports them.
             async with game.host:
                 await game.start()

@@ -8,7 +8,7 @@ from saltus.credit import Assignment
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.seeds import derive
-from saltus.train.tasks import TaskOrder
+from saltus.train.tasks import Order
 
 
 class Source(Protocol):
@@ -29,7 +29,7 @@ class Rollouts:
     """Fresh episodes: a group for each of the next tasks."""
 
     arena: Plays
-    order: TaskOrder
+    order: Order
     tasks: int
     group_size: int
 

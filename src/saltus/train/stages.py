@@ -22,7 +22,7 @@ from saltus.signals.stage import Signals
 from saltus.train import slots
 from saltus.train.settings import Recipe, TrainSettings
 from saltus.train.sources import Rollouts, Source
-from saltus.train.tasks import TaskOrder
+from saltus.train.tasks import order_of
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,8 @@ class Stage:
 
 
 def make_stages(recipe: Recipe, arena: Arena, tasks: list[Task]) -> list[Stage]:
-    source = Rollouts(
-        arena, TaskOrder(tasks, derive(recipe.seed, "train")), recipe.rollout.tasks, recipe.rollout.group_size
-    )
+    order = order_of(arena.make_env, tasks, derive(recipe.seed, "train"))
+    source = Rollouts(arena, order, recipe.rollout.tasks, recipe.rollout.group_size)
     estimator, objective = slots.make_estimator(recipe.credit), slots.make_objective(recipe.objective)
     signals = make_signals(recipe, arena, tasks, recipe.signals)
     main = Stage("train", source, signals, estimator, objective, recipe.train, start=recipe.warmup.updates)
@@ -65,7 +64,8 @@ def _warmup(recipe: Recipe, arena: Arena, tasks: list[Task]) -> Stage:
         tasks = [Task(episode.task_id, {"index": index}) for index, episode in enumerate(stored)]
         whole = arena.settings.model_copy(update={"max_turns": max(len(episode.steps) for episode in stored)})
         arena = replace(arena, make_env=partial(Replay, stored), teacher=TEACHERS["expert"], settings=whole)
-    source = Rollouts(arena, TaskOrder(tasks, derive(recipe.seed, "warmup")), warmup.episodes, group_size=1)
+    order = order_of(arena.make_env, tasks, derive(recipe.seed, "warmup"))
+    source = Rollouts(arena, order, warmup.episodes, group_size=1)
     rate = warmup.learning_rate or recipe.train.learning_rate
     plain = {
         "updates": warmup.updates,

@@ -1,5 +1,6 @@
 """An environment's tasks: which to train on, which to hold out, and in what order."""
 
+import itertools
 import json
 import logging
 import random
@@ -10,6 +11,7 @@ from typing import Any, get_args
 
 from saltus.envs import Environment, Split
 from saltus.envs.host import EnvironmentFailure, Host
+from saltus.envs.mix import Mix, labelled, unlabelled
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Task
@@ -37,6 +39,9 @@ class Tasks:
 
 
 def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
+    if isinstance(make_env, Mix):
+        return _mixed(make_env, {label: load_tasks(own, deadline) for label, own in make_env.members.items()})
+
     async def ask() -> Tasks:
         async with Host(make_env, deadline) as host:
             splits = {
@@ -54,6 +59,21 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
         raise SaltusError(str(failure)) from failure
     _check_disjoint(tasks.splits)
     return tasks
+
+
+def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
+    """The first tasks of a split, which are the ones that get held out, come from each member by weight."""
+
+    def blend(split: Split) -> list[Task]:
+        placed = (
+            ((count + 0.5) / mix.weights[label], labelled(label, task))
+            for label, own in members.items()
+            for count, task in enumerate(own.splits[split])
+        )
+        return [task for _, task in sorted(placed, key=lambda pair: (pair[0], pair[1].id))]
+
+    version = ", ".join(f"{label} {own.version}" for label, own in members.items() if own.version)
+    return Tasks({split: blend(split) for split in get_args(Split)}, version or None)
 
 
 def _numbered(split: Split) -> list[Task]:
@@ -102,3 +122,27 @@ class TaskOrder:
         if number != self._pass[0]:
             self._pass = number, random.Random(derive(self.seed, number)).sample(self.tasks, len(self.tasks))
         return self._pass[1][index]
+
+
+class MixedOrder:
+    """Environments take turns by weight, each going through its own tasks."""
+
+    def __init__(self, mix: Mix, tasks: Sequence[Task], seed: int) -> None:
+        self.seed, self._turns = seed, mix.turns()
+        self._taken: list[tuple[str, int]] = []
+        self._orders = {
+            label: TaskOrder([task for task in tasks if unlabelled(task)[0] == label], derive(seed, label))
+            for label in mix.members
+        }
+
+    def __getitem__(self, place: int) -> Task:
+        self._taken += itertools.islice(self._turns, max(0, place + 1 - len(self._taken)))
+        label, count = self._taken[place]
+        return self._orders[label][count]
+
+
+Order = TaskOrder | MixedOrder
+
+
+def order_of(make_env: Callable[[], Environment], tasks: Sequence[Task], seed: int) -> Order:
+    return MixedOrder(make_env, tasks, seed) if isinstance(make_env, Mix) else TaskOrder(tasks, seed)

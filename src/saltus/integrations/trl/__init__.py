@@ -1,6 +1,6 @@
 """TRL's `GRPOTrainer`, playing a Saltus environment and learning from any estimator."""
 
-from saltus.integrations.extras import require
+from saltus.extras import require
 
 require("trl", "trl", "datasets")
 

@@ -3,7 +3,7 @@
 import logging
 
 from saltus.errors import describe
-from saltus.integrations.extras import require
+from saltus.extras import require
 
 require("verl", "verl")
 try:

@@ -12,6 +12,7 @@ from saltus.errors import SaltusError, unknown
 from saltus.integrations.playing import Player
 from saltus.rollout import RolloutSettings
 from saltus.train import slots
+from saltus.train.environments import ENV
 
 AGENT_LOOP, TRAINER = "saltus", "saltus_sync"
 EPISODE_FIELD = "saltus_episode"
@@ -51,9 +52,9 @@ def read(node: Any) -> Setup:
             raise unknown("key", f"saltus.{name}", [f"saltus.{known}" for known in _TABLES])
         if not isinstance(table, dict):
             raise SaltusError(f"saltus.{name} is a table; set one of its keys, as in +saltus.env.name=lake")
-    env, agent = slots.ENV.resolve(tables.get("env", {})), slots.AGENT.resolve(tables.get("agent", {}))
+    env, agent = ENV.resolve(tables.get("env", {})), slots.AGENT.resolve(tables.get("agent", {}))
     slots.check_parts(env, agent)
-    player = Player(slots.ENV.bind(env), slots.AGENT.bind(agent), _rollout(tables.get("rollout", {})))
+    player = Player(ENV.bind(env), slots.AGENT.bind(agent), _rollout(tables.get("rollout", {})))
     return Setup(player, slots.make_estimator(slots.CREDIT.resolve(tables.get("credit", {}))))
 
 

@@ -1,0 +1,141 @@
+"""Environments in processes of their own. A process holds one instance at a time, and is then used again."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from saltus import children
+from saltus.envs import wire
+from saltus.envs.host import EnvironmentFailure, Pooled
+
+CONCURRENCY = 16
+"""Live episodes, and so processes, unless the recipe or the environment says otherwise."""
+STARTING_TIME = 300.0
+LEAK = 128 * 2**20
+"""A process that has grown by this many bytes since its first episode is replaced."""
+
+# Loads this package alone, and not what is installed beside it, which may clash with the other Python's.
+_START = """
+import importlib.util, sys
+sys.path[:] = filter(None, sys.path)
+if sys.version_info < (3, 10): sys.exit("env.python must be Python 3.10 or newer")
+spec = importlib.util.spec_from_file_location("saltus", sys.argv[1])
+spec.loader.exec_module(sys.modules.setdefault("saltus", importlib.util.module_from_spec(spec)))
+importlib.import_module("saltus.envs.worker").main(int(sys.argv[2]))
+"""
+
+
+class _Process:
+    async def start(self, python: str) -> None:
+        ours, theirs = socket.socketpair()
+        self.mark, self.first_size = children.mark(), 0
+        with theirs:
+            self.child = subprocess.Popen(
+                [python, "-c", _START, Path(__file__).parents[1] / "__init__.py", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # Standard output is for results.
+                pass_fds=[theirs.fileno()],
+                env=os.environ | self.mark,
+                start_new_session=True,
+            )
+        self.reader, self.writer = await asyncio.open_connection(sock=ours)
+
+    @property
+    def alive(self) -> bool:
+        return self.child.poll() is None
+
+    async def ask(self, name: str, *request: Any) -> tuple[Any, dict[str, Any]]:
+        """Whatever goes wrong, a deadline included, the process is not trusted again."""
+        try:
+            self.writer.write(wire.encode(request))
+            size = int.from_bytes(await self.reader.readexactly(wire.HEADER), "big")
+            result, raised, attributes = wire.decode(await self.reader.readexactly(size))
+            if raised:
+                raise EnvironmentFailure("error", f"the environment's {name} {raised}")
+            return result, attributes
+        except BaseException as error:
+            self.end()
+            if isinstance(error, EOFError | ConnectionError):
+                status = self.child.returncode
+                how = f"signal {-status}" if status < 0 else f"exit status {status}"
+                raise EnvironmentFailure(
+                    "error", f"the environment's process died in {name} ({how})"
+                ) from None
+            raise
+
+    def leaks(self) -> bool:
+        with suppress(psutil.Error):
+            size = psutil.Process(self.child.pid).memory_info().rss
+            self.first_size = self.first_size or size
+            return size > self.first_size + LEAK
+        return True
+
+    def end(self) -> None:
+        if not self.writer.is_closing():
+            children.end(self.child, self.mark)
+            self.writer.close()
+
+
+class Isolated(Pooled):
+    """Stands in for an environment's class. `name` is as `parts.load` takes it."""
+
+    instant = True  # Its stand-ins only wait, so they need no thread.
+
+    def __init__(self, name: str, settings: Mapping[str, Any], python: str | None = None) -> None:
+        self.name, self.settings, self.python = name, settings, python
+        self._idle: list[_Process] = []
+        self._starting = asyncio.Semaphore(os.cpu_count() or 1)
+
+    async def reserve(self) -> Callable[[], Awaitable["_StandIn"]]:
+        while self._idle:
+            if (process := self._idle.pop()).alive:
+                return partial(self._make, process)
+            process.end()
+        async with self._starting:
+            await (process := _Process()).start(self.python or sys.executable)
+            path = None if self.python else list(map(str, sys.path))
+            try:
+                async with asyncio.timeout(STARTING_TIME):
+                    await process.ask("import", "load", self.name, self.settings, path)
+            except TimeoutError:
+                raise EnvironmentFailure("timeout", f"{self.name} took minutes to import") from None
+        return partial(self._make, process)
+
+    async def _make(self, process: _Process) -> "_StandIn":
+        methods, attributes = await process.ask("creation", "make")
+        return _StandIn(process, methods, attributes, self._idle)
+
+    async def __call__(self) -> "_StandIn":
+        return await (await self.reserve())()
+
+
+class _StandIn:
+    """Has the methods and attributes that the real instance has."""
+
+    def __init__(
+        self, process: _Process, methods: list[str], attributes: dict[str, Any], idle: list[_Process]
+    ) -> None:
+        self._process, self._idle = process, idle
+        vars(self).update({method: partial(self._call, method) for method in methods} | attributes)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        result, attributes = await self._process.ask(method, "call", method, *arguments)
+        vars(self).update(attributes)
+        return result
+
+    async def close(self) -> None:
+        if self._process.alive:
+            await self._process.ask("close", "close")
+        if self._process.alive and not self._process.leaks():
+            self._idle.append(self._process)
+        else:
+            self._process.end()

@@ -1,0 +1,77 @@
+"""Tasks from a user's file: JSON Lines or a JSON list, plain or gzipped, or Parquet."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from saltus.envs.contract import Split, split_of
+from saltus.errors import SaltusError
+from saltus.logs.containers import TEXT, records
+from saltus.logs.inputs import Input
+from saltus.logs.options import Options
+from saltus.logs.scan import Scan
+from saltus.records import Task
+from saltus.seeds import derive
+
+Reader = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+"""From a row to a task's data. It raises `ValueError`, or `KeyError` for a missing field."""
+
+
+def read_rows(path: Path, read: Reader) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
+    """Each row's place, the row, and what `read` makes of it. A faulty row is refused by its place."""
+    if not path.is_file():
+        raise SaltusError(f"there is no file {path}")
+    scan = Scan(Options(), {path})
+    for record in records(Input(path), scan, lambda _: False):
+        try:
+            if not isinstance(row := record.value, Mapping) or row.keys() == {TEXT}:
+                raise ValueError("it should be a JSON object")
+            yield record.place, row, read(row)
+        except KeyError as missing:
+            raise SaltusError(f"{record.place} has no {missing}, only {', '.join(row)}") from None
+        except ValueError as fault:
+            raise SaltusError(f"{record.place}: {fault}") from None
+    for warning in scan.warnings:  # A log may be cut short, but no task is dropped.
+        raise SaltusError(warning)
+
+
+def read_tasks(file: Path, test_file: Path | None, split: Split, read: Reader) -> list[Task]:
+    """A row's `split` says where it belongs, or else a hash of its data does. All of `test_file` is test."""
+    if test_file and split == "test":
+        return [task for task, _ in _tasks(test_file, read)]
+    held_out = {"test": "train"} if test_file else {}
+    return [
+        task
+        for task, stated in _tasks(file, read)
+        if split == (stated or held_out.get(drawn := split_of(_content(task.data)), drawn))
+    ]
+
+
+def text_field(row: Mapping[str, Any], *names: str) -> str:
+    """The first of `names` that the row has, which must be text or a number."""
+    name = next((name for name in names if row.get(name) is not None), None)
+    if name is None:
+        raise KeyError(names[0])
+    if isinstance(row[name], bool) or not isinstance(row[name], str | int | float):
+        raise ValueError(f"{name} should be text, not {row[name]!r:.60}")
+    return str(row[name])
+
+
+def _tasks(path: Path, read: Reader) -> list[tuple[Task, str | None]]:
+    found: dict[str, tuple[Task, str | None]] = {}
+    for place, row, data in read_rows(path, read):
+        name = next((row[key] for key in ("id", "task_id") if row.get(key) is not None), None)
+        task = Task(f"{derive(_content(data)):08x}" if name is None else str(name), data)
+        if (split := row.get("split")) not in (None, "train", "validation", "test"):
+            raise SaltusError(f"{place}: split is train, validation or test, not {split!r}")
+        if task.id in found:
+            raise SaltusError(
+                f"{place} repeats " + ("an earlier row" if name is None else f"the id {name!r}")
+            )
+        found[task.id] = task, split
+    return list(found.values())
+
+
+def _content(data: Mapping[str, Any]) -> str:
+    return json.dumps(data, sort_keys=True)

@@ -1,0 +1,52 @@
+"""Messages between Saltus and an environment's process. They are JSON, so that reading one runs no code."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from saltus.envs.contract import Observation, Outcome, Situation, Transition, Transitions
+from saltus.records import Image, Task
+
+HEADER = 8
+"""Bytes that give a message's length."""
+
+_RECORDS = (Image, Observation, Outcome, Situation, Task, Transitions)
+_MAKERS: dict[str, Any] = {kind.__name__: kind for kind in (*_RECORDS, Transition, Path)} | {
+    "bytes": base64.b64decode,
+    "dict": lambda *pairs: dict(pairs),
+    "tuple": lambda *items: items,
+}
+
+
+def encode(value: Any) -> bytes:
+    body = json.dumps(_pack(value)).encode()
+    return len(body).to_bytes(HEADER, "big") + body
+
+
+def decode(body: bytes) -> Any:
+    return json.loads(body, object_pairs_hook=lambda pairs: _MAKERS[pairs[0][0]](*pairs[0][1]))
+
+
+def _pack(value: Any) -> Any:
+    """All but numbers, text and lists becomes `{maker: arguments}`."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return list(map(_pack, value))
+    if isinstance(value, tuple):
+        return {"Transition" if isinstance(value, Transition) else "tuple": _pack(list(value))}
+    if isinstance(value, Mapping):
+        return {"dict": [[_pack(key), _pack(item)] for key, item in value.items()]}
+    if isinstance(value, bytes):
+        return {"bytes": [base64.b64encode(value).decode()]}
+    if isinstance(value, Path):
+        return {"Path": [str(value)]}
+    for kind in _RECORDS:
+        if isinstance(value, kind):
+            return {kind.__name__: [_pack(getattr(value, field.name)) for field in dataclasses.fields(kind)]}
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers.
+        return _pack(value.tolist())
+    raise TypeError(f"{value!r:.80} cannot be sent between processes")

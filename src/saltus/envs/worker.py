@@ -1,0 +1,69 @@
+"""An environment's own process. It runs in any Python from 3.10, on the standard library alone."""
+
+import asyncio
+import importlib.util
+import inspect
+import random
+import socket
+import sys
+from typing import Any
+
+from saltus import parts
+from saltus.envs import wire
+from saltus.errors import blame
+
+METHODS = ("reset", "step", "tasks", "expert", "details", "transitions", "reseed")
+ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
+
+
+class Worker:
+    """Holds one instance at a time."""
+
+    def __init__(self) -> None:
+        self.env: Any = None
+        self.loop = asyncio.new_event_loop()
+
+    def load(self, name: str, settings: dict[str, Any], path: list[str] | None) -> None:
+        """`path` is given if this is Saltus's own Python, which can check the settings."""
+        sys.path[:] = path or sys.path
+        self.kind = parts.load(name, {}, "environment")
+        self.settings = parts.settings(self.kind, settings) if path else settings
+        for module in getattr(self.kind, "imports", ()):
+            if importlib.util.find_spec(module):  # If not, making an instance says how to install it.
+                importlib.import_module(module)
+
+    def make(self) -> list[str]:
+        self.env = self._finish(self.kind(**self.settings))
+        return [name for name in METHODS if callable(getattr(self.env, name, None))]
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if method == "reset":  # So that global generators do not depend on the episodes before.
+            random.seed(arguments[1])
+            if "numpy" in sys.modules:
+                sys.modules["numpy"].random.seed(arguments[1] % 2**32)
+        return self._finish(getattr(self.env, method)(*arguments))
+
+    def close(self) -> None:
+        env, self.env = self.env, None
+        if callable(getattr(env, "close", None)):
+            self._finish(env.close())
+
+    def _finish(self, result: Any) -> Any:
+        return self.loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    def answer(self, request: str, *arguments: Any) -> bytes:
+        """The result, or what was raised; and the instance's attributes."""
+        try:
+            result = getattr(self, request)(*arguments)
+            found = {name: getattr(self.env, name) for name in ATTRIBUTES if hasattr(self.env, name)}
+            return wire.encode([result, None, found])
+        except BaseException as error:
+            return wire.encode([None, blame(error), {}])
+
+
+def main(descriptor: int) -> None:
+    worker, line = Worker(), socket.socket(fileno=descriptor)
+    line.set_inheritable(False)
+    requests = line.makefile("rb")
+    while header := requests.read(wire.HEADER):
+        line.sendall(worker.answer(*wire.decode(requests.read(int.from_bytes(header, "big")))))

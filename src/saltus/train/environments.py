@@ -1,0 +1,93 @@
+"""The `[env]` table: one environment, here or in processes of its own, or a mix of several."""
+
+import inspect
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from saltus import envs, parts
+from saltus.envs.mix import Mix
+from saltus.envs.processes import CONCURRENCY, Isolated
+from saltus.errors import SaltusError
+from saltus.parts import Part
+from saltus.train.slot import Folders, Slot
+
+MIX = "mix"
+
+
+def _mix(of: dict[str, dict[str, Any]]) -> None:
+    """Gives a mix its one setting."""
+
+
+def _elsewhere(**settings: Any) -> None:
+    """Stands for a user's class that only its own Python can import."""
+
+
+@dataclass(frozen=True)
+class EnvSlot(Slot):
+    def load(self, table: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
+        if table.get("python") and ":" in str(table.get(self.key)):
+            return _elsewhere, {key: value for key, value in table.items() if key != self.key}
+        return super().load(table)
+
+    def resolve(self, table: Mapping[str, Any], folders: Folders | None = None) -> dict[str, Any]:
+        resolved, kind = super().resolve(table, folders), self.load(table)[0]
+        for required in ("reset", "step") if inspect.isclass(kind) else ():
+            if not hasattr(kind, required):
+                raise SaltusError(f"the environment {table[self.key]} has no {required} method")
+        parts.check(table.get("process", False), bool, f"{self.table}.process")
+        parts.check(table.get("weight", 1.0), PositiveFloat, f"{self.table}.weight")
+        if python := parts.check(table.get("python"), str | None, f"{self.table}.python"):
+            if table.get("process") is False:
+                raise SaltusError(f"{self.table}.python needs a process, and {self.table}.process is false")
+            if Path(python).name != python:  # Links are not followed, since a virtual environment's is one.
+                folder = (folders or {}).get(f"{self.table}.python", Path())
+                resolved["python"] = str((folder / Path(python).expanduser()).absolute())
+        if kind is _mix:
+            if (
+                not table["of"]
+                or any("/" in label for label in table["of"])
+                or table.keys() & set(self.beside)
+            ):
+                raise SaltusError("a mix has only tables like [env.of.lake], with no / in their labels")
+            resolved["of"] = {label: slot.resolve(own, folders) for label, slot, own in self._members(table)}
+        return resolved
+
+    def bind(self, table: Mapping[str, Any]) -> Part:
+        kind, given = self.load(table)
+        if kind is _mix:
+            members = {label: slot.bind(own) for label, slot, own in self._members(table)}
+            return Mix(members, {label: own.get("weight", 1.0) for label, own in table["of"].items()})
+        if not self._isolated(table):
+            return super().bind(table)
+        if (python := table.get("python")) and not shutil.which(python):
+            raise SaltusError(f"{self.table}.python: there is no program {python}")
+        # Our own Python checks the settings again, so that they need not be fit to send.
+        settings = self._settings(kind, given) if python else self._own(given)
+        return Isolated(str(self.built_in.get(table[self.key], table[self.key])), settings, python)
+
+    def concurrency(self, table: Mapping[str, Any]) -> int | None:
+        """How many instances should live at once, if the environment has a limit."""
+        if (kind := self.load(table)[0]) is _mix:
+            return min(filter(None, (s.concurrency(own) for _, s, own in self._members(table))), default=None)
+        return getattr(kind, "concurrency", CONCURRENCY if self._isolated(table) else None)
+
+    def _isolated(self, table: Mapping[str, Any]) -> bool:
+        wish = getattr(self.load(table)[0], "own_process", False)
+        return bool(table.get("python") or table.get("process", wish))
+
+    def _members(self, table: Mapping[str, Any]) -> list[tuple[str, "EnvSlot", dict[str, Any]]]:
+        slot = replace(self, built_in=envs.BUILT_IN, beside=(*self.beside, "weight"))
+        return [
+            (label, replace(slot, table=f"env.of.{label}"), {"name": label, **own})
+            for label, own in table["of"].items()
+        ]
+
+
+ENV = EnvSlot(
+    "env", "environment", {**envs.BUILT_IN, MIX: _mix}, lambda part: 0, beside=("process", "python")
+)
