@@ -8,7 +8,7 @@ from support.models import make_engine, random_model
 from support.runs import contents, metrics_of, refusal
 
 from saltus import Episode, SaltusError, Step, logs
-from saltus.engine import endpoint as client
+from saltus import endpoint as client
 from saltus.engine import sampler
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.signals import BUILT_IN, Judge, JudgeSettings, Means, Question

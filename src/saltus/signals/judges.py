@@ -8,8 +8,8 @@ from functools import cached_property
 
 from pydantic import PositiveInt
 
+from saltus.endpoint import Endpoint, EndpointSettings, Unavailable
 from saltus.engine import Engine, EngineSettings, ModelSettings, Request
-from saltus.engine.endpoint import Endpoint, EndpointSettings, Unavailable
 from saltus.engine.template import CLOSE, OPEN, Message, split_reasoning
 from saltus.errors import SaltusError
 from saltus.loop import on_loop, side_by_side

@@ -6,14 +6,13 @@ import os
 import random
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 import httpx
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from saltus.engine.template import Message
 from saltus.errors import SaltusError, describe
 from saltus.settings import Table
 
@@ -77,7 +76,7 @@ class Endpoint:
     async def __aexit__(self, *error: object) -> None:
         await self._client.aclose()
 
-    async def chat(self, messages: Sequence[Message], **options: Any) -> dict[str, Any]:
+    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> dict[str, Any]:
         """The reply's message. A request that times out, or gets 408, 429 or 5xx, is sent again."""
         body = {"model": self.settings.model, "messages": list(messages), **options}
         async with self._lanes:
