@@ -12,7 +12,7 @@ from support.models import make_engine, plain_scores, random_model, sampled_logp
 from saltus import SaltusError
 from saltus.engine.template import Template
 from saltus.rollout import chat
-from saltus.rollout.policy import parse
+from saltus.rollout.replies import parse
 
 TODAY = datetime.date(2024, 2, 29)
 CHATML = trl_template("smollm2")
@@ -154,14 +154,15 @@ def test_what_a_template_cannot_show_is_converted_or_refused():
     assert "Rules.\n\nGo." in template_of("gemma").render([{"role": "system", "content": "Rules."}, USER])
     text = template_of("qwen3").render(tool_dialogue("look_up", "add_up"))
     assert all(part in text for part in ("look_up", "add_up", "result0", "result1")) and "None" not in text
-    with pytest.raises(SaltusError, match="leaves out the tool 'look_up'"):
-        template_of("smollm2").render(tool_dialogue("look_up"))
-    with pytest.raises(SaltusError, match="leaves out the tool 'look_up'"):
-        template_of("smollm2").render([USER], [{"type": "function", "function": {"name": "look_up"}}])
+    text = template_of("smollm2").render(tool_dialogue("look_up"), [{"function": {"name": "add_up"}}])
+    assert '{"name": "add_up"}' in text and '<tool_call>{"name": "look_up", "arguments": {"n": 0}}' in text
+    assert "user\n<tool_response>\nresult0\n</tool_response>" in text
     with pytest.raises(SaltusError, match=r"refused.*single tool-calls"):
         template_of("llama3_1").render(tool_dialogue("look_up", "add_up"))
-    with pytest.raises(SaltusError, match="leaves out a tool's result"):
-        template_of("phi3").render([USER, {"role": "tool", "content": "result0"}])
+    assert "result0" in template_of("phi3").render([USER, {"role": "tool", "content": "result0"}])
+    first_only = trl_template("qwen2_5").replace("in message.tool_calls", "in message.tool_calls[:1]")
+    with pytest.raises(SaltusError, match="leaves out the tool 'add_up'"):
+        Template(tokenizer_for(first_only), [], TODAY, {}).render(tool_dialogue("look_up", "add_up"))
 
 
 @pytest.mark.pitfall(9)

@@ -21,7 +21,8 @@ STOCK_ACTIONS, STOCK_STATES = 5, 3
 
 def why_excluded(episode: Episode, signals: Sequence[str] = (), method: str = "") -> str | None:
     if episode.broken:
-        return "timed out" if episode.ending == "timeout" else "ended in an error"
+        causes = {"timeout": "timed out", "unscored": "could not be scored"}
+        return causes.get(episode.ending or "", "ended in an error")
     if episode.reward is not None:
         # A reply that was cut off never reached the environment, and so has none of its signals.
         asked = episode.steps[:-1] if episode.ending == "reply_length" else episode.steps

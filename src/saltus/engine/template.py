@@ -1,16 +1,19 @@
 """From messages to token ids, through any chat template."""
 
 import datetime
+import logging
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
+from saltus.engine import tool_syntax
 from saltus.errors import SaltusError, describe
 from saltus.records import Call, Ids, vocabulary_digest
+from saltus.toolcalls import ToolCall, read_calls
 
-Message = Mapping[str, Any]
-Tools = Sequence[Mapping[str, Any]]
+log = logging.getLogger("saltus")
+Message, Tools = tool_syntax.Message, tool_syntax.Tools
 
 OPEN, CLOSE = "<think>", "</think>"
 # Put inside a role marker that occurs in somebody's text. Text is tokenised apart on either side of it.
@@ -26,6 +29,19 @@ _ASK, _ANSWER, _AGAIN = (
     {"role": "assistant", "content": "First answer."},
     {"role": "user", "content": "Second question."},
 )
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "word": {"type": "string", "description": ""},
+        "most": {"type": "integer", "description": ""},
+    },
+    "required": ["word"],
+}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "find", "description": "Finds it.", "parameters": _PARAMETERS},
+}
+_CALL = ToolCall("find", {"word": "7", "most": 2})
 
 
 class Template:
@@ -80,11 +96,30 @@ class Template:
         if key not in self._rendered:
             if len(self._rendered) >= 256:
                 self._rendered.clear()
-            fitted = self._fit([self.escape(message) for message in messages])
-            text = self._apply(fitted, self.escape(tools))
-            _check_tools_shown(text, fitted, tools or ())
+            fitted, shown = self._fit(self.escape(messages), self.escape(tools or ()))
+            text = self._apply(fitted, shown)
+            _check_tools_shown(text, fitted, shown)
             self._rendered[key] = text
         return self._rendered[key]
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether it shows tools and results, and writes calls in a way that we can read back."""
+        call = tool_syntax.as_message("", [_CALL], 1)
+        result = {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": "Found it."}
+        text = self._try([_ASK, call, {**result, "name": _CALL.name}], [_TOOL])
+        shown = "Finds it." in text and "Found it." in text
+        if shown and tool_syntax.split_calls(self._write_calls([_CALL]), [_TOOL])[1] == (_CALL,):
+            return True
+        log.info("The chat template has no tool calls that Saltus can read, so the prompt explains its own.")
+        return False
+
+    def _write_calls(self, calls: Sequence[ToolCall]) -> str:
+        dialogue = self._try([_ASK, tool_syntax.as_message("", calls, 1)], [_TOOL], invite=False)
+        text = dialogue.partition(_ASK["content"])[2]
+        opening = tool_syntax.OPENING.search(text)
+        ends = "|".join(re.escape(self.decode((token,))) for token in self.end_tokens)
+        return re.split(ends, text[opening.start() :])[0].rstrip() if opening else ""
 
     def escape(self, value: Any) -> Any:
         """Make the role markers in text, or anywhere in a JSON value, tokenise as plain text."""
@@ -106,11 +141,17 @@ class Template:
             ]
         return tuple(ids)
 
-    def encode_reply(self, text: str) -> Ids:
-        return (*self.encode(self.escape(text)), self.end_token)
+    def encode_reply(self, action: str, tools: bool = False) -> Ids:
+        """With `tools`, an action that holds calls is written as the model would write them."""
+        text = self.escape(action)
+        if tools and (calls := read_calls(text)):
+            text = self._write_calls(calls) if self.takes_tools else tool_syntax.tagged(calls)
+            if not text:
+                raise SaltusError(f"the chat template cannot write {action!r:.80}; try model.template")
+        return (*self.encode(text), self.end_token)
 
-    def _encode_choices(self, choices: tuple[str, ...]) -> Mapping[Ids, str]:
-        return {self.encode_reply(choice): choice for choice in choices}
+    def _encode_choices(self, choices: tuple[str, ...], tools: bool = False) -> Mapping[Ids, str]:
+        return {self.encode_reply(choice, tools): choice for choice in choices}
 
     def _decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -119,23 +160,31 @@ class Template:
         """Where in the call's text each reply token ends."""
         return [min(len(self.decode(call.reply[: at + 1])), len(call.text)) for at in range(len(call.reply))]
 
-    def _fit(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _fit(self, messages: list[dict[str, Any]], tools: Tools) -> tuple[list[dict[str, Any]], Tools]:
         """The conversions that docs/agents.md lists. They change only copies."""
         for message in messages:
             content = message["content"] = message.get("content") or ""
             if not isinstance(content, str):
                 raise SaltusError("a message's content must be text; this model is not given images")
-            if message["role"] == "assistant" and CLOSE in content:
+            for entry, call in zip(
+                message.get("tool_calls") or (), tool_syntax.calls_in(message), strict=True
+            ):
+                entry["function"] = call._asdict()
+        uses_tools = tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
+        if uses_tools and not self.takes_tools:
+            messages, tools = tool_syntax.as_plain_text(messages, tools), ()
+        for message in messages:
+            if message["role"] == "assistant" and CLOSE in (content := message["content"]):
                 if self._reasoning_apart:
                     message["reasoning_content"], message["content"] = split_reasoning(content)
                 elif OPEN not in content:
                     message["content"] = self.opener + content
         if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
-            return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return messages
+            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return messages, tools
 
-    def _apply(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Tools | None = None, invite: bool = True) -> str:
         try:
             source = self.tokenizer.get_chat_template(tools=tools or None)
             return self.tokenizer.apply_chat_template(
@@ -143,7 +192,7 @@ class Template:
                 chat_template=_CLOCK + source if "strftime_now" in source else source,
                 tools=tools or None,
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=invite,
                 **self.options,
             )
         except Exception as error:  # A template is a program, and can raise anything.
@@ -152,9 +201,9 @@ class Template:
                 f"the chat template refused the roles {roles} ({describe(error)}); try model.template"
             ) from error
 
-    def _try(self, messages: Sequence[Message]) -> str:
+    def _try(self, messages: Sequence[Message], tools: Tools | None = None, invite: bool = True) -> str:
         try:
-            return self._apply(messages)
+            return self._apply(messages, tools, invite)
         except SaltusError:
             return ""
 

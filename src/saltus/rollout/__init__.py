@@ -4,7 +4,8 @@ from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
 from saltus.rollout.game import Game
 from saltus.rollout.play import Arena
-from saltus.rollout.policy import Policy, Reply
+from saltus.rollout.policy import Policy
+from saltus.rollout.replies import Reply
 from saltus.rollout.settings import RolloutSettings
 from saltus.rollout.tally import Tally
 

@@ -1,5 +1,7 @@
 """The default agent."""
 
+from collections import defaultdict
+from itertools import chain
 from typing import Literal
 
 from pydantic import NonNegativeInt
@@ -7,6 +9,8 @@ from pydantic import NonNegativeInt
 from saltus.engine.template import Message
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
+from saltus.rollout.replies import answering
+from saltus.toolcalls import write_results
 
 
 async def chat(
@@ -25,18 +29,30 @@ async def chat(
     """
     instructions = env.instructions if system is None else system
     opening: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
-    turns: list[Message] = []
+    # Each side has a history of its own. A turn is what was seen, and the reply.
+    sides: dict[str | None, list[list[Message]]] = defaultdict(list)
     while not env.done:
         seen = env.observation
-        turns.append({"role": "user", "content": seen.content})
+        turns = sides[seen.actor]
+        turns.append(answering(turns[-1] if turns else [], seen.content))
+        first, *later = turns if history == "full" else turns[-history - 1 :]
         reply = await model.chat(
-            opening + (turns if history == "full" else turns[-(2 * history + 1) :]),
+            list(chain(opening, _without_results(first), *later)),
             choices=seen.choices if use_choices else None,
             tools=seen.tools,
             reasoning_tokens=reasoning_tokens,
         )
-        turns.append(reply.message)
+        turns[-1].append(reply.message)
         if reply.cut_off and cut_off == "end":
             env.forfeit(reply.action, "reply_length")
         else:
             await env.step(reply.action)
+
+
+def _without_results(turn: list[Message]) -> list[Message]:
+    """A window may open on results whose calls it has dropped, which templates and endpoints refuse."""
+    if not (results := [message["content"] for message in turn if message["role"] == "tool"]):
+        return turn
+    said = [message["content"] for message in turn if message["role"] == "user"]
+    replies = [message for message in turn if message["role"] == "assistant"]
+    return [{"role": "user", "content": "\n".join([write_results(results), *said])}, *replies]

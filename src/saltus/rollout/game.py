@@ -1,7 +1,7 @@
 """The environment as an agent holds it: every move is recorded."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -44,6 +44,9 @@ class Game:
         self.steps: list[Step] = []
         self.calls: list[Call] = []
         """Made since the last step."""
+        self.thought = ""
+        """What a model that leaves no calls said beside its action."""
+        self._requests, self._calls_per_turn = 0, settings.calls_per_turn
         self._tools: tuple[Any, ...] = ()
         self.success = False
         self.ending: Ending | None = None
@@ -116,6 +119,18 @@ class Game:
         await self._follow_parent()
         return outcome
 
+    def note_request(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        """The agent is about to ask its model."""
+        if self.error:
+            raise EpisodeOver
+        self._requests += 1
+        if self._requests > (most := self._calls_per_turn):
+            self.abort(
+                "error", f"the agent made {most} calls and no `await env.step` (rollout.calls_per_turn)"
+            )
+        if self.system is None and messages and messages[0]["role"] == "system":
+            self.system = messages[0]["content"]
+
     def forfeit(self, action: str, ending: Ending) -> None:
         """End with a move that never reaches the environment, and so earns nothing."""
         self._record(action, Outcome(self.observation, reward=0.0, valid=False))
@@ -155,6 +170,8 @@ class Game:
                 seen.actor,
                 outcome.signals,
                 calls,
+                thought=self.thought,
                 tools=tools if changed else None,
             )
         )
+        self._requests, self.thought = 0, ""

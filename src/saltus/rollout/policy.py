@@ -1,43 +1,20 @@
 """The model as an agent holds it: messages in, a reply out, and every token recorded."""
 
 import itertools
-import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from saltus.engine import Engine, Request
 from saltus.engine.choices import origins_of
-from saltus.engine.template import CLOSE, OPEN, Message, Tools, Transcript, split_reasoning
-from saltus.records import COPIED, DEMONSTRATED, Call, Ids
-from saltus.rollout.game import EpisodeOver, Game
+from saltus.engine.template import CLOSE, OPEN, Message, Tools, Transcript
+from saltus.records import COPIED, DEMONSTRATED, FORCED, Call, Ids
+from saltus.rollout.game import Game
+from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
 from saltus.seeds import wide
 
 Teacher = Callable[[Game, int], Awaitable[str]]
 """Given the game and a seed, says what to reply in the model's place."""
-
-_ACTION = re.compile(r"<action>(.*?)</action>", re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    text: str
-    """All of it, reasoning included."""
-    reasoning: str
-    action: str
-    cut_off: bool
-
-    @property
-    def message(self) -> Message:
-        return {"role": "assistant", "content": self.text}
-
-
-def parse(text: str, opened: bool = False) -> tuple[str, str]:
-    """Reasoning and action: the action is in the last `<action>` tags, or else follows the reasoning."""
-    reasoning, rest = split_reasoning(text, opened)
-    if tagged := list(_ACTION.finditer(rest)):
-        return f"{reasoning}\n{rest[: tagged[-1].start()]}".strip(), tagged[-1][1].strip()
-    return reasoning, rest
 
 
 class Policy:
@@ -67,17 +44,10 @@ class Policy:
 
         With `reasoning_tokens`, the model first writes up to that many tokens in a reasoning block.
         """
-        if self._game.error:
-            raise EpisodeOver
-        if len(self._game.calls) >= (most := self._settings.calls_per_turn):
-            self._game.abort(
-                "error", f"the agent made {most} calls and no `await env.step` (rollout.calls_per_turn)"
-            )
-        if self._game.system is None and messages and messages[0]["role"] == "system":
-            self._game.system = messages[0]["content"]
+        self._game.note_request(messages)
         template, text = self._template, self._template.render(messages, tools)
         prompt, opened = self._transcript.encode(text), text.rstrip().endswith(OPEN)
-        texts = template.encode_choices(tuple(choices or ()))
+        texts = template.encode_choices(tuple(choices or ()), bool(tools))
         request = Request(
             prompt,
             next(self._seeds),
@@ -93,12 +63,13 @@ class Policy:
             ids, thought = await self._reason(request, opened, reasoning_tokens, role)
             request = replace(request, prompt=prompt + ids)
         self._check_room(len(request.prompt) + request.longest_reply)
-        call = await (self._demonstrate(request, self._teacher) if self._teacher else self._sample(request))
+        teacher = self._teacher
+        call = await (self._demonstrate(request, teacher, bool(tools)) if teacher else self._sample(request))
         self._record(call, role)
         ending = template.decode(call.reply[-1:]) if call.reply[-1] in template.end_tokens else ""
         self._transcript.remember(text + thought + call.text + ending, call.prompt + call.reply)
-        reasoning, action = parse(thought + call.text, opened)
-        return Reply(thought + call.text, reasoning, texts.get(call.reply, action), call.cut_off)
+        chosen = texts.get(call.reply)
+        return read_reply(thought + call.text, tools, len(messages), call.cut_off, opened, chosen)
 
     async def _reason(self, answer: Request, opened: bool, budget: int, role: str) -> tuple[Ids, str]:
         """The ids and text of a closed reasoning block. Tags that we add are prompt, and bear no loss."""
@@ -133,9 +104,9 @@ class Policy:
                     return copied
         raise self._game.divergence("the agent")
 
-    async def _demonstrate(self, request: Request, teacher: Teacher) -> Call:
+    async def _demonstrate(self, request: Request, teacher: Teacher, tools: bool) -> Call:
         text = await teacher(self._game, request.seed)
-        reply = self._template.encode_reply(text)
+        reply = self._template.encode_reply(text, tools)
         if request.choices and reply not in request.choices:
             self._game.abort("error", f"the warm-up's action {text!r} is not among the choices")
         self._check_room(len(request.prompt) + len(reply))
@@ -144,7 +115,7 @@ class Policy:
             request.prompt,
             reply,
             origins,
-            text=text,
+            text=self._template.decode(reply[:-1]) if tools else text,
             temperature=request.temperature,
             choices=request.choices,
         )
@@ -154,4 +125,6 @@ class Policy:
             self._game.abort(self._game.ending or "context_length")
 
     def _record(self, call: Call, role: str) -> None:
+        if self._game.observation.actor:  # The reward is the other side's.
+            call = replace(call, origins=FORCED * len(call.reply))
         self._game.calls.append(call if call.role == role else replace(call, role=role))

@@ -2,6 +2,7 @@
 
 import random
 
+from saltus.engine.template import Tools
 from saltus.envs import Observation, Outcome
 from saltus.records import Episode, Task
 from saltus.rollout.game import Game
@@ -31,6 +32,7 @@ class Replay:
 
     def __init__(self, episodes: list[Episode]) -> None:
         self.episodes = episodes
+        self.tools: Tools | None = None
 
     def reset(self, task: Task, seed: int) -> Observation:
         episode = self.episodes[task.data["index"]]
@@ -46,4 +48,8 @@ class Replay:
         return Outcome(self._look(), step.reward, not self.steps, success=self.success, valid=step.valid)
 
     def _look(self) -> Observation:
-        return Observation(self.steps[0].observation, state=self.steps[0].state) if self.steps else self.last
+        if not self.steps:
+            return self.last
+        step = self.steps[0]
+        self.tools = self.tools if step.tools is None else step.tools
+        return Observation(step.observation, state=step.state, tools=self.tools)

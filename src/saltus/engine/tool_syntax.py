@@ -1,0 +1,119 @@
+"""The ways in which models write tool calls, and a way for those whose template has none."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from saltus.toolcalls import ToolCall, write_results
+
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]]
+
+OPENING = re.compile(
+    r'<tool_call>|<function=|\[TOOL_CALLS\]|(?:\A|(?<=\n\n))(<\|python_tag\|>)?\{\s*"name"\s*:'
+)
+_FUNCTION = re.compile(r"<function=([^>\s]+)>(.*?)</function>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_NAMED = re.compile(r"<tool_call>([\w.:/-]+)\s*(.*?)</tool_call>", re.DOTALL)
+_PAIR = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_BETWEEN = re.compile(r"(?:\s|</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\])*(?:([\w.:/-]+)\[ARGS\])?")
+_HOW = (
+    "You can call these tools:\n{}\n"
+    'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
+)
+
+
+def split_calls(text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
+    """The text before a reply's calls, and the calls. If any cannot be read, it is all text."""
+    if opening := OPENING.search(text):
+        written = text[opening.start() :]
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            if calls := tuple(_marked_up(written, tools)) or tuple(_in_json(written)):
+                return text[: opening.start()].strip(), calls
+    return text, ()
+
+
+def _marked_up(text: str, tools: Tools) -> Iterator[ToolCall]:
+    """Qwen's and GLM's tags quote nothing, so only the schema tells the text "7" from the number."""
+    schemas = {(f := tool.get("function", tool))["name"]: f.get("parameters") or {} for tool in tools}
+    for call, argument in ((_FUNCTION, _PARAMETER), (_NAMED, _PAIR)):
+        for name, body in call.findall(text) if re.match(r"(<tool_call>\s*)?(<function=|\w)", text) else ():
+            if argument.sub("", body).strip():
+                raise ValueError(body)
+            types = schemas.get(name, {}).get("properties", {})
+            yield ToolCall(name, {k: _typed(value, types.get(k, {})) for k, value in argument.findall(body)})
+
+
+def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+    if not any("string" in kind.get("type", "") for kind in [schema, *schema.get("anyOf", ())]):
+        with suppress(ValueError):
+            return json.loads(text.lower() if text in ("True", "False") else text)
+    return text
+
+
+def _in_json(text: str) -> Iterator[ToolCall]:
+    """Hermes's, Llama's and Mistral's."""
+    end = 0
+    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
+        if end and text[gap.end()] not in "{[" and "<tool_call>" not in text[end:]:
+            return  # A remark after the calls.
+        value, end = json.JSONDecoder().raw_decode(text, gap.end())
+        for call in value if isinstance(value, list) else [value]:
+            if gap[1]:
+                yield ToolCall(gap[1], call)
+            else:
+                yield ToolCall(
+                    call["name"].strip(), call["parameters" if "parameters" in call else "arguments"]
+                )
+
+
+def as_message(content: str, calls: Iterable[ToolCall], turn: int) -> Message:
+    """In OpenAI's form, with the arguments as an object. Mistral takes only ids of nine letters or digits."""
+    listed = [
+        {"id": f"c{turn:05d}{number:03d}", "type": "function", "function": call._asdict()}
+        for number, call in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if listed else {})
+
+
+def calls_in(message: Message) -> list[ToolCall]:
+    """The API sends arguments as text."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        arguments = function.get("arguments") or {}
+        with suppress(ValueError, TypeError):
+            arguments = json.loads(arguments)
+        calls.append(ToolCall(function["name"], arguments))
+    return calls
+
+
+def tagged(calls: Iterable[ToolCall]) -> str:
+    return "\n".join(f"<tool_call>{_json(call._asdict())}</tool_call>" for call in calls)
+
+
+def as_plain_text(messages: Sequence[Message], tools: Tools) -> list[dict[str, Any]]:
+    """The tools in the system prompt, calls in `<tool_call>` tags, and results as the user's words."""
+    plain: list[dict[str, Any]] = []
+    after_result = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            role, content = "user", write_results([content])
+        elif calls := calls_in(message):
+            content = f"{content}\n{tagged(calls)}".lstrip("\n")
+        if after_result and role == "user":
+            content = f"{plain.pop()['content']}\n{content}"
+        plain.append({"role": role, "content": content})
+        after_result = message["role"] == "tool"
+    if tools:
+        own = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
+        how = _HOW.format("\n".join(_json(tool.get("function", tool)) for tool in tools))
+        plain.insert(0, {"role": "system", "content": "\n\n".join([*own, how])})
+    return plain
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
