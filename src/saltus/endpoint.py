@@ -2,21 +2,24 @@
 
 import asyncio
 import email.utils
+import json
 import os
 import random
 import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import httpx
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus.errors import SaltusError, describe
 from saltus.settings import Table
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
+SHORTEST_SECRET = 8
+"""A shorter key is a placeholder, as local servers take, and may well occur in a reply."""
 OUTAGES = 4
 """After this many requests in a row have used up their retries, the rest are not tried."""
 
@@ -30,6 +33,8 @@ class EndpointSettings(Table):
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 120.0
     retries: NonNegativeInt = 5
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Laid over each request's body."""
 
     def check(self, table: str) -> None:
         if self.base_url is not None:
@@ -56,6 +61,13 @@ class Unavailable(Exception):
     """This request got no answer, though others may."""
 
 
+class Completion(NamedTuple):
+    message: dict[str, Any]
+    cut_off: bool
+    prompt_tokens: int
+    reply_tokens: int
+
+
 class Endpoint:
     """Use it in `async with`."""
 
@@ -77,8 +89,13 @@ class Endpoint:
         await self._client.aclose()
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> dict[str, Any]:
-        """The reply's message. A request that times out, or gets 408, 429 or 5xx, is sent again."""
-        body = {"model": self.settings.model, "messages": list(messages), **options}
+        return (await self.complete(messages, **options)).message
+
+    async def complete(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion:
+        """A request that times out, or gets 408, 429 or 5xx, is sent again."""
+        body = {"model": self.settings.model, "messages": list(messages), **options, **self.settings.options}
+        if "max_completion_tokens" in body:  # Models that want this name refuse the older one.
+            body.pop("max_tokens", None)
         async with self._lanes:
             for tried in range(self.settings.retries + 1):
                 if len(self._outages) >= OUTAGES:
@@ -100,21 +117,29 @@ class Endpoint:
         self._outages.append(self._said(trouble))
         raise Unavailable(self._outages[-1])
 
-    def _read(self, response: httpx.Response) -> dict[str, Any]:
+    def _read(self, response: httpx.Response) -> Completion:
         if response.status_code in (400, 413, 422):  # This request is at fault, as when it is too long.
             raise Unavailable(self._said(_refusal(response)))
         if not response.is_success:
             raise SaltusError(self._said(_refusal(response)) + "; check base_url, model and key_variable")
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            message = response.json()["choices"][0]["message"]
-            if isinstance(message.get("content"), str | None):
-                return message
+            body = json.loads(self._without_key(response.text, SHORTEST_SECRET))
+            choice, usage = body["choices"][0], body.get("usage") or {}
+            message = choice["message"]
+            names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
+            if isinstance(message.get("content"), str | None) and all(isinstance(n, str) for n in names):
+                # Where a server gives no counts, a token is taken to be four bytes.
+                asked = int(usage.get("prompt_tokens") or len(response.request.content) // 4)
+                written = int(usage.get("completion_tokens") or len(json.dumps(message)) // 4)
+                return Completion(message, choice.get("finish_reason") == "length", asked, written)
         raise Unavailable(self._said(f"sent no chat completion, but {response.text}"))
 
     def _said(self, trouble: str) -> str:
+        return f"{self.settings.base_url} {' '.join(self._without_key(trouble).split()):.300}"
+
+    def _without_key(self, text: str, shortest: int = 1) -> str:
         """Servers quote a key that they refuse, so it is taken out."""
-        text = trouble.replace(self._key, "<key>") if self._key else trouble
-        return f"{self.settings.base_url} {' '.join(text.split()):.300}"
+        return text.replace(self._key, "<key>") if len(self._key) >= shortest else text
 
 
 def _refusal(response: httpx.Response) -> str:

@@ -93,7 +93,8 @@ def trl_template(name):
 
 def tokenizer_for(template):
     tokenizer = tiny_tokenizer(["one two three thought answer"])
-    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    markers = ["<|im_start|>", "<|im_end|>", "<|eot_id|>"]
+    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": markers})
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = template
     return tokenizer

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class Row:
     interval: tuple[float, float]
     by_seed: list[float]
     curve: Curve
+    by_kind: dict[str, float]
+    """For each kind of task in `eval.by`, averaged over the seeds."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Comparison:
             used = max(row.curve.episodes, default=0)
             result = f"{row.success:7.1%}  {low:4.0%} to {high:4.0%}"
             lines.append(f"{row.variant:<{width}}  {result}  {used:10,.0f}  {each}")
+        if kinds := sorted({kind for row in self.rows for kind in row.by_kind}):
+            left = max(map(len, kinds))
+            lines += ["", " " * left + "".join(f"  {row.variant:>6}" for row in self.rows)]
+            for kind in kinds:
+                cells = (f"  {r.by_kind.get(kind, math.nan):{max(6, len(r.variant))}.1%}" for r in self.rows)
+                lines.append(f"{kind:<{left}}" + "".join(cells))
         verdict = (
             f"{self.winner} is ahead of every other, beyond the noise."
             if self.winner
@@ -129,7 +138,8 @@ def _row(name: str, repeats: Sequence[Run], wins: Floats) -> Row:
     curve = Curve(
         episodes.tolist(), successes.mean(0).tolist(), successes.min(0).tolist(), successes.max(0).tolist()
     )
-    return Row(name, float(by_seed.mean()), noise.interval(wins), by_seed.tolist(), curve)
+    by_kind = {kind: fmean(run.by[kind] for run in repeats if kind in run.by) for kind in repeats[0].by}
+    return Row(name, float(by_seed.mean()), noise.interval(wins), by_seed.tolist(), curve, by_kind)
 
 
 def _unfairness(runs: Sequence[Run]) -> Iterator[str]:

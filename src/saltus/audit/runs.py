@@ -8,10 +8,12 @@ import tomllib
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from saltus import logs
 from saltus.errors import SaltusError, describe
+from saltus.rollout.tally import wins_by
 from saltus.train.folder import RunFolder
 from saltus.train.recipe import flatten
 from saltus.train.summary import read_summary
@@ -19,7 +21,7 @@ from saltus.train.summary import read_summary
 log = logging.getLogger("saltus")
 
 # Keys that differ between machines and days, and change a result by rounding at most.
-_INCIDENTAL = re.compile(r"seed|deterministic|model\.date|(engine|output)\..*|rollout\.concurrency")
+_INCIDENTAL = re.compile(r"seed|deterministic|model\.date|(about|engine|output)\..*|rollout\.concurrency")
 _PLAYED = re.compile("ended_|replays")
 
 
@@ -29,8 +31,10 @@ class Run:
     seed: int
     settings: dict[str, Any]
     """By dotted key. Runs with equal settings are repeats of one variant."""
-    won: dict[str, bool | None]
-    """For each test task, after training; `None` if its episode broke."""
+    won: dict[str, float | None]
+    """For each test task, the share of its attempts after training; `None` if they all broke."""
+    by: dict[str, float]
+    """Success for each kind of task in `eval.by`."""
     episodes: list[int]
     successes: list[float]
     """For each update after the warm-up: the episodes played so far, and the success of its own."""
@@ -62,11 +66,14 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             for key, value in flatten(recipe)
             if value != {} and (key in varied or not _INCIDENTAL.fullmatch(key))
         }
+        tested = logs.read(folder.held_out / "after.jsonl")
+        wins = wins_by((episode for episode in tested if not episode.broken), lambda e: [e.task_id])
         return Run(
             path,
             recipe["seed"],
             settings | {f"{key}.digest": digest for key, digest in summary.code.items()},
-            {episode.task_id: episode.success for episode in logs.read(folder.held_out / "after.jsonl")},
+            {e.task_id: fmean(wins[e.task_id]) if e.task_id in wins else None for e in tested},
+            {kind: own["success"] for kind, own in summary.after.by.items()},
             list(itertools.accumulate(played)),
             [row["success"] for row in trained],
         )

@@ -10,11 +10,13 @@ from cyclopts import App, CycloptsError
 
 from saltus import __version__
 from saltus.cli.audit import audit
+from saltus.cli.check_env import check_env
 from saltus.cli.compare import compare
 from saltus.cli.credit import credit
 from saltus.cli.diagnose import diagnose
 from saltus.cli.evaluate import evaluate
 from saltus.cli.methods import methods
+from saltus.cli.play import play
 from saltus.cli.train import train
 from saltus.cli.view import view
 from saltus.errors import SaltusError
@@ -30,6 +32,8 @@ app = App(
 )
 app.command(train)
 app.command(evaluate, name="eval")
+app.command(check_env)
+app.command(play)
 app.command(diagnose)
 app.command(audit)
 app.command(compare)

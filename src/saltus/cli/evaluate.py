@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Literal
 
 from saltus.cli.options import Assignments
 from saltus.parts import parse_assignments
@@ -14,6 +15,7 @@ def evaluate(
     *,
     assignments: Assignments = (),
     checkpoint: str | None = None,
+    split: Literal["test", "validation", "train"] = "test",
     out: Path | None = None,
 ) -> None:
     """Play the held-out tasks, and print the result as JSON.
@@ -21,16 +23,20 @@ def evaluate(
     Parameters
     ----------
     run_or_recipe
-        A run folder, for its trained weights, or a recipe, for its untrained model.
+        A run folder, for its trained weights, or a recipe, for its untrained model or its endpoint.
     assignments
         Change a recipe key, as in --set eval.tasks=50. May be repeated.
     checkpoint
         Use this checkpoint of the run: best, last, or the name of its folder.
+    split
+        Which tasks to play. Demonstrations should come from train.
     out
         Also write the episodes to this file.
     """
     import saltus.train
 
     overrides = parse_assignments(assignments)
-    score = saltus.train.evaluate(run_or_recipe, overrides, checkpoint=checkpoint, out=out, progress=True)
+    score = saltus.train.evaluate(
+        run_or_recipe, overrides, checkpoint=checkpoint, split=split, out=out, progress=True
+    )
     print(json.dumps(dataclasses.asdict(score)))

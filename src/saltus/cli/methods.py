@@ -10,24 +10,33 @@ from saltus.cli.options import Flag
 
 
 def methods(*, as_json: Annotated[Flag, Parameter(name="--json")] = False) -> None:
-    """List the built-in methods of credit, with their settings.
+    """List the methods of credit with their settings, and the other recipes with what they need.
 
     Parameters
     ----------
     as_json
-        Print a JSON list, and not a table.
+        Print a JSON list, and not tables.
     """
     from rich.console import Console
     from rich.table import Table
 
     import saltus.credit
+    from saltus.bundled import described
 
-    found = saltus.credit.methods()
+    found, recipes = saltus.credit.methods(), described()
     if as_json:
-        print(json.dumps([dataclasses.asdict(method) for method in found], indent=2))
+        listed = [{"kind": "credit", **dataclasses.asdict(method)} for method in found]
+        listed += [{"kind": "recipe", "name": name, **about} for name, about in recipes.items()]
+        print(json.dumps(listed, indent=2))
         return
-    table = Table("name", "source", "what it gives", "settings", box=None, pad_edge=False, leading=1)
+    table = Table("credit", "source", "what it gives", "settings", box=None, pad_edge=False, leading=1)
     for method in found:
         settings = "\n".join(f"{key}={str(value).lower()}" for key, value in method.settings.items())
         table.add_row(method.name, method.source, f"{method.summary} ({method.reference})", settings)
-    Console().print(table)
+    others = Table("recipe", "source", "what it is", box=None, pad_edge=False, leading=1)
+    others.columns[0].no_wrap = True
+    for name, about in recipes.items():
+        labels = {"summary": "", "reference": "From: ", "needs": "Needs: ", "not_run": "NOT RUN: "}
+        lines = [label + about[key] for key, label in labels.items() if key in about]
+        others.add_row(name, about.get("source", ""), "\n".join(lines))
+    Console(markup=False).print(table, "", others)

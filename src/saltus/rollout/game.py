@@ -46,6 +46,8 @@ class Game:
         """Made since the last step."""
         self.thought = ""
         """What a model that leaves no calls said beside its action."""
+        self.signals: dict[str, float] = {}
+        """The agent's own, for the next step."""
         self._requests, self._calls_per_turn = 0, settings.calls_per_turn
         self._tools: tuple[Any, ...] = ()
         self.success = False
@@ -168,10 +170,10 @@ class Game:
                 seen.state,
                 outcome.valid,
                 seen.actor,
-                outcome.signals,
+                {**self.signals, **outcome.signals} if self.signals else outcome.signals,
                 calls,
                 thought=self.thought,
                 tools=tools if changed else None,
             )
         )
-        self._requests, self.thought = 0, ""
+        self._requests, self.thought, self.signals = 0, "", {}

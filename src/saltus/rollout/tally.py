@@ -1,12 +1,13 @@
 """What a batch of episodes comes to."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import get_args
+from typing import Any, get_args
 
-from saltus.records import Ending, Episode
+from saltus.records import BROKEN, Ending, Episode
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,20 @@ class Tally:
     success: float
     episodes: int
     interval: tuple[float, float]
-    """Wilson's 95% interval for `success`."""
+    """Wilson's 95% interval for `success`. Repeated attempts at one task count as one."""
     reward: float | None
     steps: float
     invalid: float
     """The share of steps whose action was not valid."""
     endings: dict[str, int]
+    signals: dict[str, float] = field(default_factory=dict)
+    """The mean of each, over the steps that have it."""
+    pass_k: list[float] = field(default_factory=list)
+    """For k from 1: the chance that k attempts at a task all succeed."""
+    by: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """`success` and `episodes` for each kind of task, under names like `split=unseen`."""
+    doing_nothing: float | None = None
+    """The success of the environment's `idle_action`."""
 
     def metrics(self) -> dict[str, float | None]:
         rates = {"success": self.success, "reward": self.reward, "steps": self.steps, "invalid": self.invalid}
@@ -29,35 +38,73 @@ class Tally:
             "episodes": self.episodes,
             **rates,
             **{f"ended_{why}": count for why, count in self.endings.items()},
+            **{f"signal_{name}": mean for name, mean in self.signals.items()},
         }
 
     def __str__(self) -> str:
-        broken = self.endings["error"] + self.endings["timeout"]
         low, high = self.interval
-        text = f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.0%} to {high:.0%})"
-        return text + (f"; {broken} more broke off with an error or a timeout" if broken else "")
+        said = [f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.0%} to {high:.0%})"]
+        if len(self.pass_k) > 1:
+            said.append(f"pass^{len(self.pass_k)} {self.pass_k[-1]:.1%}")
+        if self.doing_nothing is not None:
+            said.append(f"doing nothing gets {self.doing_nothing:.1%}")
+        if broken := [f"{self.endings[why]} {why}" for why in BROKEN if self.endings.get(why)]:
+            said.append(f"not counted: {', '.join(broken)}")
+        return "; ".join(said)
 
 
-def tally(episodes: Sequence[Episode]) -> Tally:
-    """At least one episode must be unbroken."""
+def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()) -> Tally:
+    """At least one episode must be unbroken. Each task has had `attempts`; `by` are keys of the metadata."""
     played = [episode for episode in episodes if not episode.broken]
     rewards = [reward for episode in played if (reward := episode.reward) is not None]
     steps = [step for episode in played for step in episode.steps]
     success = fmean(bool(episode.success) for episode in played)
+    signals = defaultdict(list)
+    for name, value in (pair for step in steps for pair in step.signals.items() if math.isfinite(pair[1])):
+        signals[name].append(value)
     return Tally(
         success=success,
         episodes=len(played),
-        interval=_wilson(success, len(played)),
+        interval=_wilson(success, len(played) / attempts),
         reward=fmean(rewards) if rewards else None,
         steps=len(steps) / len(played),
         invalid=sum(not step.valid for step in steps) / max(1, len(steps)),
         endings={
             ending: sum(episode.ending == ending for episode in episodes) for ending in get_args(Ending)
         },
+        signals={name: fmean(values) for name, values in signals.items()},
+        pass_k=_pass_k(wins_by(played, lambda e: [e.task_id]).values()) if attempts > 1 else [],
+        by={
+            kind: {"success": fmean(wins), "episodes": len(wins)}
+            for kind, wins in sorted(wins_by(played, lambda episode: _kinds(episode, by)).items())
+        },
     )
 
 
-def _wilson(rate: float, count: int, z: float = 1.96) -> tuple[float, float]:
+def wins_by(episodes: Iterable[Episode], labels: Callable[[Episode], Iterable[str]]) -> dict[str, list[bool]]:
+    wins = defaultdict(list)
+    for episode in episodes:
+        for label in labels(episode):
+            wins[label].append(bool(episode.success))
+    return wins
+
+
+def _kinds(episode: Episode, keys: Sequence[str]) -> set[str]:
+    """Each key alone, and all of them together."""
+    each = [f"{key}={episode.metadata.get(key)}" for key in keys]
+    return {*each, " ".join(each)} - {""}
+
+
+def _pass_k(tasks: Iterable[list[bool]]) -> list[float]:
+    """A task with fewer than k unbroken attempts has no say in pass^k."""
+    counts = [(sum(wins), len(wins)) for wins in tasks]
+    return [
+        fmean(math.comb(won, k) / math.comb(tried, k) for won, tried in counts if tried >= k)
+        for k in range(1, max(tried for _, tried in counts) + 1)
+    ]
+
+
+def _wilson(rate: float, count: float, z: float = 1.96) -> tuple[float, float]:
     middle = rate + z**2 / (2 * count)
     spread = z * math.sqrt(rate * (1 - rate) / count + z**2 / (4 * count**2))
     scale = 1 + z**2 / count

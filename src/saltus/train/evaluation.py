@@ -1,31 +1,27 @@
-"""Playing held-out tasks."""
+"""`saltus eval`: a run, an untrained model or an endpoint on held-out tasks."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from saltus import children, logs
+from saltus.envs import Split
 from saltus.errors import SaltusError
 from saltus.logs.writing import check_replaceable
-from saltus.records import Episode, Task
-from saltus.rollout import Arena, Attempt, Tally
-from saltus.rollout.tally import tally
-from saltus.seeds import derive
+from saltus.rollout import Arena, Tally
+from saltus.rollout.frozen import FrozenArena
+from saltus.rollout.speakers import RemoteSpeaker
 from saltus.train.checkpoints import read_state, reading
 from saltus.train.display import Display
+from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
+from saltus.train.held_out import idle_success, play_held_out, score
 from saltus.train.recipe import load_recipe
 from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena
+from saltus.train.slots import AGENT
 from saltus.train.summary import read_summary
-from saltus.train.tasks import Tasks
-
-
-def play_held_out(arena: Arena, tasks: Sequence[Task], temperature: float) -> list[Episode]:
-    """Each task once. Its seed comes from its id, so every run and every checkpoint meets the same games."""
-    arena = replace(arena, settings=arena.settings.model_copy(update={"temperature": temperature}))
-    return arena.play([Attempt(task, derive("held out", task.id), task.id) for task in tasks])
+from saltus.train.tasks import Tasks, load_tasks
 
 
 def evaluate(
@@ -33,30 +29,53 @@ def evaluate(
     changes: Mapping[str, Any] | None = None,
     *,
     checkpoint: str | None = None,
+    split: Split = "test",
     out: str | Path | None = None,
     progress: bool = False,
 ) -> Tally:
-    """Play the test tasks with a run's trained weights, or with a recipe's untrained model.
+    """Play the test tasks with a run's trained weights, or with a recipe's untrained model or `[endpoint]`.
 
     `checkpoint` is `best`, `last` or the name of one. The episodes are written to `out`, if given.
     """
     if out:
         check_replaceable(Path(out))
     with children.dismissed(), Display(progress) as display:
-        recipe, arena, tasks = open_arena(run_or_recipe, changes, checkpoint, display)
-        held_out = tasks.held_out("test", recipe.eval.tasks)
-        display.doing("test")
-        episodes = play_held_out(arena, held_out, recipe.eval.temperature)
-    if out:
-        logs.write(Path(out), episodes)
-    return tally(episodes)
+        recipe = load_recipe(run_or_recipe, changes)
+        arena, tasks = (
+            _remote_arena(recipe, checkpoint, display)
+            if recipe.endpoint.base_url
+            else _local_arena(run_or_recipe, recipe, checkpoint, display)
+        )
+        if not (held_out := tasks.held_out(split, recipe.eval.tasks)):
+            raise SaltusError(f"the environment has no {split} tasks")
+        display.doing(split)
+        episodes = play_held_out(arena, held_out, recipe.eval)
+        if out:
+            logs.write(Path(out), episodes)
+        return score(episodes, recipe.eval, idle_success(arena, tasks, held_out))
+
+
+def _remote_arena(recipe: Recipe, checkpoint: str | None, display: Display) -> tuple[FrozenArena, Tasks]:
+    if checkpoint:
+        raise SaltusError("--checkpoint is for a run's own weights, and endpoint.base_url replaces them")
+    recipe.endpoint.key()
+    make_env, agent = ENV.bind(recipe.env), AGENT.bind(recipe.agent)
+    arena = FrozenArena(RemoteSpeaker(recipe.endpoint), make_env, agent, recipe.rollout, display.played)
+    return arena, load_tasks(make_env, recipe.rollout.step_timeout)
 
 
 def open_arena(
     run_or_recipe: str | Path, changes: Mapping[str, Any] | None, checkpoint: str | None, display: Display
 ) -> tuple[Recipe, Arena, Tasks]:
     """A run's trained model, or a recipe's untrained one, in its environment."""
-    recipe, weights = load_recipe(run_or_recipe, changes), None
+    recipe = load_recipe(run_or_recipe, changes)
+    return recipe, *_local_arena(run_or_recipe, recipe, checkpoint, display)
+
+
+def _local_arena(
+    run_or_recipe: str | Path, recipe: Recipe, checkpoint: str | None, display: Display
+) -> tuple[Arena, Tasks]:
+    weights = None
     if folder := run_named(run_or_recipe):
         weights = _weights_of(folder, recipe, checkpoint)
         if not recipe.model.lora_rank:
@@ -71,7 +90,7 @@ def open_arena(
         display.say(f"Loading {weights}")
         with reading(weights):
             arena.engine.restore(weights)
-    return recipe, arena, tasks
+    return arena, tasks
 
 
 def _weights_of(folder: RunFolder, recipe: Recipe, checkpoint: str | None) -> Path:

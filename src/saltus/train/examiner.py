@@ -5,11 +5,10 @@ import json
 from saltus import files, logs
 from saltus.records import Episode
 from saltus.rollout import Arena, Tally
-from saltus.rollout.tally import tally
 from saltus.train.checkpoints import State
 from saltus.train.display import Display
-from saltus.train.evaluation import play_held_out
 from saltus.train.folder import RunFolder
+from saltus.train.held_out import idle_success, play_held_out, score
 from saltus.train.settings import EvalSettings
 from saltus.train.tasks import Tasks
 
@@ -34,7 +33,7 @@ class Examiner:
 
     def play_test(self) -> list[Episode]:
         self.display.doing("test")
-        return play_held_out(self.arena, self.test_tasks, self.settings.temperature)
+        return play_held_out(self.arena, self.test_tasks, self.settings)
 
     def record_test(self, name: str, episodes: list[Episode], state: State) -> None:
         listed = {"test": self.test_tasks, "validation": self.validation_tasks}
@@ -42,7 +41,9 @@ class Examiner:
             self.folder.held_out / "tasks.json", {split: [t.id for t in listed[split]] for split in listed}
         )
         logs.write(self.folder.held_out / f"{name}.jsonl", episodes)
-        state.tests[name] = tally(episodes)
+        first = state.tests.get("before")
+        idle = first.doing_nothing if first else idle_success(self.arena, self.tasks, self.test_tasks)
+        state.tests[name] = score(episodes, self.settings, idle)
         self.display.say(f"Test success ({name}): {state.tests[name]}")
 
     def validation_due(self, state: State, stage_start: int) -> bool:
@@ -54,7 +55,7 @@ class Examiner:
 
     def validate(self, state: State) -> Tally:
         self.display.doing("validation")
-        result = tally(play_held_out(self.arena, self.validation_tasks, self.settings.temperature))
+        result = score(play_held_out(self.arena, self.validation_tasks, self.settings), self.settings)
         state.validations[state.update] = result
         rows = [
             json.dumps({"update": update, **past.metrics()}) + "\n"

@@ -15,11 +15,12 @@ import filelock
 import tomli_w
 
 from saltus import files, logs
+from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError, describe
 from saltus.records import Episode
 from saltus.report import view
 from saltus.train.checkpoints import Checkpoints
-from saltus.train.recipe import BUNDLED, flatten, load_recipe
+from saltus.train.recipe import flatten, load_recipe
 from saltus.train.settings import Recipe
 
 log = logging.getLogger("saltus")
@@ -27,7 +28,7 @@ log = logging.getLogger("saltus")
 LOCK = ".lock"
 # What a resumed run may change, since its checkpoint and its earlier results still hold.
 ADJUSTABLE = re.compile(
-    r"train\.updates|eval\.every|(engine|output)\..*|rollout\.(concurrency|\w+_timeout)"
+    r"train\.updates|eval\.every|(about|engine|output)\..*|rollout\.(concurrency|\w+_timeout)"
     r"|judge\.(base_url|key_variable|concurrency|timeout|retries)"
 )
 TRACKED = ("tensorboard", "wandb", "wandb-id")

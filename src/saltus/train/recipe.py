@@ -9,9 +9,11 @@ from typing import Any
 import pydantic
 
 from saltus import parts
+from saltus.bundled import BUNDLED
 from saltus.engine.loading import choose_device
 from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
+from saltus.rollout import RolloutSettings
 from saltus.rollout.teachers import TEACHERS
 from saltus.settings import Table
 from saltus.train import slots
@@ -20,8 +22,6 @@ from saltus.train.settings import FORMAT, Recipe
 from saltus.train.slot import Slot
 
 log = logging.getLogger("saltus")
-
-BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent.parent / "recipes").glob("*.toml"))}
 
 
 def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
@@ -36,13 +36,13 @@ def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
     raise unknown("recipe", str(name), BUNDLED)
 
 
-def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = None) -> Recipe:
     """Read a recipe and fill in every default.
 
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
     folders: dict[str, Path] = {}
-    data = _read(find_recipe(name), folders)
+    data = {} if name is None else _read(find_recipe(name), folders)
     changes = dict(flatten(changes or {}))
     folders |= dict.fromkeys(changes, Path.cwd())
     for key, value in changes.items():
@@ -64,6 +64,19 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> R
         data["model"] |= {"lora_rank": 0, "top_layers": None}
     _check_together(recipe := _validate(data))
     return recipe
+
+
+def load_environment(name: str, changes: Mapping[str, Any] | None) -> tuple[parts.Part, RolloutSettings]:
+    """An environment by its name, or a recipe's. Its own settings need no `env.` before them."""
+    changes = {
+        key if key.startswith(("env.", "rollout.")) else f"env.{key}": value
+        for key, value in flatten(changes or {})
+    }
+    is_recipe = (
+        name not in ENV.built_in and (name in BUNDLED or Path(name).exists()) and not name.endswith(".py")
+    )
+    recipe = load_recipe(name, changes) if is_recipe else load_recipe(None, {"env.name": name} | changes)
+    return ENV.bind(recipe.env), recipe.rollout
 
 
 def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -216,6 +229,7 @@ def _unknown_key(key: str) -> SaltusError:
 def _check_together(recipe: Recipe) -> None:
     choose_device(recipe.engine.device)
     recipe.judge.check("judge")
+    recipe.endpoint.check("endpoint")
     if recipe.model.quantize and not recipe.model.lora_rank:
         raise SaltusError(
             "model.quantize needs a pretrained model and a model.lora_rank: 4-bit weights cannot train"

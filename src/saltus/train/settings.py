@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from saltus.endpoint import EndpointSettings
 from saltus.engine import EngineSettings, ModelSettings
+from saltus.errors import SaltusError
 from saltus.objectives.examples import Aggregation
 from saltus.rollout import RolloutSettings
 from saltus.settings import Table
@@ -24,6 +26,17 @@ class About(Table):
     """What it takes to run, besides a CPU and a plain install."""
     not_run: str | None = None
     """What has never been tried."""
+
+
+class RemotePolicy(EndpointSettings):
+    """With a `base_url`, `saltus eval` has this play in the model's place."""
+
+    model: str = ""
+
+    def check(self, table: str) -> None:
+        super().check(table)
+        if bool(self.base_url) != bool(self.model):
+            raise SaltusError(f"{table}.base_url and {table}.model go together; give both or neither")
 
 
 class ObjectiveSettings(Table):
@@ -90,6 +103,7 @@ class Recipe(Table):
     rollout: RolloutSettings = RolloutSettings()
     signals: dict[str, Any] = Field(default_factory=dict)
     judge: JudgeSettings = JudgeSettings()
+    endpoint: RemotePolicy = RemotePolicy()
     credit: dict[str, Any] = Field(default_factory=dict)
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()

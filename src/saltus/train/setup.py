@@ -12,6 +12,7 @@ from saltus.engine.loading import load_tokenizer
 from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure
+from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Task, as_text
 from saltus.rollout import Arena, Attempt, Game
@@ -29,6 +30,8 @@ VOCABULARY_EPISODES = 128
 
 def make_arena(recipe: Recipe, display: Display, saved: Path | None = None) -> tuple[Arena, Tasks]:
     """The untrained model in its environment. `saved` has the weights that it is going to be given."""
+    if recipe.endpoint.base_url:
+        raise SaltusError("this needs a model's own weights, and the recipe has an endpoint.base_url")
     make_env = ENV.bind(recipe.env)
     tasks = load_tasks(
         make_env, recipe.rollout.step_timeout

@@ -35,6 +35,9 @@ class Summary:
     def __str__(self) -> str:
         results = {"before training": self.before, "after warm-up": self.warmup, "after training": self.after}
         lines = [f"  {name:<16} {result}" for name, result in results.items() if result]
+        lines += [
+            f"    {kind}: {own['success']:.1%} of {own['episodes']}" for kind, own in self.after.by.items()
+        ]
         heading = f"Success of {self.model} on held-out tasks, seed {self.seed}:"
         return "\n".join(
             [

@@ -30,6 +30,8 @@ class Tasks:
     splits: dict[Split, list[Task]]
     version: str | None
     """The environment's `version`, if it has one."""
+    can_idle: bool
+    """Whether it has an `idle_action`."""
 
     def held_out(self, split: Split, count: int) -> list[Task]:
         """The same tasks for every seed and run; a smaller count gives the first of them."""
@@ -51,7 +53,7 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
                 for split in get_args(Split)
             }
             version = getattr(host.env, "version", None)
-            return Tasks(splits, None if version is None else str(version))
+            return Tasks(splits, None if version is None else str(version), hasattr(host.env, "idle_action"))
 
     try:
         tasks = on_loop(ask())
@@ -73,7 +75,8 @@ def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
         return [task for _, task in sorted(placed, key=lambda pair: (pair[0], pair[1].id))]
 
     version = ", ".join(f"{label} {own.version}" for label, own in members.items() if own.version)
-    return Tasks({split: blend(split) for split in get_args(Split)}, version or None)
+    can_idle = all(own.can_idle for own in members.values())
+    return Tasks({split: blend(split) for split in get_args(Split)}, version or None, can_idle)
 
 
 def _numbered(split: Split) -> list[Task]:

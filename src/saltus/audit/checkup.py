@@ -1,0 +1,203 @@
+"""What is wrong with an environment, found by playing it: `saltus check-env`."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
+
+from saltus import children
+from saltus.audit.faults import Finding, Record, advise, fault, review
+from saltus.envs import Environment
+from saltus.envs.contract import as_outcome
+from saltus.envs.host import EnvironmentFailure, Host
+from saltus.errors import SaltusError
+from saltus.loop import on_loop
+from saltus.records import Episode, Task
+from saltus.rollout import Attempt, Game, RolloutSettings
+from saltus.rollout.episodes import play_one
+from saltus.rollout.game import EpisodeOver
+from saltus.seeds import derive
+from saltus.train.display import Display
+from saltus.train.recipe import load_environment
+from saltus.train.tasks import load_tasks
+
+RUBBISH = ("", "I am not sure what to do.", "9" * 500, "caf\u00e9 \U0001f600\n{")
+"""What an untrained model may write."""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    findings: list[Finding]
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "fault"]
+
+    def __str__(self) -> str:
+        return "\n".join(f"{f.level:<7} {f.check}: {f.message}" for f in self.findings)
+
+
+def check_env(
+    env: str,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    tasks: int = 8,
+    attempts: int = 8,
+    progress: bool = False,
+) -> Checkup:
+    """Play `attempts` random episodes of some tasks, and replay them. `env` may also be a recipe."""
+    if min(tasks, attempts) < 2:
+        raise SaltusError("a check needs at least 2 tasks and 2 attempts at each")
+    make_env, settings = load_environment(env, changes)
+    with children.dismissed(), Display(progress) as display:
+        try:
+            listed = load_tasks(make_env, settings.step_timeout).splits["train"][:tasks]
+        except SaltusError as error:
+            return Checkup([fault("tasks", str(error))])
+        display.doing("checking", "tasks")
+        examination = _Examination(make_env, settings)
+        for done, task in enumerate(listed):
+            display.played(done, len(listed))
+            on_loop(examination.examine(task, attempts))
+            if any(episode.ending == "timeout" for episode in examination.record.episodes):
+                break  # Each one more would cost a whole deadline.
+    first = {finding.check: finding for finding in reversed(examination.findings)}
+    for finding in reversed(examination.findings):  # One task's fault outweighs another's pass.
+        first[finding.check] = finding if finding.level == "fault" else first[finding.check]
+    return Checkup([*reversed(first.values()), *review(examination.record)])
+
+
+@dataclass
+class _Examination:
+    make_env: Callable[[], Environment]
+    settings: RolloutSettings
+    record: Record = field(default_factory=Record)
+    findings: list[Finding] = field(default_factory=list)
+
+    async def examine(self, task: Task, count: int) -> None:
+        group = [Attempt(task, derive("check", task.id), str(number)) for number in range(count)]
+        record, played = self.record, []
+        for attempt in group:
+            played.append(await self._play(attempt, self._at_random))
+            if played[-1].ending == "timeout":
+                break
+        record.random += played
+        if any(episode.broken for episode in played):
+            return
+        record.rubbish.append(await self._play(replace(group[0], id="rubbish"), self._with_rubbish))
+        if record.has_expert:
+            record.expert.append(await self._play(replace(group[0], id="expert"), self._as_expert))
+        if record.side_effects:
+            self.findings.append(advise("replay", "not checked, since it says side_effects = True"))
+            return
+        pairs = [*zip(group[:2], played, strict=False)]
+        pairs += [(replace(group[0], id="expert"), e) for e in record.expert[-1:] if not e.broken]
+        self.findings += [finding async for finding in self._replays(pairs)]
+
+    async def _play(self, attempt: Attempt, act: Callable[[Game, Random], Any]) -> Episode:
+        async def player(game: Game) -> None:
+            draw, record = Random(attempt.own_seed), self.record
+            record.has_expert, record.instant = (
+                game.host.has("expert"),
+                getattr(game.host.env, "instant", False),
+            )
+            record.side_effects = getattr(game.host.env, "side_effects", False)
+            while not game.done:
+                record.seen.append((attempt.task.id, game.observation))
+                action, start = await act(game, draw), time.perf_counter()
+                await game.step(action)
+                record.seconds.append(time.perf_counter() - start)
+
+        return await play_one(attempt, self.make_env, self.settings, player)
+
+    async def _at_random(self, game: Game, draw: Random) -> str:
+        """Free text has no random play, so the expert's moves, if there are any, are mixed with rubbish."""
+        if choices := game.observation.choices:
+            return draw.choice(choices)
+        self.record.free_text = True
+        guided = game.host.has("expert") and draw.random() < 0.5
+        return await game.ask(str, "expert") if guided else draw.choice(RUBBISH)
+
+    async def _with_rubbish(self, game: Game, draw: Random) -> str:
+        game.max_turns = len(RUBBISH)
+        return RUBBISH[len(game.steps)]
+
+    async def _as_expert(self, game: Game, draw: Random) -> str:
+        return await game.ask(str, "expert")
+
+    async def _replays(self, pairs: Sequence[tuple[Attempt, Episode]]) -> AsyncIterator[Finding]:
+        alone = [await self._side_by_side([pair]) for pair in pairs]
+        if difference := next(filter(None, alone), None):
+            yield fault(
+                "replay",
+                f"the same seed and actions gave different play: {difference}. Draw all chance from the seed, "
+                "and keep nothing between instances",
+            )
+            return
+        yield Finding("ok", "replay", "the same seed and actions give the same play")
+        if difference := await self._side_by_side(pairs):
+            yield fault(
+                "sharing",
+                f"instances disturb one another: {difference}. Look for class attributes and global random "
+                "generators, or set env.process = true",
+            )
+            return
+        yield Finding("ok", "sharing", "instances that take turns play as they do alone")
+        if finding := await self._fork(*pairs[-1]):
+            yield finding
+
+    async def _side_by_side(self, pairs: Sequence[tuple[Attempt, Episode]]) -> str | None:
+        """Repeat episodes a step of each at a time. Gives the first difference."""
+        games = [(Game(self.make_env, attempt, self.settings), episode) for attempt, episode in pairs]
+        async with AsyncExitStack() as stack:
+            with suppress(EpisodeOver):
+                for game, _ in games:
+                    await stack.enter_async_context(game.host)
+                    await game.start()
+                for at in range(max(len(episode.steps) for _, episode in games)):
+                    for game, episode in games:
+                        if at < len(episode.steps) and not game.done:
+                            await game.step(episode.steps[at].action)
+        return next(
+            (difference for game, episode in games for difference in _differences(game, episode)), None
+        )
+
+    async def _fork(self, attempt: Attempt, episode: Episode) -> Finding | None:
+        """The copy plays on first, so that anything it shares with the original shows there."""
+        game, middle = Game(self.make_env, attempt, self.settings), len(episode.steps) // 2
+        later = [step.observation for step in episode.steps[middle + 1 :]] + [episode.final_observation]
+        try:
+            async with game.host:
+                if not game.host.has("fork"):
+                    return None
+                await game.start()
+                for step in episode.steps[:middle]:
+                    await game.step(step.action)
+                copy = await game.host.call("fork")
+                async with Host(lambda: copy, self.settings.step_timeout) as forked:
+                    for who, host in {
+                        "a fork": forked,
+                        "the original, after its fork played,": game.host,
+                    }.items():
+                        for step, then in zip(episode.steps[middle:], later, strict=True):
+                            outcome: Any = as_outcome(await host.call("step", step.action))
+                            if (now := outcome.observation.content) != then or outcome.reward != step.reward:
+                                return fault("fork", f"{who} went another way: {now!r:.80}, not {then!r:.80}")
+        except (EnvironmentFailure, EpisodeOver, TypeError) as failure:
+            return fault("fork", game.error or str(failure))
+        return Finding("ok", "fork", "a fork and its original play alike, and apart")
+
+
+def _differences(game: Game, episode: Episode) -> Iterator[str]:
+    if game.error:
+        yield game.error
+    for number, (now, then) in enumerate(zip(game.steps, episode.steps, strict=False), 1):
+        for name in ("observation", "state", "reward"):
+            if repr(new := getattr(now, name)) != repr(old := getattr(then, name)):
+                yield f"step {number}'s {name} was {old!r:.80}, and then {new!r:.80}"
+    if len(game.steps) != len(episode.steps):
+        yield f"it took {len(episode.steps)} steps, and then {len(game.steps)}"
+    if (new := game.observation.content) != (old := episode.final_observation):
+        yield f"it ended on {old!r:.80}, and then on {new!r:.80}"

@@ -1,0 +1,96 @@
+"""`saltus play`"""
+
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from saltus.cli.options import Assignments
+from saltus.errors import SaltusError, unknown
+from saltus.parts import parse_assignments
+from saltus.records import as_text
+
+if TYPE_CHECKING:
+    from saltus.rollout import Game
+
+HELP = "Type an action, or #2 for the second choice. End a line with \\ to go on. Also :expert, :quit."
+
+
+def play(env: str, /, *, assignments: Assignments = (), task: str | None = None, seed: int = 0) -> None:
+    """Play an episode by hand.
+
+    Parameters
+    ----------
+    env
+        A built-in name, ./file.py:Class, or a recipe file.
+    assignments
+        Change a setting, as in --set size=5. May be repeated.
+    task
+        The id of a task. By default, the seed picks a training task.
+    seed
+        For the environment's reset.
+    """
+    from saltus.envs.host import EnvironmentFailure
+    from saltus.loop import on_loop
+    from saltus.rollout import Attempt, Game
+    from saltus.rollout.game import EpisodeOver
+    from saltus.train.recipe import load_environment
+    from saltus.train.tasks import load_tasks
+
+    make_env, settings = load_environment(env, parse_assignments(assignments))
+    splits = load_tasks(make_env, settings.step_timeout).splits
+    every = {own.id: own for tasks in splits.values() for own in tasks}
+    if task is not None and task not in every:
+        raise unknown("task", task, list(every)[:20])
+    chosen = splits["train"][seed % len(splits["train"])] if task is None else every[task]
+    game = Game(make_env, Attempt(chosen, seed, "by hand"), settings)
+    try:
+        on_loop(game.host.__aenter__())
+        try:
+            on_loop(game.start())
+            _converse(game)
+        finally:
+            on_loop(game.host.__aexit__(None, None, None))
+    except (EnvironmentFailure, EpisodeOver) as failure:
+        raise SaltusError(game.error or str(failure)) from None
+
+
+def _converse(game: "Game") -> None:
+    from saltus.loop import on_loop
+
+    print(HELP, file=sys.stderr)
+    _show(f"Task {game.attempt.task.id}\n{game.instructions or ''}".rstrip())
+    for tool in game.observation.tools or ():
+        function = tool.get("function", tool)
+        names = ", ".join(f'"{name}": ...' for name in function.get("parameters", {}).get("properties", ()))
+        _show(f"  {function['name']}({{{names}}})  {function.get('description', '')}")
+    while not game.done:
+        seen = game.observation
+        choices = {f"#{number}": choice for number, choice in enumerate(seen.choices or (), 1)}
+        _show("\n".join(["", as_text(seen.content), *(f"  {key} {own}" for key, own in choices.items())]))
+        if (typed := _read(f"{seen.actor or ''}> ")) == ":quit":
+            return
+        if typed == ":expert" and not game.host.has("expert"):
+            _show("This environment has no expert.")
+            continue
+        action = on_loop(game.ask(str, "expert")) if typed == ":expert" else choices.get(typed, typed)
+        outcome = on_loop(game.step(action))
+        notes = [
+            f"reward {outcome.reward}",
+            *(f"{name} {value:g}" for name, value in outcome.signals.items()),
+        ]
+        _show(f"[{action}: {', '.join(notes if outcome.valid else ['invalid', *notes])}]")
+    verdict = game.error or ("success" if game.success else "no success")
+    _show(f"\n{as_text(game.observation.content)}\n[{game.ending} after {len(game.steps)} steps: {verdict}]")
+
+
+def _read(prompt: str) -> str:
+    try:
+        line = input(prompt)
+        return f"{line[:-1]}\n{_read('. ')}" if line.endswith("\\") else line
+    except EOFError:
+        return ":quit"
+
+
+def _show(text: str) -> None:
+    """An environment's text must not drive the terminal."""
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text))

@@ -1,0 +1,73 @@
+"""Any agent, played by a speaker in place of the model that trains."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from saltus.endpoint import Unavailable
+from saltus.engine.tool_syntax import Message, Tools
+from saltus.envs import Environment
+from saltus.records import Episode
+from saltus.rollout.attempts import Attempt
+from saltus.rollout.episodes import play_all, play_one
+from saltus.rollout.game import Game
+from saltus.rollout.play import Agent
+from saltus.rollout.policy import Policy
+from saltus.rollout.replies import Reply, read_reply
+from saltus.rollout.settings import RolloutSettings
+from saltus.rollout.speakers import Ask, Speaker
+from saltus.seeds import wide
+
+
+class FrozenPolicy:
+    """Has `Policy`'s `chat`. Whatever is said besides the action is kept as the step's `thought`."""
+
+    def __init__(self, speaker: Speaker, game: Game, settings: RolloutSettings) -> None:
+        self._speaker, self._game, self._settings = speaker, game, settings
+        self._seeds = (wide(game.attempt.own_seed, number) for number in itertools.count())
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        choices: Sequence[str] | None = None,
+        tools: Tools | None = None,
+        reasoning_tokens: int = 0,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        role: str = "policy",
+    ) -> Reply:
+        game, settings = self._game, self._settings
+        game.note_request(messages)
+        most = (max_tokens or settings.reply_tokens) + reasoning_tokens
+        stops = [stop] if isinstance(stop, str) else stop
+        try:
+            answer = await self._speaker.answer(
+                Ask(messages, most, settings.temperature, next(self._seeds), choices, tools, stops)
+            )
+        except Unavailable as outage:
+            game.abort("error", str(outage))
+        reply = read_reply(answer.text, tools, len(messages), answer.cut_off)
+        said = f"{role}: {reply.text}" if role != "policy" else reply.content if reply.tool_calls else ""
+        game.thought = "\n".join(filter(None, [game.thought, answer.reasoning or reply.reasoning, said]))
+        game.signals["tokens"] = game.signals.get("tokens", 0) + answer.reply_tokens
+        return reply
+
+
+@dataclass(frozen=True)
+class FrozenArena:
+    speaker: Speaker
+    make_env: Callable[[], Environment]
+    agent: Agent
+    settings: RolloutSettings
+    on_progress: Callable[[int, int], None] = lambda done, total: None
+
+    def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
+        return self.speaker.run(play_all(attempts, self._play, self.settings.concurrency, self.on_progress))
+
+    async def _play(self, attempt: Attempt) -> Episode:
+        async def player(game: Game) -> None:
+            await self.agent(game, cast(Policy, FrozenPolicy(self.speaker, game, self.settings)))
+
+        return await play_one(attempt, self.make_env, self.settings, player)

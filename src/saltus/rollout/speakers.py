@@ -1,0 +1,87 @@
+"""Models that are asked in messages and answer in text. They leave no ids, so nothing of theirs can train."""
+
+import json
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from saltus.endpoint import Endpoint, EndpointSettings
+from saltus.engine.tool_syntax import Message, Tools, calls_in, tagged
+from saltus.loop import on_loop
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ask:
+    messages: Sequence[Message]
+    max_tokens: int
+    temperature: float
+    seed: int
+    choices: Sequence[str] | None = None
+    tools: Tools | None = None
+    stop: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    reasoning: str = ""
+    """If the model gives it apart from the text."""
+    cut_off: bool = False
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+
+
+class Speaker(Protocol):
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work`, which may call `answer` many times at once."""
+
+    async def answer(self, ask: Ask) -> Answer:
+        """Raises `Unavailable` if this request gets none."""
+
+
+class RemoteSpeaker:
+    def __init__(self, settings: EndpointSettings) -> None:
+        self.settings = settings
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        async def connected() -> T:
+            async with Endpoint(self.settings) as self._endpoint:
+                return await work
+
+        return on_loop(connected())
+
+    async def answer(self, ask: Ask) -> Answer:
+        messages = list(map(_for_the_api, ask.messages))
+        if ask.choices:  # An endpoint cannot be confined to them, so it is told.
+            listed = "\n".join(["Reply with exactly one of these:", *ask.choices])
+            messages[-1]["content"] = f"{messages[-1]['content']}\n\n{listed}"
+        optional = {"tools": [_as_function(tool) for tool in ask.tools or ()], "stop": list(ask.stop)}
+        completion = await self._endpoint.complete(
+            messages,
+            max_tokens=ask.max_tokens,
+            temperature=ask.temperature,
+            **{name: value for name, value in optional.items() if value},
+        )
+        message = completion.message
+        return Answer(
+            "\n".join(filter(None, [message.get("content"), tagged(calls_in(message))])),
+            str(message.get("reasoning_content") or message.get("reasoning") or ""),
+            completion.cut_off,
+            completion.prompt_tokens,
+            completion.reply_tokens,
+        )
+
+
+def _for_the_api(message: Message) -> dict[str, Any]:
+    """It takes a call's arguments as text."""
+    calls = [
+        {**entry, "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}}
+        for entry, (name, arguments) in zip(message.get("tool_calls", ()), calls_in(message), strict=True)
+    ]
+    return {**message, "tool_calls": calls} if calls else dict(message)
+
+
+def _as_function(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    return tool if "function" in tool else {"type": "function", "function": tool}
