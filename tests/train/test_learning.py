@@ -9,9 +9,10 @@ from support.harness import assert_learns
 from support.models import plain_scores, sampled_logprobs
 
 from saltus import logs
+from saltus.bundled import BUNDLED
 from saltus.credit import BUILT_IN
 from saltus.train import train
-from saltus.train.recipe import BUNDLED, load_recipe
+from saltus.train.recipe import load_recipe
 
 ROOT = Path(__file__).parents[2]
 

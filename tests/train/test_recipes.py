@@ -7,10 +7,11 @@ import pytest
 from support.runs import refusal
 
 from saltus import parts
+from saltus.bundled import BUNDLED
 from saltus.engine import Engine
 from saltus.train import slots
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import BUNDLED, known_keys, load_recipe
+from saltus.train.recipe import known_keys, load_recipe
 from saltus.train.settings import Recipe
 
 

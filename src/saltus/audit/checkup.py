@@ -132,8 +132,8 @@ class _Examination:
         if difference := next(filter(None, alone), None):
             yield fault(
                 "replay",
-                f"the same seed and actions gave different play: {difference}. Draw all chance from the seed, "
-                "and keep nothing between instances",
+                f"the same seed and actions gave different play: {difference}. "
+                "Draw all chance from the seed, and keep nothing between instances",
             )
             return
         yield Finding("ok", "replay", "the same seed and actions give the same play")

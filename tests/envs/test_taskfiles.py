@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from saltus import SaltusError
+from saltus.envs.taskfiles import read_tasks, text_field
+
+ROWS = [{"q": f"question {number}"} for number in range(60)]
+
+
+def read(row):
+    return {"question": text_field(row, "question", "q")}
+
+
+def splits(file, test_file=None):
+    return [read_tasks(file, test_file, split, read) for split in ("train", "validation", "test")]
+
+
+def write(path, rows, end="\n", encoding="utf-8"):
+    path.write_bytes((end.join(map(json.dumps, rows)) + end).encode(encoding))
+    return path
+
+
+def test_a_tasks_id_and_split_do_not_depend_on_how_the_file_is_saved(tmp_path):
+    plain = splits(write(tmp_path / "a.jsonl", ROWS))
+    assert all(plain) and sum(map(len, plain)) == 60
+    assert [own[::-1] for own in splits(write(tmp_path / "b.jsonl", ROWS[::-1], "\r\n", "utf-16"))] == plain
+    (tmp_path / "c.json").write_text(json.dumps(ROWS, indent=1))
+    assert splits(tmp_path / "c.json") == plain
+
+
+def test_a_stated_split_and_a_test_file_overrule_the_hash(tmp_path):
+    file = write(tmp_path / "a.jsonl", [{**row, "split": "validation"} for row in ROWS])
+    assert list(map(len, splits(file))) == [0, 60, 0]
+    train, validation, test = splits(write(file, ROWS), write(tmp_path / "t.jsonl", [{"id": 7, "q": "new"}]))
+    assert len(train + validation) == 60 and [task.id for task in test] == ["7"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"other": 1}', "line 2 has no 'question', only other"),
+        ('{"q": [1]}', "line 2: q should be text"),
+        ('{"q": "question 0"}', "line 2 repeats an earlier row"),
+        ('{"q": "x", "split": "dev"}', "line 2: split is train"),
+        ('{"q": "cut sho', "line 2"),
+    ],
+)
+def test_a_faulty_row_is_refused_by_its_line(tmp_path, line, message):
+    (file := tmp_path / "a.jsonl").write_text(f"{json.dumps(ROWS[0])}\n{line}")
+    with pytest.raises(SaltusError, match=message):
+        splits(file)
