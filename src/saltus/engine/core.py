@@ -23,7 +23,7 @@ from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
-from saltus.records import Call
+from saltus.records import Call, Ids
 
 log = logging.getLogger("saltus")
 T = TypeVar("T")
@@ -128,12 +128,14 @@ class Engine:
         """Mark an episode as live, so that its place in the cache is kept. Gives `Request.stream`."""
         return self._sampler.stream()
 
-    async def sample(self, request: Request) -> Call:
+    async def sample(self, request: Request, watch: Callable[[Ids], object] | None = None) -> Call:
+        """`watch` is shown the unfinished reply at each token, on the model's thread."""
         if not request.prompt or not 0 < request.longest_reply <= self.context_length - len(request.prompt):
             raise SaltusError(
                 f"a prompt and its reply must each have a token, and fit in {self.context_length} tokens"
             )
         generation = Generation(request, self.template.end_tokens, self.template.decode)
+        generation.watch = watch
         await self._sampler.complete(generation)
         return generation.call(self.version)
 

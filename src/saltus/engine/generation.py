@@ -43,6 +43,7 @@ class Generation:
         self.random = random.Random(request.seed)  # Its own, so that its neighbours in a batch do not matter.
         self.allowed: Ids = ()
         self.done = self.cut_off = False
+        self.watch: Callable[[Ids], object] | None = None
         if request.choices:
             self._skip_forced(request.choices)
 
@@ -59,6 +60,8 @@ class Generation:
             self.done = True
         elif len(self.tokens) == self.limit:
             self.done = self.cut_off = True
+        if self.watch and not self.done:
+            self.watch(self.reply)
 
     def _skip_forced(self, choices: tuple[Ids, ...]) -> None:
         """Where only one token is allowed the model is not asked; it reads them all in its next pass."""

@@ -1,0 +1,36 @@
+"""`saltus serve`"""
+
+from saltus.cli.options import Assignments
+from saltus.parts import parse_assignments
+
+
+def serve(
+    model_or_run: str,
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    checkpoint: str | None = None,
+    key_variable: str | None = None,
+    assignments: Assignments = (),
+) -> None:
+    """Answer OpenAI's chat API with a model, until Ctrl-C.
+
+    Parameters
+    ----------
+    model_or_run
+        A model's name or folder, or a run folder, for its trained weights. Requests give it as their model.
+    host
+        The address to listen on. Any but loopback needs --key-variable.
+    port
+        0 takes a free one. The URL is printed once the model has loaded.
+    checkpoint
+        Use this checkpoint of the run: best, last, or the name of its folder.
+    key_variable
+        The environment variable that holds the API key which clients must send.
+    assignments
+        Change a key of the model or the engine, as in --set engine.device=cpu. May be repeated.
+    """
+    from saltus.train import serving
+
+    serving.serve(model_or_run, parse_assignments(assignments), checkpoint, host, port, key_variable)

@@ -1,0 +1,72 @@
+"""An engine that answers chat requests. Those that come together share its batch and its cache."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from saltus.engine import Engine, Request
+from saltus.engine.template import CLOSE, OPEN, Template
+from saltus.errors import SaltusError
+from saltus.records import Ids
+from saltus.serve.answers import Answer, settled, whole
+from saltus.serve.protocol import Chat, Refusal
+from saltus.toolcalls import ToolCall, write_calls
+
+REPLY_TOKENS = 1024
+"""For a request that sets no limit. Room in the cache is reserved for all that a reply may write."""
+COLDEST = 1e-4
+"""A lower temperature could overflow, and is taken as 0."""
+
+
+@dataclass(frozen=True)
+class Served:
+    engine: Engine
+    name: str
+
+    def find(self, model: str) -> Engine:
+        """The weights that a request's `model` stands for."""
+        if model != self.name:
+            message = f"there is no model {model!r} here, only {self.name!r}"
+            raise Refusal(message, "model", 404, "model_not_found")
+        return self.engine
+
+    async def answer(self, chat: Chat, show: Callable[[Answer], None], retry: bool) -> Answer:
+        engine = self.find(chat.model)
+        template = engine.template
+        try:
+            text = template.render(chat.history, chat.schemas)
+            opened = text.rstrip().endswith(OPEN)
+            start = (CLOSE + "\n\n") * opened + _start_of_call(template, chat) if chat.demands_call else ""
+        except SaltusError as error:
+            raise Refusal(str(error), "messages") from None
+        prompt = template.encode(text + start, opening=True)
+        room = engine.context_length - len(prompt)
+        if room < (least := chat.reply_tokens or 1):
+            raise Refusal(
+                f"this model's maximum context length is {engine.context_length} tokens, and the request "
+                f"needs {len(prompt)} for its messages and {least} for the reply",
+                "messages",
+                code="context_length_exceeded",
+            )
+
+        def tell(reply: Ids) -> None:
+            show(settled(chat, start + template.decode(reply), opened))
+
+        watch = partial(asyncio.get_running_loop().call_soon_threadsafe, tell) if chat.stream else None
+        seed = secrets.randbits(64) if chat.seed is None else chat.seed
+        heat = 1.0 if chat.temperature is None else chat.temperature * (chat.temperature >= COLDEST)
+        most, stop = chat.reply_tokens or min(room, REPLY_TOKENS), tuple(chat.stop or ())
+        with engine.stream() as stream:
+            call = await engine.sample(Request(prompt, seed, most, heat, stop=stop, stream=stream), watch)
+        return whole(chat, start + call.text, opened, call)
+
+
+def _start_of_call(template: Template, chat: Chat) -> str:
+    """A call in the model's own syntax, for it to finish: up to the tool's name, or past a chosen one."""
+    blank = "saltus_blank"
+    ids = template.encode_reply(write_calls([ToolCall(blank, {})]), tools=True)
+    before, _, after = template.decode(ids).partition(blank)
+    return before + (chat.chosen_tool + re.split(r"[\w\s<]", after)[0] if chat.chosen_tool else "")

@@ -1,0 +1,147 @@
+"""What a request to OpenAI's chat API may say here, and how one is refused."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+
+from saltus.engine.template import Message
+
+NEUTRAL: dict[str, Any] = {
+    "n": 1,
+    "top_p": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "store": False,
+}
+"""Parameters that we cannot honour, each with the value that asks for nothing."""
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None):
+        super().__init__(message)
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Function(BaseModel):
+    name: str = Field(min_length=1)
+    arguments: str
+
+
+class _Call(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Message(BaseModel):
+    """Clients send our replies back with fields of their own, which ask for nothing."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("this model is given only parts of the type text")
+        return "\n".join(part["text"] for part in content)
+
+
+class _Schema(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = ""
+    parameters: dict[str, Any] | None = {"type": "object", "properties": {}}
+    strict: bool | None = Field(None, exclude=True)
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: _Schema
+
+
+class Chat(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    model: str
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    parallel_tool_calls: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    seed: int | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=16)] | None = None
+    stream: bool | None = None
+    stream_options: dict[Literal["include_usage"], bool] | None = None
+    # Labels for the provider's records. They have no bearing on a reply.
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            chat = cls.model_validate_json(body)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            param = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
+            raise Refusal(f"{param or 'the body'}: {fault['msg']}", param or None) from None
+        for name, value in (chat.model_extra or {}).items():
+            if value not in (None, NEUTRAL.get(name)):
+                raise unsupported(name)
+        for index, tool in enumerate(chat.tools or ()):
+            if tool.function.strict:
+                raise unsupported(f"tools.{index}.function.strict")
+        if chat.demands_call and not chat.schemas:
+            raise Refusal("tool_choice asks for a call, and there are no tools", "tool_choice")
+        if chat.chosen_tool not in (None, *(tool.function.name for tool in chat.tools or ())):
+            raise Refusal(f"tool_choice names {chat.chosen_tool!r}, which is not in tools", "tool_choice")
+        return chat
+
+    @property
+    def history(self) -> list[Message]:
+        """The messages, as a chat template takes them."""
+        dumped = [message.model_dump(exclude_none=True) for message in self.messages]
+        renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in dumped]
+        return [{key: value for key, value in message.items() if value != []} for message in renamed]
+
+    @property
+    def schemas(self) -> list[dict[str, Any]] | None:
+        """The tools that the model is shown."""
+        if not self.tools or self.tool_choice == "none":
+            return None
+        return [tool.model_dump(exclude_none=True) for tool in self.tools]
+
+    @property
+    def demands_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def chosen_tool(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None
+
+    @property
+    def reply_tokens(self) -> int | None:
+        return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
+
+
+def unsupported(param: str, where: str = "") -> Refusal:
+    message = f"Saltus cannot honour this value of {param}{where}; leave it out"
+    return Refusal(message, param, code="unsupported_parameter")

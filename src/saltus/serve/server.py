@@ -1,0 +1,123 @@
+"""The HTTP server. It lives on the episodes' event loop, so the model never holds it up."""
+
+import asyncio
+import json
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Protocol
+
+import uvicorn
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from saltus.errors import locate
+from saltus.serve.access import admit
+from saltus.serve.answers import Answer, Completion
+from saltus.serve.protocol import Chat, Refusal
+
+log = logging.getLogger("saltus")
+
+BODY_BYTES = 2 * 2**20
+
+
+class Service(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    async def answer(self, chat: Chat, show: Callable[[Answer], None], retry: bool) -> Answer:
+        """It may `show` the answer as it grows, and is cancelled if the client leaves."""
+
+
+class Server:
+    """`find` is given the values in `prefix`, and says who answers there."""
+
+    def __init__(self, find: Callable[..., Service], prefix: str = "", key: str | None = None) -> None:
+        self._find, self._key = find, key
+        self._working: set[asyncio.Task[Answer]] = set()
+        self._app = app = FastAPI(openapi_url=None, dependencies=[Depends(self._admit)])
+        app.get(f"{prefix}/v1/models")(self._models)
+        app.post(f"{prefix}/v1/chat/completions")(self._chat)
+        for kind in (Refusal, HTTPException, ClientDisconnect):
+            app.add_exception_handler(kind, _refuse)
+
+    async def run(self, listener: socket.socket) -> None:
+        """Serve until cancelled. There is no access log, since a path can be a secret."""
+        server = uvicorn.Server(
+            uvicorn.Config(self._app, log_config=None, access_log=False, lifespan="off", ws="none")
+        )
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            await asyncio.shield(serving)
+        finally:
+            server.should_exit = True
+            for task in self._working:
+                task.cancel()
+            await asyncio.wait([serving], timeout=2)
+
+    async def _admit(self, request: Request) -> None:
+        admit(request.headers, self._key)
+
+    async def _models(self, request: Request) -> Response:
+        name = self._find(**request.path_params).name
+        listed = {"id": name, "object": "model", "created": 0, "owned_by": "saltus"}
+        return JSONResponse({"object": "list", "data": [listed]})
+
+    async def _chat(self, request: Request) -> Response:
+        service, chat = self._find(**request.path_params), Chat.read(await _body(request))
+        retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients send this.
+        news: asyncio.Queue[Answer | None] = asyncio.Queue()
+        self._working.add(task := asyncio.create_task(service.answer(chat, news.put_nowait, retry)))
+        task.add_done_callback(self._working.discard)
+        task.add_done_callback(lambda _: news.put_nowait(None))
+        # After the body, all that can be received is that the client has gone.
+        asyncio.ensure_future(request.receive()).add_done_callback(lambda _: task.cancel())
+        completion, first = Completion(chat), await news.get()
+        if first is None:
+            answer = _result(task)  # Nothing has been sent, so a refusal can still have its status.
+            if not chat.stream:
+                return JSONResponse(completion.body(answer))
+
+        async def events(latest: Answer | None) -> AsyncIterator[str]:
+            yield _events(completion.opening())
+            while latest:
+                yield _events(completion.more(latest))
+                latest = await news.get()
+            try:
+                yield _events(completion.closing(_result(task))) + "data: [DONE]\n\n"
+            except Refusal as refusal:
+                yield _events([refusal.body])
+
+        return StreamingResponse(events(first), media_type="text/event-stream")
+
+
+async def _body(request: Request) -> bytes:
+    """Counted as it arrives, since a chunked body declares no length."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > BODY_BYTES:
+            raise Refusal(f"a request may have at most {BODY_BYTES // 2**20} MiB", status=413)
+    return bytes(body)
+
+
+def _result(task: asyncio.Task[Answer]) -> Answer:
+    if task.cancelled():
+        raise Refusal("the server is stopping", status=503)
+    if (error := task.exception()) and not isinstance(error, Refusal):
+        log.warning("a request failed with %s", locate(error))
+        raise Refusal("the request failed; the server's log says why", status=500)
+    return task.result()
+
+
+def _events(chunks: list[dict[str, Any]]) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if not isinstance(error, Refusal):
+        routes = "this server has only POST /v1/chat/completions and GET /v1/models"
+        error = Refusal(routes, status=getattr(error, "status_code", 400))
+    return JSONResponse(error.body, error.status)
