@@ -15,6 +15,7 @@ from saltus.cli.credit import credit
 from saltus.cli.diagnose import diagnose
 from saltus.cli.evaluate import evaluate
 from saltus.cli.methods import methods
+from saltus.cli.serve import serve
 from saltus.cli.train import train
 from saltus.cli.view import view
 from saltus.errors import SaltusError
@@ -30,6 +31,7 @@ app = App(
 )
 app.command(train)
 app.command(evaluate, name="eval")
+app.command(serve)
 app.command(diagnose)
 app.command(audit)
 app.command(compare)

@@ -112,7 +112,9 @@ class Outside:
             raise unsupported("tool_choice", " in an episode")
         repeated = (ask for ask in reversed(self.asks) if ask.chat == chat and (retry or ask.abandoned))
         if ask := next(repeated, None):
-            _note("env.function retried a request, which is one step all the same; raise its client's timeout.")
+            _note(
+                "env.function retried a request, which is one step all the same; raise its client's timeout."
+            )
         else:
             self.asks.append(ask := Ask(chat))
             self._news.set()
@@ -169,14 +171,17 @@ async def relay(env: Game, model: Policy) -> None:
     """The agent for `outside`: it puts each request to the model as it came, one at a time."""
     outside = env.host.env
     if not isinstance(outside, Outside):  # Another member of a mix, or a warm-up on stored episodes.
-        return await chat(env, model)
+        await chat(env, model)
+        return
     # Clients get a reply without the white space around it. With that back in place, its ids are reused.
     written: dict[tuple[int, str], str] = {}
     with suppress(EpisodeOver):
         while not env.done:
             ask, history = outside.asked, outside.asked.chat.history
             messages = [
-                {**m, "content": written.get((at, m["content"]), m["content"])} if m["role"] == "assistant" else m
+                {**m, "content": written.get((at, m["content"]), m["content"])}
+                if m["role"] == "assistant"
+                else m
                 for at, m in enumerate(history)
             ]
             most, stop = _reply_tokens(ask.chat, model._settings), ask.chat.stop or ()
@@ -201,7 +206,9 @@ def _reply_tokens(chat: Chat, settings: RolloutSettings) -> int:
     if chat.seed is not None:
         _note("env.function asks for a seed, but the run's own rules, so that a group's episodes differ.")
     if (chat.reply_tokens or 0) > settings.reply_tokens:
-        _note(f"env.function asks for longer replies, but rollout.reply_tokens = {settings.reply_tokens} rules.")
+        _note(
+            f"env.function asks for longer replies, but rollout.reply_tokens = {settings.reply_tokens} rules."
+        )
     return min(chat.reply_tokens or settings.reply_tokens, settings.reply_tokens)
 
 

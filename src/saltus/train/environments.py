@@ -16,7 +16,8 @@ from saltus.errors import SaltusError
 from saltus.parts import Part
 from saltus.train.slot import Folders, Slot
 
-MIX = "mix"
+MIX, OUTSIDE = "mix", "outside"
+BUILT_IN = {**envs.BUILT_IN, OUTSIDE: "saltus.serve.outside:Outside"}
 
 
 def _mix(of: dict[str, dict[str, Any]]) -> None:
@@ -47,6 +48,8 @@ class EnvSlot(Slot):
             if Path(python).name != python:  # Links are not followed, since a virtual environment's is one.
                 folder = (folders or {}).get(f"{self.table}.python", Path())
                 resolved["python"] = str((folder / Path(python).expanduser()).absolute())
+        if table[self.key] == OUTSIDE and self._isolated(table):
+            raise SaltusError(f"{self.table}: outside runs beside the model, and takes no process or python")
         if kind is _mix:
             if (
                 not table["of"]
@@ -76,18 +79,21 @@ class EnvSlot(Slot):
             return min(filter(None, (s.concurrency(own) for _, s, own in self._members(table))), default=None)
         return getattr(kind, "concurrency", CONCURRENCY if self._isolated(table) else None)
 
+    def has_outside(self, table: Mapping[str, Any]) -> bool:
+        return any(
+            own[self.key] == OUTSIDE for own in (table["of"].values() if table[self.key] == MIX else [table])
+        )
+
     def _isolated(self, table: Mapping[str, Any]) -> bool:
         wish = getattr(self.load(table)[0], "own_process", False)
         return bool(table.get("python") or table.get("process", wish))
 
     def _members(self, table: Mapping[str, Any]) -> list[tuple[str, "EnvSlot", dict[str, Any]]]:
-        slot = replace(self, built_in=envs.BUILT_IN, beside=(*self.beside, "weight"))
+        slot = replace(self, built_in=BUILT_IN, beside=(*self.beside, "weight"))
         return [
             (label, replace(slot, table=f"env.of.{label}"), {"name": label, **own})
             for label, own in table["of"].items()
         ]
 
 
-ENV = EnvSlot(
-    "env", "environment", {**envs.BUILT_IN, MIX: _mix}, lambda part: 0, beside=("process", "python")
-)
+ENV = EnvSlot("env", "environment", {**BUILT_IN, MIX: _mix}, lambda part: 0, beside=("process", "python"))

@@ -41,17 +41,15 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> R
 
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
-    folders: dict[str, Path] = {}
-    data = _read(find_recipe(name), folders)
     changes = dict(flatten(changes or {}))
-    folders |= dict.fromkeys(changes, Path.cwd())
-    for key, value in changes.items():
-        _assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
+    data, folders = _changed(name, changes)
     recipe = _validate(data)
     for slot in slots.SLOTS:
         table = getattr(recipe, slot.table)
         if f"{slot.table}.{slot.key}" in changes:
             table = _without_stale_settings(slot, table, changes)
+        if slot is slots.AGENT and ENV.has_outside(data["env"]):
+            table = slots.relaying(table)
         data[slot.table] = slot.resolve(table, folders)
     slots.check_agent(data["agent"])
     if "concurrency" not in recipe.rollout.model_fields_set and (most := ENV.concurrency(data["env"])):
@@ -64,6 +62,20 @@ def load_recipe(name: str | Path, changes: Mapping[str, Any] | None = None) -> R
         data["model"] |= {"lora_rank": 0, "top_layers": None}
     _check_together(recipe := _validate(data))
     return recipe
+
+
+def load_settings(name: Path | None, changes: Mapping[str, Any]) -> Recipe:
+    """A recipe, or else the defaults, with none of the parts that it names imported or checked."""
+    return _validate(_changed(name, changes)[0])
+
+
+def _changed(name: str | Path | None, changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
+    """A recipe's tables with the changes made, and each value's folder."""
+    folders: dict[str, Path] = {}
+    data = {} if name is None else _read(find_recipe(name), folders)
+    for key, value in changes.items():
+        _assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
+    return data, folders | dict.fromkeys(changes, Path.cwd())
 
 
 def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ()) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from saltus.train.environments import ENV
 from saltus.train.settings import ObjectiveSettings
 from saltus.train.slot import Slot
 
-AGENT = Slot("agent", "agent", rollout.BUILT_IN, lambda part: 2, default="chat")
+AGENTS: dict[str, Part | str] = {**rollout.BUILT_IN, "relay": "saltus.serve.outside:relay"}
+AGENT = Slot("agent", "agent", AGENTS, lambda part: 2, default="chat")
 CREDIT = Slot(
     "credit", "method", credit.BUILT_IN, credit.inputs_of, default="gigpo", key="method", beside=("keys",)
 )
@@ -21,6 +22,13 @@ SLOTS = (ENV, AGENT, CREDIT)
 def check_agent(agent: Mapping[str, Any]) -> None:
     if not inspect.iscoroutinefunction(AGENT.load(agent)[0]):
         raise SaltusError(f"the agent {agent['name']} must be an `async def` function of (env, model)")
+
+
+def relaying(agent: Mapping[str, Any]) -> dict[str, Any]:
+    """The `[agent]` table for an `outside` environment, whose function does the agent's work."""
+    if agent and agent != {"name": "relay"}:
+        raise SaltusError("with the environment outside, env.function is the agent; leave out [agent]")
+    return {"name": "relay"}
 
 
 def make_estimator(table: Mapping[str, Any]) -> credit.Estimator:

@@ -1,0 +1,65 @@
+"""Serving a model, or a run's weights. The run's environment is never imported, and need not be there."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from saltus import extras
+from saltus.engine import Engine
+from saltus.errors import SaltusError
+from saltus.serve.access import listen, read_key
+from saltus.serve.model import Served
+from saltus.train.checkpoints import reading
+from saltus.train.evaluation import _weights_of
+from saltus.train.folder import run_named
+from saltus.train.interrupts import Interrupts
+from saltus.train.recipe import load_settings
+
+log = logging.getLogger("saltus")
+
+
+def serve(
+    name: str,
+    changes: Mapping[str, Any],
+    checkpoint: str | None,
+    host: str,
+    port: int,
+    key_variable: str | None,
+) -> None:
+    extras.require("serve", "fastapi", "uvicorn")
+    from saltus.serve.server import Server
+
+    key = read_key(key_variable, host)
+    with listen(host, port) as listener, Interrupts():  # First: a port in use should not wait for a model.
+        served = Served(open_engine(name, changes, checkpoint), name)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+        log.info("Serving the model %r at %s", name, url)
+        served.engine.run(Server(lambda: served, key=key).run(listener))
+
+
+def open_engine(name: str, changes: Mapping[str, Any], checkpoint: str | None) -> Engine:
+    for key in changes:
+        if not key.startswith(("model.", "engine.")):
+            raise SaltusError(f"serving reads only the keys of model and engine, so {key} cannot be set")
+    folder = run_named(name)
+    if not folder and checkpoint:
+        raise SaltusError(f"--checkpoint needs a run folder, and {name} is not one")
+    if not folder and (Path(name) / "adapter_config.json").is_file():
+        raise SaltusError(f"{name} is an adapter; name the folder of its run")
+    recipe = (
+        load_settings(folder.recipe, changes)
+        if folder
+        else load_settings(None, {**changes, "model.name": name})
+    )
+    weights, model = folder and _weights_of(folder, recipe, checkpoint), recipe.model
+    if "model.name" in changes and not (weights and model.lora_rank):
+        raise SaltusError(f"{name} is a whole model, so model.name cannot be set")
+    if weights and not model.lora_rank:
+        model = model.model_copy(update={"name": str(weights)})
+    log.info("Loading %s", weights or name)
+    engine = Engine.load(model, recipe.engine)
+    if weights and engine.has_adapter:
+        with reading(weights):
+            engine.restore(weights)
+    return engine
