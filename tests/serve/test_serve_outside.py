@@ -9,6 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 import torch
+from support.endpoints import endpoint
 from support.games import calls_of, dictate, engine_for, play
 from support.models import make_engine, plain_scores, random_model, sampled_logprobs
 from support.runs import metrics_of
@@ -222,7 +223,7 @@ def echo(task, url):
 
 @pytest.fixture
 def recipe(tmp_path):
-    rows = [{"name": f"n{number}", "word": word} for number in range(40) for word in "yn"]
+    rows = [{"name": f"n{number}", "word": word} for number in range(200) for word in "yn"]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     env = f'[env]\nname = "outside"\nfunction = "{__name__}:echo"\ntasks = "tasks.jsonl"\n'
     (path := tmp_path / "recipe.toml").write_text(
@@ -251,6 +252,11 @@ def test_it_can_be_mixed_with_another_environment(recipe, tmp_path, monkeypatch)
         "mine": False,
         "quiz": True,
     }
+
+
+def test_an_endpoint_can_be_the_policy(recipe):
+    with endpoint(lambda prompt: prompt[-1]) as (url, _):
+        assert evaluate(recipe, {"endpoint": {"base_url": url, "model": "m"}, "eval.tasks": 4}).success == 1
 
 
 def test_the_example_is_the_manuals_and_pays_for_a_right_answer(engine, monkeypatch):
@@ -284,8 +290,7 @@ def test_a_tiny_model_learns_through_the_client(recipe, tmp_path):
     }
     summary = train(recipe, changes, out=tmp_path / "run")
     rows = metrics_of(tmp_path / "run")[15:]
-    print(summary, [round(row["success"], 2) for row in rows], max(row["logprob_gap"] or 0 for row in rows))
+    print(summary, [round(row["success"], 2) for row in rows], max(row.get("logprob_gap", 0) for row in rows))
     assert summary.warmup.success <= 0.7 and summary.after.success >= 0.95
-    assert (
-        max(row["logprob_gap"] or 0 for row in rows) < 1e-4
-    )  # Training scored the very ids that were sampled.
+    # Training scores the very ids that were sampled, and so finds the sampler's probabilities.
+    assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4

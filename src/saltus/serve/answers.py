@@ -21,14 +21,17 @@ class Answer:
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
+    cut_off: bool = False
     source: Call | None = None
+    """For counting tokens. A policy at another endpoint leaves none."""
 
 
-def whole(chat: Chat, text: str, opened: bool, source: Call | None = None) -> Answer:
+def whole(chat: Chat, text: str, opened: bool, cut_off: bool, source: Call | None) -> Answer:
     """A finished reply. If `opened`, the prompt opened a reasoning block."""
     reasoning, rest = _parts(chat, text, opened)
     content, calls = split_calls(rest, tools) if (tools := chat.schemas) else (rest, ())
-    return Answer(content, reasoning, calls[:1] if chat.parallel_tool_calls is False else calls, source)
+    kept = calls[:1] if chat.parallel_tool_calls is False else calls
+    return Answer(content, reasoning, kept, cut_off, source)
 
 
 def settled(chat: Chat, text: str, opened: bool) -> Answer:
@@ -86,7 +89,7 @@ class Completion:
     def _news(self, answer: Answer) -> dict[str, Any]:
         """What has not been sent yet."""
         sent, self._sent = self._sent, answer
-        written = [ToolCall(name, json.dumps(value, ensure_ascii=False)) for name, value in answer.calls]
+        written = [ToolCall(name, json.dumps(value)) for name, value in answer.calls]
         fields = {
             "reasoning_content": answer.reasoning[len(sent.reasoning) :],
             "content": answer.content[len(sent.content) :],
@@ -96,7 +99,7 @@ class Completion:
 
 
 def _finish_reason(answer: Answer) -> str:
-    return "length" if answer.source and answer.source.cut_off else "tool_calls" if answer.calls else "stop"
+    return "length" if answer.cut_off else "tool_calls" if answer.calls else "stop"
 
 
 def _usage(answer: Answer) -> dict[str, int]:

@@ -5,7 +5,6 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from saltus.engine import Engine, Request
 from saltus.engine.template import CLOSE, OPEN, Template
@@ -52,16 +51,18 @@ class Served:
                 code="context_length_exceeded",
             )
 
-        def tell(reply: Ids) -> None:
-            show(settled(chat, start + template.decode(reply), opened))
+        loop = asyncio.get_running_loop()
 
-        watch = partial(asyncio.get_running_loop().call_soon_threadsafe, tell) if chat.stream else None
+        def watch(reply: Ids) -> None:
+            if chat.stream:
+                loop.call_soon_threadsafe(lambda: show(settled(chat, start + template.decode(reply), opened)))
+
         seed = secrets.randbits(64) if chat.seed is None else chat.seed
         heat = 1.0 if chat.temperature is None else chat.temperature * (chat.temperature >= COLDEST)
         most, stop = chat.reply_tokens or min(room, REPLY_TOKENS), tuple(chat.stop or ())
         with engine.stream() as stream:
             call = await engine.sample(Request(prompt, seed, most, heat, stop=stop, stream=stream), watch)
-        return whole(chat, start + call.text, opened, call)
+        return whole(chat, start + call.text, opened, call.cut_off, call)
 
 
 def _start_of_call(template: Template, chat: Chat) -> str:

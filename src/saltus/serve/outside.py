@@ -14,8 +14,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from saltus import extras, parts
-from saltus.engine.template import CLOSE, Message
-from saltus.engine.tool_syntax import calls_in
+from saltus.engine.template import CLOSE
+from saltus.engine.tool_syntax import Message, calls_in
 from saltus.envs import Observation, Outcome
 from saltus.envs.host import EnvironmentFailure
 from saltus.envs.taskfiles import read_tasks
@@ -192,7 +192,9 @@ async def relay(env: Game, model: Policy) -> None:
             if reply.text.strip() == reply.content:
                 written[len(history), reply.content] = reply.text
             opened = CLOSE in reply.text or bool(reply.reasoning and not reply.content)
-            ask.answer = whole(ask.chat, reply.text, opened, env.calls[-1] if env.calls else None)
+            ask.answer = whole(
+                ask.chat, reply.text, opened, reply.cut_off, env.calls[-1] if env.calls else None
+            )
             await env.step(reply.action)
     if env.steps and env.ending in ("turn_limit", "context_length"):
         reward = await env.ask(float, "wind_up", f"the episode has ended by {env.ending}")

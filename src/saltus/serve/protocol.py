@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
-from saltus.engine.template import Message
+from saltus.engine.tool_syntax import Message
 
 NEUTRAL: dict[str, Any] = {
     "n": 1,
