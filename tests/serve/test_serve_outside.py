@@ -290,7 +290,6 @@ def test_a_tiny_model_learns_through_the_client(recipe, tmp_path):
     }
     summary = train(recipe, changes, out=tmp_path / "run")
     rows = metrics_of(tmp_path / "run")[15:]
-    print(summary, [round(row["success"], 2) for row in rows], max(row.get("logprob_gap", 0) for row in rows))
     assert summary.warmup.success <= 0.7 and summary.after.success >= 0.95
     # Training scores the very ids that were sampled, and so finds the sampler's probabilities.
     assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4
