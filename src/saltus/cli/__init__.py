@@ -17,6 +17,7 @@ from saltus.cli.diagnose import diagnose
 from saltus.cli.evaluate import evaluate
 from saltus.cli.methods import methods
 from saltus.cli.play import play
+from saltus.cli.serve import serve
 from saltus.cli.train import train
 from saltus.cli.view import view
 from saltus.errors import SaltusError
@@ -34,6 +35,7 @@ app.command(train)
 app.command(evaluate, name="eval")
 app.command(check_env)
 app.command(play)
+app.command(serve)
 app.command(diagnose)
 app.command(audit)
 app.command(compare)
