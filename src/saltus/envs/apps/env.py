@@ -1,0 +1,135 @@
+"""One episode: blocks of code in one session, then a check of what they did."""
+
+import random
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from saltus.envs.apps.errands import Errands
+from saltus.envs.apps.office import Office
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.sandbox import SANDBOXES, Limits, Result, Sandbox, Session, Unsupported
+from saltus.envs.sandbox.replies import code_in
+from saltus.records import Task
+from saltus.seeds import derive, wide
+
+MOST_CALLS = 1000
+SPLITS: tuple[Split, ...] = ("test", "train", "validation", "train", "train", "test", *("train",) * 4)
+
+
+class Apps:
+    """It pays 1 if the apps end exactly as they should, so any change besides the one asked for fails."""
+
+    version = "1"
+    concurrency = 128
+    idle_action = "done()"
+
+    def __init__(
+        self,
+        short: bool = False,
+        max_steps: PositiveInt | None = None,
+        sandbox: Sandbox = "monty",
+        unsupported: Unsupported = "unscored",
+        seconds: PositiveFloat = 2.0,
+        memory_mb: Annotated[int, Field(ge=64)] = 256,
+        max_output: PositiveInt = 2000,
+    ) -> None:
+        self.form: type[Errands | Office] = Errands if short else Office
+        self.max_steps, self.unsupported = max_steps or self.form.max_steps, unsupported
+        self.session: Session = SANDBOXES[sandbox](limits=Limits(seconds, memory_mb, max_output, MOST_CALLS))
+
+    def tasks(self, split: Split) -> list[Task]:
+        """Whole scenarios are held out. The tasks of one are listed together."""
+        dealt = sorted(self.form.scenarios, key=derive)
+        return [
+            Task(
+                f"{name}/{it}",
+                {"scenario": name, "argument": it, "instruction": self.form.instruction(name, it)},
+            )
+            for place, name in enumerate(dealt)
+            if SPLITS[place % len(SPLITS)] == split
+            for it in self.form.scenarios[name]
+        ]
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self.task = task
+        self.apps = self.form(
+            task.data["scenario"], task.data["argument"], random.Random(derive(task.id, seed))
+        )
+        self.session.close()
+        self.session.functions, self.session.seed = {**self.apps.functions, "done": self._done}, seed
+        dialect = "" if self.apps.choices else f" {self.session.dialect}"
+        self.instructions = f"{self.apps.manual}{dialect}\nTask: {task.data['instruction']}"
+        self.prepared: list[str] = []
+        self.blocks: list[str] = []  # Those that may have left something in the session.
+        self.steps, self.done = 0, False
+        return self._look(task.data["instruction"])
+
+    def details(self) -> dict[str, Any]:
+        return dict(self.task.data)
+
+    def prepare(self, code: str) -> None:
+        """Run definitions, at no cost in steps. They come back if a limit makes the session start afresh."""
+        before = self._key()
+        if (result := self.session.run(code)).status != "ok":
+            raise ValueError(f"the code to prepare failed: {result.error}")
+        if self._key() != before or self.done:
+            raise ValueError("the code to prepare should define things, but it used the apps")
+        self.prepared.append(code)
+
+    def step(self, action: str) -> Outcome:
+        self.steps += 1
+        code = code_in(action)
+        result = self._run(code) if code else Result("error", error="Reply with Python code.")
+        value = "" if result.value is None else self.session.cut(_shown(result.value))
+        text = "\n".join(filter(None, [result.output.rstrip("\n"), value, result.error])) or "ok"
+        ended = self.done or self.apps.finished
+        over = ended or self.steps >= self.max_steps
+        success = over and self.apps.state == self.apps.goal
+        lacking = result.status == "unsupported" and self.unsupported == "unscored" and not ended
+        return Outcome(
+            self._look(text),
+            float(success),
+            terminated=ended,
+            truncated=over and not ended,
+            success=success,
+            valid=code is not None,
+            signals={"ran": float(result.status == "ok")},
+            unscored=f"the sandbox lacks a feature: {result.error}" if lacking else None,
+        )
+
+    def expert(self) -> str:
+        if self.apps.choices:
+            return self.apps.solution[0]
+        block = next((block for block in self.apps.solution if block not in self.blocks), "done()")
+        return f"```python\n{block}\n```"
+
+    def close(self) -> None:
+        self.session.close()
+
+    def _run(self, code: str) -> Result:
+        if code not in (self.apps.choices or ()):
+            self.blocks.append(code)
+        result = self.session.run(code)
+        if result.status != "limit":
+            return result
+        self.blocks.clear()
+        for definitions in self.prepared:
+            self.session.run(definitions)
+        return Result("limit", error=f"{result.error} Your variables are lost.")
+
+    def _done(self) -> None:
+        self.done = True
+
+    def _key(self) -> str:
+        return f"{wide(self.apps.state, self.prepared, self.blocks):016x}"
+
+    def _look(self, text: str) -> Observation:
+        return Observation(text, self.apps.choices, state=self._key())
+
+
+def _shown(value: object) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to write an integer of thousands of digits.
+        return "(too long to show)"

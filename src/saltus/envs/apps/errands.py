@@ -1,0 +1,46 @@
+"""The short form, for a tiny model. A scenario is three of seven things to do to one person."""
+
+import random
+from collections.abc import Callable
+from itertools import combinations
+from typing import Any, ClassVar
+
+from saltus.envs.apps.office import PEOPLE
+
+VERBS = ("block", "call", "follow", "invite", "mail", "pay", "remind")
+
+
+class Errands:
+    """Like `Office`. Each app holds the people that it was used on, and forgets none."""
+
+    scenarios: ClassVar = {"-".join(verbs): PEOPLE[:4] for verbs in combinations(VERBS, 3)}
+    manual, max_steps = 'Write calls like pay("Sam").', 5
+
+    def __init__(self, scenario: str, argument: str, draw: random.Random) -> None:
+        self.state: dict[str, list[str]] = {verb: [] for verb in VERBS}
+        self.goal = self.state | {verb: [argument] for verb in scenario.split("-")}
+        self.functions = {verb: self._app(verb) for verb in VERBS}
+        self.choices = tuple(f'{verb}("{argument}")' for verb in VERBS)
+        self._needed, self._argument = scenario.split("-"), argument
+
+    @staticmethod
+    def instruction(scenario: str, argument: str) -> str:
+        return f"Please {scenario.replace('-', ' ')} {argument}"
+
+    @property
+    def solution(self) -> list[str]:
+        """The calls that are still to make."""
+        return [f'{v}("{self._argument}")' for v in self._needed if self._argument not in self.state[v]]
+
+    @property
+    def finished(self) -> bool:
+        return not self.solution
+
+    def _app(self, verb: str) -> Callable[..., Any]:
+        def use(person: str) -> None:
+            if person not in PEOPLE:
+                raise ValueError(f"there is no {person!r:.40}")
+            self.state[verb] = sorted({*self.state[verb], person})
+
+        use.__qualname__ = verb
+        return use

@@ -1,0 +1,137 @@
+"""The program inside bubblewrap, and the form in which data crosses. It needs only the standard library."""
+
+import ast
+import builtins
+import io
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+MOST_DATA = 1_000_000  # Items and characters in one value.
+CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict)}
+
+
+def pack(value: Any) -> Any:
+    """Plain data as JSON. Nothing with methods of its own can cross, so nothing can lie about equality."""
+    room = MOST_DATA
+
+    def walk(item: Any) -> Any:
+        nonlocal room
+        room -= 1 + (len(item) if isinstance(item, str | bytes) else 0)
+        room -= item.bit_length() // 8 if isinstance(item, int) else 0
+        if room < 0:
+            raise ValueError(f"a value of over {MOST_DATA} items cannot leave the sandbox")
+        if isinstance(item, int) and item.bit_length() > 64:
+            return ["int", hex(item)]
+        if item is None or isinstance(item, int | float | str):
+            return item
+        if isinstance(item, bytes):
+            return ["bytes", item.hex()]
+        if isinstance(item, complex):
+            return ["complex", [item.real, item.imag]]
+        for name, kind in CONTAINERS.items():
+            if isinstance(item, kind):
+                return [name, [walk(part) for part in (item.items() if kind is dict else item)]]
+        raise TypeError("only plain data can leave the sandbox")
+
+    return walk(value)
+
+
+def unpack(packed: Any) -> Any:
+    match packed:
+        case ["int", digits]:
+            return int(digits, 16)
+        case ["bytes", digits]:
+            return bytes.fromhex(digits)
+        case ["complex", parts]:
+            return complex(*parts)
+        case [name, parts]:
+            return CONTAINERS[name](map(unpack, parts))
+    return packed
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def revive(description: str) -> Exception:
+    """An exception to raise on the other side. `StopIteration` would quietly end a loop there."""
+    name, _, message = description.partition(": ")
+    kind = getattr(builtins, name, None)
+    usable = isinstance(kind, type) and issubclass(kind, Exception)
+    if usable and not name.startswith(("Stop", "Unicode", "ExceptionGroup")):
+        return kind(message)  # type: ignore[misc]
+    return RuntimeError(description)
+
+
+class _Output(io.StringIO):
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most = most
+
+    def write(self, text: str) -> int:
+        super().write(text[: max(0, self.most + 1 - self.tell())])
+        return len(text)
+
+
+def _serve(names: list[str], seconds: float, memory: int, output: int, seed: int, now: int) -> None:
+    import resource
+    import signal
+
+    reader, writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
+    for stream in range(3):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    for kind, most in ("AS", memory), ("FSIZE", memory), ("NOFILE", 32), ("CORE", 0):
+        resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (most, most))
+    random.seed(seed)
+    vars(time).update(time=lambda: float(now), time_ns=lambda: now * 10**9, sleep=lambda _: None)
+
+    def ask(*message: Any) -> Any:
+        writer.write(json.dumps(message).encode() + b"\n")
+        writer.flush()
+        return json.loads(reader.readline())
+
+    def on_host(name: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            value, error = ask("call", name, pack((arguments, keywords)))
+            if error:
+                raise revive(error)
+            return unpack(value)
+
+        return call
+
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    variables = vars(main)
+    variables.update({name: on_host(name) for name in names})
+    reply: tuple[Any, ...] = ("ready",)
+    while True:
+        code, inputs = ask(*reply)
+        sys.stdout = sys.stderr = printed = _Output(output)
+        signal.setitimer(
+            signal.ITIMER_PROF, seconds
+        )  # It kills. Code that disarms it meets the host's clock.
+        try:
+            variables.update(unpack(inputs))
+            value = _evaluate(code, variables)
+            reply = ("ok", printed.getvalue(), value)
+        except MemoryError:
+            reply = ("memory",)
+        except BaseException as error:
+            reply = ("error", printed.getvalue(), describe(error)[: output + 1])
+
+
+def _evaluate(code: str, variables: dict[str, Any]) -> Any:
+    tree = ast.parse(code, "<code>")
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, "<code>", "exec"), variables)
+    if not isinstance(last, ast.Expr):
+        return None
+    return pack(eval(compile(ast.Expression(last.value), "<code>", "eval"), variables))
+
+
+if __name__ == "__main__":
+    _serve(*json.loads(sys.argv[1]))
