@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -165,3 +166,8 @@ def test_no_interpreter_outlives_a_killed_owner(name):
         owner.kill()
     _, left = psutil.wait_procs(family, timeout=30)
     assert family and all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/sandbox.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], {})

@@ -10,6 +10,7 @@ from saltus.envs.apps.office import Office
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.sandbox import SANDBOXES, Limits, Result, Sandbox, Session, Unsupported
 from saltus.envs.sandbox.replies import code_in
+from saltus.envs.sandbox.session import shown
 from saltus.records import Task
 from saltus.seeds import derive, wide
 
@@ -81,7 +82,7 @@ class Apps:
         self.steps += 1
         code = code_in(action)
         result = self._run(code) if code else Result("error", error="Reply with Python code.")
-        value = "" if result.value is None else self.session.cut(_shown(result.value))
+        value = "" if result.value is None else self.session.cut(shown(result.value))
         text = "\n".join(filter(None, [result.output.rstrip("\n"), value, result.error])) or "ok"
         ended = self.done or self.apps.finished
         over = ended or self.steps >= self.max_steps
@@ -126,10 +127,3 @@ class Apps:
 
     def _look(self, text: str) -> Observation:
         return Observation(text, self.apps.choices, state=self._key())
-
-
-def _shown(value: object) -> str:
-    try:
-        return repr(value)
-    except ValueError:  # Python refuses to write an integer of thousands of digits.
-        return "(too long to show)"

@@ -36,6 +36,7 @@ class Monty(Session):
     def _start(self) -> None:
         with _pooling:
             pool = _pool(self.limits.seconds)
+        self._exits = False
         self._worker = pool.checkout(
             limits={
                 "max_feed_duration_secs": self.limits.seconds,
@@ -55,7 +56,7 @@ class Monty(Session):
     def _run(self, code: str, inputs: dict[str, Any]) -> Result:
         import pydantic_monty as monty
 
-        printed = ""
+        printed, self._exits = "", self._exits or "SystemExit" in code
 
         def keep(stream: str, text: str) -> None:
             nonlocal printed
@@ -80,6 +81,8 @@ class Monty(Session):
             raise self._too_large()
         if error.startswith("TimeoutError: feed time limit"):
             raise self._too_slow()
+        if self._exits and "exceptions can only be called with" in error:
+            error = "SystemExit"  # Monty cannot give it a number, but leaving is a failure in any Python.
         return Result("unsupported" if _is_a_gap(error) else "error", printed, error=error)
 
 

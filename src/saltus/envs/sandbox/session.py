@@ -116,3 +116,10 @@ class Session(ABC):
 
     @abstractmethod
     def _stop(self) -> None: ...
+
+
+def shown(value: object) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to write an integer of thousands of digits.
+        return "(too long to show)"
