@@ -35,7 +35,7 @@ def pack(value: Any) -> Any:
             return ["complex", [item.real, item.imag]]
         for name, kind in CONTAINERS.items():
             if isinstance(item, kind):
-                return [name, [walk(part) for part in (item.items() if kind is dict else item)]]
+                return [name, [walk(part) for part in (item.items() if isinstance(item, dict) else item)]]
         raise TypeError("only plain data can leave the sandbox")
 
     return walk(value)
