@@ -1,0 +1,132 @@
+"""TextWorldExpress's games. All live episodes share one JVM, with a game object each."""
+
+import json
+import re
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Literal
+
+from saltus.envs.adapters import jvm
+from saltus.envs.adapters.games import Walkthrough, at_least_one, command_in, key_of, offered, without
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.errors import SaltusError
+from saltus.extras import require
+from saltus.records import Task
+
+Name = Literal[
+    "arithmetic", "coin", "cookingworld", "mapreader", "peckingorder", "simonsays", "sorting", "twc"
+]
+FOLDS = {"train": "train", "validation": "dev", "test": "test"}
+FILLER = (
+    (r"(In (one|another) part of the room you see|There is also|You also see) an? ", ""),
+    (r",? that has nothing on it", ""),
+    (r" that is closed", " (closed)"),
+)
+
+_generating = threading.Lock()  # A generator is shared, and is not known to be safe on several threads.
+
+
+class TextWorldExpress:
+    """The splits are the package's folds. `parameters` are the game's own, such as `numLocations`.
+
+    `hide` takes commands that start with these words off the choices, and `brief` takes the filler out of
+    descriptions. Without `partial_credit` only a win pays.
+    """
+
+    concurrency = 64
+    imports = ("textworld_express",)
+    idle_action = "look around"
+
+    def __init__(
+        self,
+        game: Name = "twc",
+        parameters: dict[str, int] | None = None,
+        max_steps: int = 50,
+        hide: Sequence[str] = (),
+        brief: bool = False,
+        partial_credit: bool = True,
+    ) -> None:
+        require("textworld-express", "textworld_express")
+        from textworld_express import __version__, constants
+
+        at_least_one(max_steps=max_steps)
+        self.version, self.jar, self.game = __version__, constants.JAR_PATH, game
+        self.parameters = ",".join(f"{name}={value}" for name, value in (parameters or {}).items())
+        self.max_steps, self.hide, self.brief, self.partial_credit = max_steps, hide, brief, partial_credit
+
+    def tasks(self, split: Split) -> list[Task]:
+        fold = FOLDS[split]
+        seeds = getattr(
+            self._interface(), f"getSeeds{fold.title()}"
+        )().toString()  # One call, not a thousand.
+        return [Task(f"{fold}-{seed}", {"fold": fold, "seed": seed}) for seed in json.loads(seeds)]
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self.server, self.task = self._interface(), task
+        self.now = self._generate(self.server, gold=False)
+        self.instructions: str = self.server.getTaskDescription()
+        self.played: list[str] = []
+        self.gold: list[str] | None = None
+        return self._look(self.now["observation"])
+
+    def step(self, action: str) -> Outcome:
+        legal = {command_in(command): command for command in self.now["validActions"]}
+        command, before = command_in(action), self.now["score"]
+        self.played.append(command)
+        if command in legal:
+            self.now = json.loads(self.server.stepJSON(legal[command]))
+        lost = self.now["taskfailure"]
+        won = not lost and (self.now["tasksuccess"] or self.now["score"] >= 1)
+        return Outcome(
+            self._look(self.now["observation"] if command in legal else "Unknown action."),
+            self.now["score"] - before if self.partial_credit else float(won),
+            terminated=won or lost,
+            truncated=not (won or lost) and len(self.played) >= self.max_steps,
+            success=won,
+            valid=command in legal,
+            signals={"score": self.now["score"] - before},
+        )
+
+    def expert(self) -> str:
+        """The package's gold path. It does not mend a position that other moves have spoilt."""
+        if self.gold is None:
+            self._generate(twin := self._interface(), gold=True)
+            self.gold = without(jvm.strings(twin.getGoldActionSequence()), self.hide)
+            jvm.release(twin)
+        path = Walkthrough(self.gold)
+        for command in self.played:
+            path.saw(command)
+        return path.next()
+
+    def close(self) -> None:
+        if hasattr(self, "server"):
+            jvm.release(self.server)
+
+    def _interface(self) -> Any:
+        gateway = jvm.gateway(self.jar)
+        server = gateway.jvm.textworldexpress.runtime.PythonInterface()
+        with _generating:
+            getattr(server, "gameGenerator_$eq")(_generator(gateway, self.game, self.parameters))
+        return server
+
+    def _generate(self, server: Any, gold: bool) -> Any:
+        with _generating:
+            return json.loads(
+                server.generateNewGameJSON(self.task.data["seed"], self.task.data["fold"], gold)
+            )
+
+    def _look(self, text: str) -> Observation:
+        for pattern, short in FILLER if self.brief else ():
+            text = re.sub(pattern, short, text)
+        state = key_of(self.now["look"], self.now["inventory"], self.now["score"])
+        return Observation(text.strip(), offered(self.now["validActions"], self.hide), state)
+
+
+@cache
+def _generator(gateway: Any, game: str, parameters: str) -> Any:
+    """Making one reads the game's data again, which costs many times more than a reset."""
+    server = gateway.jvm.textworldexpress.runtime.PythonInterface()
+    if fault := server.load(game, parameters):
+        raise SaltusError(f"env.parameters: {fault.strip()}")
+    return server.gameGenerator()
