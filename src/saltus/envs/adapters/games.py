@@ -1,9 +1,16 @@
 """What the adapters of third-party games share."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from unittest.mock import patch
 
+from saltus.envs.contract import Split
 from saltus.errors import SaltusError
+from saltus.records import Task
+
+FIRST_SEEDS = {"train": 0, "validation": 10**8, "test": 2 * 10**8}
 
 
 def at_least_one(**settings: int | None) -> None:
@@ -11,6 +18,11 @@ def at_least_one(**settings: int | None) -> None:
     for name, value in settings.items():
         if value is not None and value < 1:
             raise SaltusError(f"env.{name} must be at least 1, not {value}")
+
+
+def seeded(split: Split, count: int) -> list[Task]:
+    """Tasks that are seeds of the game's generator. No seed is in two splits."""
+    return [Task(f"{split}-{number}", {"seed": FIRST_SEEDS[split] + number}) for number in range(count)]
 
 
 def key_of(*parts: object) -> str:
@@ -32,15 +44,22 @@ def offered(commands: Collection[str], hide: Collection[str]) -> list[str]:
     return sorted(set(without(commands, hide) or commands))
 
 
-class Walkthrough:
-    """A winning list of commands, and how far the player has followed it."""
+def next_on(path: Sequence[str], played: Sequence[str]) -> str:
+    """The first command of a winning path that is still to play. It does not undo other moves."""
+    left = list(path)
+    for command in played:
+        if left and command == command_in(left[0]):
+            del left[0]
+    return left[0] if left else "look around"
 
-    def __init__(self, commands: Sequence[str]) -> None:
-        self.left = list(commands)
 
-    def saw(self, command: str) -> None:
-        if self.left and command == command_in(self.left[0]):
-            del self.left[0]
-
-    def next(self) -> str:
-        return self.left[0] if self.left else "look around"
+@contextmanager
+def no_downloads() -> Iterator[None]:
+    """Word games call NLTK's downloader when they are imported or made, even if they have their data."""
+    try:
+        with patch("nltk.download"):
+            yield
+    except LookupError as error:
+        if not (wanted := re.search(r"nltk\.download\('(\w+)'\)", str(error))):
+            raise
+        raise SaltusError(f"this game needs NLTK data; run python -m nltk.downloader {wanted[1]}") from None

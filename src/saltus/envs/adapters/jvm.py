@@ -4,6 +4,7 @@ The packages' own launchers open a port that any local user may run code through
 delays exit. This one asks for a token, and starts a JVM that cannot outlive the run.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -36,6 +37,13 @@ def release(thing: Any) -> None:
 def strings(java_list: Any) -> list[str]:
     """A Java list's items. The list is released."""
     items = [str(java_list.get(at)) for at in range(java_list.size())]
+    release(java_list)
+    return items
+
+
+def numbers(java_list: Any) -> list[int]:
+    """As `strings`, in one call."""
+    items = json.loads(java_list.toString())
     release(java_list)
     return items
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal
 
 from saltus.envs.adapters import jvm
-from saltus.envs.adapters.games import Walkthrough, at_least_one, command_in, key_of, offered, without
+from saltus.envs.adapters.games import at_least_one, command_in, key_of, next_on, offered, without
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -54,16 +54,15 @@ class TextWorldExpress:
         self.version, self.jar, self.game = __version__, constants.JAR_PATH, game
         self.parameters = ",".join(f"{name}={value}" for name, value in (parameters or {}).items())
         self.max_steps, self.hide, self.brief, self.partial_credit = max_steps, hide, brief, partial_credit
+        self.server = self._interface()
 
     def tasks(self, split: Split) -> list[Task]:
         fold = FOLDS[split]
-        seeds = getattr(
-            self._interface(), f"getSeeds{fold.title()}"
-        )().toString()  # One call, not a thousand.
-        return [Task(f"{fold}-{seed}", {"fold": fold, "seed": seed}) for seed in json.loads(seeds)]
+        seeds = jvm.numbers(getattr(self.server, f"getSeeds{fold.title()}")())
+        return [Task(f"{fold}-{seed}", {"fold": fold, "seed": seed}) for seed in seeds]
 
     def reset(self, task: Task, seed: int) -> Observation:
-        self.server, self.task = self._interface(), task
+        self.task = task
         self.now = self._generate(self.server, gold=False)
         self.instructions: str = self.server.getTaskDescription()
         self.played: list[str] = []
@@ -89,19 +88,15 @@ class TextWorldExpress:
         )
 
     def expert(self) -> str:
-        """The package's gold path. It does not mend a position that other moves have spoilt."""
+        """The package's gold path."""
         if self.gold is None:
             self._generate(twin := self._interface(), gold=True)
             self.gold = without(jvm.strings(twin.getGoldActionSequence()), self.hide)
             jvm.release(twin)
-        path = Walkthrough(self.gold)
-        for command in self.played:
-            path.saw(command)
-        return path.next()
+        return next_on(self.gold, self.played)
 
     def close(self) -> None:
-        if hasattr(self, "server"):
-            jvm.release(self.server)
+        jvm.release(self.server)
 
     def _interface(self) -> Any:
         gateway = jvm.gateway(self.jar)

@@ -1,0 +1,85 @@
+"""GEM's games, and the one-turn puzzles of Reasoning Gym that it wraps."""
+
+import inspect
+import random
+import re
+from typing import Any
+
+from saltus.envs.adapters.games import key_of, no_downloads, seeded
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.errors import SaltusError, describe, unknown
+from saltus.extras import require
+from saltus.records import Task
+
+TASKS = 10_000
+RUNS_CODE = re.compile(r"(?<![\w.])(eval|exec)\(|parse_expr|sympify|sympy\.parsing")
+
+
+class _Refusal(float):
+    """A reward that says that the move was refused. GEM has no flag for it, and pays 0 as for a good move."""
+
+
+class GEM:
+    """`game` is an id that starts with `game:` or `rg:`, and `options` go to it. Moves are in `\\boxed{}`."""
+
+    own_process = True  # A reset seeds the global generators, which the game goes on to use.
+    concurrency = 4
+    imports = ("gem", "nltk")
+
+    def __init__(self, game: str = "game:GuessTheNumber-v0-easy", options: dict[str, Any] | None = None) -> None:
+        require("gem", "gem")
+        from gem.envs.registration import ENV_REGISTRY
+        from gem.utils.constants import LanguageGameReward
+
+        if game not in ENV_REGISTRY:
+            raise unknown("GEM environment", game, ENV_REGISTRY)
+        if not game.startswith(("game:", "rg:")):
+            raise SaltusError(f"{game} downloads data or runs code; use the math, code or search environment")
+        for name in ("format_error_reward", "invalid_action_reward"):
+            setattr(LanguageGameReward, name, _Refusal(getattr(LanguageGameReward, name)))
+        self.name, self.options, self.puzzle = game, options or {}, game.startswith("rg:")
+
+    def tasks(self, split: Split) -> list[Task]:
+        self._make(0)  # So that a game that cannot be played is refused before the run starts.
+        return seeded(split, TASKS)
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self.game = self._make(task.data["seed"])
+        text, facts = self.game.reset(seed=task.data["seed"])
+        self.instructions = "Put your final answer in \\boxed{}." if self.puzzle else text.strip()
+        self.history: list[str] = []
+        return self._look(text if self.puzzle else "", facts)
+
+    def reseed(self, seed: int) -> None:
+        import numpy
+
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+
+    def step(self, action: str) -> Outcome:
+        text, reward, over, cut, facts = self.game.step(action)
+        if self.puzzle:
+            return Outcome("", reward, terminated=True, success=reward >= 1, valid="\\boxed" in action)
+        # A game that runs out of turns says that it is over too, and may pay for a near miss.
+        won = over and "Congratulations" in text
+        seen, cut = self._look(text, {} if over else facts), cut and not won
+        return Outcome(seen, float(reward), over and not cut, cut, won, not isinstance(reward, _Refusal))
+
+    def _look(self, text: str, facts: dict[str, Any]) -> Observation:
+        """The suffix holds the board. Nothing else in `facts` is for the player."""
+        self.history.append(f"{text.strip()}\n{facts.get('suffix', '')}".strip())
+        return Observation(self.history[-1] or "Your move.", state=key_of(self.history))
+
+    def _make(self, seed: int) -> Any:
+        import gem
+
+        # Left alone, a puzzle's reset picks from the same 500 questions whatever the split.
+        own = {"seed": seed, "size": 1} if self.puzzle else {}
+        try:
+            with no_downloads():
+                game = gem.make(self.name, **self.options | own)
+        except (ImportError, TypeError) as error:
+            raise SaltusError(f"cannot make env.game {self.name!r}: {describe(error)}") from error
+        if self.puzzle and RUNS_CODE.search(inspect.getsource(inspect.getmodule(game.ds) or type(game.ds))):
+            raise SaltusError(f"{self.name} may run an answer as code, with no sandbox; choose another puzzle")
+        return game

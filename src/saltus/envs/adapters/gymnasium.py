@@ -1,0 +1,168 @@
+"""Any Gymnasium environment with discrete actions, put into words by a describer."""
+
+import copy
+import json
+import logging
+from collections import Counter
+from functools import cache
+from typing import Any
+
+from saltus import parts
+from saltus.envs.adapters import describers
+from saltus.envs.adapters.games import at_least_one, command_in, key_of, seeded
+from saltus.envs.contract import Observation, Outcome, Situation, Split, Transition, Transitions, split_of
+from saltus.errors import SaltusError, describe
+from saltus.records import Task
+
+log = logging.getLogger("saltus")
+
+DISCOUNT = 0.99
+
+
+class Gymnasium:
+    """`options` go to `gymnasium.make`. The tasks are the distinct starts among the first `seeds` seeds.
+
+    Where the environment has a table `P`, as the toy-text ones do, it gives the expert and `transitions`.
+    """
+
+    def __init__(
+        self,
+        game: str = "Taxi-v4",
+        describer: str | None = None,
+        options: dict[str, Any] | None = None,
+        max_steps: int = 50,
+        seeds: int = 1000,
+    ) -> None:
+        import gymnasium
+
+        at_least_one(max_steps=max_steps, seeds=seeds)
+        self.kind: Any = parts.load(describer or game.partition("-")[0], describers.BUILT_IN, "describer")
+        getattr(self.kind, "register", lambda: None)()
+        try:
+            self.game: Any = gymnasium.make(game, disable_env_checker=True, **(options or {}))
+        except (gymnasium.error.Error, TypeError) as error:
+            raise SaltusError(f"cannot make env.game {game!r}: {describe(error)}") from error
+        if not isinstance(self.game.action_space, gymnasium.spaces.Discrete):
+            raise SaltusError(f"{game} has the actions {self.game.action_space}; only Discrete ones work")
+        self.version, self.seeds = gymnasium.__version__, seeds
+        self.max_steps = min(max_steps, self.game.spec.max_episode_steps or max_steps)
+        self.settings = json.dumps([game, describer, options, max_steps, seeds], sort_keys=True)
+        self._start(0)
+        if len(self.words.actions) != (count := self.game.action_space.n):
+            raise SaltusError(f"{game} has {count} actions, and its describer names {len(self.words.actions)}")
+        # Optional members, so they are there only where they can work.
+        if hasattr(self.game.unwrapped, "P"):
+            self.expert = self._best
+            if getattr(self.words, "exact", True):
+                self.transitions = self._transitions
+        if hasattr(self.words, "expert"):
+            self.expert = self._advised
+
+    def tasks(self, split: Split) -> list[Task]:
+        if starts := _starts(self.settings):
+            return [Task(key, {"seed": seed}) for key, seed in starts.items() if split_of(key) == split]
+        return seeded(split, self.seeds)
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self._start(task.data["seed"])
+        self.instructions = getattr(self.words, "instructions", "") + f" Actions: {', '.join(self.words.actions)}."
+        self.instructions = self.instructions.strip()
+        return self._look(self.now)
+
+    def step(self, action: str) -> Outcome:
+        self.steps += 1
+        named = {command_in(name): number for number, name in enumerate(self.words.actions)}
+        number = named.get(command_in(action))
+        valid = number in self._legal(self.now)
+        reward, over, cut = getattr(self.words, "invalid_reward", 0.0), False, False
+        if number is not None:
+            self.last = number
+            self.now, reward, over, cut, _ = self.game.step(int(self.game.action_space.start) + number)
+        won = over and (self.words.won(reward) if hasattr(self.words, "won") else reward > 0)
+        cut = not over and (cut or self.steps >= self.max_steps)
+        return Outcome(self._look(self.now), float(reward), bool(over), bool(cut), bool(won), valid)
+
+    def reseed(self, seed: int) -> None:
+        import numpy
+
+        self.game.unwrapped.np_random = numpy.random.default_rng(seed)
+
+    def fork(self) -> "Gymnasium":
+        return copy.deepcopy(self)
+
+    def close(self) -> None:
+        self.game.close()
+
+    def _start(self, seed: int) -> None:
+        self.now, self.steps = self.game.reset(seed=seed)[0], 0
+        self.last: int | None = None
+        self.words = self.kind(self.game.unwrapped)
+
+    def _legal(self, observation: Any) -> list[int]:
+        if hasattr(self.words, "legal"):
+            return [number for number, allowed in enumerate(self.words.legal(observation)) if allowed]
+        return list(range(len(self.words.actions)))
+
+    def _key(self, observation: Any) -> str:
+        if hasattr(self.words, "state"):
+            return self.words.state(observation)
+        if hasattr(self.game.unwrapped, "P"):
+            return str(int(observation))
+        return key_of(self.words.describe(observation))
+
+    def _look(self, observation: Any) -> Observation:
+        choices = [self.words.actions[number] for number in self._legal(observation)]
+        return Observation(self.words.describe(observation), choices, self._key(observation))
+
+    def _advised(self) -> str:
+        return self.words.actions[self.words.expert(self.last)]
+
+    def _best(self, state: int | None = None) -> str:
+        state = int(self.now) if state is None else state
+        return self.words.actions[max(self._legal(state), key=_worths(self.settings)[state].__getitem__)]
+
+    def _transitions(self) -> Transitions:
+        """Of the states that can be reached from here."""
+        table, states, situations = self.game.unwrapped.P, [int(self.now)], []
+        for state in states:
+            moves = {}
+            for number in self._legal(state):
+                chances: Any = Counter()  # `P` may list one outcome several times.
+                for chance, then, reward, over in table[state][number]:
+                    chances[None if over else self._key(int(then)), float(reward)] += float(chance)
+                    if not over and then not in states:
+                        states.append(int(then))
+                moves[self.words.actions[number]] = [Transition(p, *end) for end, p in chances.items() if p]
+            situations.append(Situation(self._look(state), moves, self._best(state)))
+        return Transitions(situations, self.max_steps)
+
+
+@cache
+def _starts(settings: str) -> dict[str, int]:
+    """A seed for each distinct start, or nothing if they are too few to part."""
+    env, starts = Gymnasium(*json.loads(settings)), dict[str, int]()
+    for seed in range(env.seeds):
+        env._start(seed)
+        starts.setdefault(env._key(env.now), seed)
+    env.close()
+    if {"train", "test"} <= set(map(split_of, starts)):
+        return starts
+    log.warning("The game has only %d distinct starts, so held-out tasks are other seeds of them.", len(starts))
+    return {}
+
+
+@cache
+def _worths(settings: str) -> dict[int, dict[int, float]]:
+    """Of each action in each state, by value iteration."""
+    table = Gymnasium(*json.loads(settings)).game.unwrapped.P
+    values, worths, change = dict.fromkeys(table, 0.0), {}, 1.0
+    while change > 1e-6:
+        change = 0.0
+        for state, moves in table.items():
+            worths[state] = {
+                number: sum(p * (paid + DISCOUNT * values[then] * (not over)) for p, then, paid, over in ends)
+                for number, ends in moves.items()
+            }
+            before, values[state] = values[state], max(worths[state].values())
+            change = max(change, abs(values[state] - before))
+    return worths

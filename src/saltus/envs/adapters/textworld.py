@@ -1,0 +1,124 @@
+"""TextWorld's games, generated here or made with its `tw-make`."""
+
+import fcntl
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from saltus.envs.adapters.games import at_least_one, command_in, key_of, offered, seeded
+from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.errors import SaltusError
+from saltus.extras import require
+from saltus.records import Task
+
+ASKED = ("admissible_commands", "policy_commands", "objective", "facts", "score", "max_score", "won", "lost")
+# The closing question, or else the prompt and a status line. Both count the moves.
+TRAILER = re.compile(r"(You scored \d+ out of.*|\n>[^\n]*\s*)\Z", re.DOTALL)
+
+
+class TextWorld:
+    """Plays the .z8 games in `folder`, or else generates `games` for each split and keeps them in `cache`.
+
+    Only admissible commands reach the interpreter, whose others save files, undo moves and ask questions.
+    """
+
+    own_process = True  # The interpreter is C, and the parser of game logic is one global object.
+    concurrency = 8
+    imports = ("textworld",)
+    idle_action = "look"
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        games: int = 32,
+        rooms: int = 2,
+        objects: int = 4,
+        quest_length: int = 2,
+        cache: Path | None = None,
+        max_steps: int = 20,
+        hide: Sequence[str] = (),
+    ) -> None:
+        require("textworld", "textworld")
+        import textworld
+
+        at_least_one(games=games, rooms=rooms, objects=objects, quest_length=quest_length, max_steps=max_steps)
+        self.version, self.folder, self.games = textworld.__version__, folder, games
+        self.sizes = {"nb_rooms": rooms, "nb_objects": objects, "quest_length": quest_length}
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        self.cache, self.max_steps, self.hide = cache or Path(home, "saltus", "textworld"), max_steps, hide
+        self.game: Any = None
+
+    def tasks(self, split: Split) -> list[Task]:
+        if not self.folder:
+            return seeded(split, self.games)
+        if not (files := sorted(self.folder.glob("*.z8"))):
+            raise SaltusError(f"env.folder: there are no .z8 games in {self.folder}; tw-make writes them")
+        for file in files:
+            if not file.with_suffix(".json").is_file():
+                raise SaltusError(f"{file} needs the .json file that tw-make wrote beside it")
+        return [
+            Task(file.stem, {"file": file.name})
+            for file in files
+            if split_of(hashlib.sha256(file.read_bytes()).hexdigest()) == split
+        ]
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        import textworld
+
+        file = self.folder / task.data["file"] if self.folder else self._generated(task.data["seed"])
+        self.game = textworld.start(str(file), textworld.EnvInfos(**dict.fromkeys(ASKED, True)))
+        self.now, self.steps = self.game.reset(), 0
+        self.instructions: str = self.now.objective
+        _, heading, room = self.now.feedback.partition("-= ")  # A banner and the objective come first.
+        return self._look(heading + room if heading else self.now.feedback)
+
+    def step(self, action: str) -> Outcome:
+        legal = {command_in(command): command for command in self.now.admissible_commands}
+        command, before = legal.get(command_in(action)), self.now.score
+        self.steps += 1
+        if command:
+            self.now = self.game.step(command)[0]
+        over = self.now.won or self.now.lost
+        return Outcome(
+            self._look(self.now.feedback if command else "You cannot do that."),
+            (self.now.score - before) / (self.now.max_score or 1),
+            terminated=over,
+            truncated=not over and self.steps >= self.max_steps,
+            success=self.now.won,
+            valid=command is not None,
+        )
+
+    def expert(self) -> str:
+        """The package plans again after every move."""
+        return next(iter(self.now.policy_commands), "look")
+
+    def close(self) -> None:
+        if self.game:
+            self.game.close()
+
+    def _look(self, text: str) -> Observation:
+        lines = [line.strip() for line in TRAILER.sub("", text).splitlines() if line.strip()]
+        state = key_of(sorted(map(str, self.now.facts)), self.now.score)
+        return Observation("\n".join(lines), offered(self.now.admissible_commands, self.hide), state)
+
+    def _generated(self, seed: int) -> Path:
+        """Compiling takes seconds, so one process does it while the rest of its group waits."""
+        import textworld
+
+        file = self.cache / f"{key_of(self.version, self.sizes)}-{seed}.z8"
+        self.cache.mkdir(parents=True, exist_ok=True)
+        with file.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not file.exists():
+                with tempfile.TemporaryDirectory(dir=self.cache) as scratch:
+                    options = textworld.GameOptions()
+                    for name, value in {**self.sizes, "seeds": seed, "path": f"{scratch}/game.z8"}.items():
+                        setattr(options, name, value)
+                    made = Path(textworld.make(options)[0])
+                    made.with_suffix(".json").replace(file.with_suffix(".json"))
+                    made.replace(file)  # Last, so that a game that is there is whole.
+        return file
