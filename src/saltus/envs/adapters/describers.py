@@ -83,7 +83,9 @@ class BabyAI:
     def state(self, observation: Any) -> str:
         game = self.game
         place = [int(number) for number in (*game.agent_pos, game.agent_dir)]
-        return key_of(game.mission, game.grid.encode().tolist(), place, game.carrying and game.carrying.encode())
+        return key_of(
+            game.mission, game.grid.encode().tolist(), place, game.carrying and game.carrying.encode()
+        )
 
     def expert(self, last_action: int | None) -> int:
         """The package's bot, which must see every step. If it has missed one, a new one starts from here."""
@@ -103,4 +105,9 @@ def _where(ahead: int, right: int) -> str:
     return ", ".join(f"{count} {way}" for way, count in steps.items() if count > 0)
 
 
-BUILT_IN = {"Taxi": Taxi, "CliffWalking": CliffWalking, "CliffWalkingSlippery": CliffWalking, "BabyAI": BabyAI}
+BUILT_IN = {
+    "Taxi": Taxi,
+    "CliffWalking": CliffWalking,
+    "CliffWalkingSlippery": CliffWalking,
+    "BabyAI": BabyAI,
+}

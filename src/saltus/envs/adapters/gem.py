@@ -26,7 +26,9 @@ class GEM:
     concurrency = 4
     imports = ("gem", "nltk")
 
-    def __init__(self, game: str = "game:GuessTheNumber-v0-easy", options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, game: str = "game:GuessTheNumber-v0-easy", options: dict[str, Any] | None = None
+    ) -> None:
         require("gem", "gem")
         from gem.envs.registration import ENV_REGISTRY
         from gem.utils.constants import LanguageGameReward
@@ -61,7 +63,7 @@ class GEM:
         if self.puzzle:
             return Outcome("", reward, terminated=True, success=reward >= 1, valid="\\boxed" in action)
         # A game that runs out of turns says that it is over too, and may pay for a near miss.
-        won = over and "Congratulations" in text
+        won = over and "Congratulations!" in text
         seen, cut = self._look(text, {} if over else facts), cut and not won
         return Outcome(seen, float(reward), over and not cut, cut, won, not isinstance(reward, _Refusal))
 
@@ -80,6 +82,12 @@ class GEM:
                 game = gem.make(self.name, **self.options | own)
         except (ImportError, TypeError) as error:
             raise SaltusError(f"cannot make env.game {self.name!r}: {describe(error)}") from error
+        known = [name for name in inspect.signature(type(game)).parameters if name not in ("_", *own)]
+        for name in self.options:  # Games swallow the options that they do not know.
+            if name not in known:
+                raise unknown("key of env.options", name, known)
         if self.puzzle and RUNS_CODE.search(inspect.getsource(inspect.getmodule(game.ds) or type(game.ds))):
-            raise SaltusError(f"{self.name} may run an answer as code, with no sandbox; choose another puzzle")
+            raise SaltusError(
+                f"{self.name} may run an answer as code, with no sandbox; choose another puzzle"
+            )
         return game

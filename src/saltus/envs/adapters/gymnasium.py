@@ -49,7 +49,9 @@ class Gymnasium:
         self.settings = json.dumps([game, describer, options, max_steps, seeds], sort_keys=True)
         self._start(0)
         if len(self.words.actions) != (count := self.game.action_space.n):
-            raise SaltusError(f"{game} has {count} actions, and its describer names {len(self.words.actions)}")
+            raise SaltusError(
+                f"{game} has {count} actions, and its describer names {len(self.words.actions)}"
+            )
         # Optional members, so they are there only where they can work.
         if hasattr(self.game.unwrapped, "P"):
             self.expert = self._best
@@ -65,7 +67,9 @@ class Gymnasium:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._start(task.data["seed"])
-        self.instructions = getattr(self.words, "instructions", "") + f" Actions: {', '.join(self.words.actions)}."
+        self.instructions = (
+            getattr(self.words, "instructions", "") + f" Actions: {', '.join(self.words.actions)}."
+        )
         self.instructions = self.instructions.strip()
         return self._look(self.now)
 
@@ -147,7 +151,9 @@ def _starts(settings: str) -> dict[str, int]:
     env.close()
     if {"train", "test"} <= set(map(split_of, starts)):
         return starts
-    log.warning("The game has only %d distinct starts, so held-out tasks are other seeds of them.", len(starts))
+    log.warning(
+        "The game has only %d distinct starts, so held-out tasks are other seeds of them.", len(starts)
+    )
     return {}
 
 

@@ -18,7 +18,9 @@ LISTING = re.compile(r"(?:available|valid) (?:moves|actions)(?: are)?: (.*)", re
 
 def random_opponent(transcript: str, choices: list[str] | None) -> str:
     if not choices:
-        raise SaltusError('this game does not list its moves; set env.opponent to "self" or ./file.py:function')
+        raise SaltusError(
+            'this game does not list its moves; set env.opponent to "self" or ./file.py:function'
+        )
     return random.choice(choices)
 
 
@@ -59,7 +61,9 @@ class TextArena:
         if players == 1 and (seat or opponent != "random"):
             raise SaltusError("env.seat and env.opponent are for two players, and env.players is 1")
         self.version, self.players, self.fixed_seat = textarena.__version__, players, seat
-        self.opponent = None if opponent == "self" else parts.load(opponent, {"random": random_opponent}, "opponent")
+        self.opponent = (
+            None if opponent == "self" else parts.load(opponent, {"random": random_opponent}, "opponent")
+        )
         try:
             with no_downloads():
                 self.game = self.bare = textarena.make(game, **(options or {}))
@@ -156,7 +160,9 @@ class TextArena:
         # On a board, two orders of the same moves meet. Elsewhere, all that the player knows must match.
         known = seat.board if seat.board and "board" in (state.game_state or {}) else seat.transcript
         key = key_of(number, known, state.error_count)
-        return Observation(text or "Your move.", seat.choices, key, actor=None if number == self.seat else "opponent")
+        return Observation(
+            text or "Your move.", seat.choices, key, actor=None if number == self.seat else "opponent"
+        )
 
     def _read(self, number: int, messages: list[tuple[int, str, Any]]) -> str:
         """The news for a seat, without the echo of its own moves or boards that a later one replaces."""

@@ -45,7 +45,9 @@ class TextWorld:
         require("textworld", "textworld")
         import textworld
 
-        at_least_one(games=games, rooms=rooms, objects=objects, quest_length=quest_length, max_steps=max_steps)
+        at_least_one(
+            games=games, rooms=rooms, objects=objects, quest_length=quest_length, max_steps=max_steps
+        )
         self.version, self.folder, self.games = textworld.__version__, folder, games
         self.sizes = {"nb_rooms": rooms, "nb_objects": objects, "quest_length": quest_length}
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

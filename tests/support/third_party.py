@@ -1,0 +1,53 @@
+"""Playing the adapters of other people's environments."""
+
+import os
+from pathlib import Path
+
+from saltus import children
+from saltus.audit.checkup import check_env
+from saltus.loop import on_loop
+from saltus.rollout import Attempt
+from saltus.rollout.episodes import play_one
+from saltus.train.recipe import load_environment
+from saltus.train.tasks import load_tasks
+
+# OpenEnv and GEM clash with Saltus's own dependencies, so they have a virtual environment to themselves.
+OTHER_PYTHON = os.environ.get(
+    "SALTUS_TEST_OPENENV_PYTHON", str(Path(__file__).parents[2] / ".venv-openenv/bin/python")
+)
+
+
+def play_out(env, task, choose=lambda env, seen: env.expert(), seed=0):
+    """The outcomes of one episode, by default the expert's."""
+    seen, outcomes = env.reset(task, seed), []
+    while not outcomes or not (outcomes[-1].terminated or outcomes[-1].truncated):
+        outcomes.append(env.step(choose(env, seen)))
+        seen = outcomes[-1].observation
+    return outcomes
+
+
+def total(outcomes):
+    return sum(outcome.reward for outcome in outcomes)
+
+
+def assert_sound(name, **settings):
+    checkup = check_env(name, {f"env.{key}": value for key, value in settings.items()}, tasks=2, attempts=2)
+    assert not checkup.faults, str(checkup)
+    assert {"replay", "sharing"} <= {f.check for f in checkup.findings if f.level == "ok"}, str(checkup)
+
+
+def scripted(name, scripts, **settings):
+    """An episode of the first training task for each list of actions, played as in a run."""
+    make_env, limits = load_environment(name, {f"env.{key}": value for key, value in settings.items()})
+
+    def episode(task, script):
+        async def player(game):
+            game.max_turns = len(script)
+            while not game.done:
+                await game.step(script[len(game.steps)])
+
+        return on_loop(play_one(Attempt(task, 7, "0"), make_env, limits, player))
+
+    with children.dismissed():
+        task = load_tasks(make_env, limits.step_timeout).splits["train"][0]
+        return [episode(task, script) for script in scripts]
