@@ -1,0 +1,23 @@
+"""Scoring a short answer against its references, as SQuAD does."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def score_answer(answer: str, references: Iterable[str]) -> dict[str, float]:
+    """`exact_match`, and `f1` over words. Each is the best that any reference gives."""
+    given, wanted = _words(answer), list(map(_words, references))
+    if not given:
+        return {"exact_match": 0.0, "f1": 0.0}
+    shared = [(Counter(given) & Counter(words)).total() / (len(given) + len(words)) for words in wanted]
+    return {"exact_match": float(given in wanted), "f1": 2 * max(shared, default=0.0)}
+
+
+def _words(text: str) -> list[str]:
+    """Without case, punctuation and articles, unless they are all there is: the answer may be "A"."""
+    bare = text.lower().translate(_NO_PUNCTUATION)
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split() or bare.split() or text.split()

@@ -1,0 +1,152 @@
+"""Questions over the user's documents."""
+
+import re
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from saltus.envs.answers import score_answer
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.taskfiles import read_rows, read_tasks, text_field
+from saltus.errors import SaltusError
+from saltus.extras import require
+from saltus.records import Task
+from saltus.retrieval.index import Index
+from saltus.retrieval.lexical import BM25
+
+_COMMAND = re.compile(r"(search|answer)\b:?(.*)", re.IGNORECASE)
+_loading = threading.Lock()  # Or each of a batch's episodes would index the corpus for itself.
+
+
+class Search:
+    """Search `corpus`, or else the question's own paragraphs, and then answer."""
+
+    version = "1"
+    imports = ("bm25s",)
+    instructions = "Find the answer, and give it in a few words. Commands: search WORDS, answer WORDS."
+    idle_action = "answer"
+
+    def __init__(
+        self,
+        file: Path,
+        test_file: Path | None = None,
+        corpus: Path | None = None,
+        results: PositiveInt = 3,
+        passage_chars: PositiveInt = 1000,
+        max_steps: PositiveInt = 5,
+        reward: Literal["exact_match", "f1"] = "exact_match",
+    ) -> None:
+        require("search", "bm25s")
+        self.file, self.test_file, self.corpus = file, test_file, corpus
+        self.results, self.passage_chars = results, passage_chars
+        self.max_steps, self.reward = max_steps, reward
+
+    def tasks(self, split: Split) -> list[Task]:
+        documents = _library(self.corpus)[0] if self.corpus else None
+        return read_tasks(self.file, self.test_file, split, lambda row: _question(row, documents))
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self.question, self.answers = task.data["question"], task.data["answers"]
+        self.evidence: list[str] = task.data["evidence"]
+        own = task.data["paragraphs"]
+        self.documents, self.index = _library(self.corpus) if self.corpus else (own, BM25(own))
+        self.shown: set[str] = set()
+        self.steps = 0
+        return self._look(self.question)
+
+    def details(self) -> dict[str, Any]:
+        return {"answer": self.answers[0]}
+
+    def step(self, action: str) -> Outcome:
+        self.steps += 1
+        command = _COMMAND.match(action.strip())
+        verb, words = (command[1].lower(), command[2].strip()) if command else ("", "")
+        if verb == "answer":
+            scores = self._scores(words)
+            verdict = "Right." if (right := bool(scores["exact_match"])) else "Wrong."
+            seen = Observation(verdict, state=verdict)
+            return Outcome(seen, scores[self.reward], terminated=True, success=right, signals=scores)
+        seen = self._look(self._search(words) if words else "Cannot do that.")
+        over = self.steps >= self.max_steps
+        signals = self._scores("") if over else {}
+        return Outcome(seen, truncated=over, success=False, valid=bool(words), signals=signals)
+
+    def expert(self) -> str:
+        """It knows the evidence and the answer, so it shows the form of a game and not how to reason."""
+        missing = [self.documents[name] for name in self.evidence if name not in self.shown]
+        if self.steps + 1 >= self.max_steps or (self.steps and not missing):
+            return f"answer {self.answers[0]}"
+        return "search " + " ".join(missing[0].split()[:10] if self.steps else self.question.split())
+
+    def _search(self, query: str) -> str:
+        found = [hit.id for hit in self.index.search(query, self.results)]
+        self.shown.update(found)
+        texts, most = [self.documents[name] for name in found], self.passage_chars
+        return "\n\n".join(text[:most] + " [cut]" * (len(text) > most) for text in texts) or "Nothing found."
+
+    def _scores(self, answer: str) -> dict[str, float]:
+        scores = score_answer(answer, self.answers)
+        if self.evidence:
+            scores["evidence_recall"] = len(self.shown.intersection(self.evidence)) / len(self.evidence)
+        return scores
+
+    def _look(self, text: str) -> Observation:
+        return Observation(text, state=repr(sorted(self.shown)))
+
+
+def _question(row: Mapping[str, Any], documents: Mapping[str, str] | None) -> dict[str, Any]:
+    if row.get("answerable") is False:
+        raise ValueError("the question is marked unanswerable; take such rows out")
+    answers = [
+        text for key in ("answer", "answers", "golden_answers", "answer_aliases") for text in _texts(row, key)
+    ]
+    if not answers:
+        raise KeyError("answer")
+    if not (question := text_field(row, "question").strip()) or not all(answers):
+        raise ValueError("the question or an answer is blank")
+    paragraphs = row.get("paragraphs") or []
+    if bool(paragraphs) == (documents is not None):
+        raise ValueError("a question needs either its own paragraphs or env.corpus, and not both")
+    if not isinstance(paragraphs, list) or not all(isinstance(each, Mapping) for each in paragraphs):
+        raise ValueError("paragraphs should be a list of objects, each with a text")
+    own = {str(at): _passage(paragraph) for at, paragraph in enumerate(paragraphs)}
+    supporting = [str(at) for at, paragraph in enumerate(paragraphs) if paragraph.get("is_supporting")]
+    evidence = list(dict.fromkeys(_texts(row, "evidence") + supporting))
+    if unknown := [name for name in evidence if name not in (documents or own)]:
+        raise ValueError(f"the evidence {unknown[0]!r:.60} is not the id of a document")
+    return {"question": question, "answers": answers, "evidence": evidence, "paragraphs": own}
+
+
+def _texts(row: Mapping[str, Any], key: str) -> list[str]:
+    """A field that holds one text, a list of them, or nothing."""
+    values = row[key] if isinstance(row.get(key), list) else [row.get(key)]
+    return [" ".join(text_field({key: value}, key).split()) for value in values if value is not None]
+
+
+def _passage(row: Mapping[str, Any]) -> str:
+    text = text_field(row, "text", "paragraph_text", "contents")
+    return f"{text_field(row, 'title')}: {text}" if row.get("title") else text
+
+
+def _library(corpus: Path) -> tuple[Mapping[str, str], Index]:
+    with _loading:
+        return _indexed(corpus, corpus.exists() and corpus.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=4)
+def _indexed(corpus: Path, changed: int) -> tuple[Mapping[str, str], Index]:
+    def read(row: Mapping[str, Any]) -> dict[str, str]:
+        return {"id": text_field(row, "id", "_id"), "text": _passage(row)}
+
+    documents: dict[str, str] = {}
+    for place, _, document in read_rows(corpus, read):
+        if document["id"] in documents:
+            raise SaltusError(f"{place} repeats the id {document['id']!r}")
+        documents[document["id"]] = document["text"]
+    if not documents:
+        raise SaltusError(f"{corpus} has no documents")
+    return documents, BM25(documents)

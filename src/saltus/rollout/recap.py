@@ -1,0 +1,28 @@
+"""The agent of published ALFWorld and WebShop results."""
+
+from pydantic import NonNegativeInt
+
+from saltus.records import as_text
+from saltus.rollout.game import Game
+from saltus.rollout.policy import Policy
+
+ASK = "Reason inside <think> </think> tags. Then give one action inside <action> </action> tags."
+
+
+async def recap(env: Game, model: Policy, history: NonNegativeInt = 2) -> None:
+    """Ask afresh at each step, in one message that recalls the last `history` observations and actions.
+
+    Earlier reasoning is left out. The choices are listed, and the reply is not confined to them.
+    """
+    while not env.done:
+        lines, taken = [env.instructions or ""], len(env.steps)
+        for number, step in list(enumerate(env.steps, 1))[max(0, taken - history) :]:
+            # A reply with no tags is all action, and two such could fill the prompt.
+            lines.append(
+                f"At step {number} you saw: {as_text(step.observation)}\nYou did: {step.action[:200]}"
+            )
+        lines.append(f"Now, at step {taken + 1}, you see: {as_text(env.observation.content)}")
+        if choices := env.observation.choices:
+            lines.append("Possible actions:\n" + "\n".join(choices))
+        reply = await model.chat([{"role": "user", "content": "\n\n".join([*lines, ASK]).lstrip()}])
+        await env.step(reply.action)
