@@ -34,5 +34,5 @@ def _words(texts: list[str]) -> list[list[str]]:
 
     # The default pattern drops single characters, and with them the 7 of "Apollo 7".
     return bm25s.tokenize(
-        texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False, allow_empty=False
+        texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False
     )

@@ -49,7 +49,7 @@ class ALFWorld:
         for folder in FOLDERS[split]:
             if not (files := sorted(filter(_playable, (self.root / folder).glob("*/*/game.tw-pddl")))):
                 raise SaltusError(
-                    f"{self.root / folder} has no solvable games; run alfworld-download --data-dir {self.data}"
+                    f"{self.root / folder} has no games; run alfworld-download --data-dir {self.data}"
                 )
             tasks += [Task(file.parent.relative_to(self.root).as_posix()) for file in files]
         return tasks

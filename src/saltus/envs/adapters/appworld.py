@@ -49,7 +49,7 @@ class AppWorld:
 
     def __init__(
         self,
-        root: Path = Path(),
+        root: Path = Path("appworld-data"),
         allow_unsandboxed: bool = False,
         max_steps: int = 40,
         output_chars: int = 8000,
@@ -64,6 +64,7 @@ class AppWorld:
         if not (root / "data/tasks").is_dir():
             raise SaltusError(
                 f"env.root has no AppWorld data; run appworld install && appworld download data --root {root}"
+                " (the download first deletes any folder called data there)"
             )
         _confine(allow_unsandboxed)
         self.root, self.max_steps, self.output_chars = root.resolve(), max_steps, output_chars
@@ -132,5 +133,7 @@ def _confine(allowed: bool) -> None:
         )
     for name in [name for name in os.environ if not _HARMLESS.fullmatch(name)]:
         del os.environ[name]  # Or a key could be printed into the logs.
-    limits = [limit for limit in resource.getrlimit(resource.RLIMIT_DATA) if limit != resource.RLIM_INFINITY]
-    resource.setrlimit(resource.RLIMIT_DATA, (min([MEMORY, *limits]),) * 2)
+    if sys.platform == "linux":
+        present = set(resource.getrlimit(resource.RLIMIT_DATA)) - {resource.RLIM_INFINITY}
+        most = min({MEMORY, *present})
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
