@@ -11,9 +11,8 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/pytest --numprocesses 2
 
-# The viewer's tests need Chromium on the PATH.
-test-slow: .venv/.installed-dev
-	$(PIP) --editable '.[quantize,tensorboard,wandb]'
+# Needs Chromium, Java and bubblewrap on the PATH, and CMake and a C++ compiler for ALFWorld's planner.
+test-slow: .venv/.installed-extras .venv-other/.installed
 	$(BIN)/pytest -m slow --numprocesses 2
 
 # verl needs an older transformers, and Python 3.11 or 3.12. No GPU is used, and Ray is not started.
@@ -42,6 +41,18 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# BFCL's own dependencies are for its model handlers, which Saltus never imports.
+.venv/.installed-extras: .venv/.installed-dev
+	$(PIP) --no-compile --editable '.[quantize,tensorboard,wandb,alfworld,minigrid,scienceworld,textarena,textworld-express]'
+	$(PIP) --no-compile --no-deps bfcl-eval
+	touch $@
+
+# OpenEnv's server and GEM clash with Saltus's own dependencies, so the tests reach them through env.python.
+.venv-other/.installed:
+	test -x .venv-other/bin/python || $(PYTHON) -m venv .venv-other
+	.venv-other/bin/python -m pip install --quiet --no-compile openenv==0.10.0 gem-llm==0.1.0
 	touch $@
 
 # Most of what verl installs is never imported here, so it is not compiled.

@@ -16,7 +16,7 @@ FATES = (*HANGS, *FAILS)
 LEAKED = []
 
 
-def fate_of(seed):
+def fate_of(seed: int) -> str | None:
     """`None` for the nine in ten that behave."""
     number = derive("fate", seed) % (10 * len(FATES))
     return FATES[number] if number < len(FATES) else None
@@ -25,21 +25,21 @@ def fate_of(seed):
 class Unruly:
     own_process = True
 
-    def __init__(self, always: str | None = None, leak: int = 2**20):
+    def __init__(self, always: str | None = None, leak: int = 2**20) -> None:
         self.always, self.leak = always, leak
 
-    def tasks(self, split):
+    def tasks(self, split: str) -> list[Task]:
         return [Task(f"{split} {number}") for number in range(20)]
 
-    def reset(self, task, seed):
+    def reset(self, task: Task, seed: int) -> Observation:
         self.fate = None
         LEAKED.append(b"x" * self.leak)
         return Observation("Pick a door.", ["left", "right"], state=str(os.getpid()))
 
-    def reseed(self, seed):
+    def reseed(self, seed: int) -> None:
         self.fate = self.always or fate_of(seed)
 
-    def step(self, action):
+    def step(self, action: str) -> object:
         if self.fate:  # It leaves children behind too, one of them in a session of its own.
             for apart in (False, True):
                 subprocess.Popen(["sleep", "600"], start_new_session=apart)

@@ -1,6 +1,5 @@
 """Playing the adapters of other people's environments."""
 
-import os
 from pathlib import Path
 
 from saltus import children
@@ -12,9 +11,7 @@ from saltus.train.recipe import load_environment
 from saltus.train.tasks import load_tasks
 
 # OpenEnv and GEM clash with Saltus's own dependencies, so they have a virtual environment to themselves.
-OTHER_PYTHON = os.environ.get(
-    "SALTUS_TEST_OPENENV_PYTHON", str(Path(__file__).parents[2] / ".venv-openenv/bin/python")
-)
+OTHER_PYTHON = str(Path(__file__).parents[2] / ".venv-other/bin/python")
 
 
 def play_out(env, task, choose=lambda env, seen: env.expert(), seed=0):

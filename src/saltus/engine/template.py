@@ -8,12 +8,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from saltus.engine import tool_syntax
+from saltus.engine.tool_syntax import Message, Tools
 from saltus.errors import SaltusError, describe
 from saltus.records import Call, Ids, vocabulary_digest
 from saltus.toolcalls import ToolCall, read_calls
 
 log = logging.getLogger("saltus")
-Message, Tools = tool_syntax.Message, tool_syntax.Tools
 
 OPEN, CLOSE = "<think>", "</think>"
 # Put inside a role marker that occurs in somebody's text. Text is tokenised apart on either side of it.

@@ -21,7 +21,7 @@ _PAIR = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", r
 _BETWEEN = re.compile(r"(?:\s|</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\])*(?:([\w.:/-]+)\[ARGS\])?")
 _HOW = (
     "You can call these tools:\n{}\n"
-    'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
+    "To call one, write a JSON object with its name and arguments between <tool_call> and </tool_call>."
 )
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from saltus.engine.template import Message
+from saltus.engine.tool_syntax import Message
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import answering

@@ -27,7 +27,7 @@ class Game:
     def __init__(
         self, make_env: Callable[[], Environment], attempt: Attempt, settings: RolloutSettings
     ) -> None:
-        self.attempt, self.max_turns = attempt, settings.max_turns
+        self.attempt, self.settings, self.max_turns = attempt, settings, settings.max_turns
         if (fork := attempt.fork) and fork.turns:
             self.max_turns = min(self.max_turns, fork.step + fork.turns)
         # A copy, since the group's other episodes have the same task.
@@ -48,7 +48,7 @@ class Game:
         """What a model that leaves no calls said beside its action."""
         self.signals: dict[str, float] = {}
         """The agent's own, for the next step."""
-        self._requests, self._calls_per_turn = 0, settings.calls_per_turn
+        self._requests = 0
         self._tools: tuple[Any, ...] = ()
         self.success = False
         self.ending: Ending | None = None
@@ -126,7 +126,7 @@ class Game:
         if self.error:
             raise EpisodeOver
         self._requests += 1
-        if self._requests > (most := self._calls_per_turn):
+        if self._requests > (most := self.settings.calls_per_turn):
             self.abort(
                 "error", f"the agent made {most} calls and no `await env.step` (rollout.calls_per_turn)"
             )

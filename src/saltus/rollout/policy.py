@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from saltus.engine import Engine, Request
 from saltus.engine.choices import origins_of
-from saltus.engine.template import CLOSE, OPEN, Message, Tools, Transcript
+from saltus.engine.template import CLOSE, OPEN, Transcript
+from saltus.engine.tool_syntax import Message, Tools
 from saltus.records import COPIED, DEMONSTRATED, FORCED, Call, Ids
 from saltus.rollout.game import Game
 from saltus.rollout.replies import Reply, read_reply

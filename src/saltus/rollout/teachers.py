@@ -2,7 +2,7 @@
 
 import random
 
-from saltus.engine.template import Tools
+from saltus.engine.tool_syntax import Tools
 from saltus.envs import Observation, Outcome
 from saltus.records import Episode, Task
 from saltus.rollout.game import Game

@@ -184,7 +184,7 @@ async def relay(env: Game, model: Policy) -> None:
                 else m
                 for at, m in enumerate(history)
             ]
-            most, stop = _reply_tokens(ask.chat, model._settings), ask.chat.stop or ()
+            most, stop = _reply_tokens(ask.chat, env.settings), ask.chat.stop or ()
             try:
                 reply = await model.chat(messages, tools=ask.chat.schemas, max_tokens=most, stop=stop)
             except SaltusError as error:  # These messages are the function's, and the next may do.

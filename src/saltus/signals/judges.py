@@ -10,7 +10,8 @@ from pydantic import PositiveInt
 
 from saltus.endpoint import Endpoint, EndpointSettings, Unavailable
 from saltus.engine import Engine, EngineSettings, ModelSettings, Request
-from saltus.engine.template import CLOSE, OPEN, Message, split_reasoning
+from saltus.engine.template import CLOSE, OPEN, split_reasoning
+from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.loop import on_loop, side_by_side
 from saltus.records import Ids

@@ -77,7 +77,7 @@ def _local_arena(
 ) -> tuple[Arena, Tasks]:
     weights = None
     if folder := run_named(run_or_recipe):
-        weights = _weights_of(folder, recipe, checkpoint)
+        weights = weights_of(folder, recipe, checkpoint)
         if not recipe.model.lora_rank:
             if recipe.model.name != load_recipe(folder.recipe).model.name:
                 raise SaltusError(f"{weights} is a whole model, so model.name cannot be changed")
@@ -93,7 +93,7 @@ def _local_arena(
     return arena, tasks
 
 
-def _weights_of(folder: RunFolder, recipe: Recipe, checkpoint: str | None) -> Path:
+def weights_of(folder: RunFolder, recipe: Recipe, checkpoint: str | None) -> Path:
     if checkpoint:
         return folder.checkpoints.find(checkpoint)
     last = folder.checkpoints.last()

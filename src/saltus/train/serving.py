@@ -11,7 +11,7 @@ from saltus.errors import SaltusError
 from saltus.serve.access import listen, read_key
 from saltus.serve.model import Served
 from saltus.train.checkpoints import reading
-from saltus.train.evaluation import _weights_of
+from saltus.train.evaluation import weights_of
 from saltus.train.folder import run_named
 from saltus.train.interrupts import Interrupts
 from saltus.train.recipe import load_settings
@@ -52,7 +52,7 @@ def open_engine(name: str, changes: Mapping[str, Any], checkpoint: str | None) -
         if folder
         else load_settings(None, {**changes, "model.name": name})
     )
-    weights, model = folder and _weights_of(folder, recipe, checkpoint), recipe.model
+    weights, model = folder and weights_of(folder, recipe, checkpoint), recipe.model
     if "model.name" in changes and not (weights and model.lora_rank):
         raise SaltusError(f"{name} is a whole model, so model.name cannot be set")
     if weights and not model.lora_rank:
