@@ -125,7 +125,7 @@ def test_parquet(path, monkeypatch):
     with pytest.raises(SaltusError, match="cannot read it as Parquet"):
         read(path)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(SaltusError, match=r"pip install 'saltus\[parquet\]'"):
+    with pytest.raises(SaltusError, match=r"pip install '\.\[parquet\]'"):
         read(path)
 
 

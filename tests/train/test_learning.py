@@ -9,7 +9,6 @@ from support.harness import assert_learns
 from support.models import plain_scores, sampled_logprobs
 
 from saltus import logs
-from saltus.bundled import BUNDLED
 from saltus.credit import BUILT_IN
 from saltus.train import train
 from saltus.train.recipe import load_recipe
@@ -65,8 +64,8 @@ def test_every_method_has_a_recipe_of_its_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", BUNDLED)
-def test_every_bundled_recipe_beats_shuffled_rewards(recipe, tmp_path):
+@pytest.mark.parametrize("recipe", [*BUILT_IN, *FOR_TINY])
+def test_every_methods_recipe_beats_shuffled_rewards(recipe, tmp_path):
     with endpoint(quiz_judge) as (url, _):
         judge = {"judge": {"model": "scripted", "base_url": url}}
         assert_learns(recipe, FOR_TINY[load_recipe(recipe).env["name"]] | judge, tmp_path, margin=0.2)

@@ -10,8 +10,9 @@ from saltus import parts
 from saltus.bundled import BUNDLED
 from saltus.engine import Engine
 from saltus.train import slots
+from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import known_keys, load_recipe
+from saltus.train.recipe import known_keys, load_recipe, load_settings
 from saltus.train.settings import Recipe
 
 
@@ -83,11 +84,11 @@ def test_a_missing_recipe(capsys):
 
 @pytest.mark.parametrize("name", BUNDLED)
 def test_a_resolved_recipe_is_complete_and_reads_back(name, tmp_path):
-    RunFolder(tmp_path).begin(recipe := load_recipe(name), 0)
+    declared = parts.parameters(ENV.load(load_settings(BUNDLED[name], {}).env)[0])
+    needed = {f"env.{key}": "given" for key, own in declared.items() if own.default is own.empty}
+    RunFolder(tmp_path).begin(recipe := load_recipe(name, needed), 0)
     assert load_recipe(tmp_path) == recipe
-    assert all(
-        key in (tmp_path / "recipe.toml").read_text() for key in ("max_steps", "use_choices", "clip", "date")
-    )
+    assert all(key in (tmp_path / "recipe.toml").read_text() for key in ("reply_tokens", "clip", "date"))
 
 
 def test_swapping_a_method_leaves_out_what_it_does_not_take_and_says_so(caplog):

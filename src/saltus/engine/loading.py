@@ -1,6 +1,5 @@
 """Loading a model and choosing which of its weights train."""
 
-import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from saltus.engine.network import find_layers
 from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError, describe
+from saltus.extras import require
 
 
 def choose_device(name: str) -> torch.device:
@@ -51,8 +51,7 @@ def load_tokenizer(name: str) -> Any:
 def _in_four_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     from transformers import BitsAndBytesConfig
 
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise SaltusError("model.quantize needs bitsandbytes: pip install bitsandbytes")
+    require("quantize", "bitsandbytes")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": str(device)}}
 

@@ -33,9 +33,7 @@ def make_arena(recipe: Recipe, display: Display, saved: Path | None = None) -> t
     if recipe.endpoint.base_url:
         raise SaltusError("this needs a model's own weights, and the recipe has an endpoint.base_url")
     make_env = ENV.bind(recipe.env)
-    tasks = load_tasks(
-        make_env, recipe.rollout.step_timeout
-    )  # First: its faults should not wait for a model.
+    tasks = load_tasks(make_env, recipe.rollout.step_timeout)  # Its faults should not wait for a model.
     remark = ", which is random, so all its weights train" if tiny_shape(recipe.model.name) else ""
     display.say(f"Loading {recipe.model.name}{remark}")
 
@@ -64,6 +62,8 @@ def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe
                 await game.start()
                 while not game.done:
                     texts += [as_text(game.observation.content), *(choices := game.observation.choices or ())]
+                    if getattr(game.host.env, "side_effects", False):
+                        break  # It is only looked at.
                     guided = game.host.has("expert") and (seed % 2 or not choices)
                     texts.append(await game.ask(str, "expert") if guided else draw.choice(choices or [""]))
                     await game.step(texts[-1])

@@ -1,6 +1,5 @@
 """Sending metrics to TensorBoard or Weights & Biases, when the recipe asks."""
 
-import importlib.util
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from saltus.errors import SaltusError, describe
+from saltus.extras import require
 from saltus.seeds import wide
 from saltus.train.settings import OutputSettings, Recipe
 
@@ -19,8 +19,8 @@ Send = Callable[[dict[str, float], int], None]
 
 def check_trackers(settings: OutputSettings) -> None:
     for name in ("tensorboard", "wandb"):
-        if getattr(settings, name) and not importlib.util.find_spec(name):
-            raise SaltusError(f"output.{name} needs a package: pip install {name}")
+        if getattr(settings, name):
+            require(name, name)
 
 
 class Trackers:

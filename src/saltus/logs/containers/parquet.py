@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import IO, Any
 
 from saltus.errors import SaltusError, describe
+from saltus.extras import require
 from saltus.logs import limits
 from saltus.logs.inputs import Input
 from saltus.logs.scan import Record
@@ -15,11 +16,9 @@ _ROWS_AT_ONCE = 32
 
 
 def rows(file: IO[bytes], size: int, source: Input) -> Iterator[Record]:
-    try:
-        import pyarrow  # type: ignore[import-untyped]
-        import pyarrow.parquet  # type: ignore[import-untyped]
-    except ImportError:
-        raise SaltusError(f"{source.name} is a Parquet file; run: pip install 'saltus[parquet]'") from None
+    require("parquet", "pyarrow")
+    import pyarrow  # type: ignore[import-untyped]
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     number = unpacked = 0
     try:
