@@ -148,6 +148,8 @@ def as_outcome(value: object) -> Outcome:
         raise TypeError(f"a reward is a number, not {value.reward!r:.80}")
     if value.terminated not in (True, False):
         raise TypeError(f"done is True or False, not {value.terminated!r:.80}")
+    if not isinstance(value.signals, Mapping):
+        raise TypeError(f"signals are a dictionary of numbers, not {value.signals!r:.80}")
     return Outcome(
         as_observation(value.observation),
         None if value.reward is None else float(value.reward),

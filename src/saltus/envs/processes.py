@@ -15,6 +15,7 @@ import psutil
 
 from saltus import children
 from saltus.envs import wire
+from saltus.envs.contract import as_observation, as_outcome
 from saltus.envs.host import EnvironmentFailure, Pooled
 
 CONCURRENCY = 16
@@ -22,6 +23,7 @@ CONCURRENCY = 16
 STARTING_TIME = 300.0
 LEAK = 128 * 2**20
 """A process that has grown by this many bytes since its first episode is replaced."""
+_CHECKS = {"reset": as_observation, "step": as_outcome}
 
 # Loads this package alone, and not what is installed beside it, which may clash with the other Python's.
 _START = """
@@ -130,6 +132,11 @@ class _StandIn:
     async def _call(self, method: str, *arguments: Any) -> Any:
         result, attributes = await self._process.ask(method, "call", method, *arguments)
         vars(self).update(attributes)
+        try:
+            if check := _CHECKS.get(method):
+                check(result)
+        except (TypeError, ValueError):  # The caller checks too, and says what is wrong.
+            self._process.end()
         return result
 
     async def close(self) -> None:
