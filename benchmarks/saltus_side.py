@@ -35,7 +35,7 @@ from saltus.train import slots
 from saltus.train.environments import ENV
 from saltus.train.learner import Learner
 from saltus.train.settings import TrainSettings
-from saltus.train.sources import Rollouts
+from saltus.train.sources.rollouts import grouped
 from saltus.train.tasks import TaskOrder, load_tasks
 
 
@@ -57,7 +57,7 @@ class Trainer:
         self.learner = Learner(self.engine, Objective([Term(clipped)]), settings)
 
     def sample(self, tasks: int, group_size: int, seed: int = 0) -> list[Episode]:
-        return Rollouts(self.arena, TaskOrder(self.tasks, seed), tasks, group_size).next_batch(1, {})
+        return self.arena.play(grouped(TaskOrder(self.tasks, seed), range(tasks), group_size, 1))
 
     def learn(self, episodes: Sequence[Episode]) -> None:
         self.learner.learn([(e, Credit(np.full(len(e.steps), advantage(n)))) for n, e in enumerate(episodes)])

@@ -14,6 +14,7 @@ _SUBPACKAGES = (
     "credit",
     "engine",
     "envs",
+    "evolve",
     "integrations",
     "logs",
     "objectives",

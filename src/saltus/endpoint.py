@@ -61,6 +61,10 @@ class Unavailable(Exception):
     """This request got no answer, though others may."""
 
 
+class Refused(Unavailable):
+    """Asking again would not help."""
+
+
 class Completion(NamedTuple):
     message: dict[str, Any]
     cut_off: bool
@@ -119,7 +123,7 @@ class Endpoint:
 
     def _read(self, response: httpx.Response) -> Completion:
         if response.status_code in (400, 413, 422):  # This request is at fault, as when it is too long.
-            raise Unavailable(self._said(_refusal(response)))
+            raise Refused(self._said(_refusal(response)))
         if not response.is_success:
             raise SaltusError(self._said(_refusal(response)) + "; check base_url, model and key_variable")
         with suppress(ValueError, LookupError, TypeError, AttributeError):

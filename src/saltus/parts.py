@@ -61,7 +61,9 @@ def name_of(part: Part) -> str:
 def anchor(name: str, folder: Path) -> str:
     """Make the file in a `./file.py:Name` absolute, reading it from `folder`. Other names stay."""
     place, _, attribute = name.rpartition(":")
-    return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}" if place.endswith(".py") else name
+    if not (place.endswith(".py") and attribute.isidentifier()):
+        return name
+    return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}"
 
 
 def file_digest(name: object) -> str | None:

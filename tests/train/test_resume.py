@@ -13,7 +13,7 @@ from saltus.engine import Engine
 from saltus.train import evaluate, train
 from saltus.train.folder import RunFolder
 from saltus.train.learner import Learner
-from saltus.train.sources import Rollouts
+from saltus.train.sources import Source
 
 
 def interrupt_at(monkeypatch, owner, method, count, number=signal.SIGINT):
@@ -41,7 +41,7 @@ def test_stopping_and_resuming_changes_nothing(recipe, tmp_path, monkeypatch, do
         make_engine().save(tmp_path / "base")
         changes |= {"model.name": tmp_path / "base", "model.lora_rank": 2, "model.top_layers": 2}
     train(recipe, changes, out=tmp_path / "whole")
-    interrupt_at(monkeypatch, Rollouts, "next_batch", done + 1)
+    interrupt_at(monkeypatch, Source, "next_batch", done + 1)
     with pytest.raises(KeyboardInterrupt):
         train(recipe, changes, out=tmp_path / "parts")
     assert RunFolder(tmp_path / "parts").checkpoints.last().name == f"update-{done:06d}"
@@ -173,7 +173,7 @@ def test_a_run_whose_checkpoints_are_gone_keeps_its_weights(recipe, tmp_path):
 
 def test_eval_does_not_pass_off_older_weights_as_the_runs(recipe, tmp_path, monkeypatch):
     train(recipe, out=(run := tmp_path / "run"))
-    interrupt_at(monkeypatch, Rollouts, "next_batch", 2)
+    interrupt_at(monkeypatch, Source, "next_batch", 2)
     with pytest.raises(KeyboardInterrupt):
         train(run, {"train.updates": 20}, resume=True)
     with pytest.raises(SaltusError, match="not finished"):

@@ -23,7 +23,7 @@ from saltus.train.evaluation import open_arena
 from saltus.train.folder import run_named
 from saltus.train.recipe import load_recipe
 from saltus.train.settings import Recipe
-from saltus.train.sources import Rollouts
+from saltus.train.sources import rollouts
 from saltus.train.stages import make_signals
 from saltus.train.tasks import TaskOrder, load_tasks
 
@@ -97,9 +97,7 @@ def gather(
 
     display.doing("playing")
     order = TaskOrder(tasks, derive(recipe.seed, "audit"))
-    played = Rollouts(player, order, groups or GROUPS[by_model, is_exact], settings.group_size).next_batch(
-        0, {}
-    )
+    played = player.play(rollouts.grouped(order, range(groups or GROUPS[by_model, is_exact]), settings.group_size, 0))
     episodes = [episode for episode in played if not episode.broken and episode.reward is not None]
     if len(episodes) < len(played):
         log.warning(f"{len(played) - len(episodes)} of {len(played)} episodes broke or lack a reward")

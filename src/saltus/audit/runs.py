@@ -54,6 +54,9 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
     folder = RunFolder(path)
     try:
         recipe = tomllib.loads(folder.recipe.read_text(encoding="utf-8"))
+        if recipe.get("evolve"):
+            log.warning("leaving out %s, which trained no weights", path)
+            return None
         planned = recipe["warmup"]["updates"] + recipe["train"]["updates"]
         if not folder.summary.exists() or (summary := read_summary(folder.summary)).updates < planned:
             log.warning("leaving out %s, which is not finished", path)

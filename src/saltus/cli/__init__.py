@@ -15,6 +15,7 @@ from saltus.cli.compare import compare
 from saltus.cli.credit import credit
 from saltus.cli.diagnose import diagnose
 from saltus.cli.evaluate import evaluate
+from saltus.cli.evolve import evolve
 from saltus.cli.methods import methods
 from saltus.cli.play import play
 from saltus.cli.serve import serve
@@ -33,6 +34,7 @@ app = App(
 )
 app.command(train)
 app.command(evaluate, name="eval")
+app.command(evolve)
 app.command(check_env)
 app.command(play)
 app.command(serve)

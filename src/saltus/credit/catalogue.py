@@ -16,10 +16,11 @@ from saltus.credit.didpo import didpo
 from saltus.credit.episode_level import EPISODE_LEVEL
 from saltus.credit.gigpo import gigpo
 from saltus.credit.hgpo import hgpo
+from saltus.credit.sage import sage
 from saltus.credit.salt import salt
 
 _BY_STATES = (salt, gigpo, hgpo, graphgpo, g2po, gagpo, bellman, didpo)
-_BY_RETURNS = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo)
+_BY_RETURNS = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage)
 _BY_SIGNALS = (igpo, a2tgpo, infopo, iapo, cpo)
 BUILT_IN: dict[str, parts.Part] = EPISODE_LEVEL | {
     function.__name__: function for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS)

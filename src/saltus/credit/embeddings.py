@@ -12,6 +12,7 @@ from saltus.errors import SaltusError, describe
 from saltus.records import Episode
 
 Encoder = Callable[[list[str]], Any]
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def load_encoder(encoder: str | Encoder) -> Encoder:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from saltus.credit.contract import Fraction
-from saltus.credit.embeddings import Encoder, by_cosine, load_encoder
+from saltus.credit.embeddings import ENCODER, Encoder, by_cosine, load_encoder
 from saltus.credit.matching import match
 from saltus.parts import Part
 from saltus.records import Content, Episode, Step
@@ -109,7 +109,7 @@ def masks(group: list[Episode], pattern: re.Pattern[str] = MASKED) -> list[Episo
 def embeddings(
     group: list[Episode],
     similarity: Fraction = 0.9,
-    encoder: str | Encoder = "sentence-transformers/all-MiniLM-L6-v2",
+    encoder: str | Encoder = ENCODER,
 ) -> list[Episode]:
     """Replace each observation, and each action that is no tool call, by the first that is like it."""
 

@@ -15,6 +15,7 @@ from saltus.engine.budgets import Budgets
 from saltus.engine.cache import TreeCache
 from saltus.engine.cores import THREADS
 from saltus.engine.generation import Generation, Request
+from saltus.engine.grammar import Grammar
 from saltus.engine.network import Network
 from saltus.engine.passes import MicroBatch
 from saltus.engine.rows import RowCache
@@ -96,6 +97,12 @@ class Engine:
             )
         return cls(model, tokenizer, model_settings, settings, seed=seed, deterministic=deterministic)
 
+    @classmethod
+    def load_frozen(cls, name: str, settings: EngineSettings | None = None) -> Self:
+        """A new adapter changes nothing, and with one the weights are held at the engine's precision."""
+        log.info("Loading %s", name)
+        return cls.load(ModelSettings(name=name, lora_rank=1, top_layers=1), settings)
+
     def _choose_states(self, trunk: int) -> TreeCache | RowCache:
         network, settings = self.network, self.settings
         probe.check_head(network)
@@ -136,6 +143,8 @@ class Engine:
             )
         generation = Generation(request, self.template.end_tokens, self.template.decode)
         generation.watch = watch
+        if request.schema and not request.choices:
+            generation.grammar = Grammar(request.schema, self.template, len(self.network.head.weight))
         await self._sampler.complete(generation)
         return generation.call(self.version)
 

@@ -1,16 +1,18 @@
 """One reply as it is written, a token at a time."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from saltus.engine.choices import allowed_after, origins_of
+from saltus.engine.grammar import Grammar
 from saltus.engine.head import Head
 from saltus.errors import SaltusError
-from saltus.records import SAMPLED, Call, Ids
+from saltus.records import FORCED, SAMPLED, Call, Ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class Request:
     """Text that ends a free reply, and stays in it."""
     stream: int = 0
     """The episode that asks, from `Engine.stream`."""
+    schema: Mapping[str, Any] | None = None
+    """A JSON schema that the reply must fit. Training cannot score that, so its tokens count as forced."""
 
     @property
     def longest_reply(self) -> int:
@@ -44,6 +48,7 @@ class Generation:
         self.allowed: Ids = ()
         self.done = self.cut_off = False
         self.watch: Callable[[Ids], object] | None = None
+        self.grammar: Grammar | None = None
         if request.choices:
             self._skip_forced(request.choices)
 
@@ -54,9 +59,13 @@ class Generation:
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        if self.grammar:
+            forced = self.grammar.after(token)[: self.limit - len(self.tokens)]
+            self.tokens += forced
+            self.logprobs += [0.0] * len(forced)
         if self.request.choices:
             self._skip_forced(self.request.choices)
-        elif token in self.end_tokens or self._wrote_stop_text():
+        elif self.tokens[-1] in self.end_tokens or self._wrote_stop_text():
             self.done = True
         elif len(self.tokens) == self.limit:
             self.done = self.cut_off = True
@@ -79,7 +88,7 @@ class Generation:
         return Call(
             prompt=request.prompt,
             reply=reply,
-            origins=origins_of(reply, request.choices, SAMPLED),
+            origins=origins_of(reply, request.choices, FORCED if self.grammar else SAMPLED),
             logprobs=tuple(self.logprobs),
             text=self.decode(reply[:-1] if reply[-1] in self.end_tokens else reply),
             temperature=request.temperature,
@@ -106,6 +115,10 @@ def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head) -
     greedy = temperature == 0
     heat = temperature.masked_fill(greedy, 1.0)
     logprobs = head.confined(hidden, heat, allowed) if allowed[0] else head.free(hidden, heat)
+    for row, generation in enumerate(generations):
+        if generation.grammar:
+            forbidden = generation.grammar.forbidden().to(hidden.device)
+            logprobs[row] = logprobs[row].masked_fill(forbidden, -torch.inf).log_softmax(-1)
     cumulative = logprobs.exp().cumsum(-1)
     if not cumulative[:, -1].isfinite().all():
         raise SaltusError("the model's probabilities are not finite; lower train.learning_rate")

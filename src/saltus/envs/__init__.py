@@ -27,7 +27,7 @@ BUILT_IN = {
         name: f"saltus.envs.{name}:{name.title()}"
         for name in (
             *("apps", "code", "house", "lake", "math", "quiz"),
-            *("repair", "search", "shop", "sokoban", "support"),
+            *("repair", "search", "shop", "sokoban", "sums", "support"),
         )
     },
     **{

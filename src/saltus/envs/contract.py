@@ -12,6 +12,8 @@ These members are optional:
 - `transitions()`: the task's `Transitions`, which make an audit exact. Asked after `reset`.
 - `fork()`: an independent copy in the present state.
 - `reseed(seed)`: draw the future from a new random stream, and leave the present state as it is.
+- `prepare(code)` and `peek(expression)`: where actions are Python, define functions, and give a value as
+  text, at no cost in steps. The agent with skills needs them.
 - `close()`: called once for each instance, however its episode ends.
 - `side_effects = True`: its steps change the outside world, so no episode may be replayed.
 - `idle_action`: the action of an agent that does nothing. Evaluation reports how often that succeeds.

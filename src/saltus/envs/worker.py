@@ -12,7 +12,7 @@ from saltus import parts
 from saltus.envs import wire
 from saltus.errors import blame
 
-METHODS = ("reset", "step", "tasks", "expert", "details", "transitions", "reseed")
+METHODS = ("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek")
 ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
 
 

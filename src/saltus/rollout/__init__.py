@@ -1,5 +1,6 @@
 """Agents playing environments."""
 
+from saltus.parts import Part
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
 from saltus.rollout.game import Game
@@ -8,8 +9,10 @@ from saltus.rollout.policy import Policy
 from saltus.rollout.recap import recap
 from saltus.rollout.replies import Reply
 from saltus.rollout.settings import RolloutSettings
+from saltus.rollout.skills.agent import with_skills
 from saltus.rollout.tally import Tally
+from saltus.rollout.teams.agent import in_teams
 
 __all__ = ["Arena", "Attempt", "Game", "Policy", "Reply", "RolloutSettings", "Tally", "chat"]
 
-BUILT_IN = {"chat": chat, "recap": recap}
+BUILT_IN: dict[str, Part] = {"chat": chat, "recap": recap, "skills": with_skills, "teams": in_teams}

@@ -1,6 +1,8 @@
 """Episodes that are yet to be played."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from saltus.records import Episode, Task
 from saltus.seeds import derive
@@ -30,6 +32,10 @@ class Attempt:
     """Seeds the sampling along with `seed`, so it differs within a group."""
     group: str | None = None
     fork: Fork | None = None
+    given: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What the source hands to the agent, such as an instruction or a library of skills."""
+    after: str | None = None
+    """In a chain, the id of the attempt just before it in the batch, which must end first."""
 
     @property
     def own_seed(self) -> int:

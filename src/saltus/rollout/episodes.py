@@ -1,6 +1,7 @@
 """Playing attempts side by side, whoever the player is. A failure costs its episode, and no other."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 
 from saltus.envs import Environment
@@ -11,6 +12,12 @@ from saltus.records import Episode, Parent
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.game import EpisodeOver, Game
 from saltus.rollout.settings import RolloutSettings
+
+
+class AllBroken(SaltusError):
+    def __init__(self, episodes: list[Episode]) -> None:
+        super().__init__(f"all {len(episodes)} episodes failed: {episodes[0].error}")
+        self.episodes = episodes
 
 
 async def play_one(
@@ -36,6 +43,7 @@ async def play_one(
         game.ending, game.error = (
             ("timeout", late) if timer.expired() else ("error", f"the agent raised {locate(error)}")
         )
+    parent = Parent(attempt.after, "chain") if attempt.after else None
     return Episode(
         task_id=attempt.task.id,
         steps=game.all_steps(),
@@ -48,7 +56,7 @@ async def play_one(
         ending=game.ending or "finished",
         error=game.error,
         system=game.system,
-        parent=Parent(fork.parent.id or "", "fork", fork.step) if fork else None,
+        parent=Parent(fork.parent.id or "", "fork", fork.step) if fork else parent,
         metadata=game.details,
     )
 
@@ -61,16 +69,18 @@ async def play_all(
 ) -> list[Episode]:
     """An episode for each attempt, in order."""
     episodes: dict[int, Episode] = {}
-    waiting = enumerate(attempts)
+    starts = [index for index, attempt in enumerate(attempts) if not (index and attempt.after)]
+    chains = itertools.pairwise([*starts, len(attempts)])
 
     async def lane() -> None:
         # Nothing is awaited between one episode and the next, so the sampler never sees a lane empty.
-        for index, attempt in waiting:
-            episodes[index] = await play(attempt)
+        for index in (index for start, end in chains for index in range(start, end)):
+            episodes[index] = await play(attempts[index])
             on_progress(len(episodes), len(attempts))
 
     on_progress(0, len(attempts))
-    await side_by_side(lane() for _ in range(min(concurrency, len(attempts))))
-    if episodes and all(episode.broken for episode in episodes.values()):
-        raise SaltusError(f"all {len(episodes)} episodes failed: {episodes[0].error}")
-    return [episodes[index] for index in range(len(attempts))]
+    await side_by_side(lane() for _ in range(min(concurrency, len(starts))))
+    played = [episodes[index] for index in range(len(attempts))]
+    if played and all(episode.broken for episode in played):
+        raise AllBroken(played)
+    return played

@@ -1,9 +1,9 @@
 """Any agent, played by a speaker in place of the model that trains."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from saltus.endpoint import Unavailable
 from saltus.engine.tool_syntax import Message, Tools
@@ -12,11 +12,11 @@ from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.game import Game
-from saltus.rollout.play import Agent
+from saltus.rollout.play import Agent, Arena
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
-from saltus.rollout.speakers import Ask, Speaker
+from saltus.rollout.speakers import Ask, Speaker, TooLong
 from saltus.seeds import wide
 
 
@@ -36,22 +36,38 @@ class FrozenPolicy:
         reasoning_tokens: int = 0,
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
+        schema: Mapping[str, Any] | None = None,
         role: str = "policy",
     ) -> Reply:
         game, settings = self._game, self._settings
         game.note_request(messages)
-        most = (max_tokens or settings.reply_tokens) + reasoning_tokens
+        if recorded := game.recorded:
+            return read_reply(recorded.action, tools, len(messages), False, chosen=recorded.action)
+        most, seed = max_tokens or settings.reply_tokens, next(self._seeds)
         stops = [stop] if isinstance(stop, str) else stop
         try:
             answer = await self._speaker.answer(
-                Ask(messages, most, settings.temperature, next(self._seeds), choices, tools, stops)
+                Ask(
+                    messages,
+                    most,
+                    settings.temperature,
+                    seed,
+                    choices,
+                    tools,
+                    stops,
+                    reasoning_tokens,
+                    schema,
+                )
             )
+        except TooLong:
+            game.abort(game.ending or "context_length")
         except Unavailable as outage:
             game.abort("error", str(outage))
         reply = read_reply(answer.text, tools, len(messages), answer.cut_off)
         said = f"{role}: {reply.text}" if role != "policy" else reply.content if reply.tool_calls else ""
         game.thought = "\n".join(filter(None, [game.thought, answer.reasoning or reply.reasoning, said]))
-        game.signals["tokens"] = game.signals.get("tokens", 0) + answer.reply_tokens
+        for name, count in {"calls": 1, "tokens": answer.reply_tokens}.items():
+            game.signals[name] = game.signals.get(name, 0) + count
         return reply
 
 
@@ -71,3 +87,6 @@ class FrozenArena:
             await self.agent(game, cast(Policy, FrozenPolicy(self.speaker, game, self.settings)))
 
         return await play_one(attempt, self.make_env, self.settings, player)
+
+
+AnyArena = Arena | FrozenArena

@@ -1,8 +1,9 @@
 """The model as an agent holds it: messages in, a reply out, and every token recorded."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from saltus.engine import Engine, Request
 from saltus.engine.choices import origins_of
@@ -39,9 +40,10 @@ class Policy:
         reasoning_tokens: int = 0,
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
+        schema: Mapping[str, Any] | None = None,
         role: str = "policy",
     ) -> Reply:
-        """Ask for a reply, confined to `choices` if there are any.
+        """Ask for a reply, confined to `choices` if there are any, or else to a JSON `schema`, with no loss.
 
         With `reasoning_tokens`, the model first writes up to that many tokens in a reasoning block.
         """
@@ -57,10 +59,11 @@ class Policy:
             tuple(texts) or None,
             (stop,) if isinstance(stop, str) else tuple(stop),
             self._stream,
+            schema,
         )
         thought = ""
         # A choice or a teacher's action is no reasoning, so a block that the prompt opened is closed first.
-        if reasoning_tokens or (opened and (texts or self._teacher)):
+        if reasoning_tokens or (opened and (texts or schema or self._teacher)):
             ids, thought = await self._reason(request, opened, reasoning_tokens, role)
             request = replace(request, prompt=prompt + ids)
         self._check_room(len(request.prompt) + request.longest_reply)

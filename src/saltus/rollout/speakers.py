@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from saltus.endpoint import Endpoint, EndpointSettings
+from saltus.endpoint import Endpoint, EndpointSettings, Refused
 from saltus.engine.tool_syntax import Message, Tools, calls_in, tagged
 from saltus.loop import on_loop
 
@@ -21,6 +23,13 @@ class Ask:
     choices: Sequence[str] | None = None
     tools: Tools | None = None
     stop: Sequence[str] = ()
+    reasoning_tokens: int = 0
+    schema: Mapping[str, Any] | None = None
+    """The JSON schema that the reply should fit."""
+
+
+class TooLong(Refused):
+    """The prompt and a whole reply would not fit in the model's context."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Speaker(Protocol):
 
 class RemoteSpeaker:
     def __init__(self, settings: EndpointSettings) -> None:
-        self.settings = settings
+        self.settings, self._takes_schemas = settings, True
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         async def connected() -> T:
@@ -58,12 +67,22 @@ class RemoteSpeaker:
             listed = "\n".join(["Reply with exactly one of these:", *ask.choices])
             messages[-1]["content"] = f"{messages[-1]['content']}\n\n{listed}"
         optional = {"tools": [_as_function(tool) for tool in ask.tools or ()], "stop": list(ask.stop)}
-        completion = await self._endpoint.complete(
+        complete = partial(
+            self._endpoint.complete,
             messages,
-            max_tokens=ask.max_tokens,
+            max_tokens=ask.max_tokens + ask.reasoning_tokens,
             temperature=ask.temperature,
             **{name: value for name, value in optional.items() if value},
         )
+        completion = None
+        if ask.schema:
+            messages[-1]["content"] += f"\n\nReply with JSON that fits this schema:\n{json.dumps(ask.schema)}"
+            form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": ask.schema}}
+            with suppress(Refused):  # Not every server knows the field.
+                completion = await complete(response_format=form) if self._takes_schemas else None
+        if completion is None:
+            completion = await complete()
+            self._takes_schemas &= not ask.schema
         message = completion.message
         return Answer(
             "\n".join(filter(None, [message.get("content"), tagged(calls_in(message))])),

@@ -1,13 +1,13 @@
 """What a batch of episodes comes to."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, get_args
 
-from saltus.records import BROKEN, Ending, Episode
+from saltus.records import BROKEN, Ending, Episode, Step
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,21 @@ class Tally:
     """`success` and `episodes` for each kind of task, under names like `split=unseen`."""
     doing_nothing: float | None = None
     """The success of the environment's `idle_action`."""
+    calls: float = 0.0
+    tokens: float = 0.0
+    """The model's replies in an episode, and the tokens in them, on average."""
+    scenarios: float | None = None
+    """Where tasks have a scenario: the share of those with every task solved."""
+    skills: dict[str, float | None] = field(default_factory=dict)
+    """What an agent that has skills did with them."""
 
     def metrics(self) -> dict[str, float | None]:
         rates = {"success": self.success, "reward": self.reward, "steps": self.steps, "invalid": self.invalid}
         return {
             "episodes": self.episodes,
             **rates,
+            "tokens": self.tokens,
+            **{f"skill_{name}": value for name, value in self.skills.items()},
             **{f"ended_{why}": count for why, count in self.endings.items()},
             **{f"signal_{name}": mean for name, mean in self.signals.items()},
         }
@@ -46,6 +55,8 @@ class Tally:
         said = [f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.0%} to {high:.0%})"]
         if len(self.pass_k) > 1:
             said.append(f"pass^{len(self.pass_k)} {self.pass_k[-1]:.1%}")
+        if self.scenarios is not None:
+            said.append(f"whole scenarios {self.scenarios:.1%}")
         if self.doing_nothing is not None:
             said.append(f"doing nothing gets {self.doing_nothing:.1%}")
         if broken := [f"{self.endings[why]} {why}" for why in BROKEN if self.endings.get(why)]:
@@ -78,7 +89,42 @@ def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()
             kind: {"success": fmean(wins), "episodes": len(wins)}
             for kind, wins in sorted(wins_by(played, lambda episode: _kinds(episode, by)).items())
         },
+        calls=sum(len(step.calls) or step.signals.get("calls", 0) for step in steps) / len(played),
+        tokens=sum(map(_tokens, steps)) / len(played),
+        scenarios=_whole_scenarios(episodes),
+        skills=_skill_use(played),
     )
+
+
+def _tokens(step: Step) -> float:
+    return sum(len(call.reply) for call in step.calls) or step.signals.get("tokens", 0)
+
+
+def _whole_scenarios(episodes: Sequence[Episode]) -> float | None:
+    """Each pass over a scenario counts apart, unless one of its episodes broke."""
+    passes, tried = defaultdict(list), Counter[str]()
+    for episode in episodes:
+        if "scenario" in episode.metadata:
+            passes[str(episode.metadata["scenario"]), tried[episode.task_id]].append(episode)
+            tried[episode.task_id] += 1
+    whole = [all(e.success for e in own) for own in passes.values() if not any(e.broken for e in own)]
+    return fmean(whole) if whole else None
+
+
+def _skill_use(episodes: Sequence[Episode]) -> dict[str, float | None]:
+    notes = [
+        (e, own) for e in episodes if isinstance(own := e.metadata.get("skills"), dict) and "used" in own
+    ]
+    if not notes:
+        return {}
+    had = [bool(own["used"]) for _, own in notes if own["offered"]]
+    won = [bool(episode.success) for episode, own in notes if own["used"]]
+    return {
+        "usage": fmean(had) if had else None,
+        "success": fmean(won) if won else None,
+        "library": max(own["library"] for _, own in notes),
+        "used": len({(str(e.metadata.get("scenario")), name) for e, own in notes for name in own["used"]}),
+    }
 
 
 def wins_by(episodes: Iterable[Episode], labels: Callable[[Episode], Iterable[str]]) -> dict[str, list[bool]]:

@@ -1,6 +1,5 @@
 """A judge reads a text and fills in a form: the policy itself, another local model, or an endpoint."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +8,12 @@ from functools import cached_property
 from pydantic import PositiveInt
 
 from saltus.endpoint import Endpoint, EndpointSettings, Unavailable
-from saltus.engine import Engine, EngineSettings, ModelSettings, Request
+from saltus.engine import Engine, Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.loop import on_loop, side_by_side
 from saltus.records import Ids
-
-log = logging.getLogger("saltus")
 
 POLICY, NONE = "policy", "none"
 
@@ -70,10 +67,7 @@ class Judge:
             if self.policy is None:
                 raise SaltusError("there is no policy here to be the judge; name a model or an endpoint")
             return self.policy
-        log.info("Loading the judge, %s", self.settings.model)
-        # A new adapter changes nothing, and with one the weights are held frozen, at the engine's precision.
-        frozen = ModelSettings(name=self.settings.model, lora_rank=1, top_layers=1)
-        return Engine.load(frozen, self.policy.settings if self.policy else EngineSettings())
+        return Engine.load_frozen(self.settings.model, self.policy.settings if self.policy else None)
 
     async def _ask_endpoint(self, forms: Sequence[Form]) -> list[Answers | str]:
         async def ask(form: Form) -> Answers | str:

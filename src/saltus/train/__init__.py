@@ -1,7 +1,9 @@
 """Recipes, and the one loop that runs them."""
 
 from saltus.train.evaluation import evaluate
+from saltus.train.evolution import Evolution, evolve
 from saltus.train.loop import train
+from saltus.train.sources import Source
 from saltus.train.summary import Summary
 
-__all__ = ["Summary", "evaluate", "train"]
+__all__ = ["Evolution", "Source", "Summary", "evaluate", "evolve", "train"]

@@ -40,6 +40,11 @@ class State:
     validations: dict[int, Tally] = field(default_factory=dict)
 
     @property
+    def memory(self) -> dict[str, Any]:
+        """That of the recipe's own source, which an evaluation needs beside the weights."""
+        return self.sources.get("train", {})
+
+    @property
     def best(self) -> int | None:
         """The update that won most in validation; among equals, the best paid, then the latest."""
         # Wins, not their rate, or an update could lead by breaking the episodes that it would lose.

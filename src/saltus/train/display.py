@@ -54,10 +54,13 @@ class Display:
         self.bars.update(self._episodes, completed=done, total=total)
 
     def update(self, metrics: Mapping[str, Any], done: int, total: int) -> None:
+        self.advance(metrics["stage"], f"success {metrics['success']:4.0%}", done, total)
+
+    def advance(self, stage: str, news: str, done: int, total: int) -> None:
         self._durations.append(time.monotonic() - self._last)
         self._last = time.monotonic()
         left = datetime.timedelta(seconds=round(fmean(self._durations) * (total - done)))
-        detail = f"success {metrics['success']:4.0%}  {left} left"
+        detail = f"{news}  {left} left"
         self.bars.update(self._updates, completed=done, detail=detail)
         if self.bars.disable:
-            self.say(f"{metrics['stage']} {done}/{total}  {detail}")
+            self.say(f"{stage} {done}/{total}  {detail}")

@@ -1,27 +1,26 @@
 """`saltus eval`: a run, an untrained model or an endpoint on held-out tasks."""
 
+import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from saltus import children, logs
 from saltus.envs import Split
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, describe
 from saltus.logs.writing import check_replaceable
 from saltus.rollout import Arena, Tally
-from saltus.rollout.frozen import FrozenArena
-from saltus.rollout.speakers import RemoteSpeaker
 from saltus.train.checkpoints import read_state, reading
 from saltus.train.display import Display
-from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score
-from saltus.train.recipe import load_recipe
+from saltus.train.recipe import load_recipe, load_settings
 from saltus.train.settings import Recipe
-from saltus.train.setup import make_arena
-from saltus.train.slots import AGENT
+from saltus.train.setup import make_arena, make_frozen_arena
+from saltus.train.stages import make_source
 from saltus.train.summary import read_summary
-from saltus.train.tasks import Tasks, load_tasks
+from saltus.train.tasks import Tasks
 
 
 def evaluate(
@@ -39,29 +38,40 @@ def evaluate(
     """
     if out:
         check_replaceable(Path(out))
+    folder = run_named(run_or_recipe)
+    if folder and load_settings(folder.recipe, {}).evolve:
+        if not folder.evolved.exists():
+            raise SaltusError(f"{folder.path} is not finished; finish it with saltus evolve --resume")
+        run_or_recipe, folder = folder.evolved, None
     with children.dismissed(), Display(progress) as display:
         recipe = load_recipe(run_or_recipe, changes)
+        if recipe.endpoint.base_url and checkpoint:
+            raise SaltusError("--checkpoint is for a run's own weights, and endpoint.base_url replaces them")
         arena, tasks = (
-            _remote_arena(recipe, checkpoint, display)
+            make_frozen_arena(recipe, display)
             if recipe.endpoint.base_url
             else _local_arena(run_or_recipe, recipe, checkpoint, display)
         )
         if not (held_out := tasks.held_out(split, recipe.eval.tasks)):
             raise SaltusError(f"the environment has no {split} tasks")
+        source = make_source(recipe, arena, tasks, None)
+        equip = partial(source.held_out, memory=_memory_of(folder, checkpoint) if folder else {})
         display.doing(split)
-        episodes = play_held_out(arena, held_out, recipe.eval)
+        episodes = play_held_out(arena, held_out, recipe.eval, equip)
         if out:
             logs.write(Path(out), episodes)
+        source.export(None)
         return score(episodes, recipe.eval, idle_success(arena, tasks, held_out))
 
 
-def _remote_arena(recipe: Recipe, checkpoint: str | None, display: Display) -> tuple[FrozenArena, Tasks]:
+def _memory_of(folder: RunFolder, checkpoint: str | None) -> dict[str, Any]:
+    """What the run's source had learned, such as instructions."""
     if checkpoint:
-        raise SaltusError("--checkpoint is for a run's own weights, and endpoint.base_url replaces them")
-    recipe.endpoint.key()
-    make_env, agent = ENV.bind(recipe.env), AGENT.bind(recipe.agent)
-    arena = FrozenArena(RemoteSpeaker(recipe.endpoint), make_env, agent, recipe.rollout, display.played)
-    return arena, load_tasks(make_env, recipe.rollout.step_timeout)
+        return read_state(folder.checkpoints.find(checkpoint)).memory
+    try:
+        return dict(json.loads(folder.memory.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SaltusError(f"cannot read {folder.memory} ({describe(error)}); try --checkpoint last") from None
 
 
 def open_arena(
@@ -94,6 +104,8 @@ def _local_arena(
 
 
 def weights_of(folder: RunFolder, recipe: Recipe, checkpoint: str | None) -> Path:
+    if recipe.evolve:
+        raise SaltusError(f"{folder.path} changed no weights; its result is the recipe {folder.evolved}")
     if checkpoint:
         return folder.checkpoints.find(checkpoint)
     last = folder.checkpoints.last()

@@ -1,39 +1,37 @@
 """A run's tests and validations, and their records."""
 
 import json
+from functools import partial
 
 from saltus import files, logs
-from saltus.records import Episode
-from saltus.rollout import Arena, Tally
+from saltus.records import Episode, Task
+from saltus.rollout import Tally
 from saltus.train.checkpoints import State
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder
 from saltus.train.held_out import idle_success, play_held_out, score
 from saltus.train.settings import EvalSettings
-from saltus.train.tasks import Tasks
+from saltus.train.sources import Source
 
 
 class Examiner:
     """Validation tasks pick the best checkpoint. Test tasks decide nothing, and are only reported."""
 
-    def __init__(
-        self, arena: Arena, tasks: Tasks, settings: EvalSettings, folder: RunFolder, display: Display
-    ) -> None:
-        self.arena, self.tasks, self.settings, self.folder, self.display = (
-            arena,
-            tasks,
-            settings,
-            folder,
-            display,
-        )
+    def __init__(self, source: Source, settings: EvalSettings, folder: RunFolder, display: Display) -> None:
+        self.source, self.settings, self.folder, self.display = source, settings, folder, display
+        self.arena, self.tasks = source.supplies.arena, (tasks := source.supplies.tasks)
         self.test_tasks = tasks.held_out("test", settings.tasks)
         self.validation_tasks = (
             tasks.held_out("validation", settings.validation_tasks) if settings.every else []
         )
 
-    def play_test(self) -> list[Episode]:
+    def play_test(self, state: State) -> list[Episode]:
         self.display.doing("test")
-        return play_held_out(self.arena, self.test_tasks, self.settings)
+        return self._play(self.test_tasks, state)
+
+    def _play(self, tasks: list[Task], state: State) -> list[Episode]:
+        equip = partial(self.source.held_out, memory=state.memory)
+        return play_held_out(self.arena, tasks, self.settings, equip)
 
     def record_test(self, name: str, episodes: list[Episode], state: State) -> None:
         listed = {"test": self.test_tasks, "validation": self.validation_tasks}
@@ -55,7 +53,7 @@ class Examiner:
 
     def validate(self, state: State) -> Tally:
         self.display.doing("validation")
-        result = score(play_held_out(self.arena, self.validation_tasks, self.settings), self.settings)
+        result = score(self._play(self.validation_tasks, state), self.settings)
         state.validations[state.update] = result
         rows = [
             json.dumps({"update": update, **past.metrics()}) + "\n"

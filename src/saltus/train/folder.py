@@ -25,11 +25,11 @@ from saltus.train.settings import Recipe
 
 log = logging.getLogger("saltus")
 
-LOCK = ".lock"
+LOCK, REPLIES = ".lock", "replies.jsonl"
 # What a resumed run may change, since its checkpoint and its earlier results still hold.
 ADJUSTABLE = re.compile(
     r"train\.updates|eval\.every|(about|engine|output)\..*|rollout\.(concurrency|\w+_timeout)"
-    r"|judge\.(base_url|key_variable|concurrency|timeout|retries)"
+    r"|budget\..*|(judge|writer|endpoint)\.(base_url|key_variable|concurrency|timeout|retries)"
 )
 TRACKED = ("tensorboard", "wandb", "wandb-id")
 """What trackers leave in the folder."""
@@ -42,6 +42,12 @@ def default_folder(name: str, resume: bool) -> Path:
     while _has_files(path := next(paths)):
         used.append(path)
     return used[-1] if resume and used else path
+
+
+def folder_for(recipe: str | Path, out: str | Path | None, resume: bool) -> "RunFolder":
+    if out is None:
+        out = recipe if resume and run_named(recipe) else default_folder(Path(recipe).stem, resume)
+    return RunFolder(Path(out))
 
 
 def run_named(name: str | Path) -> "RunFolder | None":
@@ -62,6 +68,8 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
+        self.memory = path / "source.json"
+        self.evolved = path / "evolved.toml"
         self.held_out = path / "held_out"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._stored: dict[Path, int] = {}
@@ -90,10 +98,11 @@ class RunFolder:
 
     def reconcile(self, recipe: Recipe) -> Recipe:
         """The recipe to resume with, or an error if it describes another run than the folder's."""
+        verb = "evolve" if recipe.evolve else "train"
         for key, (then, now) in self.differences(recipe).items():
             raise SaltusError(
                 f"{self.path} was trained with {key} = {then!r}, not {now!r}; "
-                f"to go on as it was, run: saltus train {shlex.quote(str(self.path))} --resume"
+                f"to go on as it was, run: saltus {verb} {shlex.quote(str(self.path))} --resume"
             )
         return _dated(recipe, load_recipe(self.recipe))
 
@@ -104,8 +113,8 @@ class RunFolder:
         values = {key: (then.get(key), now.get(key)) for key in then | now if not ADJUSTABLE.fullmatch(key)}
         return {key: pair for key, pair in values.items() if pair[0] != pair[1]}
 
-    def begin(self, recipe: Recipe, update: int) -> None:
-        """Write the recipe, and forget what was recorded after `update`, which will be done again."""
+    def begin(self, recipe: Recipe, update: int | None) -> None:
+        """Write the recipe, and forget what was recorded after any `update`, which will be done again."""
         files.remove_partials(self.path)
         text = _as_toml(recipe)
         lines = (
@@ -116,14 +125,19 @@ class RunFolder:
         files.write_text(self.metrics, "".join(lines[:update]))  # First, since it marks the folder as a run.
         files.write_text(self.recipe, text)
         for path in sorted(self.path.glob("episodes/update-*.jsonl")):
-            if path > self._episodes(update):
+            if update is not None and path > self._episodes(update):
                 path.unlink()
             else:
                 self._stored[path] = path.read_bytes().count(b"\n")
 
     def abandon(self) -> None:
         """Undo `begin` for a run that failed in its first update, so that the mended command can run."""
-        for path in (self.held_out, *(self.path / name for name in TRACKED), self.recipe, self.metrics):
+        for path in (
+            self.held_out,
+            *(self.path / name for name in (*TRACKED, REPLIES)),
+            self.recipe,
+            self.metrics,
+        ):
             files.remove(path)
 
     def record(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], cap: int) -> None:

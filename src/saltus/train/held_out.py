@@ -1,20 +1,18 @@
 """Playing held-out tasks, and scoring them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode, Task
-from saltus.rollout import Arena, Attempt, Game, Tally
+from saltus.rollout import Attempt, Game, Tally
 from saltus.rollout.episodes import play_all, play_one
-from saltus.rollout.frozen import FrozenArena
+from saltus.rollout.frozen import AnyArena
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
 from saltus.train.settings import EvalSettings
 from saltus.train.tasks import Tasks
-
-AnyArena = Arena | FrozenArena
 
 
 def attempts_at(tasks: Sequence[Task], repeats: int = 1) -> list[Attempt]:
@@ -26,9 +24,15 @@ def attempts_at(tasks: Sequence[Task], repeats: int = 1) -> list[Attempt]:
     ]
 
 
-def play_held_out(arena: AnyArena, tasks: Sequence[Task], settings: EvalSettings) -> list[Episode]:
+def play_held_out(
+    arena: AnyArena,
+    tasks: Sequence[Task],
+    settings: EvalSettings,
+    equip: Callable[[Sequence[Attempt]], Sequence[Attempt]] = list,
+) -> list[Episode]:
+    """`equip` adds what the source gives the agent."""
     arena = replace(arena, settings=arena.settings.model_copy(update={"temperature": settings.temperature}))
-    return arena.play(attempts_at(tasks, settings.attempts))
+    return arena.play(equip(attempts_at(tasks, settings.attempts)))
 
 
 def score(episodes: Sequence[Episode], settings: EvalSettings, doing_nothing: float | None = None) -> Tally:

@@ -18,13 +18,13 @@ from saltus.train.advice import Adviser
 from saltus.train.checkpoints import OPTIMIZER, State, read_state, reading, writing
 from saltus.train.display import Display
 from saltus.train.examiner import Examiner
-from saltus.train.folder import RunFolder, default_folder, run_named
+from saltus.train.folder import RunFolder, folder_for
 from saltus.train.interrupts import Interrupts
 from saltus.train.learner import Learner
 from saltus.train.recipe import code_of, load_recipe
 from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena
-from saltus.train.stages import Stage, make_stages
+from saltus.train.stages import Stage, make_source, make_stages
 from saltus.train.summary import Summary, read_summary
 from saltus.train.trackers import Trackers, check_trackers
 
@@ -46,9 +46,11 @@ def train(
     resolved = load_recipe(recipe, changes)
     check_trackers(resolved.output)
     resolved.judge.key()
-    if out is None:
-        out = recipe if resume and run_named(recipe) else default_folder(Path(recipe).stem, resume)
-    folder = RunFolder(Path(out))
+    if resolved.evolve:
+        raise SaltusError(
+            f"{recipe} has an evolve.method, which changes no weights; run it with saltus evolve"
+        )
+    out = (folder := folder_for(recipe, out, resume)).path
     with folder.claim(resume), children.dismissed(), Interrupts() as interrupts, Display(progress) as display:
         if folder.recipe.exists():
             resolved = folder.reconcile(resolved)
@@ -78,8 +80,9 @@ class Run:
         self.engine, self.adviser = arena.engine, Adviser()
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)
-        self.examiner = Examiner(arena, tasks, recipe.eval, folder, display)
-        stages = make_stages(recipe, arena, tasks.splits["train"])
+        self.source = make_source(recipe, arena, tasks, folder.path)
+        self.examiner = Examiner(self.source, recipe.eval, folder, display)
+        stages = make_stages(recipe, arena, self.source)
         if any(stage.objective.needs("reference_logprobs") for stage in stages):
             self.engine.keep_reference()
         self.stages = [stage for stage in stages if state.update <= stage.end] or stages[-1:]
@@ -95,7 +98,7 @@ class Run:
 
     def run(self) -> Summary:
         # Played before anything is written, so that a faulty set-up leaves no run behind.
-        before = None if "before" in self.state.tests else self.examiner.play_test()
+        before = None if "before" in self.state.tests else self.examiner.play_test(self.state)
         self.folder.begin(self.recipe, self.state.update)
         if before:
             self.examiner.record_test("before", before, self.state)
@@ -124,7 +127,7 @@ class Run:
             if self.state.update % self.recipe.output.checkpoint_every == 0:
                 self.save()
         if stage is not self.stages[-1] and stage.name not in self.state.tests:
-            self.examiner.record_test(stage.name, self.examiner.play_test(), self.state)
+            self.examiner.record_test(stage.name, self.examiner.play_test(self.state), self.state)
 
     def update(self, stage: Stage) -> None:
         state = copy.deepcopy(self.state)
@@ -139,7 +142,7 @@ class Run:
         self.display.doing("learning")
 
         credit = stage.credit(episodes, Context(progress, state.estimators.setdefault(stage.name, {})))
-        stage.source.observe(episodes, credit, source_state)
+        observed = stage.source.observe(state.update, episodes, credit, source_state)
         state.check_memories()
         batch = [(episode, given) for episode, given in zip(episodes, credit.credits, strict=True) if given]
 
@@ -153,6 +156,7 @@ class Run:
             "stage": stage.name,
             **result.metrics(),
             **signalled,
+            **observed,
             **credit.metrics,
             **learned,
             "computed_tokens": self.engine.network.computed - computed,
@@ -186,7 +190,9 @@ class Run:
         state, weights = self.state, self.folder.weights(self.recipe)
         with writing(weights), files.atomic(weights) as scratch:
             self.engine.save(scratch)
-        self.examiner.record_test("after", self.examiner.play_test(), state)
+        self.examiner.record_test("after", self.examiner.play_test(state), state)
+        files.write_json(self.folder.memory, state.memory)
+        self.source.export(self.folder.path)
         summary = Summary(
             before=state.tests["before"],
             warmup=state.tests.get("warmup"),

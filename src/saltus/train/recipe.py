@@ -46,6 +46,8 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
     recipe = _validate(data)
     for slot in slots.SLOTS:
         table = getattr(recipe, slot.table)
+        if slot is slots.EVOLVE and not table:
+            continue
         if f"{slot.table}.{slot.key}" in changes:
             table = _without_stale_settings(slot, table, changes)
         if slot is slots.AGENT and ENV.has_outside(data["env"]):
@@ -161,6 +163,8 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         return [_anchored(item, folder, key) for item in value]
     if not isinstance(value, str | Path):
         return value
+    if key in ("agent.system", "agent.instruction", "agent.guide"):
+        return value
     text = str(value)
     is_path = (
         key == "model.template"
@@ -215,7 +219,16 @@ def _without_none(table: dict[str, Any]) -> dict[str, Any]:
 
     known, open_tables = (
         set(known_keys(Recipe)),
-        ("env.", "agent.", "signals.", "credit.", "objective.", "model.template_options."),
+        (
+            "env.",
+            "agent.",
+            "source.",
+            "evolve.",
+            "signals.",
+            "credit.",
+            "objective.",
+            "model.template_options.",
+        ),
     )
     return clean(table, "")
 
@@ -242,6 +255,7 @@ def _check_together(recipe: Recipe) -> None:
     choose_device(recipe.engine.device)
     recipe.judge.check("judge")
     recipe.endpoint.check("endpoint")
+    recipe.writer.check("writer")
     if recipe.model.quantize and not recipe.model.lora_rank:
         raise SaltusError(
             "model.quantize needs a pretrained model and a model.lora_rank: 4-bit weights cannot train"

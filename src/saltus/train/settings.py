@@ -7,6 +7,8 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 from saltus.endpoint import EndpointSettings
 from saltus.engine import EngineSettings, ModelSettings
 from saltus.errors import SaltusError
+from saltus.evolve.ledger import Budget
+from saltus.evolve.writer import WriterSettings
 from saltus.objectives.examples import Aggregation
 from saltus.rollout import RolloutSettings
 from saltus.settings import Table
@@ -29,7 +31,7 @@ class About(Table):
 
 
 class RemotePolicy(EndpointSettings):
-    """With a `base_url`, `saltus eval` has this play in the model's place."""
+    """With a `base_url`, `saltus eval` and `saltus evolve` have this play in the model's place."""
 
     model: str = ""
 
@@ -100,6 +102,10 @@ class Recipe(Table):
     engine: EngineSettings = EngineSettings()
     env: dict[str, Any] = Field(default_factory=dict)
     agent: dict[str, Any] = Field(default_factory=dict)
+    source: dict[str, Any] = Field(default_factory=dict)
+    evolve: dict[str, Any] = Field(default_factory=dict)
+    writer: WriterSettings = WriterSettings()
+    budget: Budget = Budget()
     rollout: RolloutSettings = RolloutSettings()
     signals: dict[str, Any] = Field(default_factory=dict)
     judge: JudgeSettings = JudgeSettings()

@@ -16,7 +16,10 @@ from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Task, as_text
 from saltus.rollout import Arena, Attempt, Game
+from saltus.rollout.frozen import FrozenArena
 from saltus.rollout.game import EpisodeOver
+from saltus.rollout.local import LocalSpeaker
+from saltus.rollout.speakers import RemoteSpeaker, Speaker
 from saltus.seeds import derive
 from saltus.train import slots
 from saltus.train.checkpoints import reading
@@ -49,6 +52,22 @@ def make_arena(recipe: Recipe, display: Display, saved: Path | None = None) -> t
     )
     agent = slots.AGENT.bind(recipe.agent)
     return Arena(engine, make_env, agent, recipe.rollout, on_progress=display.played), tasks
+
+
+def make_frozen_arena(recipe: Recipe, display: Display) -> tuple[FrozenArena, Tasks]:
+    """The recipe's endpoint, or else its untrained model, as a speaker."""
+    if recipe.endpoint.base_url:
+        recipe.endpoint.key()
+        speaker: Speaker = RemoteSpeaker(recipe.endpoint)
+        tasks = load_tasks(make_env := ENV.bind(recipe.env), recipe.rollout.step_timeout)
+    else:
+        least = {"lora_rank": 1, "top_layers": 1} if recipe.model.lora_rank else {}
+        model = recipe.model.model_copy(update=least)
+        arena, tasks = make_arena(recipe.model_copy(update={"model": model}), display)
+        speaker, make_env = LocalSpeaker(arena.engine), arena.make_env
+    return FrozenArena(
+        speaker, make_env, slots.AGENT.bind(recipe.agent), recipe.rollout, display.played
+    ), tasks
 
 
 def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe: Recipe) -> list[str]:

@@ -50,6 +50,7 @@ class Slot:
         written = {
             key: value for key, value in (settings | given).items() if key in given or _is_plain(value)
         }
+        written = {key: list(value) if type(value) is tuple else value for key, value in written.items()}
         for key in given.keys() & settings.keys():
             folder = (folders or {}).get(f"{self.table}.{key}", Path())
             written[key] = _absolute(settings[key], folder) or written[key]

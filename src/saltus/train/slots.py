@@ -1,22 +1,37 @@
-"""The agent, estimator, signals and loss terms that a recipe names."""
+"""The agent, source, estimator, signals and loss terms that a recipe names."""
 
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from saltus import credit, objectives, parts, rollout, signals
+from saltus import credit, evolve, objectives, parts, rollout, signals
 from saltus.errors import SaltusError, unknown
 from saltus.parts import Part
+from saltus.rollout.coaching import Coached
+from saltus.train import sources
 from saltus.train.environments import ENV
 from saltus.train.settings import ObjectiveSettings
-from saltus.train.slot import Slot
+from saltus.train.slot import Folders, Slot
 
 AGENTS: dict[str, Part | str] = {**rollout.BUILT_IN, "relay": "saltus.serve.outside:relay"}
-AGENT = Slot("agent", "agent", AGENTS, lambda part: 2, default="chat")
+
+
+class AgentSlot(Slot):
+    def resolve(self, table: Mapping[str, Any], folders: Folders | None = None) -> dict[str, Any]:
+        parts.check(table.get("instruction", ""), str, "agent.instruction")
+        return super().resolve(table, folders)
+
+    def bind(self, table: Mapping[str, Any]) -> Part:
+        return Coached(super().bind(table), table.get("instruction", ""))
+
+
+AGENT = AgentSlot("agent", "agent", AGENTS, lambda part: 2, default="chat", beside=("instruction",))
+SOURCE = Slot("source", "source", sources.BUILT_IN, lambda part: 1, default="rollouts")
+EVOLVE = Slot("evolve", "method", evolve.BUILT_IN, lambda part: 1, key="method")
 CREDIT = Slot(
     "credit", "method", credit.BUILT_IN, credit.inputs_of, default="gigpo", key="method", beside=("keys",)
 )
-SLOTS = (ENV, AGENT, CREDIT)
+SLOTS = (ENV, AGENT, SOURCE, CREDIT, EVOLVE)
 
 
 def check_agent(agent: Mapping[str, Any]) -> None:
@@ -26,9 +41,9 @@ def check_agent(agent: Mapping[str, Any]) -> None:
 
 def relaying(agent: Mapping[str, Any]) -> dict[str, Any]:
     """The `[agent]` table for an `outside` environment, whose function does the agent's work."""
-    if agent and agent != {"name": "relay"}:
+    if {"name": "relay", **agent, "instruction": ""} != {"name": "relay", "instruction": ""}:
         raise SaltusError("with the environment outside, env.function is the agent; leave out [agent]")
-    return {"name": "relay"}
+    return {"name": "relay", **agent}
 
 
 def make_estimator(table: Mapping[str, Any]) -> credit.Estimator:

@@ -15,14 +15,18 @@ from saltus.objectives import Objective, Term
 from saltus.objectives.terms import imitation
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
+from saltus.rollout.frozen import AnyArena
+from saltus.rollout.local import LocalSpeaker
 from saltus.rollout.teachers import TEACHERS, Replay
 from saltus.seeds import derive
 from saltus.signals import Judge, Means
 from saltus.signals.stage import Signals
 from saltus.train import slots
 from saltus.train.settings import Recipe, TrainSettings
-from saltus.train.sources import Rollouts, Source
-from saltus.train.tasks import order_of
+from saltus.train.sources import Source
+from saltus.train.sources.rollouts import Supplies
+from saltus.train.speaking import ledger_in, make_writer
+from saltus.train.tasks import Tasks, order_of
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,27 @@ class Stage:
         return self.start + self.settings.updates
 
 
-def make_stages(recipe: Recipe, arena: Arena, tasks: list[Task]) -> list[Stage]:
-    order = order_of(arena.make_env, tasks, derive(recipe.seed, "train"))
-    source = Rollouts(arena, order, recipe.rollout.tasks, recipe.rollout.group_size)
+def make_source(recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | None) -> Source:
+    order = order_of(arena.make_env, tasks.splits["train"], derive(recipe.seed, "train"))
+    actor = LocalSpeaker(arena.engine) if isinstance(arena, Arena) else arena.speaker
+    supplies = Supplies(
+        arena,
+        order,
+        tasks,
+        make_writer(recipe, actor, ledger_in(folder, recipe)),
+        recipe.agent.get("instruction", ""),
+    )
+    if not isinstance(source := slots.SOURCE.bind(recipe.source)(supplies), Source):
+        raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")
+    return source
+
+
+def make_stages(recipe: Recipe, arena: Arena, source: Source) -> list[Stage]:
+    tasks = source.supplies.tasks.splits["train"]
     estimator, objective = slots.make_estimator(recipe.credit), slots.make_objective(recipe.objective)
     signals = make_signals(recipe, arena, tasks, recipe.signals)
     main = Stage("train", source, signals, estimator, objective, recipe.train, start=recipe.warmup.updates)
-    return [_warmup(recipe, arena, tasks), main] if recipe.warmup.updates else [main]
+    return [_warmup(recipe, arena, source), main] if recipe.warmup.updates else [main]
 
 
 def make_signals(recipe: Recipe, arena: Arena, tasks: list[Task], tables: Mapping[str, Any]) -> Signals:
@@ -55,8 +73,9 @@ def make_signals(recipe: Recipe, arena: Arena, tasks: list[Task], tables: Mappin
     return Signals(slots.bind_signals(tables), means)
 
 
-def _warmup(recipe: Recipe, arena: Arena, tasks: list[Task]) -> Stage:
-    warmup = recipe.warmup
+def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
+    warmup, tasks = recipe.warmup, main.supplies.tasks.splits["train"]
+    kind = slots.SOURCE.bind(recipe.source) if main.warms_up and warmup.teacher in TEACHERS else Source
     if warmup.teacher in TEACHERS:
         arena = replace(arena, teacher=TEACHERS[warmup.teacher])
     else:
@@ -65,7 +84,8 @@ def _warmup(recipe: Recipe, arena: Arena, tasks: list[Task]) -> Stage:
         whole = arena.settings.model_copy(update={"max_turns": max(len(episode.steps) for episode in stored)})
         arena = replace(arena, make_env=partial(Replay, stored), teacher=TEACHERS["expert"], settings=whole)
     order = order_of(arena.make_env, tasks, derive(recipe.seed, "warmup"))
-    source = Rollouts(arena, order, warmup.episodes, group_size=1)
+    singly = arena.settings.model_copy(update={"tasks": warmup.episodes, "group_size": 1})
+    source = kind(replace(main.supplies, arena=replace(arena, settings=singly), order=order))
     rate = warmup.learning_rate or recipe.train.learning_rate
     plain = {
         "updates": warmup.updates,

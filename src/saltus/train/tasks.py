@@ -39,6 +39,12 @@ class Tasks:
             log.info("The environment has only %d %s tasks; using them all.", len(self.splits[split]), split)
         return self.splits[split][:count]
 
+    def validation(self, count: int) -> list[Task]:
+        """For choosing between texts, which cannot do without."""
+        if not self.splits["validation"]:
+            raise SaltusError("proposals are judged on validation tasks, and the environment has none")
+        return self.held_out("validation", count)
+
 
 def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
     if isinstance(make_env, Mix):
@@ -101,11 +107,11 @@ def _checked(given: Any, split: Split) -> list[Task]:
 
 
 def _check_disjoint(splits: dict[Split, list[Task]]) -> None:
-    trained = set(map(_content, splits["train"]))
-    for split in ("validation", "test"):
-        if twice := next((task for task in splits[split] if _content(task) in trained), None):
+    contents = {split: {_content(task): task for task in tasks} for split, tasks in splits.items()}
+    for (one, ours), (other, theirs) in itertools.combinations(contents.items(), 2):
+        if twice := next((task for content, task in theirs.items() if content in ours), None):
             raise SaltusError(
-                f"the task {twice.id!r} is in both train and {split}; saltus.envs.split_of can part them"
+                f"the task {twice.id!r} is in both {one} and {other}; saltus.envs.split_of can part them"
             )
 
 

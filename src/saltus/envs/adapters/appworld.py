@@ -100,6 +100,9 @@ class AppWorld:
         if code.strip() and (output := self.world.execute(code)).startswith(FAILURES):
             raise ValueError(f"the code to prepare failed: {output}")
 
+    def peek(self, expression: str) -> str:
+        return self.world.execute(f"print({expression})")
+
     def step(self, action: str) -> Outcome:
         self.steps += 1
         code = "\n".join(map(textwrap.dedent, _FENCED.findall(action) or [action]))

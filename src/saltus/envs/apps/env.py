@@ -19,7 +19,10 @@ SPLITS: tuple[Split, ...] = ("test", "train", "validation", "train", "train", "t
 
 
 class Apps:
-    """It pays 1 if the apps end exactly as they should, so any change besides the one asked for fails."""
+    """It pays 1 if the apps end exactly as they should, so any change besides the one asked for fails.
+
+    With `skills`, the expert writes and reuses functions, and the short form's choices let the model do so.
+    """
 
     version = "1"
     concurrency = 128
@@ -28,6 +31,7 @@ class Apps:
     def __init__(
         self,
         short: bool = False,
+        skills: bool = False,
         max_steps: PositiveInt | None = None,
         sandbox: Sandbox = "monty",
         unsupported: Unsupported = "unscored",
@@ -36,6 +40,7 @@ class Apps:
         max_output: PositiveInt = 2000,
     ) -> None:
         self.form: type[Errands | Office] = Errands if short else Office
+        self.skills = skills
         self.max_steps, self.unsupported = max_steps or self.form.max_steps, unsupported
         self.session: Session = SANDBOXES[sandbox](limits=Limits(seconds, memory_mb, max_output, MOST_CALLS))
 
@@ -54,9 +59,8 @@ class Apps:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task
-        self.apps = self.form(
-            task.data["scenario"], task.data["argument"], random.Random(derive(task.id, seed))
-        )
+        draw = random.Random(derive(task.id, seed))
+        self.apps = self.form(task.data["scenario"], task.data["argument"], draw, self.skills)
         self.session.close()
         self.session.functions, self.session.seed = {**self.apps.functions, "done": self._done}, seed
         dialect = "" if self.apps.choices else f" {self.session.dialect}"
@@ -77,6 +81,9 @@ class Apps:
         if self._key() != before or self.done:
             raise ValueError("the code to prepare should define things, but it used the apps")
         self.prepared.append(code)
+
+    def peek(self, expression: str) -> str:
+        return str(self.session.run(expression).value or "")
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
@@ -100,16 +107,21 @@ class Apps:
         )
 
     def expert(self) -> str:
+        solution = self.apps.solution
+        if self.apps.skill and not self.steps:
+            definition, call = self.apps.skill
+            known = any(f"def {call.partition('(')[0]}(" in code for code in self.prepared)
+            solution = [call if known else f"{definition}\n{call}"]
         if self.apps.choices:
-            return self.apps.solution[0]
-        block = next((block for block in self.apps.solution if block not in self.blocks), "done()")
+            return solution[0]
+        block = next((block for block in solution if block not in self.blocks), "done()")
         return f"```python\n{block}\n```"
 
     def close(self) -> None:
         self.session.close()
 
     def _run(self, code: str) -> Result:
-        if code not in (self.apps.choices or ()):
+        if code.startswith("def ") or code not in (self.apps.choices or ()):
             self.blocks.append(code)
         result = self.session.run(code)
         if result.status != "limit":

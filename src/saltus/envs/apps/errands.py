@@ -1,7 +1,7 @@
 """The short form, for a tiny model. A scenario is three of seven things to do to one person."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import combinations
 from typing import Any, ClassVar
 
@@ -16,12 +16,18 @@ class Errands:
     scenarios: ClassVar = {"-".join(verbs): PEOPLE[:4] for verbs in combinations(VERBS, 3)}
     manual, max_steps = 'Write calls like pay("Sam").', 5
 
-    def __init__(self, scenario: str, argument: str, draw: random.Random) -> None:
+    def __init__(self, scenario: str, argument: str, draw: random.Random, skills: bool) -> None:
         self.state: dict[str, list[str]] = {verb: [] for verb in VERBS}
         self.goal = self.state | {verb: [argument] for verb in scenario.split("-")}
         self.functions = {verb: self._app(verb) for verb in VERBS}
         self.choices = tuple(f'{verb}("{argument}")' for verb in VERBS)
         self._needed, self._argument = scenario.split("-"), argument
+        self.skill = None
+        if skills:
+            call = f'do("{argument}")'
+            self.choices += (call, *(f"{_function(verbs)}\n{call}" for verbs in combinations(VERBS, 3)))
+            # The expert shows both ways, and leaves it to the reward to choose.
+            self.skill = (_function(self._needed), call) if draw.random() < 0.5 else None
 
     @staticmethod
     def instruction(scenario: str, argument: str) -> str:
@@ -44,3 +50,7 @@ class Errands:
 
         use.__qualname__ = verb
         return use
+
+
+def _function(verbs: Iterable[str]) -> str:
+    return "def do(who): " + "; ".join(f"{verb}(who)" for verb in verbs)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import textwrap
 from collections.abc import Callable
 from itertools import product
 from typing import Any, ClassVar
@@ -54,7 +55,7 @@ class Office:
     manual, max_steps, choices = MANUAL, 10, None
     finished = False  # Only `done` ends the episode.
 
-    def __init__(self, scenario: str, argument: str, draw: random.Random) -> None:
+    def __init__(self, scenario: str, argument: str, draw: random.Random, skills: bool) -> None:
         job, who = scenario.split("-")
         (_, source, field), (_, table, status) = WHO[who], JOBS[job]
         wanted: list[dict[str, Any]] = []
@@ -73,6 +74,12 @@ class Office:
             f"for row in read_all(list_{table}):\n"
             f'    if row["person"] in people and row["status"] == "open":\n        {job}(row["id"])\ndone()',
         ]
+        function = (
+            f"{READ_ALL}\ndef {job}_by_{who}({field}):\n"
+            f'    people = [row["person"] for row in read_all(list_{source}) if row["{field}"] == {field}]\n'
+            + textwrap.indent(self.solution[1].removesuffix("\ndone()"), "    ")
+        )
+        self.skill = (function, f'{job}_by_{who}("{argument}")\ndone()') if skills else None
 
     @staticmethod
     def instruction(scenario: str, argument: str) -> str:

@@ -1,0 +1,27 @@
+"""`saltus evolve`"""
+
+from pathlib import Path
+
+from saltus.cli.options import Assignments, Flag
+from saltus.parts import parse_assignments
+
+
+def evolve(
+    recipe: str, /, *, out: Path | None = None, assignments: Assignments = (), resume: Flag = False
+) -> None:
+    """Improve an instruction or a team of agents, with the weights frozen.
+
+    Parameters
+    ----------
+    recipe
+        A bundled recipe, such as ann or polca, or the path of a TOML file.
+    out
+        The run folder. By default, a new one under runs/.
+    assignments
+        Change a recipe key, as in --set budget.calls=500. May be repeated.
+    resume
+        Go on with the run in the folder. No reply that it holds is asked for again.
+    """
+    import saltus.train
+
+    print(saltus.train.evolve(recipe, parse_assignments(assignments), out=out, resume=resume, progress=True))

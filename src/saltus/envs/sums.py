@@ -1,0 +1,35 @@
+"""Generated word problems, small enough for a small model."""
+
+import random
+
+from saltus.envs.contract import Split, split_of
+from saltus.envs.math import Math
+from saltus.envs.quiz import PEOPLE
+from saltus.records import Task
+
+THINGS = ("apples", "books", "coins", "eggs", "pens", "stamps")
+GAINS, LOSSES = (
+    ("buys {} more", "finds {} more", "is given {} more"),
+    ("loses {}", "sells {}", "gives away {}"),
+)
+
+
+class Sums(Math):
+    """Somebody has some things, gains some and loses some. The numbers decide the split."""
+
+    def __init__(self) -> None:
+        self.attempts = 1
+
+    def tasks(self, split: Split) -> list[Task]:
+        sums = ((a, b, c) for a in range(2, 20) for b in range(2, 10) for c in range(2, 10) if c < a)
+        return [_task(*numbers) for numbers in sums if split_of(str(numbers)) == split]
+
+
+def _task(start: int, gained: int, lost: int) -> Task:
+    draw = random.Random(name := f"{start}+{gained}-{lost}")
+    who, things, left = draw.choice(PEOPLE), draw.choice(THINGS), start + gained - lost
+    events = draw.sample([draw.choice(GAINS).format(gained), draw.choice(LOSSES).format(lost)], 2)
+    question = f"{who} has {start} {things}, {events[0]}, and {events[1]}. How many does {who} have now?"
+    return Task(
+        name, {"question": question, "answer": str(left), "solution": f"{name} = {left}\n#### {left}"}
+    )

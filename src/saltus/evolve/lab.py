@@ -1,0 +1,113 @@
+"""What a method has to work with. The test tasks are not among it."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import Any
+
+from saltus import logs
+from saltus.evolve.prompts import excerpt
+from saltus.evolve.writer import Writer
+from saltus.records import Episode
+from saltus.rollout import Attempt
+from saltus.rollout.episodes import AllBroken
+from saltus.rollout.forms import Form
+from saltus.rollout.frozen import FrozenArena
+from saltus.seeds import wide
+
+Given = Mapping[str, Any]
+"""A candidate, as `Attempt.given` hands it to the agent."""
+
+
+@dataclass
+class Lab:
+    """A run resumes by doing all again from what is on disk, so a method draws all its chance from `draw`."""
+
+    arena: FrozenArena
+    writer: Writer
+    agent: Mapping[str, Any]
+    """The recipe's `[agent]` table."""
+    training: Callable[[range], list[Attempt]]
+    validation: list[Attempt]
+    validation_temperature: float
+    folder: Path
+    draw: Random
+    counts: Counter[str] = field(default_factory=Counter)
+    """A method adds the proposals that it drops unscored, under the reason."""
+    _drawn: int = 0
+    _batches: int = 0
+    _requests: int = 0
+
+    def fresh(self, count: int) -> list[Attempt]:
+        """At the next training tasks."""
+        self._drawn += count
+        return self.training(range(self._drawn - count, self._drawn))
+
+    def play(self, candidates: Sequence[Given], attempts: Sequence[Attempt]) -> list[list[Episode]]:
+        """Each candidate's episodes."""
+        return self._each(candidates, attempts, self.arena)
+
+    def validate(
+        self, candidates: Sequence[Given], attempts: Sequence[Attempt] | None = None
+    ) -> list[list[Episode]]:
+        """The same, on all or some of `validation`, at the temperature of evaluation."""
+        cool = self.arena.settings.model_copy(update={"temperature": self.validation_temperature})
+        return self._each(candidates, attempts or self.validation, replace(self.arena, settings=cool))
+
+    def write(self, prompts: Sequence[str], form: type[Form]) -> list[Form | None]:
+        """The writer's reply to each, or `None` where it does not fit the form."""
+        self._requests += 1
+        return self.writer.write(prompts, form, self._requests)
+
+    def excerpt(self, episode: Episode, turns: int | None = None) -> str:
+        return excerpt(episode, self.writer.settings.excerpt_chars, turns)
+
+    def _each(
+        self, candidates: Sequence[Given], attempts: Sequence[Attempt], arena: FrozenArena
+    ) -> list[list[Episode]]:
+        pairs = itertools.product(enumerate(candidates), attempts)
+        batch = [replace(one, id=f"{one.id}/{number}", given=given) for (number, given), one in pairs]
+        episodes = iter(self.play_each(batch, arena))
+        return [list(itertools.islice(episodes, len(attempts))) for _ in candidates]
+
+    def play_each(self, attempts: Sequence[Attempt], arena: FrozenArena | None = None) -> list[Episode]:
+        """For attempts that each have their own `given`. A finished batch is never played again."""
+        if not attempts:
+            return []
+        self._batches += 1
+        path = self.folder / f"update-{self._batches:06d}.jsonl"
+        trials = [f"{wide(one.id, one.seed, json.dumps(one.given, default=repr)):016x}" for one in attempts]
+        stored = logs.read(path) if path.exists() else []
+        if [episode.metadata.get("trial") for episode in stored] == trials:
+            return stored
+        try:
+            played = (arena or self.arena).play(attempts)
+        except AllBroken as failure:
+            if all(episode.ending != "unscored" for episode in failure.episodes):
+                raise
+            played = failure.episodes
+        played = [
+            replace(e, metadata={**e.metadata, "trial": t}) for e, t in zip(played, trials, strict=True)
+        ]
+        logs.write(path, played)
+        return played
+
+
+def scores(episodes: Sequence[Episode]) -> list[float | None]:
+    return [None if episode.broken else episode.reward for episode in episodes]
+
+
+def mean_score(episodes: Sequence[Episode]) -> float | None:
+    known = [score for score in scores(episodes) if score is not None]
+    return fmean(known) if known else None
+
+
+def gain(new: Sequence[Episode], old: Sequence[Episode]) -> float:
+    """Over the tasks that both have a score for, so that breaking an episode gains nothing."""
+    pairs = zip(scores(new), scores(old), strict=True)
+    return round(sum(ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None), 9)

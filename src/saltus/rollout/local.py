@@ -1,0 +1,47 @@
+"""A model on this machine, as a speaker."""
+
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from saltus.engine import Engine, Request
+from saltus.engine.template import CLOSE, OPEN, split_reasoning
+from saltus.records import Call
+from saltus.rollout.speakers import Answer, Ask, TooLong
+
+T = TypeVar("T")
+
+
+class LocalSpeaker:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self.engine.run(work)
+
+    async def answer(self, ask: Ask) -> Answer:
+        template = self.engine.template
+        text = template.render(ask.messages, ask.tools)
+        prompt, opened = template.encode(text, opening=True), text.rstrip().endswith(OPEN)
+        choices = template.encode_choices(tuple(ask.choices or ()), bool(ask.tools))
+        request = Request(prompt, ask.seed, ask.max_tokens, ask.temperature)
+        reasoning, written = "", 0
+        if ask.reasoning_tokens or (opened and (choices or ask.schema)):
+            ids = prompt + template.encode("" if opened else OPEN)
+            if ask.reasoning_tokens:
+                budget = ask.reasoning_tokens
+                call = await self._sample(replace(request, prompt=ids, max_tokens=budget, stop=(CLOSE,)))
+                reasoning, written = call.text.partition(CLOSE)[0], len(call.reply)
+            closed = ids + template.encode(f"{template.escape(reasoning)}{CLOSE}\n\n")
+            request, opened = replace(request, prompt=closed), False
+        call = await self._sample(
+            replace(request, choices=tuple(choices) or None, stop=tuple(ask.stop), schema=ask.schema)
+        )
+        own, said = split_reasoning(choices.get(call.reply, call.text), opened)
+        return Answer(said, reasoning.strip() or own, call.cut_off, len(prompt), written + len(call.reply))
+
+    async def _sample(self, request: Request) -> Call:
+        if len(request.prompt) + request.longest_reply > (room := self.engine.context_length):
+            raise TooLong(f"a prompt of {len(request.prompt)} tokens and its reply do not fit in {room}")
+        with self.engine.stream() as stream:
+            return await self.engine.sample(replace(request, stream=stream))

@@ -1,0 +1,1 @@
+"""Skills are named functions that an agent writes, calls, repairs and keeps."""

@@ -1,0 +1,201 @@
+"""`saltus evolve`: a run in which the text changes, and the weights do not."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import tomli_w
+
+from saltus import children, files, logs
+from saltus.errors import SaltusError
+from saltus.evolve import Lab, Method
+from saltus.evolve.ledger import TEST, OutOfBudget, Paid
+from saltus.evolve.loop import Verdict, rounds
+from saltus.report.evolution import write_report
+from saltus.rollout import Tally
+from saltus.seeds import derive
+from saltus.train import slots
+from saltus.train.display import Display
+from saltus.train.folder import RunFolder, folder_for
+from saltus.train.held_out import attempts_at, play_held_out, score
+from saltus.train.interrupts import Interrupts
+from saltus.train.recipe import load_recipe
+from saltus.train.settings import FORMAT, Recipe
+from saltus.train.setup import make_frozen_arena
+from saltus.train.sources.rollouts import grouped
+from saltus.train.speaking import check_writer, ledger_in, make_writer
+from saltus.train.tasks import order_of
+
+log = logging.getLogger("saltus")
+
+
+@dataclass(frozen=True)
+class Evolution:
+    """What a finished run of `saltus evolve` reports."""
+
+    before: Tally
+    after: Tally
+    method: str
+    model: str
+    seed: int
+    rounds: int
+    stopped: str
+    proposals: dict[str, int]
+    """How many were `kept`, `rejected`, a `duplicate` or `invalid`. The last counts critiques too."""
+    spent: dict[str, dict[str, int]]
+    """The `calls` and `tokens` of the `actor`, the `writer` and the `test`."""
+    result: str
+    """A recipe with the evolved text."""
+    format: int = FORMAT
+
+    def __str__(self) -> str:
+        spent = (f"{who} {own['calls']:,} calls, {own['tokens']:,} tokens" for who, own in self.spent.items())
+        return "\n".join(
+            [
+                f"Success of {self.model} on held-out tasks, seed {self.seed}:",
+                f"  before  {self.before}",
+                f"  after   {self.after}",
+                f"{self.rounds} rounds, until {self.stopped}. Proposals: "
+                + ", ".join(f"{count} {fate}" for fate, count in self.proposals.items()),
+                f"Spent: {'; '.join(spent)}. The result is {self.result}",
+            ]
+        )
+
+
+def evolve(
+    recipe: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    progress: bool = False,
+) -> Evolution:
+    """Improve the agent's text by the recipe's `evolve.method`. The arguments are those of `train`."""
+    resolved = load_recipe(recipe, changes)
+    if not resolved.evolve:
+        raise SaltusError(f"{recipe} has no evolve.method; add one, as in --set evolve.method=polca")
+    if resolved.source["name"] != slots.SOURCE.default:
+        raise SaltusError(f"the source {resolved.source['name']} is for `saltus train`; leave out [source]")
+    check_writer(resolved)
+    folder = folder_for(recipe, out, resume)
+    with folder.claim(resume), children.dismissed(), Interrupts(), Display(progress) as display:
+        if folder.recipe.exists():
+            resolved = folder.reconcile(resolved)
+        display.say(f"{'Resuming the' if folder.recipe.exists() else 'Starting a'} run in {folder.path}")
+        run = _Run(resolved, folder, display)
+        folder.begin(resolved, None)
+        try:
+            return run.run()
+        except BaseException:
+            if any(own["tokens"] for own in run.ledger.spent.values()):
+                log.info("Saved. To go on: saltus evolve %s --resume", shlex.quote(str(folder.path)))
+            else:
+                folder.abandon()
+            raise
+
+
+class _Run:
+    def __init__(self, recipe: Recipe, folder: RunFolder, display: Display) -> None:
+        self.recipe, self.folder, self.display = recipe, folder, display
+        self.ledger = ledger_in(folder.path, recipe)
+        self.arena, tasks = make_frozen_arena(recipe, display)
+        self.test_tasks = tasks.held_out("test", recipe.eval.tasks)
+        order = order_of(self.arena.make_env, tasks.splits["train"], derive(recipe.seed, "evolve"))
+        self.lab = Lab(
+            replace(self.arena, speaker=Paid(self.arena.speaker, self.ledger, "actor")),
+            make_writer(recipe, self.arena.speaker, self.ledger),
+            recipe.agent,
+            lambda places: grouped(order, places, 1, places.start),
+            attempts_at(tasks.validation(recipe.eval.validation_tasks)),
+            recipe.eval.temperature,
+            folder.path / "episodes",
+            Random(order.seed),
+        )
+        self.method: Method = slots.EVOLVE.bind(recipe.evolve)(self.lab)
+        self.verdicts: list[Verdict] = []
+        self.metrics: list[dict[str, Any]] = []
+
+    def run(self) -> Evolution:
+        recipe, folder = self.recipe, self.folder
+        if recipe.budget.calls or recipe.budget.tokens:
+            self.display.say("The two tests, before and after, are outside the budget.")
+        before = self.test("before", recipe)
+        stopped = self.search()
+        changes, texts = self.method.result()
+        for name, text in texts.items():
+            files.write_text(folder.path / name, text)
+        tables = recipe.model_dump(exclude_none=True, exclude={"about", "evolve", "writer", "budget"})
+        files.write_text(folder.evolved, tomli_w.dumps(tables | {"agent": recipe.agent | changes}))
+        result = Evolution(
+            before,
+            self.test("after", load_recipe(folder.evolved)),
+            recipe.evolve["method"],
+            recipe.endpoint.model or recipe.model.name,
+            recipe.seed,
+            len(self.metrics),
+            stopped,
+            self.counts(),
+            {account: dict(own) for account, own in sorted(self.ledger.spent.items())},
+            str(folder.evolved),
+        )
+        files.write_json(folder.summary, dataclasses.asdict(result))
+        write_report(folder.path / "report.html", str(result), list(map(_as_row, self.verdicts)), texts)
+        return result
+
+    def search(self) -> str:
+        """Gives the reason for stopping."""
+        most = self.recipe.budget.rounds
+        self.display.stage("evolve", 0, most)
+        self.display.doing("playing")
+        try:
+            for number, verdicts in enumerate(itertools.islice(rounds(self.method), most), 1):
+                self.verdicts += verdicts
+                spent = sum((own for name, own in self.ledger.spent.items() if name != TEST), Counter[str]())
+                top = max((own.score for own in verdicts if own.score is not None), default=None)
+                self.metrics.append(
+                    {"update": number, "stage": "evolve", "score": top, **self.counts(), **spent}
+                )
+                for path, rows in {
+                    self.folder.metrics: self.metrics,
+                    self.folder.path / "proposals.jsonl": list(map(_as_row, self.verdicts)),
+                }.items():
+                    files.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+                detail = f"{self.counts()['kept']} of {len(self.verdicts)} kept, {spent['calls']:,} calls"
+                self.display.advance("evolve", detail, number, most)
+        except OutOfBudget as spent_all:
+            return str(spent_all)
+        return f"budget.rounds = {most} is spent" if len(self.metrics) == most else "the method ended"
+
+    def counts(self) -> dict[str, int]:
+        kept, dropped = sum(verdict.kept for verdict in self.verdicts), self.lab.counts
+        invalid = dropped["invalid"] + self.lab.writer.invalid
+        return {
+            "kept": kept,
+            "rejected": len(self.verdicts) - kept,
+            "duplicate": 0,
+            **dropped,
+            "invalid": invalid,
+        }
+
+    def test(self, name: str, recipe: Recipe) -> Tally:
+        path, speaker = self.folder.held_out / f"{name}.jsonl", Paid(self.arena.speaker, self.ledger, TEST)
+        if name != "before" or not path.exists():
+            self.display.doing("test")
+            arena = replace(self.arena, speaker=speaker, agent=slots.AGENT.bind(recipe.agent))
+            logs.write(path, play_held_out(arena, self.test_tasks, recipe.eval))
+        result = score(logs.read(path), recipe.eval)
+        self.display.say(f"Test success ({name}): {result}")
+        return result
+
+
+def _as_row(verdict: Verdict) -> dict[str, Any]:
+    row = dataclasses.asdict(verdict)
+    return row.pop("proposal") | row

@@ -1,0 +1,16 @@
+"""Where an update's episodes come from."""
+
+from saltus.parts import Part
+from saltus.train.sources.chains import Chains
+from saltus.train.sources.experience import Experience
+from saltus.train.sources.instructions import Instructions
+from saltus.train.sources.rollouts import Source
+
+__all__ = ["BUILT_IN", "Source"]
+
+BUILT_IN: dict[str, Part] = {
+    "rollouts": Source,
+    "chains": Chains,
+    "instructions": Instructions,
+    "experience": Experience,
+}

@@ -1,0 +1,119 @@
+"""INSPO's source: a population of instructions that evolves while the policy trains."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from statistics import fmean
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from saltus.credit import Assignment
+from saltus.evolve.population import Population
+from saltus.evolve.prompts import Rewrite, excerpt, sections
+from saltus.records import Episode
+from saltus.rollout import Attempt
+from saltus.rollout.coaching import INSTRUCTION
+from saltus.seeds import derive
+from saltus.train.held_out import attempts_at
+from saltus.train.sources.rollouts import Memory, Source, Supplies
+
+FAILURES_KEPT, FAILURES_SHOWN = 32, 2
+REFLECT = (
+    "An agent followed this instruction, and failed in these episodes. Find what went wrong, and write a "
+    "better instruction. It must suit every task of this kind."
+)
+
+
+class Instructions(Source):
+    """Each group is played under one instruction, drawn by the softmax of their recent rewards."""
+
+    def __init__(
+        self,
+        supplies: Supplies,
+        size: Annotated[int, Field(ge=2)] = 7,
+        temperature: PositiveFloat = 0.2,
+        window: PositiveInt = 5,
+        prune_every: PositiveInt = 5,
+        evolve_every: PositiveInt = 15,
+        proposals: PositiveInt = 8,
+        proxy_tasks: PositiveInt = 16,
+    ) -> None:
+        super().__init__(supplies)
+        self.size, self.temperature, self.window = size, temperature, window
+        self.prune_every, self.evolve_every, self.proposals = prune_every, evolve_every, proposals
+        self.proxy = attempts_at(supplies.tasks.validation(proxy_tasks))
+
+    def _population(self, memory: Memory) -> Population:
+        return Population(memory.get("population") or {self.supplies.instruction: []}, self.window)
+
+    def attempts(self, update: int, memory: Memory) -> list[Attempt]:
+        population, seed = self._population(memory), self.supplies.order.seed
+        return [
+            replace(
+                one, given={INSTRUCTION: population.draw(self.temperature, Random(derive(seed, one.group)))}
+            )
+            for one in super().attempts(update, memory)
+        ]
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        return self._play(self.attempts(update, memory))
+
+    def _play(self, attempts: list[Attempt]) -> list[Episode]:
+        return [
+            replace(episode, metadata={**episode.metadata, "under": attempt.given[INSTRUCTION]})
+            for episode, attempt in zip(self.supplies.arena.play(attempts), attempts, strict=True)
+        ]
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        population, writer = self._population(memory), self.supplies.writer
+        for text, reward in _mean_rewards(episodes).items():
+            population.note(text, reward)
+        lost = sorted((e for e in episodes if not (e.success or e.broken)), key=lambda e: e.reward or 0.0)
+        new = list(dict.fromkeys(excerpt(episode, writer.settings.excerpt_chars) for episode in lost))[:4]
+        memory["failures"] = [*memory.get("failures", []), *new][-FAILURES_KEPT:]
+        age = memory["updates"] = memory.get("updates", 0) + 1
+        if age % self.prune_every == 0:
+            population.halve()
+        metrics: dict[str, float] = {}
+        if (age == 1 or age % self.evolve_every == 0) and len(population.rewards) < self.size:
+            metrics = self._refill(update, population, memory["failures"])
+        memory["population"] = population.rewards
+        return metrics | {"instructions": len(population.rewards)}
+
+    def _refill(self, update: int, population: Population, failures: list[str]) -> dict[str, float]:
+        draw, writer = Random(derive(self.supplies.order.seed, update)), self.supplies.writer
+        prompts = [
+            sections(
+                REFLECT,
+                Instruction=population.draw(self.temperature, draw),
+                Episodes=draw.sample(failures, min(FAILURES_SHOWN, len(failures))),
+            )
+            for _ in range(self.proposals if failures else 0)
+        ]
+        written = writer.write_while_affordable(prompts, Rewrite, update)
+        texts = dict.fromkeys(reply.instruction for reply in written if reply)
+        trials = [
+            replace(attempt, id=f"{update}.trial {number}.{attempt.id}", given={INSTRUCTION: text})
+            for number, text in enumerate(text for text in texts if text not in population.rewards)
+            for attempt in self.proxy
+        ]
+        scores = _mean_rewards(self._play(trials))
+        for text in sorted(scores, key=lambda text: -scores[text])[: self.size - len(population.rewards)]:
+            population.note(text, scores[text])
+        return {"replays": len(trials), "proposals": len(written), "invalid_proposals": written.count(None)}
+
+    def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
+        best = self._population(memory).ranked()[0]
+        return [replace(attempt, given={INSTRUCTION: best}) for attempt in attempts]
+
+
+def _mean_rewards(episodes: list[Episode]) -> dict[str, float]:
+    rewards = defaultdict(list)
+    for episode in episodes:
+        if not episode.broken and episode.reward is not None:
+            rewards[episode.metadata["under"]].append(episode.reward)
+    return {text: fmean(own) for text, own in rewards.items()}

@@ -1,0 +1,73 @@
+"""The plain source, from which the others inherit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from saltus.credit import Assignment
+from saltus.evolve.writer import Writer
+from saltus.records import Episode
+from saltus.rollout import Attempt
+from saltus.rollout.frozen import AnyArena
+from saltus.seeds import derive
+from saltus.train.tasks import Order, Tasks
+
+Memory = dict[str, Any]
+"""All that a source must remember, as JSON values. Checkpoints keep it."""
+
+
+@dataclass(frozen=True)
+class Supplies:
+    arena: AnyArena
+    order: Order
+    """The training tasks, shuffled, without end."""
+    tasks: Tasks
+    writer: Writer
+    instruction: str
+    """The recipe's `agent.instruction`."""
+
+
+class Source:
+    """Fresh episodes: a group for each of the next tasks. A subclass's other parameters are settings."""
+
+    warms_up: ClassVar[bool] = False
+    """Whether a teacher's episodes should be drawn in its way too."""
+
+    def __init__(self, supplies: Supplies) -> None:
+        self.supplies = supplies
+
+    def attempts(self, update: int, memory: Memory) -> list[Attempt]:
+        settings = self.supplies.arena.settings
+        return grouped(self.supplies.order, draw(memory, settings.tasks), settings.group_size, update)
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        return self.supplies.arena.play(self.attempts(update, memory))
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        """Hear how the last batch fared. What it returns joins the metrics."""
+        return {}
+
+    def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
+        """An evaluation's attempts, with what the agent should be given. `memory` must not change."""
+        return attempts
+
+    def export(self, run: Path | None) -> None:
+        """Called after a run's last test with its folder, and after `saltus eval` with none."""
+
+
+def draw(memory: Memory, count: int) -> range:
+    """The next places in the order of tasks."""
+    first = memory.get("tasks_drawn", 0)
+    memory["tasks_drawn"] = first + count
+    return range(first, first + count)
+
+
+def grouped(order: Order, places: range, size: int, update: int) -> list[Attempt]:
+    return [
+        Attempt(order[place], derive(order.seed, "reset", place), f"{update}.{at}.{member}", f"{update}.{at}")
+        for at, place in enumerate(places)
+        for member in range(size)
+    ]

@@ -1,0 +1,40 @@
+"""The models of a recipe that only speak: the one that acts with its weights frozen, and the writer."""
+
+from pathlib import Path
+
+from saltus.engine import Engine
+from saltus.evolve.ledger import Ledger, Paid
+from saltus.evolve.writer import Writer
+from saltus.extras import require
+from saltus.rollout.local import LocalSpeaker
+from saltus.rollout.speakers import RemoteSpeaker, Speaker
+from saltus.seeds import derive
+from saltus.signals.judges import POLICY
+from saltus.train.folder import REPLIES
+from saltus.train.settings import Recipe
+
+
+def make_writer(recipe: Recipe, actor: Speaker, ledger: Ledger) -> Writer:
+    settings = recipe.writer
+
+    def connect() -> Speaker:
+        if settings.base_url:
+            speaker: Speaker = RemoteSpeaker(settings)
+        elif settings.model == POLICY:
+            speaker = actor
+        else:
+            speaker = LocalSpeaker(Engine.load_frozen(settings.model, recipe.engine))
+        return Paid(speaker, ledger, "writer")
+
+    return Writer(settings, connect, derive(recipe.seed, "writer"))
+
+
+def check_writer(recipe: Recipe) -> None:
+    """Before any model loads."""
+    recipe.writer.key()
+    if not (recipe.writer.base_url or (recipe.writer.model == POLICY and recipe.endpoint.base_url)):
+        require("evolve", "llguidance")
+
+
+def ledger_in(folder: Path | None, recipe: Recipe) -> Ledger:
+    return Ledger(folder / REPLIES if folder else None, recipe.budget)
