@@ -1,5 +1,8 @@
 """The environment contract, and the built-in environments."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from saltus.envs.contract import (
     Environment,
     Observation,
@@ -11,12 +14,19 @@ from saltus.envs.contract import (
     split_of,
 )
 
+if TYPE_CHECKING:
+    from saltus.envs.rewards import Rewards, Rubric
+    from saltus.envs.tools.toolbox import Toolbox
+
 __all__ = [
     "Environment",
     "Observation",
     "Outcome",
+    "Rewards",
+    "Rubric",
     "Situation",
     "Split",
+    "Toolbox",
     "Transition",
     "Transitions",
     "split_of",
@@ -40,3 +50,10 @@ BUILT_IN = {
     "textworld_express": "saltus.envs.adapters.textworld_express:TextWorldExpress",
     "tau_bench": "saltus.envs.adapters.tau_bench:TauBench",
 }
+
+
+def __getattr__(name: str) -> Any:
+    """These need pydantic and httpx, which an environment's own Python may lack."""
+    if place := {"Rewards": "rewards", "Rubric": "rewards", "Toolbox": "tools.toolbox"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{place}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,155 @@
+"""tau-bench, from the user's own checkout.
+
+Its tools, data, policy and tasks are used, and its `Env` is not: that one's reward overwrites the database with
+the reference's, and its customer needs LiteLLM.
+"""
+
+import ast
+import asyncio
+import copy
+import importlib
+import json
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.support.conversation import Conversation, Customer
+from saltus.envs.support.env import Played
+from saltus.envs.tools.functions import ToolError, from_schema
+from saltus.envs.tools.toolbox import Toolbox
+from saltus.errors import SaltusError, describe
+from saltus.records import Task
+from saltus.toolcalls import ToolCall, write_calls
+
+TRANSFER = "transfer_to_human_agents"
+LISTS = {"train": "train", "validation": "dev", "test": "test"}
+OPERATORS: dict[type, Callable[..., float]] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
+    **{
+        ast.FloorDiv: operator.floordiv,
+        ast.Pow: operator.pow,
+        ast.USub: operator.neg,
+        ast.UAdd: operator.pos,
+    },
+}
+_importing = threading.Lock()
+
+
+class TauBench(Conversation):
+    """Leaving the reference's database, and saying the task's outputs, pays 1."""
+
+    version = "1"
+    final_tools = (TRANSFER,)
+
+    def __init__(
+        self,
+        root: Path = Path("tau-bench"),
+        domain: Literal["retail", "airline"] = "retail",
+        customer: Played | None = None,
+        max_steps: PositiveInt = 30,
+        result_chars: PositiveInt = 20_000,
+    ) -> None:
+        if not (root / "tau_bench/envs" / domain).is_dir():
+            raise SaltusError(
+                f"env.root has no tau-bench; run git clone https://github.com/sierra-research/tau-bench {root}"
+            )
+        self.root, self.domain, self.customer = root.resolve(), domain, customer
+        self.max_steps, self.result_chars, self.side_effects = max_steps, result_chars, bool(customer)
+
+    def _listed(self, domain: str, name: str) -> list[Any]:
+        module = _module(self.root, domain, f"tasks_{name}")
+        return getattr(module, f"TASKS_{name.upper()}", None) or module.TASKS
+
+    def tasks(self, split: Split) -> list[Task]:
+        """Only retail has tasks to train on."""
+        domain, name = self.domain if split == "test" else "retail", LISTS[split]
+        return [
+            Task(f"{domain}-{name}-{index}", {"domain": domain, "list": name, "index": index})
+            for index in range(len(self._listed(domain, name)))
+        ]
+
+    async def reset(self, task: Task, seed: int) -> Observation:
+        await asyncio.to_thread(self._load, task)
+        reference = [write_calls([ToolCall(action.name, action.kwargs)]) for action in self.wish.actions]
+        # The outputs come first, since a transfer would end the talk; a script then needs a line more.
+        told = [f"For your information: {'; '.join(self.wish.outputs)}."] if self.wish.outputs else []
+        script = [self.wish.instruction, "Yes, please go on."]
+        return await self.begin(Customer(script, self.wish.instruction, self.customer), [*told, *reference])
+
+    def _load(self, task: Task) -> None:
+        self.task, part = task, partial(_module, self.root, task.data["domain"])
+        self.wish = self._listed(task.data["domain"], task.data["list"])[task.data["index"]]
+        self.instructions, self.load_data = part("wiki").WIKI, part("data").load_data
+        self.data, tools = self.load_data(), []
+        self.invoke: dict[str, Callable[..., str]] = {}
+        for tool in part("tools").ALL_TOOLS:
+            name = (described := tool.get_info()["function"])["name"]
+            self.invoke[name] = _calculate if name == "calculate" else tool.invoke
+            tools.append(from_schema(described, partial(self.invoke[name], self.data), _run))
+        self.toolbox = Toolbox(*tools, result_chars=self.result_chars, in_order=True)
+
+    def details(self) -> dict[str, Any]:
+        return {"domain": self.task.data["domain"], "customer": "endpoint" if self.customer else "script"}
+
+    async def settle(self, last: Observation, in_time: bool) -> Outcome:
+        right = await asyncio.to_thread(self._data_is_right)
+        replies = [reply.lower().replace(",", "") for reply in self.said_by("Agent")]
+        said = all(any(output.lower() in reply for reply in replies) for output in self.wish.outputs)
+        won = in_time and right and said
+        return Outcome(last, float(won), success=won, signals={"right_state": right, "said_all": said})
+
+    def _data_is_right(self) -> bool:
+        expected = self.load_data()
+        for action in self.wish.actions:
+            with suppress(Exception):  # Some references hold calls that fail, and tau-bench goes on.
+                self.invoke[action.name](expected, **copy.deepcopy(action.kwargs))
+        return json.dumps(self.data, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+
+def _run(call: Callable[[], str]) -> str:
+    if (text := call()).startswith("Error"):
+        raise ToolError(text)
+    return text
+
+
+def _calculate(data: Any, expression: str) -> str:
+    """In place of tau-bench's, which uses `eval`. In floats, so that a huge power fails at once."""
+
+    def value(node: ast.expr) -> float:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return float(number)
+            case ast.BinOp(left, sign, right) if type(sign) in OPERATORS:
+                return OPERATORS[type(sign)](value(left), value(right))
+            case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
+                return OPERATORS[type(sign)](value(operand))
+        raise ValueError("only numbers, + - * / and brackets are allowed")
+
+    return str(round(value(ast.parse(expression.strip(), mode="eval").body), 2))
+
+
+@cache
+def _module(root: Path, domain: str, name: str) -> Any:
+    """Bare packages stand in for those above it, whose `__init__` would import LiteLLM."""
+    with _importing:
+        for package in ("tau_bench", "tau_bench.envs", f"tau_bench.envs.{domain}"):
+            sys.modules[package] = ModuleType(package)
+            sys.modules[package].__path__ = [str(root.joinpath(*package.split(".")))]
+        try:
+            return importlib.import_module(f"tau_bench.envs.{domain}.{name}")
+        except Exception as error:
+            raise SaltusError(
+                f"env.root: cannot import {domain}.{name} from {root}: {describe(error)}"
+            ) from error
+        finally:
+            for loaded in [key for key in list(sys.modules) if key.partition(".")[0] == "tau_bench"]:
+                del sys.modules[loaded]

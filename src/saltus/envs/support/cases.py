@@ -1,0 +1,83 @@
+"""A row of the task file, and what came of it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import pydantic
+
+from saltus.envs.tools.functions import complaints
+from saltus.envs.tools.toolbox import Made
+from saltus.settings import Table
+from saltus.toolcalls import ToolCall, write_calls
+
+Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Reference(Table):
+    name: str
+    arguments: dict[str, Any] = pydantic.Field(default_factory=dict)
+
+
+class Row(Table):
+    script: tuple[Text, ...] = ()
+    scenario: str = ""
+    state: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Laid over `env.state`."""
+    expect: dict[str, Any]
+    """Laid over the first state, it gives the last."""
+    say: tuple[Text, ...] = ()
+    reference: tuple[Reference | str, ...] = ()
+    details: dict[str, Any] = pydantic.Field(default_factory=dict)
+
+    @property
+    def actions(self) -> list[str]:
+        return [
+            a if isinstance(a, str) else write_calls([ToolCall(a.name, a.arguments)]) for a in self.reference
+        ]
+
+
+def read_row(needed: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    own = {
+        key: value
+        for key, value in row.items()
+        if key not in ("id", "task_id", "split") and value is not None
+    }
+    try:
+        checked = Row.model_validate(own)
+    except pydantic.ValidationError as error:
+        raise ValueError(complaints(error).replace("valid tuple", "list")) from None
+    if not getattr(checked, needed):
+        raise ValueError(
+            f"it has no {needed}; a script is needed without env.customer, and a scenario with it"
+        )
+    return own
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a user's check and rules are given. As text, it is the transcript."""
+
+    task: Mapping[str, Any]
+    state: dict[str, Any]
+    calls: list[Made]
+    replies: list[str]
+    transcript: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        # Indented, so that an agent cannot write a line that passes for the customer's.
+        return "\n".join(f"{who}: " + "\n    ".join(text.splitlines()) for who, text in self.transcript)
+
+
+def overlaid(below: Any, above: Any) -> Any:
+    """Objects merge key by key, and all else is replaced."""
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: overlaid(below.get(key), value) for key, value in above.items()}
+
+
+def comparable(state: Any) -> Any:
+    """As JSON would hold it, and without nulls, so that `expect` can ask for a key to be gone."""
+    text = json.dumps(state, default=str)
+    return json.loads(text, object_hook=lambda found: {k: v for k, v in found.items() if v is not None})

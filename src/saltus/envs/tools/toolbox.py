@@ -1,0 +1,143 @@
+"""An episode's tools: from an action that holds calls to the observation that answers it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import pydantic_core
+
+from saltus.endpoint import Unavailable
+from saltus.envs.contract import Observation, Outcome
+from saltus.envs.host import EnvironmentFailure, Host
+from saltus.envs.tools.functions import Tool, ToolError, from_function
+from saltus.envs.tools.servers import Connection, is_server
+from saltus.errors import SaltusError, describe, unknown
+from saltus.loop import side_by_side
+from saltus.toolcalls import TOOL_ERROR, ToolCall, attempts_call, read_calls, write_results
+
+MALFORMED = "Error: the call could not be read. Give a tool's name, and its arguments as a JSON object."
+
+
+class Made(NamedTuple):
+    """A call, and how it went."""
+
+    name: str
+    arguments: Any
+    result: str
+    """All of it, even if it was cut for the model."""
+    failed: bool
+
+
+class Toolbox:
+    """A source is a typed function, an object whose public methods are such, or an MCP server.
+
+    A server is an object of the `mcp` package, a command as a list, or a URL.
+    """
+
+    def __init__(
+        self, *sources: Any, timeout: float = 20.0, result_chars: int = 8000, in_order: bool = False
+    ) -> None:
+        self._timeout, self._result_chars, self._in_order = timeout, result_chars, in_order
+        self._servers = list(filter(is_server, sources))
+        self._connections: list[Connection] = []
+        self.tools: dict[str, Tool] = {}
+        self.unlisted: set[str] = set()
+        """Tools that answer, though the model is not told of them."""
+        self.calls: list[Made] = []
+        self._add(tool for source in sources if not is_server(source) for tool in _tools_of(source))
+
+    def _add(self, tools: Iterable[Tool]) -> None:
+        for tool in tools:
+            if self.tools.setdefault(tool.name, tool) is not tool:
+                raise SaltusError(f"two tools are called {tool.name}; rename one")
+
+    async def open(self) -> None:
+        """Connect to the servers."""
+        while self._servers:
+            self._connections.append(connection := Connection(self._servers.pop(0)))
+            self._add(await connection.listed)
+
+    async def close(self) -> None:
+        await side_by_side(connection.close() for connection in self._connections)
+
+    def show(self, text: str, state: str | None = None) -> Observation:
+        """An observation that offers the tools."""
+        if self._servers:
+            raise SaltusError("a Toolbox with an MCP server needs `await toolbox.open()` first")
+        schemas = [tool.schema for name, tool in self.tools.items() if name not in self.unlisted]
+        return Observation(text, state=state, tools=schemas)
+
+    async def run(self, action: str) -> Outcome | None:
+        """The answer to an action's calls, or `None` if it is not meant as a call."""
+        if not (calls := read_calls(action)):
+            name, bracket, _ = action.strip().partition("(")
+            if not (attempts_call(action) or (bracket and name in self.tools)):
+                return None
+            return Outcome(self.show(write_results([MALFORMED])), valid=False, signals={TOOL_ERROR: 1.0})
+        if self._in_order:
+            answers = [await self._answer(call) for call in calls]
+        else:
+            answers = await side_by_side(map(self._answer, calls))
+        self.calls += (made := [made for made, _ in answers])
+        return Outcome(
+            self.show(write_results(self._cut(one.result) for one in made)),
+            valid=all(valid for _, valid in answers),
+            signals={TOOL_ERROR: float(any(one.failed for one in made))},
+        )
+
+    def called(self, name: str, /, **arguments: Any) -> bool:
+        """Whether a call to this tool has succeeded, with at least these arguments."""
+        return any(
+            made.name == name and not made.failed and arguments.items() <= made.arguments.items()
+            for made in self.calls
+        )
+
+    async def _answer(self, call: ToolCall) -> tuple[Made, bool]:
+        """The call as it went, and whether it was a valid one."""
+        failure = partial(Made, *call, failed=True)
+        if call.name not in self.tools:
+            return failure(f"Error: {unknown('tool', call.name, self.tools.keys() - self.unlisted)}"), False
+        try:
+            if not isinstance(call.arguments, Mapping):
+                raise TypeError("they should be a JSON object")
+            bound = self.tools[call.name].bind(copy.deepcopy(dict(call.arguments)))
+        except (TypeError, RecursionError) as fault:
+            return failure(f"Error: bad arguments for {call.name}: {fault}"), False
+        try:
+            return Made(*call, _as_text(await hosted(bound, self._timeout)), False), True
+        except EnvironmentFailure as trouble:
+            if trouble.ending == "timeout":
+                return failure(f"Error: {call.name} gave no answer in {self._timeout:g} s."), True
+            if isinstance(error := trouble.__cause__ or trouble, Unavailable):  # No fault of the policy's.
+                raise SaltusError(str(error)) from None
+            return failure(str(error) if isinstance(error, ToolError) else f"Error: {describe(error)}"), True
+
+    def _cut(self, text: str) -> str:
+        excess = len(text) - self._result_chars
+        return f"{text[: self._result_chars]}\n[{excess} more characters were cut]" if excess > 0 else text
+
+
+async def hosted(function: Callable[[], Any], deadline: float) -> Any:
+    """Call a plain or `async` function so that it can block, hang or exit without harm."""
+    async with Host(lambda: function, deadline) as host:
+        return await host.call("__call__")
+
+
+def _tools_of(source: Any) -> Iterator[Tool]:
+    if isinstance(source, Tool):
+        yield source
+    elif inspect.isroutine(source) or isinstance(source, partial):
+        yield from_function(source)
+    else:
+        names = [name for name, _ in inspect.getmembers(type(source), inspect.isfunction) if name[0] != "_"]
+        if not names:
+            raise SaltusError(
+                f"{source!r:.80} has no tools; give a function, or an object with public methods"
+            )
+        yield from (from_function(getattr(source, name)) for name in names)
+
+
+def _as_text(result: Any) -> str:
+    return result if isinstance(result, str) else pydantic_core.to_json(result, fallback=str).decode()
