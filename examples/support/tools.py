@@ -31,6 +31,6 @@ class Shop:
         return "Changed."
 
 
-def brief(case):
+def rambles(case):
     """A rule of the reward."""
-    return all(len(reply.split()) <= 40 for reply in case.replies)
+    return any(len(reply.split()) > 40 for reply in case.replies)

@@ -18,7 +18,7 @@ def endpoint_settings(table: str, given: Any) -> EndpointSettings:
         settings = EndpointSettings.model_validate(given)
     except pydantic.ValidationError as error:
         raise SaltusError(
-            f"{table} is a table of model, base_url and perhaps key_variable; {complaints(error).lstrip(': ')}"
+            f"{table} is a table with model, base_url and key_variable; {complaints(error).lstrip(': ')}"
         ) from None
     if not settings.base_url:
         raise SaltusError(f"{table}.base_url is missing; it should be like http://127.0.0.1:8000/v1")

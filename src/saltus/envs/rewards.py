@@ -61,7 +61,7 @@ class Rewards:
 
 
 class Rubric:
-    """A rule that has a judge grade `str(work)`, and gives 0 to 1. The keywords are an endpoint's settings."""
+    """A rule that has a judge grade `str(work)`, from 0 to 1. The keywords are an endpoint's settings."""
 
     def __init__(self, rubric: str, **endpoint: Any) -> None:
         self._rubric, self._settings = rubric, endpoint_settings("judge", endpoint)

@@ -1,7 +1,7 @@
 """The multi-turn sets of the Berkeley Function Calling Leaderboard.
 
-Its own executor passes text to `eval`, and keeps back ends in globals. So only its back ends, its data and its
-two comparisons are used.
+Its own executor passes text to `eval`, and keeps back ends in globals. So only its back ends, its data and
+its two comparisons are used.
 """
 
 import ast

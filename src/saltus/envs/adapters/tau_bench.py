@@ -1,7 +1,7 @@
 """tau-bench, from the user's own checkout.
 
-Its tools, data, policy and tasks are used, and its `Env` is not: that one's reward overwrites the database with
-the reference's, and its customer needs LiteLLM.
+Its tools, data, policy and tasks are used, and its `Env` is not: that one's reward overwrites the database
+with the reference's, and its customer needs LiteLLM.
 """
 
 import ast
@@ -30,7 +30,7 @@ from saltus.errors import SaltusError, describe
 from saltus.records import Task
 from saltus.toolcalls import ToolCall, write_calls
 
-TRANSFER = "transfer_to_human_agents"
+REPOSITORY = "https://github.com/sierra-research/tau-bench"
 LISTS = {"train": "train", "validation": "dev", "test": "test"}
 OPERATORS: dict[type, Callable[..., float]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -48,7 +48,7 @@ class TauBench(Conversation):
     """Leaving the reference's database, and saying the task's outputs, pays 1."""
 
     version = "1"
-    final_tools = (TRANSFER,)
+    final_tools = ("transfer_to_human_agents",)
 
     def __init__(
         self,
@@ -59,9 +59,7 @@ class TauBench(Conversation):
         result_chars: PositiveInt = 20_000,
     ) -> None:
         if not (root / "tau_bench/envs" / domain).is_dir():
-            raise SaltusError(
-                f"env.root has no tau-bench; run git clone https://github.com/sierra-research/tau-bench {root}"
-            )
+            raise SaltusError(f"env.root has no tau-bench; run git clone {REPOSITORY} {root}")
         self.root, self.domain, self.customer = root.resolve(), domain, customer
         self.max_steps, self.result_chars, self.side_effects = max_steps, result_chars, bool(customer)
 
@@ -80,7 +78,7 @@ class TauBench(Conversation):
     async def reset(self, task: Task, seed: int) -> Observation:
         await asyncio.to_thread(self._load, task)
         reference = [write_calls([ToolCall(action.name, action.kwargs)]) for action in self.wish.actions]
-        # The outputs come first, since a transfer would end the talk; a script then needs a line more.
+        # The outputs come first, since a transfer would end the talk.
         told = [f"For your information: {'; '.join(self.wish.outputs)}."] if self.wish.outputs else []
         script = [self.wish.instruction, "Yes, please go on."]
         return await self.begin(Customer(script, self.wish.instruction, self.customer), [*told, *reference])

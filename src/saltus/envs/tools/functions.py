@@ -80,7 +80,7 @@ def _field(parameter: inspect.Parameter, note: str | None) -> tuple[Any, Any]:
 
 
 def from_schema(described: Mapping[str, Any], function: Callable[..., Any], run: Callable[..., str]) -> Tool:
-    """A benchmark's tool, with its own schema and its own checks. `run` makes the call, and words the result."""
+    """A benchmark's tool, with its own schema and checks. `run` makes the call, and words the result."""
 
     def bind(arguments: dict[str, Any]) -> Callable[[], Any]:
         inspect.signature(function).bind(**arguments)
