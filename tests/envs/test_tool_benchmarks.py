@@ -106,7 +106,8 @@ def test_bfcls_references_score_1_and_doing_nothing_0():
     env = BFCL()
     splits = [env.tasks(split) for split in ("train", "validation", "test")]
     assert sum(map(len, splits)) == 800 == 4 * sum(len({t.data["scenario"] for t in own}) for own in splits)
-    for task in splits[0][::10]:
+    longest = Task("multi_turn_long_context_46", {"set": "long_context"})  # It has 34 calls in one turn.
+    for task in [*splits[0][::10], longest]:
         for choose, reward in ((BFCL.expert, 1), (lambda env: env.idle_action, 0)):
             assert '"type": "dict"' not in json.dumps(env.reset(task, 0).tools)
             assert finish(env, choose).reward == reward, task.id

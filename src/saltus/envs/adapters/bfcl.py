@@ -96,7 +96,8 @@ class BFCL:
         self.turn, self.steps, self.earlier = turn, 0, len(self.toolbox.calls)
         self.toolbox.unlisted -= set(self.entry.get("missed_function", {}).get(str(turn), ()))
         self.wanted = list(map(self._parse, self.reference[turn]))
-        self.to_do = [write_calls([call]) for call in self.wanted]
+        singly = len(self.wanted) <= self.max_steps
+        self.to_do = [write_calls([call]) for call in self.wanted] if singly else [write_calls(self.wanted)]
         return self._show("\n".join(said["content"] for said in self.entry["question"][turn]) or MORE_TOOLS)
 
     def _show(self, text: str) -> Observation:

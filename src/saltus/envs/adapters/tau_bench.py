@@ -32,14 +32,9 @@ from saltus.toolcalls import ToolCall, write_calls
 
 REPOSITORY = "https://github.com/sierra-research/tau-bench"
 LISTS = {"train": "train", "validation": "dev", "test": "test"}
-OPERATORS: dict[type, Callable[..., float]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{
-        ast.FloorDiv: operator.floordiv,
-        ast.Pow: operator.pow,
-        ast.USub: operator.neg,
-        ast.UAdd: operator.pos,
-    },
+OPERATORS: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"},
+    **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.USub: "neg", ast.UAdd: "pos"},
 }
 _importing = threading.Lock()
 
@@ -127,9 +122,9 @@ def _calculate(data: Any, expression: str) -> str:
             case ast.Constant(int() | float() as number):
                 return float(number)
             case ast.BinOp(left, sign, right) if type(sign) in OPERATORS:
-                return OPERATORS[type(sign)](value(left), value(right))
+                return getattr(operator, OPERATORS[type(sign)])(value(left), value(right))
             case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
-                return OPERATORS[type(sign)](value(operand))
+                return getattr(operator, OPERATORS[type(sign)])(value(operand))
         raise ValueError("only numbers, + - * / and brackets are allowed")
 
     return str(round(value(ast.parse(expression.strip(), mode="eval").body), 2))
