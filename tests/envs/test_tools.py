@@ -187,6 +187,16 @@ def test_an_mcp_server_as_an_object_and_at_a_url():
                 assert answer(toolbox, 'add({"a": "one"})')[2] == 1
 
 
+def test_a_server_at_a_url_that_goes_down_is_not_the_policys_failure():
+    (server := MCPServer("sums")).add_tool(add)
+    with served(server) as url:
+        on_loop((toolbox := Toolbox(url)).open())
+    for _ in range(2):
+        with pytest.raises(SaltusError, match="has gone"):
+            answer(toolbox, 'add({"a": 1})')
+    on_loop(toolbox.close())
+
+
 def test_a_child_server_ends_with_its_toolbox_and_its_crash_is_not_the_policys():
     with opened([sys.executable, "-c", SERVER]) as toolbox:
         pid = int(answer(toolbox, "pid({})")[0][0])
