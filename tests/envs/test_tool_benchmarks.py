@@ -23,7 +23,7 @@ def book(data, seat):
     data["seats"].append(seat)
     return "Booked"
 
-ALL_TOOLS = [tool("book", book), tool("calculate", None), tool("transfer_to_human_agents", lambda data: "Bye")]
+ALL_TOOLS = [tool("book", book), tool("calculate", None), tool("transfer_to_human_agents", lambda _: "Bye")]
 """
 TASKS = """
 from types import SimpleNamespace as Record

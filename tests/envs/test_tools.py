@@ -208,7 +208,7 @@ def test_a_child_server_ends_with_its_toolbox_and_its_crash_is_not_the_policys()
 
 
 def test_a_stuck_server_dies_with_a_run_that_is_killed():
-    stuck = "import os, sys, time; print(os.getpid(), file=sys.stderr, flush=True); time.sleep(60); sys.exit('alive')"
+    stuck = "import os, time; os.write(2, b'%d\\n' % os.getpid()); time.sleep(60); os.write(2, b'alive')"
     run = f"import asyncio, saltus.envs as e; asyncio.run(e.Toolbox({[sys.executable, '-c', stuck]}).open())"
     with subprocess.Popen([sys.executable, "-c", run], stderr=subprocess.PIPE) as parent:
         assert psutil.pid_exists(int(parent.stderr.readline()))

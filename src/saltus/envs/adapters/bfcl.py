@@ -28,6 +28,7 @@ from saltus.records import Task, as_text
 from saltus.toolcalls import FAILURE, ToolCall, write_calls
 
 Set = Literal["base", "miss_func", "miss_param", "long_context"]
+SETS = list(get_args(Set))
 MORE_TOOLS = "You have more tools now. Please try again."
 JSON_TYPES = {"dict": "object", "float": "number"}
 
@@ -45,7 +46,7 @@ class BFCL:
 
     def __init__(
         self,
-        sets: Annotated[tuple[Set, ...], Field(min_length=1)] = get_args(Set),
+        sets: Annotated[list[Set], Field(min_length=1)] = SETS,
         max_steps: PositiveInt = 20,
         result_chars: PositiveInt = 100_000,
     ) -> None:
