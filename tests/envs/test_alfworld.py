@@ -115,7 +115,12 @@ def test_missing_or_damaged_data_gives_the_command(data, tmp_path):
 def test_the_recipe_trains_and_reports_by_split_and_type(data, tmp_path, monkeypatch):
     monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 1)
     small = {"tasks": 1, "group_size": 2, "reply_tokens": 4, "concurrency": 1}
-    changes = {"model.name": "tiny", "env.max_steps": 2, "rollout": small, "train": {"updates": 1, "minibatches": 2}}
+    changes = {
+        "model.name": "tiny",
+        "env.max_steps": 2,
+        "rollout": small,
+        "train": {"updates": 1, "minibatches": 2},
+    }
     train("alfworld", changes, out=tmp_path / "run")
     after = json.loads((tmp_path / "run/summary.json").read_text())["after"]
     assert after["episodes"] == 2

@@ -33,6 +33,4 @@ def _words(texts: list[str]) -> list[list[str]]:
     import bm25s
 
     # The default pattern drops single characters, and with them the 7 of "Apollo 7".
-    return bm25s.tokenize(
-        texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False
-    )
+    return bm25s.tokenize(texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False)

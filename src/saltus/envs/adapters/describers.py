@@ -21,7 +21,8 @@ class Taxi:
     def describe(self, observation: int) -> str:
         row, column, passenger, destination = self.game.decode(observation)
         places = [f"row {r}, column {c}" for r, c in self.game.locs] + ["in the taxi"]
-        return f"Taxi: row {row}, column {column}. Passenger: {places[passenger]}. Destination: {places[destination]}."
+        trip = f"Passenger: {places[passenger]}. Destination: {places[destination]}."
+        return f"Taxi: row {row}, column {column}. {trip}"
 
     def legal(self, observation: int) -> list[bool]:
         return list(self.game.action_mask(observation))

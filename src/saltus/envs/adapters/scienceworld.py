@@ -84,7 +84,7 @@ class ScienceWorld:
         )
 
     def expert(self) -> str:
-        """A gold path comes only with a load, which it slows. So the first request loads again and replays."""
+        """A gold path comes only with a load, which it slows. So the first request reloads and replays."""
         if self.gold is None:
             self._load(gold=True)
             self.gold = jvm.strings(self.server.getGoldActionSequence())
