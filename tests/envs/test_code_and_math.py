@@ -127,6 +127,7 @@ def test_what_cannot_be_judged_is_unscored(start):
     ("kind", "row", "why"),
     [
         (Code, {"prompt": "p"}, "has no 'tests'"),
+        (Code, PLAIN | {"prompt": " "}, "prompt is empty"),
         (Code, PLAIN | {"tests": [1]}, "tests should be text"),
         (Code, PLAIN | {"tests": "assert ("}, "not valid Python"),
         (Code, PLAIN | {"tests": "assert sum([1])"}, "entry_point"),

@@ -37,6 +37,7 @@ def started(folder, row, documents=CORPUS, **settings):
         ("old port", ["Port Vell Bay", "x"], 0, 0.4),
         ("port port", ["port"], 0, 2 / 3),
         ("a.", ["A"], 1, 1),
+        ("Zoë's", ["Zoe\u0308\u2019s"], 1, 1),
         ("the", ["A"], 0, 0),
         ("", ["The", "!!!", ""], 0, 0),
     ],
@@ -46,7 +47,7 @@ def test_answers(answer, references, exact, f1):
 
 
 def test_the_index():
-    index = BM25({"z": "red fox", "b": "red hen", "c": "Pier 7", "d": "", "e": "café"})
+    index = BM25({"z": "red fox", "b": "red hen", "c": "Pier 7", "d": "", "e": "cafe\u0301"})
     queries = ("red", "Red hen!", "7", "CAFÉ", "the", "", "wolf")
     assert ["".join(hit.id for hit in index.search(q, 9)) for q in queries] == [
         "zb",
@@ -100,7 +101,7 @@ def test_own_paragraphs_the_expert_and_the_step_limit(tmp_path):
 @pytest.mark.parametrize(
     ("row", "documents", "message"),
     [
-        ({"answer": None}, CORPUS, "has no 'answer'"),
+        ({"answer": None}, CORPUS, "has no 'answer', only question, split"),
         ({"answer": " "}, CORPUS, "blank"),
         ({"answer": {"text": "x"}}, CORPUS, "answer should be text"),
         ({"answerable": False}, CORPUS, "unanswerable"),

@@ -2,10 +2,11 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014")  # And as typeset.
 
 
 def score_answer(answer: str, references: Iterable[str]) -> dict[str, float]:
@@ -19,5 +20,5 @@ def score_answer(answer: str, references: Iterable[str]) -> dict[str, float]:
 
 def _words(text: str) -> list[str]:
     """Without case, punctuation and articles, unless they are all there is: the answer may be "A"."""
-    bare = text.lower().translate(_NO_PUNCTUATION)
+    bare = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION)
     return re.sub(r"\b(a|an|the)\b", " ", bare).split() or bare.split() or text.split()

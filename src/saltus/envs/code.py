@@ -104,6 +104,8 @@ class Code:
 
 def _read(row: Mapping[str, Any]) -> dict[str, Any]:
     prompt, given = text_field(row, "prompt"), row.get("tests")
+    if not prompt.strip():
+        raise ValueError("its prompt is empty")
     if isinstance(given, list) and all(isinstance(line, str) for line in given):
         tests = "\n".join(given)
     else:

@@ -29,7 +29,8 @@ def read_rows(path: Path, read: Reader) -> Iterator[tuple[str, Mapping[str, Any]
                 raise ValueError("it should be a JSON object")
             yield record.place, row, read(row)
         except KeyError as missing:
-            raise SaltusError(f"{record.place} has no {missing}, only {', '.join(row)}") from None
+            present = ", ".join(key for key, value in row.items() if value is not None)
+            raise SaltusError(f"{record.place} has no {missing}, only {present}") from None
         except ValueError as fault:
             raise SaltusError(f"{record.place}: {fault}") from None
     for warning in scan.warnings:  # A log may be cut short, but no task is dropped.

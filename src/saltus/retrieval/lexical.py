@@ -1,5 +1,6 @@
 """BM25, from `bm25s`."""
 
+import unicodedata
 from collections.abc import Mapping
 
 import numpy as np
@@ -32,5 +33,6 @@ class BM25:
 def _words(texts: list[str]) -> list[list[str]]:
     import bm25s
 
+    texts = [unicodedata.normalize("NFC", text) for text in texts]  # A separate accent would split its word.
     # The default pattern drops single characters, and with them the 7 of "Apollo 7".
     return bm25s.tokenize(texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False)
