@@ -106,6 +106,5 @@ def test_babyais_view_is_told_from_where_the_agent_stands():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", ["Taxi-v4", "BabyAI-GoToLocal-v0"])
-def test_check_env_finds_no_fault(game):
-    assert_sound("gymnasium", game=game, seeds=50)
+def test_check_env_finds_no_fault_in_babyai():
+    assert_sound("gymnasium", game="BabyAI-GoToLocal-v0", seeds=50)

@@ -1,9 +1,8 @@
 import asyncio
 import socket
-import subprocess
 
 import pytest
-from support.third_party import OTHER_PYTHON, assert_sound, scripted
+from support.third_party import assert_sound, scripted
 
 from saltus import Task
 from saltus.envs.adapters import openenv
@@ -12,55 +11,12 @@ from saltus.errors import SaltusError
 
 pytestmark = pytest.mark.slow
 
-SERVER = """
-import socket, sys, uvicorn
-from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
-
-class Add(Action):
-    amount: int
-
-class Sum(Observation):
-    text: str
-    total: int
-    legal: list[int] = [1, 2]
-
-class Counter(Environment):
-    SUPPORTS_CONCURRENT_SESSIONS = True
-    state = State()
-
-    def reset(self, seed=None, goal=3, pays=True):
-        self.total, self.goal, self.pays = 0, goal, pays
-        return Sum(text=f"Seed {seed}.", total=0, metadata={"secret": goal})
-
-    def step(self, action):
-        if action.amount < 0:
-            raise ValueError("only upwards")
-        self.total += action.amount
-        done = self.total >= self.goal
-        reward = float(self.total == self.goal) if done and self.pays else None
-        return Sum(text=f"Now {self.total}.", total=self.total, done=done, reward=reward)
-
-app = create_fastapi_app(Counter, Add, Sum, max_concurrent_envs=3)
-server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-print("ready", flush=True)
-server.run([socket.socket(fileno=int(sys.argv[1]))])
-"""
 FIELDS = {"action_field": "amount", "text_field": "text", "choices_field": "legal", "state_field": "total"}
 
 
-@pytest.fixture(scope="module")
-def url():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [OTHER_PYTHON, "-c", SERVER, str(listener.fileno())]
-        quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1"}
-        with subprocess.Popen(
-            command, pass_fds=[listener.fileno()], stdout=subprocess.PIPE, env=quiet
-        ) as server:
-            try:
-                assert server.stdout.readline() == b"ready\n"
-                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-            finally:
-                server.kill()
+@pytest.fixture
+def url(openenv_url):
+    return openenv_url
 
 
 def test_an_episode_keeps_its_state_and_survives_bad_actions(url):

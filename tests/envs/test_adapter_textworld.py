@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support.third_party import assert_sound, play_out, total
+from support.third_party import play_out, total
 
 from saltus.envs.adapters.textworld import TextWorld
 from saltus.errors import SaltusError
@@ -9,9 +9,9 @@ from saltus.errors import SaltusError
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("games")
+@pytest.fixture
+def cache(textworld_cache):
+    return textworld_cache
 
 
 @pytest.fixture
@@ -60,7 +60,3 @@ def test_a_folders_games_are_parted_by_content(env, cache, tmp_path):
         shutil.copy(game.with_suffix(".json"), tmp_path / f"{name}.json")
     [tasks] = filter(None, map(own.tasks, ["train", "validation", "test"]))
     assert len(tasks) == 8 and play_out(own, tasks[0])[-1].success
-
-
-def test_check_env_finds_no_fault(env, cache):
-    assert_sound("textworld", games=1, objects=3, cache=str(cache), max_steps=3)

@@ -1,40 +1,17 @@
 """The real engine, domain and grammar, on a kitchen of our own."""
 
-import importlib.util
 import json
-from pathlib import Path
 
 import pytest
 from benchmark_cases import opened, played
 
 from saltus import SaltusError
+from saltus.cli import main
 from saltus.envs.adapters.alfworld import ALFWorld
-from saltus.train import train
 
 pytestmark = pytest.mark.slow
 
-PROBLEM = """
-(define (problem kitchen) (:domain alfred)
-  (:objects
-    agent1 - agent
-    Egg_bar_a Mug_bar_a - object
-    Fridge_bar_a Microwave_bar_a Shelf_bar_a - receptacle
-    loc_bar_0 loc_bar_1 loc_bar_2 loc_bar_3 - location
-    EggType MugType KnifeType ButterKnifeType - otype
-    FridgeType MicrowaveType ShelfType SinkBasinType - rtype)
-  (:init
-    (atLocation agent1 loc_bar_0)
-    (receptacleAtLocation Fridge_bar_a loc_bar_1) (receptacleType Fridge_bar_a FridgeType)
-    (receptacleAtLocation Microwave_bar_a loc_bar_2) (receptacleType Microwave_bar_a MicrowaveType)
-    (receptacleAtLocation Shelf_bar_a loc_bar_3) (receptacleType Shelf_bar_a ShelfType)
-    (openable Fridge_bar_a) (canContain ShelfType EggType) (canContain ShelfType MugType)
-    (objectType Egg_bar_a EggType) (pickupable Egg_bar_a) (heatable Egg_bar_a)
-    (objectType Mug_bar_a MugType) (pickupable Mug_bar_a)
-    (inReceptacle Egg_bar_a Fridge_bar_a) (objectAtLocation Egg_bar_a loc_bar_1)
-    (inReceptacle Mug_bar_a Shelf_bar_a) (objectAtLocation Mug_bar_a loc_bar_3))
-  (:goal (and (inReceptacle Egg_bar_a Shelf_bar_a) {also})))
-"""
-PICK, HEAT = "pick_and_place_simple-Egg-None-Shelf-1", "pick_heat_then_place_in_recep-Egg-None-Shelf-1"
+PICK = "pick_and_place_simple-Egg-None-Shelf-1"
 WIN = [
     "go to fridge 1",
     "open fridge 1",
@@ -45,29 +22,8 @@ WIN = [
 
 
 @pytest.fixture
-def data(tmp_path, monkeypatch):
-    monkeypatch.setenv("ALFWORLD_DATA", str(root := tmp_path / "data"))
-    logic = Path(importlib.util.find_spec("alfworld").origin).parent / "data"
-    for folder, solvable in {
-        f"train/{PICK}/a": True,
-        f"train/{PICK}/unsolvable": False,
-        "train/pick_and_place_simple-EggSliced-None-Shelf-1/a": True,
-        "train/pick_and_place_with_movable_recep-Egg-Mug-Shelf-1/a": True,
-        f"valid_seen/{PICK}/b": True,
-        f"valid_unseen/{HEAT}/c": True,
-    }.items():
-        hot = HEAT in folder
-        game = {
-            "pddl_domain": (logic / "alfred.pddl").read_text(),
-            "grammar": (logic / "alfred.twl2")
-            .read_text()
-            .replace("UNKNOWN GOAL", f"put {'a hot' if hot else 'an'} egg in shelf"),
-            "pddl_problem": PROBLEM.format(also="(isHot Egg_bar_a)" * hot),
-            "solvable": solvable,
-        }
-        (place := root / "json_2.1.1" / folder).mkdir(parents=True)
-        (place / "game.tw-pddl").write_text(json.dumps(game))
-    return root
+def data(alfworld_data):
+    return alfworld_data
 
 
 def test_a_game_in_its_own_process(data):
@@ -112,19 +68,23 @@ def test_missing_or_damaged_data_gives_the_command(data, tmp_path):
         ALFWorld(max_steps=0)
 
 
-def test_the_recipe_trains_and_reports_by_split_and_type(data, tmp_path, monkeypatch):
+def test_a_comparison_reports_by_split_and_type(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 1)
-    small = {"tasks": 1, "group_size": 2, "reply_tokens": 4, "concurrency": 1}
-    changes = {
-        "model.name": "tiny",
-        "env.max_steps": 2,
-        "rollout": small,
-        "train": {"updates": 1, "minibatches": 2},
-    }
-    train("alfworld", changes, out=tmp_path / "run")
-    after = json.loads((tmp_path / "run/summary.json").read_text())["after"]
-    assert after["episodes"] == 2
-    assert {key: set(parts) for key, parts in after["by"].items()} == {
-        "split": {"seen", "unseen"},
-        "type": {"pick", "heat"},
-    }
+    small = "model.name=tiny env.max_steps=2 train.updates=1 train.minibatches=2 rollout.tasks=1"
+    small += " rollout.group_size=2 rollout.reply_tokens=4 rollout.concurrency=1"
+    command = [
+        "compare",
+        "alfworld",
+        "--methods",
+        "grpo,salt",
+        "--seeds",
+        "1",
+        "--out",
+        str(tmp_path / "runs"),
+    ]
+    main([*command, *(word for setting in small.split() for word in ("--set", setting))])
+    rows = json.loads((tmp_path / "runs/comparison.json").read_text())["rows"]
+    kinds = {"split=seen", "split=unseen", "type=pick", "type=heat"}
+    assert kinds <= set(capsys.readouterr().out.split())
+    kinds |= {"split=seen type=pick", "split=unseen type=heat"}
+    assert {row["variant"]: set(row["by_kind"]) for row in rows} == {"grpo": kinds, "salt": kinds}

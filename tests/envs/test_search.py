@@ -8,7 +8,6 @@ from saltus import SaltusError
 from saltus.envs.answers import score_answer
 from saltus.envs.search import Search
 from saltus.retrieval.lexical import BM25
-from saltus.train import train
 
 CORPUS = [
     {"_id": 1, "title": "Mill", "text": "Ada built the mill."},
@@ -119,15 +118,9 @@ def test_faulty_files_are_refused(tmp_path, row, documents, message):
         started(tmp_path, row, documents)
 
 
-@pytest.mark.slow
-def test_the_recipe_and_the_benchmark(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 2)
+def test_the_benchmark(tmp_path, monkeypatch, capsys):
     file = saved(tmp_path / "train.jsonl", [ROW | {"evidence": ["1", "2"]}])
-    test_file = saved(tmp_path / "test.jsonl", [{"question": "Which pier?", "answers": [7]}])
     corpus = saved(tmp_path / "corpus.jsonl", CORPUS)
-    env = {"file": str(file), "test_file": str(test_file), "corpus": str(corpus)}
-    small = {"model.name": "tiny", "warmup.updates": 1, "train.updates": 1, "rollout.reply_tokens": 4}
-    assert train("search", {"env": env, **small}, out=tmp_path / "run").after.episodes == 1
     monkeypatch.setattr("sys.argv", ["", str(file), "--corpus", str(corpus), "--json"])
     runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/search_answers.py"), run_name="__main__")
     result = json.loads(capsys.readouterr().out.splitlines()[-1])

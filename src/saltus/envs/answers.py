@@ -6,7 +6,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014")  # And as typeset.
+_NO_PUNCTUATION = str.maketrans(
+    "", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014"
+)  # And as typeset.
 
 
 def score_answer(answer: str, references: Iterable[str]) -> dict[str, float]:
