@@ -7,8 +7,8 @@ from saltus.errors import SaltusError
 pytestmark = pytest.mark.slow
 
 
-def finding(**settings):
-    env = ScienceWorld(["find-non-living-thing"], ["easy"], **settings)
+def finding(kind="find-non-living-thing", **settings):
+    env = ScienceWorld([kind], ["easy"], **settings)
     return env, env.tasks("train")[0]
 
 
@@ -21,8 +21,8 @@ def test_the_gold_path_scores_one_even_if_first_asked_for_midway():
 
 
 def test_a_failure_scores_nothing_and_differs_from_the_step_limit():
-    env, task = finding(max_steps=2)
-    failed = play_out(env, task, lambda env, seen: "focus on agent" if env.played else "go to kitchen")
+    env, task = finding("find-living-thing", max_steps=2)
+    failed = play_out(env, task, lambda env, seen: "focus on air" if env.played else "go to kitchen")
     assert failed[0].reward > 0 and total(failed) == 0 and failed[1].terminated and not failed[1].success
     late = play_out(env, task, lambda env, seen: "dance" if env.played else "go to kitchen")
     assert late[0] == failed[0] and late[1].truncated and not late[1].terminated and not late[1].valid
