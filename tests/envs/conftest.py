@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import socket
 import subprocess
 from pathlib import Path
@@ -71,7 +72,7 @@ def openenv_url():
     """A real OpenEnv server that counts up to a goal."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [OTHER_PYTHON, "-c", SERVER, str(listener.fileno())]
-        quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1"}
+        quiet = os.environ | {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1"}
         with subprocess.Popen(
             command, pass_fds=[listener.fileno()], stdout=subprocess.PIPE, env=quiet
         ) as server:
