@@ -20,10 +20,34 @@ def small(**settings):
 
 
 @pytest.mark.parametrize("game", get_args(Name))
-def test_the_gold_path_wins(game):
+def test_the_gold_path_wins(game, monkeypatch):
+    monkeypatch.setattr("saltus.envs.adapters.textworld_express.in_own_process", lambda: True)
     env = TextWorldExpress(game, max_steps=500)
     outcomes = play_out(env, env.tasks("test")[0])
     assert outcomes[-1].success and total(outcomes) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("game", [game for game in get_args(Name) if game != "sorting"])
+def test_a_game_is_not_disturbed_by_others_of_its_generator(game):
+    def episode(meddle):
+        draw = random.Random(0)
+
+        def choose(env, seen):
+            if meddle:
+                other.step(other.reset(tasks[len(env.played) % 2], 0).choices[-1])
+            return draw.choice(seen.choices)
+
+        return play_out(env, tasks[0], choose)
+
+    env, other = TextWorldExpress(game, max_steps=8), TextWorldExpress(game)
+    tasks = env.tasks("train")
+    assert episode(meddle=False) == episode(meddle=True)
+
+
+def test_sorting_needs_a_jvm_to_itself():
+    with pytest.raises(SaltusError, match=r"set env\.process=true"):
+        TextWorldExpress("sorting")
+    assert_sound("textworld_express", game="sorting", process=True, max_steps=4)
 
 
 def test_held_out_games_have_things_that_training_never_shows():

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from saltus.envs.adapters.games import at_least_one
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -38,8 +39,7 @@ class ALFWorld:
 
     def __init__(self, data: Path | None = None, max_steps: int = 50, success_reward: float = 1.0) -> None:
         require("alfworld", "alfworld", "textworld", "fast_downward")
-        if max_steps < 1:
-            raise SaltusError("env.max_steps should be at least 1")
+        at_least_one(max_steps=max_steps)
         self.data = data or Path(os.environ.get("ALFWORLD_DATA", "~/.cache/alfworld")).expanduser()
         self.root, self.max_steps, self.success_reward = self.data / "json_2.1.1", max_steps, success_reward
         self.game: Any = None
@@ -111,7 +111,9 @@ def _playable(file: Path) -> bool:
     try:
         return bool(json.loads(file.read_bytes()).get("solvable"))
     except ValueError:
-        raise SaltusError(f"{file} is damaged; run alfworld-download --force") from None
+        raise SaltusError(
+            f"{file} is damaged; run alfworld-download --force --data-dir {file.parents[4]}"
+        ) from None
 
 
 def _interpreter() -> Any:

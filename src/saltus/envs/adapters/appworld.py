@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from saltus.envs.adapters.games import at_least_one, in_own_process
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.records import Task
@@ -54,8 +55,7 @@ class AppWorld:
         max_steps: int = 40,
         output_chars: int = 8000,
     ) -> None:
-        if max_steps < 1 or output_chars < 1:
-            raise SaltusError("env.max_steps and env.output_chars should be at least 1")
+        at_least_one(max_steps=max_steps, output_chars=output_chars)
         if importlib.util.find_spec("appworld") is None:
             raise SaltusError(
                 "this needs appworld; run pip install appworld in a new virtual environment, "
@@ -124,7 +124,7 @@ class AppWorld:
 
 def _confine(allowed: bool) -> None:
     """What can be done about code that AppWorld runs in this very process. It is no sandbox."""
-    if "saltus.envs.worker" not in sys.modules:
+    if not in_own_process():
         raise SaltusError("AppWorld would run the model's code in the trainer's process; set env.python")
     if not allowed:
         raise SaltusError(

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -18,6 +19,10 @@ def at_least_one(**settings: int | None) -> None:
     for name, value in settings.items():
         if value is not None and value < 1:
             raise SaltusError(f"env.{name} must be at least 1, not {value}")
+
+
+def in_own_process() -> bool:
+    return "saltus.envs.worker" in sys.modules
 
 
 def seeded(split: Split, count: int) -> list[Task]:

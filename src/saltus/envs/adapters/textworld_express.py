@@ -8,7 +8,15 @@ from functools import cache
 from typing import Any, Literal
 
 from saltus.envs.adapters import jvm
-from saltus.envs.adapters.games import at_least_one, command_in, key_of, next_on, offered, without
+from saltus.envs.adapters.games import (
+    at_least_one,
+    command_in,
+    in_own_process,
+    key_of,
+    next_on,
+    offered,
+    without,
+)
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -51,6 +59,9 @@ class TextWorldExpress:
         from textworld_express import __version__, constants
 
         at_least_one(max_steps=max_steps)
+        self.solitary = game == "sorting"  # Its things are globals, which each new game takes from the last.
+        if self.solitary and not in_own_process():
+            raise SaltusError("games of sorting in one JVM disturb one another; set env.process=true")
         self.version, self.jar, self.game = __version__, constants.JAR_PATH, game
         self.parameters = ",".join(f"{name}={value}" for name, value in (parameters or {}).items())
         self.max_steps, self.hide, self.brief, self.partial_credit = max_steps, hide, brief, partial_credit
@@ -63,10 +74,10 @@ class TextWorldExpress:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task
-        self.now = self._generate(self.server, gold=False)
+        self.now = self._generate(self.server, gold=self.solitary)
         self.instructions: str = self.server.getTaskDescription()
         self.played: list[str] = []
-        self.gold: list[str] | None = None
+        self.gold = self._gold(self.server) if self.solitary else None
         return self._look(self.now["observation"])
 
     def step(self, action: str) -> Outcome:
@@ -91,12 +102,15 @@ class TextWorldExpress:
         """The package's gold path."""
         if self.gold is None:
             self._generate(twin := self._interface(), gold=True)
-            self.gold = without(jvm.strings(twin.getGoldActionSequence()), self.hide)
+            self.gold = self._gold(twin)
             jvm.release(twin)
         return next_on(self.gold, self.played)
 
     def close(self) -> None:
         jvm.release(self.server)
+
+    def _gold(self, server: Any) -> list[str]:
+        return without(jvm.strings(server.getGoldActionSequence()), self.hide)
 
     def _interface(self) -> Any:
         gateway = jvm.gateway(self.jar)
