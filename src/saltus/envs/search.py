@@ -29,6 +29,8 @@ class Search:
     imports = ("bm25s",)
     instructions = "Find the answer, and give it in a few words. Commands: search WORDS, answer WORDS."
     idle_action = "answer"
+    documents: Mapping[str, str]
+    index: Index
 
     def __init__(
         self,

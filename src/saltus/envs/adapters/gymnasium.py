@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,13 @@ class Gymnasium:
     Where the environment has a table `P`, as the toy-text ones do, it gives the expert and `transitions`.
     """
 
+    game: Any
+    words: Any
+    now: Any
+    steps: int
+    last: int | None
+    expert: Callable[[], str]
+
     def __init__(
         self,
         game: str = "Taxi-v4",
@@ -39,13 +47,13 @@ class Gymnasium:
         self.kind: Any = parts.load(describer or game.partition("-")[0], describers.BUILT_IN, "describer")
         getattr(self.kind, "register", lambda: None)()
         try:
-            self.game: Any = gymnasium.make(game, disable_env_checker=True, **(options or {}))
+            self.game = gymnasium.make(game, disable_env_checker=True, **(options or {}))
         except (gymnasium.error.Error, TypeError) as error:
             raise SaltusError(f"cannot make env.game {game!r}: {describe(error)}") from error
         if not isinstance(self.game.action_space, gymnasium.spaces.Discrete):
             raise SaltusError(f"{game} has the actions {self.game.action_space}; only Discrete ones work")
         self.version, self.seeds = gymnasium.__version__, seeds
-        self.max_steps = min(max_steps, self.game.spec.max_episode_steps or max_steps)
+        self.max_steps = min(max_steps, getattr(self.game.spec, "max_episode_steps", None) or max_steps)
         self.settings = json.dumps([game, describer, options, max_steps, seeds], sort_keys=True)
         self._start(0)
         if len(self.words.actions) != (count := self.game.action_space.n):
@@ -99,7 +107,7 @@ class Gymnasium:
 
     def _start(self, seed: int) -> None:
         self.now, self.steps = self.game.reset(seed=seed)[0], 0
-        self.last: int | None = None
+        self.last = None
         self.words = self.kind(self.game.unwrapped)
 
     def _legal(self, observation: Any) -> list[int]:

@@ -76,9 +76,10 @@ class TextArena:
         return seeded(split, TASKS)
 
     def reset(self, task: Task, seed: int) -> Observation:
-        deal, self.seat = task.data["seed"], self.fixed_seat
-        if self.seat is None:
-            deal, self.seat = divmod(deal, self.players)
+        deal, seat = task.data["seed"], self.fixed_seat
+        if seat is None:
+            deal, seat = divmod(deal, self.players)
+        self.seat: int = seat
         try:
             with no_downloads():
                 self.game.reset(num_players=self.players, seed=deal)

@@ -121,9 +121,9 @@ def _launch(names: list[str], limits: Limits, seed: int) -> tuple[subprocess.Pop
         ]
         process = subprocess.Popen(
             command,
-            stdin=far_end,
-            stdout=far_end,
-            stderr=far_end,
+            stdin=far_end.fileno(),
+            stdout=far_end.fileno(),
+            stderr=far_end.fileno(),
             pass_fds=[rules.fileno()],
             env={"PATH": os.environ.get("PATH", os.defpath), **children.mark()},
             start_new_session=True,

@@ -129,4 +129,5 @@ def _is_a_gap(error: str) -> bool:
 def _owners() -> list[tuple[str, object]]:
     modules = [importlib.import_module(name) for name in MODULES]
     kinds = [kind for module in modules for kind in vars(module).values() if isinstance(kind, type)]
-    return [(owner.__name__, owner) for owner in [*modules, *kinds]]
+    owners: list[Any] = [*modules, *kinds]
+    return [(owner.__name__, owner) for owner in owners]
