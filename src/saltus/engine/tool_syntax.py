@@ -83,7 +83,7 @@ def calls_in(message: Message) -> list[ToolCall]:
     calls = []
     for call in message.get("tool_calls") or ():
         function = call.get("function", call)
-        arguments = function.get("arguments") or {}
+        arguments: Any = function.get("arguments") or {}
         with suppress(ValueError, TypeError):
             arguments = json.loads(arguments)
         calls.append(ToolCall(function["name"], arguments))

@@ -9,7 +9,7 @@ from saltus.errors import SaltusError, describe, unknown
 from saltus.records import Task
 from saltus.rollout import Attempt, RolloutSettings
 from saltus.seeds import derive
-from saltus.train.slots import ENV
+from saltus.train.environments import ENV
 from saltus.train.tasks import load_tasks
 
 COLUMN = "saltus_task"

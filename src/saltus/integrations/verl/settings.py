@@ -53,7 +53,7 @@ def read(node: Any) -> Setup:
         if not isinstance(table, dict):
             raise SaltusError(f"saltus.{name} is a table; set one of its keys, as in +saltus.env.name=lake")
     env, agent = ENV.resolve(tables.get("env", {})), slots.AGENT.resolve(tables.get("agent", {}))
-    slots.check_parts(env, agent)
+    slots.check_agent(agent)
     player = Player(ENV.bind(env), slots.AGENT.bind(agent), _rollout(tables.get("rollout", {})))
     return Setup(player, slots.make_estimator(slots.CREDIT.resolve(tables.get("credit", {}))))
 
