@@ -5,9 +5,11 @@ import sys
 
 import pytest
 from benchmark_cases import bare_python, opened, played
+from support.third_party import ONE_UPDATE
 
 from saltus import SaltusError, Task
 from saltus.envs.adapters import appworld
+from saltus.train import train
 from saltus.train.recipe import load_recipe
 
 STAND_IN = """
@@ -117,3 +119,11 @@ def test_refusals(table, importable, tmp_path):
     ]:
         with pytest.raises(SaltusError, match=message):
             opened(**table | changes)
+
+
+@pytest.mark.slow
+def test_the_recipe_makes_an_update(table, tmp_path, monkeypatch):
+    monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 1)
+    changes = {"env": table | {"max_steps": 2}, "eval.tasks": 2, "rollout.context_tokens": None}
+    summary = train("appworld", ONE_UPDATE | changes, out=tmp_path / "run")
+    assert set(summary.after.by) == {"split=test_normal", "split=test_challenge"}

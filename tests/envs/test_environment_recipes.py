@@ -1,23 +1,16 @@
-"""Each environment's recipe passes `check-env` and makes an update. WebShop and AppWorld cannot be had."""
+"""Each environment's recipe passes `check-env` and makes an update. WebShop's and AppWorld's are apart."""
 
 import json
 
 import pytest
 from support.runs import metrics_of
-from support.third_party import OTHER_PYTHON
+from support.third_party import ONE_UPDATE, OTHER_PYTHON
 
 from saltus.audit import check_env
 from saltus.bundled import BUNDLED
 from saltus.train import train
 from saltus.train.recipe import load_recipe
 
-SMALL = {
-    "model.name": "tiny",
-    "rollout": {"tasks": 1, "group_size": 2, "reply_tokens": 8, "concurrency": 1},
-    "warmup.episodes": 2,
-    "train": {"updates": 1, "minibatches": 1},
-    "eval": {"tasks": 1, "every": 0},
-}
 ROWS = {
     "math": {"question": "Two and two?", "answer": "4"},
     "code": {
@@ -63,5 +56,5 @@ def test_a_recipe_is_sound_and_makes_an_update(name, tmp_path, monkeypatch, requ
     assert not checkup.faults, str(checkup)
     assert {"replay", "sharing"} <= {f.check for f in checkup.findings if f.level == "ok"}, str(checkup)
     changes["warmup.updates"] = min(1, load_recipe(name, changes).warmup.updates)
-    summary = train(name, SMALL | changes, out=tmp_path / "run")
+    summary = train(name, ONE_UPDATE | changes, out=tmp_path / "run")
     assert summary.after.episodes == 1 and metrics_of(tmp_path / "run")[-1]["episodes"] == 2

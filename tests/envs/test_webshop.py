@@ -2,8 +2,10 @@
 
 import pytest
 from benchmark_cases import bare_python, opened, played
+from support.third_party import ONE_UPDATE
 
 from saltus import SaltusError, Task
+from saltus.train import train
 from saltus.train.recipe import load_recipe
 
 STAND_IN = """
@@ -91,3 +93,11 @@ def test_what_is_missing_is_named(table, tmp_path):
     refused(r"No module named 'pyserini'.*set env\.python")
     (tmp_path / "shop/web_agent_site/items.json").unlink()
     refused(r"items\.json is missing; run \./setup\.sh -d small")
+
+
+@pytest.mark.slow
+def test_the_recipe_makes_an_update(table, tmp_path, monkeypatch):
+    monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 1)
+    changes = {"env": table | {"max_steps": 2}}
+    summary = train("webshop", ONE_UPDATE | changes, out=tmp_path / "run")
+    assert set(summary.after.by) == {"category=kitchen"}

@@ -12,6 +12,13 @@ from saltus.train.tasks import load_tasks
 
 # OpenEnv and GEM clash with Saltus's own dependencies, so they have a virtual environment to themselves.
 OTHER_PYTHON = str(Path(__file__).parents[2] / ".venv-other/bin/python")
+ONE_UPDATE = {
+    "model.name": "tiny",
+    "rollout": {"tasks": 1, "group_size": 2, "reply_tokens": 8, "concurrency": 1},
+    "warmup.episodes": 2,
+    "train": {"updates": 1, "minibatches": 1},
+    "eval": {"tasks": 1, "every": 0},
+}
 
 
 def play_out(env, task, choose=lambda env, seen: env.expert(), seed=0):
