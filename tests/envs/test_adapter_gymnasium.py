@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from support.third_party import assert_sound, play_out, total
 
@@ -7,16 +9,8 @@ from saltus.envs.adapters.gymnasium import Gymnasium
 from saltus.errors import SaltusError
 
 FIRST = Task("first", {"seed": 0})
-POLE = """
-class Pole:
-    actions = ["left", "right"]
-
-    def __init__(self, game):
-        pass
-
-    def describe(self, observation):
-        return "It leans right." if observation[2] > 0 else "It leans left."
-"""
+MANUAL = (Path(__file__).parents[2] / "docs/adapters.md").read_text()
+POLE = MANUAL.partition("```python\n")[2].partition("```")[0]
 
 
 def test_taxis_starts_are_parted_and_its_expert_delivers():
