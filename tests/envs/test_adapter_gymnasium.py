@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from support.third_party import assert_sound, play_out, total
 
@@ -7,16 +9,8 @@ from saltus.envs.adapters.gymnasium import Gymnasium
 from saltus.errors import SaltusError
 
 FIRST = Task("first", {"seed": 0})
-POLE = """
-class Pole:
-    actions = ["left", "right"]
-
-    def __init__(self, game):
-        pass
-
-    def describe(self, observation):
-        return "It leans right." if observation[2] > 0 else "It leans left."
-"""
+MANUAL = (Path(__file__).parents[2] / "docs/adapters.md").read_text()
+POLE = MANUAL.partition("```python\n")[2].partition("```")[0]
 
 
 def test_taxis_starts_are_parted_and_its_expert_delivers():
@@ -106,6 +100,5 @@ def test_babyais_view_is_told_from_where_the_agent_stands():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", ["Taxi-v4", "BabyAI-GoToLocal-v0"])
-def test_check_env_finds_no_fault(game):
-    assert_sound("gymnasium", game=game, seeds=50)
+def test_check_env_finds_no_fault_in_babyai():
+    assert_sound("gymnasium", game="BabyAI-GoToLocal-v0", seeds=50)

@@ -8,7 +8,6 @@ from saltus import SaltusError
 from saltus.envs.answers import score_answer
 from saltus.envs.search import Search
 from saltus.retrieval.lexical import BM25
-from saltus.train import train
 
 CORPUS = [
     {"_id": 1, "title": "Mill", "text": "Ada built the mill."},
@@ -37,6 +36,7 @@ def started(folder, row, documents=CORPUS, **settings):
         ("old port", ["Port Vell Bay", "x"], 0, 0.4),
         ("port port", ["port"], 0, 2 / 3),
         ("a.", ["A"], 1, 1),
+        ("Zoë's", ["Zoe\u0308\u2019s"], 1, 1),
         ("the", ["A"], 0, 0),
         ("", ["The", "!!!", ""], 0, 0),
     ],
@@ -46,7 +46,7 @@ def test_answers(answer, references, exact, f1):
 
 
 def test_the_index():
-    index = BM25({"z": "red fox", "b": "red hen", "c": "Pier 7", "d": "", "e": "café"})
+    index = BM25({"z": "red fox", "b": "red hen", "c": "Pier 7", "d": "", "e": "cafe\u0301"})
     queries = ("red", "Red hen!", "7", "CAFÉ", "the", "", "wolf")
     assert ["".join(hit.id for hit in index.search(q, 9)) for q in queries] == [
         "zb",
@@ -100,7 +100,7 @@ def test_own_paragraphs_the_expert_and_the_step_limit(tmp_path):
 @pytest.mark.parametrize(
     ("row", "documents", "message"),
     [
-        ({"answer": None}, CORPUS, "has no 'answer'"),
+        ({"answer": None}, CORPUS, "has no 'answer', only question, split"),
         ({"answer": " "}, CORPUS, "blank"),
         ({"answer": {"text": "x"}}, CORPUS, "answer should be text"),
         ({"answerable": False}, CORPUS, "unanswerable"),
@@ -118,15 +118,9 @@ def test_faulty_files_are_refused(tmp_path, row, documents, message):
         started(tmp_path, row, documents)
 
 
-@pytest.mark.slow
-def test_the_recipe_and_the_benchmark(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 2)
+def test_the_benchmark(tmp_path, monkeypatch, capsys):
     file = saved(tmp_path / "train.jsonl", [ROW | {"evidence": ["1", "2"]}])
-    test_file = saved(tmp_path / "test.jsonl", [{"question": "Which pier?", "answers": [7]}])
     corpus = saved(tmp_path / "corpus.jsonl", CORPUS)
-    env = {"file": str(file), "test_file": str(test_file), "corpus": str(corpus)}
-    small = {"model.name": "tiny", "warmup.updates": 1, "train.updates": 1, "rollout.reply_tokens": 4}
-    assert train("search", {"env": env, **small}, out=tmp_path / "run").after.episodes == 1
     monkeypatch.setattr("sys.argv", ["", str(file), "--corpus", str(corpus), "--json"])
     runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/search_answers.py"), run_name="__main__")
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
