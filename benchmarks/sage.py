@@ -30,7 +30,9 @@ def run(seed: int, folder: Path, changes: dict[str, object]) -> dict[str, Tally]
 def main(arguments: list[str] | None = None) -> dict[str, list[Tally]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--updates", type=int, help="of the warm-up and of each arm; by default, the recipe's")
+    parser.add_argument(
+        "--updates", type=int, help="of the warm-up and of each arm; by default, the recipe's"
+    )
     options = parser.parse_args(arguments)
     changes = dict.fromkeys(("warmup.updates", "train.updates"), options.updates) if options.updates else {}
     results = defaultdict(list)

@@ -7,15 +7,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def endpoint(reply):
-    """Yields its URL and the requests so far. `reply(prompt)` gives text, or a status, headers and a body."""
+def endpoint(reply, whole=False):
+    """Yields its URL and the requests so far. `reply(prompt)` gives text, or a status, headers and a body.
+
+    With `whole`, it is given the request and not just the last message.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append({"path": self.path, "key": self.headers["Authorization"], **body})
-            answer = reply(body["messages"][-1]["content"])
+            answer = reply(body if whole else body["messages"][-1]["content"])
             if isinstance(answer, str):
                 answer = (
                     200,

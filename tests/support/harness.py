@@ -10,9 +10,9 @@ from saltus.train import train
 estimate = Estimator.__call__
 
 
-def estimate_shuffled(estimator, episodes, context):
+def estimate_shuffled(estimator, episodes, context=None):
     """Rewards, successes and signals are dealt out again, so that they say nothing of what was done."""
-    draw, shuffled = random.Random(context.progress), []
+    draw, shuffled = random.Random(context and context.progress), []
     for episode, other in zip(episodes, draw.sample(episodes, len(episodes)), strict=True):
         rewards = [0.0] * (len(episode.steps) - 1) + [other.reward]
         steps = (

@@ -25,6 +25,21 @@ FOR_TINY = {
         "train": {"updates": 80, "learning_rate": 1e-3, "schedule": "constant"},
     },
     "house": {"train.updates": 80, "train.learning_rate": 2e-3, "eval.tasks": 400},
+    "apps": {"warmup.updates": 25, "train.updates": 40},
+    "shop": {
+        "env": {"options": 0, "products": 1, "max_steps": 4},
+        "agent": {"history": 0, "system": ""},
+        "objective.entropy.weight": 0.05,
+        "train": {"updates": 15, "learning_rate": 2e-3},
+        "eval.tasks": 24,
+    },
+    "sokoban": {
+        "env.max_steps": 2,
+        "agent.system": "",
+        "rollout.tasks": 16,
+        "objective.entropy.weight": 0.05,
+        "train": {"updates": 60, "learning_rate": 1e-3},
+    },
     "quiz": {
         "env.things": 1,
         "agent": {"history": 0, "system": ""},
@@ -64,7 +79,7 @@ def test_every_method_has_a_recipe_of_its_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [*BUILT_IN, *FOR_TINY])
+@pytest.mark.parametrize("recipe", [*BUILT_IN, *sorted(FOR_TINY.keys() - {"apps"})])
 def test_every_methods_recipe_beats_shuffled_rewards(recipe, tmp_path):
     with endpoint(quiz_judge) as (url, _):
         judge = {"judge": {"model": "scripted", "base_url": url}}

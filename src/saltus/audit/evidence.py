@@ -97,7 +97,9 @@ def gather(
 
     display.doing("playing")
     order = TaskOrder(tasks, derive(recipe.seed, "audit"))
-    played = player.play(rollouts.grouped(order, range(groups or GROUPS[by_model, is_exact]), settings.group_size, 0))
+    played = player.play(
+        rollouts.grouped(order, range(groups or GROUPS[by_model, is_exact]), settings.group_size, 0)
+    )
     episodes = [episode for episode in played if not episode.broken and episode.reward is not None]
     if len(episodes) < len(played):
         log.warning(f"{len(played) - len(episodes)} of {len(played)} episodes broke or lack a reward")

@@ -13,12 +13,11 @@ from saltus.credit.embeddings import ENCODER, embed, load_encoder
 from saltus.errors import SaltusError
 from saltus.evolve.lab import Lab, mean_score, scores
 from saltus.evolve.loop import Method, Proposal
-from saltus.evolve.prompts import Note, Rewrite, sections
+from saltus.evolve.prompts import REWRITE, Note, Rewrite, sections
 from saltus.records import Episode
 
 SUMMARISED_AT_ONCE = 5
 SUMMARISE = "Revise the summary of what makes an instruction succeed or fail, in the light of these episodes."
-PROPOSE = "Write a better instruction for the agent. It must suit every task of this kind."
 
 
 @dataclass
@@ -30,7 +29,10 @@ class Candidate:
 
 
 class POLCA(Method):
-    """`exploration` is the weight of a confidence bound, for scores within `score_range`."""
+    """`exploration` is the weight of a confidence bound, for scores within `score_range`.
+
+    The writer is `shown` so many of a parent's episodes, the worst first.
+    """
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class POLCA(Method):
         exploration: NonNegativeFloat = 0.0,
         score_range: tuple[float, float] = (0.0, 1.0),
         least_scores: PositiveInt = 10,
+        shown: PositiveInt = 2,
     ) -> None:
         super().__init__(lab)
         if score_range[0] >= score_range[1]:
@@ -49,6 +52,7 @@ class POLCA(Method):
         self.candidates, self.minibatch, self.epsilon, self.encoder = candidates, minibatch, epsilon, encoder
         self.exploration, self.score_range, self.least_scores = exploration, score_range, least_scores
         self.queue, self.summary = {self.best: Candidate()}, ""
+        self.shown = shown
 
     def propose(self) -> Iterator[Sequence[Proposal]]:
         lab = self.lab
@@ -63,7 +67,10 @@ class POLCA(Method):
             self._summarise()
             prompts = [
                 sections(
-                    PROPOSE, Summary=self.summary, Episodes=list(map(lab.excerpt, own)), Instruction=text
+                    REWRITE,
+                    Summary=self.summary,
+                    Episodes=list(map(lab.excerpt, sorted(own, key=lambda e: e.reward or 0.0)[: self.shown])),
+                    Instruction=text,
                 )
                 for text, own in zip(parents, played, strict=True)
             ]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from saltus.evolve.lab import Lab
 from saltus.evolve.loop import Method, Proposal
-from saltus.evolve.prompts import Note, Rewrite, clip, sections
+from saltus.evolve.prompts import REWRITE, Note, Rewrite, clip, sections
 from saltus.records import Episode
 from saltus.rollout.forms import Text
 
@@ -18,7 +18,6 @@ TURN = (
 )
 WHOLE = "Say what the agent did well and badly in this episode."
 SUMMARISE = "Sum up this feedback on an agent's turns as one note on what it should do differently."
-REWRITE = "Write a better instruction for the agent, from the feedback. It must suit every task of this kind."
 
 
 class TurnFeedback(BaseModel):

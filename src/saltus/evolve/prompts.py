@@ -8,6 +8,10 @@ from pydantic import BaseModel
 from saltus.records import Episode, as_text
 from saltus.rollout.forms import Text
 
+REWRITE = (
+    "What should the agent be told instead, so that it does better on all such tasks? Speak to it directly."
+)
+
 
 class Rewrite(BaseModel):
     instruction: Text

@@ -31,14 +31,16 @@ class LocalSpeaker:
             if ask.reasoning_tokens:
                 budget = ask.reasoning_tokens
                 call = await self._sample(replace(request, prompt=ids, max_tokens=budget, stop=(CLOSE,)))
-                reasoning, written = call.text.partition(CLOSE)[0], len(call.reply)
-            closed = ids + template.encode(f"{template.escape(reasoning)}{CLOSE}\n\n")
+                ids += call.reply[:-1] if call.reply[-1] in template.end_tokens else call.reply
+                reasoning, written = call.text, len(call.reply)
+            closed = ids + template.encode("\n\n" if CLOSE in reasoning else CLOSE + "\n\n")
             request, opened = replace(request, prompt=closed), False
         call = await self._sample(
             replace(request, choices=tuple(choices) or None, stop=tuple(ask.stop), schema=ask.schema)
         )
         own, said = split_reasoning(choices.get(call.reply, call.text), opened)
-        return Answer(said, reasoning.strip() or own, call.cut_off, len(prompt), written + len(call.reply))
+        thought = reasoning.partition(CLOSE)[0].strip() or own
+        return Answer(said, thought, call.cut_off, len(prompt), written + len(call.reply))
 
     async def _sample(self, request: Request) -> Call:
         if len(request.prompt) + request.longest_reply > (room := self.engine.context_length):

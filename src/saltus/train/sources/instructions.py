@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.credit import Assignment
 from saltus.evolve.population import Population
-from saltus.evolve.prompts import Rewrite, excerpt, sections
+from saltus.evolve.prompts import REWRITE, Rewrite, excerpt, sections
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import INSTRUCTION
@@ -20,10 +20,6 @@ from saltus.train.held_out import attempts_at
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
 FAILURES_KEPT, FAILURES_SHOWN = 32, 2
-REFLECT = (
-    "An agent followed this instruction, and failed in these episodes. Find what went wrong, and write a "
-    "better instruction. It must suit every task of this kind."
-)
 
 
 class Instructions(Source):
@@ -88,9 +84,9 @@ class Instructions(Source):
         draw, writer = Random(derive(self.supplies.order.seed, update)), self.supplies.writer
         prompts = [
             sections(
-                REFLECT,
+                REWRITE,
+                Failed_episodes=draw.sample(failures, min(FAILURES_SHOWN, len(failures))),
                 Instruction=population.draw(self.temperature, draw),
-                Episodes=draw.sample(failures, min(FAILURES_SHOWN, len(failures))),
             )
             for _ in range(self.proposals if failures else 0)
         ]
