@@ -90,9 +90,15 @@ def test_ann_keeps_only_well_formed_changes_that_gain_in_validation(tmp_path):
         "agent2",
     )
     local = prompts_for(writes, "note")
-    assert [
-        re.findall(r"## Team\nLayer (\w+)", own)[0] for own in local
-    ] == ["act", "act", "act", "plan", "act", "plan", "plan"]
+    assert [re.findall(r"## Team\nLayer (\w+)", own)[0] for own in local] == [
+        "act",
+        "act",
+        "act",
+        "plan",
+        "act",
+        "plan",
+        "plan",
+    ]
     assert all(section(own, "Critique of the whole") == "All is amiss." and "plan/" in own for own in local)
     recalled = re.findall(r"Critique (\d)\. \((\w+)\)", local[6])
     assert recalled == [("4", "accepted"), ("6", "rejected")]

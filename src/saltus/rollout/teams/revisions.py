@@ -1,6 +1,8 @@
 """How a model changes a team: it writes or rewrites a few nodes, and names the output."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +22,12 @@ def revision_form(network: Network, at: int, team: Team) -> type[BaseModel]:
     """Every name in it is one of a list, so that a small model cannot invent a wrong one."""
     outside, ids = network.before(at), [node.id for node in team.nodes]
     ids += unused("agent", [*ids, *(layer.name for layer in network.layers)], NEW_NODES)
-    inputs = some(one_of([*outside, *ids]), len(outside) + len(ids))
-    node = form("Node", id=one_of(ids), role=Text, prompt=Text, inputs=inputs)
+    nodes = []
+    for name in ids:
+        others = [*outside, *(other for other in ids if other != name)]
+        inputs = some(one_of(others), len(others))
+        nodes.append(form(f"Node_{name}", id=one_of([name]), role=Text, prompt=Text, inputs=inputs))
+    node = functools.reduce(operator.or_, nodes)
     return form("Revision", nodes=some(node, 3), output=some(one_of(ids), len(ids)), description=Text)
 
 
