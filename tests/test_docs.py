@@ -4,9 +4,11 @@ from pathlib import Path
 
 from support.games import calls_of, play
 from support.models import make_engine
-from support.runs import metrics_of
+from support.runs import QUICK, metrics_of
+from support.scripted import models, run
 
 from saltus.credit import methods
+from saltus.rollout.teams.network import parse_network
 from saltus.train import train
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +37,7 @@ def test_the_manuals_agent_plays():
 
 def test_the_api_page_lists_the_public_names():
     rows = re.findall(r"^\| `(saltus[.\w]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert len(rows) == 12
+    assert len(rows) == 13
     for package, names in rows:
         assert re.findall(r"`(\w+)`", names) == importlib.import_module(package).__all__
 
@@ -50,6 +52,31 @@ def test_the_manuals_signal_and_estimator_train(tmp_path):
         out=tmp_path / "run",
     )
     assert 0 <= metrics_of(tmp_path / "run")[0]["signal_polite"] <= 1
+
+
+def test_the_manuals_teams_and_method_work(tmp_path):
+    teams = re.search(r"```toml\n(.*?)```", (ROOT / "docs/teams.md").read_text(), re.DOTALL)[1]
+    assert [len(wave) for wave in parse_network(teams).layers[1].best.waves()] == [1, 1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/evolve.md").read_text(), re.DOTALL)[1]
+    (mine := tmp_path / "mine.py").write_text(code)
+    method = {"method": f"{mine}:Reminders", "reminders": ["alpha", "um", "beta"]}
+    with models() as (changes, _, _):
+        run(tmp_path / "run", changes | {"evolve": method})
+    assert (tmp_path / "run/instruction.txt").read_text() == "Go. alpha beta\n"
+
+
+def test_the_manuals_source_trains(tmp_path):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)[1]
+    (mine := tmp_path / "mine.py").write_text(code)
+    (recipe := tmp_path / "quick.toml").write_text(QUICK)
+    changes = {
+        "source.name": f"{mine}:Unsolved",
+        "warmup.updates": 0,
+        "rollout": {"tasks": 6, "group_size": 1},
+    }
+    train(recipe, changes | {"train.updates": 2}, out=tmp_path / "run")
+    first, second = metrics_of(tmp_path / "run")
+    assert second["episodes"] == 6 - first["solved"] < 6
 
 
 def test_the_manual_gives_each_method_its_source():

@@ -30,7 +30,6 @@ def make_writer(recipe: Recipe, actor: Speaker, ledger: Ledger) -> Writer:
 
 
 def check_writer(recipe: Recipe) -> None:
-    """Before any model loads."""
     recipe.writer.key()
     if not (recipe.writer.base_url or (recipe.writer.model == POLICY and recipe.endpoint.base_url)):
         require("evolve", "llguidance")

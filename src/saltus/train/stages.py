@@ -25,7 +25,7 @@ from saltus.train import slots
 from saltus.train.settings import Recipe, TrainSettings
 from saltus.train.sources import Source
 from saltus.train.sources.rollouts import Supplies
-from saltus.train.speaking import ledger_in, make_writer
+from saltus.train.speaking import check_writer, ledger_in, make_writer
 from saltus.train.tasks import Tasks, order_of
 
 
@@ -57,6 +57,8 @@ def make_source(recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | No
     )
     if not isinstance(source := slots.SOURCE.bind(recipe.source)(supplies), Source):
         raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")
+    if source.writes and folder:
+        check_writer(recipe)
     return source
 
 

@@ -30,6 +30,8 @@ def _form(zone: Zone) -> Any:
 class Experience(Source):
     """Advice starts `after` so many updates, once there are `least` lessons. Evaluation adds none."""
 
+    writes = True
+
     def __init__(
         self,
         supplies: Supplies,

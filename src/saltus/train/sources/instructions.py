@@ -25,6 +25,8 @@ FAILURES_KEPT, FAILURES_SHOWN = 32, 2
 class Instructions(Source):
     """Each group is played under one instruction, drawn by the softmax of their recent rewards."""
 
+    writes = True
+
     def __init__(
         self,
         supplies: Supplies,

@@ -33,6 +33,8 @@ class Source:
 
     warms_up: ClassVar[bool] = False
     """Whether a teacher's episodes should be drawn in its way too."""
+    writes: ClassVar[bool] = False
+    """Whether it asks the writer, which is then checked before training starts."""
 
     def __init__(self, supplies: Supplies) -> None:
         self.supplies = supplies
