@@ -66,7 +66,7 @@ def audit(
 def _needs_nothing(name: str) -> bool:
     function = BUILT_IN[name]
     declared, provenance = parts.parameters(function, inputs_of(function)), provenance_of(function)
-    return not (provenance and provenance.signals) and all(
+    return not (provenance and (provenance.signals or provenance.weighs)) and all(
         p.default is not p.empty for p in declared.values()
     )
 

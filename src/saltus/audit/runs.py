@@ -57,7 +57,9 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
         if recipe.get("evolve"):
             log.warning("leaving out %s, which trained no weights", path)
             return None
-        planned = recipe["warmup"]["updates"] + recipe["train"]["updates"]
+        planned = recipe["warmup"]["updates"] + sum(
+            own["train"]["updates"] for own in (recipe, *recipe.get("stages", {}).values())
+        )
         if not folder.summary.exists() or (summary := read_summary(folder.summary)).updates < planned:
             log.warning("leaving out %s, which is not finished", path)
             return None

@@ -7,7 +7,13 @@ from saltus.parts import parse_assignments
 
 
 def train(
-    recipe: str, /, *, out: Path | None = None, assignments: Assignments = (), resume: Flag = False
+    recipe: str,
+    /,
+    *,
+    data: Path | None = None,
+    out: Path | None = None,
+    assignments: Assignments = (),
+    resume: Flag = False,
 ) -> None:
     """Train a model as a recipe says.
 
@@ -15,6 +21,8 @@ def train(
     ----------
     recipe
         A bundled recipe, such as lake, or the path of a TOML file.
+    data
+        A log or a file of preferences, in place of the recipe's environment, agent and warm-up.
     out
         The run folder. By default, a new one under runs/.
     assignments
@@ -24,7 +32,7 @@ def train(
     """
     import saltus.train
 
-    summary = saltus.train.train(
-        recipe, parse_assignments(assignments), out=out, resume=resume, progress=True
-    )
+    stored = {"env.name": "log", "env.file": str(data), "agent": None, "warmup": None} if data else {}
+    changes = stored | parse_assignments(assignments)
+    summary = saltus.train.train(recipe, changes, out=out, resume=resume, progress=True)
     print(summary)

@@ -85,7 +85,7 @@ def _as_credit(result: Any, episode: Episode) -> Credit:
         None if result.base is None else _array(result.base, count, "base advantages"),
         None if result.matches is None else _array(result.matches, count, "matches", np.intp),
         None if tokens is None else _token_arrays(tokens, episode.steps),
-        None if result.value_targets is None else _array(result.value_targets, count, "value targets"),
+        None if result.value_targets is None else _targets(result.value_targets, episode.steps),
         None if result.weights is None else _array(result.weights, count, "weights"),
         None if result.clip_scales is None else _array(result.clip_scales, count, "clip scales"),
     )
@@ -108,6 +108,13 @@ def _token_arrays(given: Sequence[Any], steps: Sequence[Step]) -> list[Floats | 
     ]
 
 
+def _targets(given: Sequence[Any], steps: Sequence[Step]) -> list[Floats]:
+    """One number stands for the value at the step's first token."""
+    if len(given) != len(steps):
+        raise _Unusable(f"returned value targets for {len(given)} steps of an episode of {len(steps)}")
+    return [np.asarray(own, dtype=np.float64).ravel() for own in given]
+
+
 def _check_finite(credits: list[Credit], episodes: Sequence[Episode]) -> None:
     def finite(some: list[Credit]) -> bool:
         arrays = [
@@ -116,7 +123,7 @@ def _check_finite(credits: list[Credit], episodes: Sequence[Episode]) -> None:
             for array in (
                 own.advantages,
                 own.base,
-                own.value_targets,
+                *(own.value_targets or ()),
                 own.weights,
                 own.clip_scales,
                 *(own.token_advantages or ()),

@@ -8,8 +8,9 @@ from saltus import parts
 from saltus.credit.bellman import bellman
 from saltus.credit.by_graph import g2po, gagpo, graphgpo
 from saltus.credit.by_refinement import gtpo, tcpo
-from saltus.credit.by_returns import g_ra, kevin, mapo, mt_grpo, planpo, stepo
+from saltus.credit.by_returns import dapo, g_ra, kevin, mapo, mt_grpo, planpo, stepo
 from saltus.credit.by_signals import a2tgpo, cpo, iapo, igpo, infopo
+from saltus.credit.by_values import critic_lead, gae
 from saltus.credit.calling import inputs_of
 from saltus.credit.contract import provenance_of
 from saltus.credit.didpo import didpo
@@ -18,12 +19,13 @@ from saltus.credit.gigpo import gigpo
 from saltus.credit.hgpo import hgpo
 from saltus.credit.sage import sage
 from saltus.credit.salt import salt
+from saltus.credit.weights import drift, uniform
 
 _BY_STATES = (salt, gigpo, hgpo, graphgpo, g2po, gagpo, bellman, didpo)
-_BY_RETURNS = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage)
-_BY_SIGNALS = (igpo, a2tgpo, infopo, iapo, cpo)
+_BY_RETURNS = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage, dapo)
+_BY_SIGNALS = (igpo, a2tgpo, infopo, iapo, cpo, gae, critic_lead)
 BUILT_IN: dict[str, parts.Part] = EPISODE_LEVEL | {
-    function.__name__: function for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS)
+    function.__name__: function for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS, uniform, drift)
 }
 
 

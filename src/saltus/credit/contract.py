@@ -35,7 +35,8 @@ class Credit:
     """Steps of one group that have the same id were compared or merged."""
     token_advantages: Sequence[Floats | None] | None = None
     """Where not None, an advantage for each of the step's scored tokens, in call order."""
-    value_targets: Floats | None = None
+    value_targets: Sequence[Floats] | None = None
+    """What a critic should have said at the step's scored tokens, or at the first few of them."""
     weights: Floats | None = None
     """How much the step counts in the loss."""
     clip_scales: Floats | None = None
@@ -70,6 +71,8 @@ class Provenance:
     check: Callable[..., object] | None
     signals: tuple[str, ...]
     reads_end: bool
+    needs_reward: bool
+    weighs: bool
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,16 +85,22 @@ def method(
     check: Callable[..., object] | None = None,
     signals: Sequence[str] = (),
     reads_end: bool = False,
+    needs_reward: bool = True,
+    weighs: bool = False,
 ) -> Callable[[Function], Function]:
     """Say where an estimator comes from; docs/credit.md explains each `source`.
 
     `check(**settings)` refuses what no single annotation can, before any episode is played.
     `signals` names those that it reads. Training computes them, and an episode with a NaN in one is left out.
     With `reads_end`, a warning counts the episodes that lack a final observation.
+    Without `needs_reward` it gets episodes that have none too. `weighs` says that it gives weights for
+    imitation, which an audit cannot judge as advantages.
     """
 
     def attach(function: Function) -> Function:
-        vars(function)["provenance"] = Provenance(source, reference, check, tuple(signals), reads_end)
+        vars(function)["provenance"] = Provenance(
+            source, reference, check, tuple(signals), reads_end, needs_reward, weighs
+        )
         return function
 
     return attach

@@ -19,11 +19,13 @@ from saltus.records import Content, Episode, Step, as_text
 STOCK_ACTIONS, STOCK_STATES = 5, 3
 
 
-def why_excluded(episode: Episode, signals: Sequence[str] = (), method: str = "") -> str | None:
+def why_excluded(
+    episode: Episode, signals: Sequence[str] = (), method: str = "", needs_reward: bool = True
+) -> str | None:
     if episode.broken:
         causes = {"timeout": "timed out", "unscored": "could not be scored"}
         return causes.get(episode.ending or "", "ended in an error")
-    if episode.reward is not None:
+    if episode.reward is not None or (episode.steps and not needs_reward):
         # A reply that was cut off never reached the environment, and so has none of its signals.
         asked = episode.steps[:-1] if episode.ending == "reply_length" else episode.steps
         for name in signals:
@@ -86,7 +88,7 @@ def notes(episodes: Sequence[Episode], causes: Counter[str], metrics: dict[str, 
     if causes:
         reasons = ", ".join(f"{count} {cause}" for cause, count in causes.items())
         yield f"left out {causes.total()} of {causes.total() + len(episodes)} episodes: {reasons}"
-    if metrics["single_groups"] == 1:
+    if metrics.get("single_groups") == 1:
         yield (
             "every group has one member, so no episode can be compared with another; "
             "give several attempts at a task the same task_id"

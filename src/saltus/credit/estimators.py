@@ -32,17 +32,20 @@ class Estimator:
     def __call__(self, episodes: Iterable[Episode], context: Context | None = None) -> Assignment:
         """Credit a batch. The function never sees an episode that broke, or lacks a reward or verdict."""
         batch, signals = list(episodes), self.signals
-        causes = [diagnostics.why_excluded(episode, signals, self.name) for episode in batch]
+        provenance = provenance_of(self.function)
+        compares = not provenance or provenance.needs_reward
+        causes = [diagnostics.why_excluded(episode, signals, self.name, compares) for episode in batch]
         usable = [episode for episode, cause in zip(batch, causes, strict=True) if not cause]
         seen = keyed(usable, self.keys) if self.keys else []
         shown = [own.episode for own in seen] or usable
         credits = call(self.function, shown, context or Context(), self.settings) if usable else []
         credits = restored(usable, seen, credits) if seen else credits
-        metrics = {**diagnostics.measure(usable, credits), "excluded": len(batch) - len(usable)}
+        metrics = diagnostics.measure(usable, credits) if compares else {}
+        metrics["excluded"] = len(batch) - len(usable)
         notes = list(diagnostics.notes(shown, Counter(filter(None, causes)), metrics))
         if seen and not any(own.places for own in seen):
             notes.append("the keys skipped every step, so none was matched; `tools` needs tool calls")
-        if (provenance := provenance_of(self.function)) and provenance.reads_end:
+        if provenance and provenance.reads_end:
             notes += diagnostics.missing_ends(usable, self.name)
         remaining = iter(credits)
         return Assignment([None if cause else next(remaining) for cause in causes], metrics, notes)

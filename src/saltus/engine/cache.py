@@ -11,8 +11,9 @@ from saltus.engine.attention import Store
 from saltus.engine.budgets import Budgets
 from saltus.engine.generation import Generation
 from saltus.engine.network import Network
-from saltus.engine.tree import Chain, Nodes, cut
+from saltus.engine.tree import Chain, Nodes, cut, pack
 from saltus.engine.trie import Trie
+from saltus.records import Ids
 
 
 class TreeCache:
@@ -24,6 +25,8 @@ class TreeCache:
 
     def __init__(self, network: Network, budgets: Budgets, trunk: int = 0) -> None:
         self.network, self.budgets, self.trunk = network, budgets, trunk
+        self.lender: TreeCache | None = None
+        """Has the same frozen layers, and has most likely computed them already."""
         self.clear()
 
     def clear(self) -> None:
@@ -80,8 +83,18 @@ class TreeCache:
         self._compute_all([path])
         return self.network.tensor(path)
 
+    def last_states(self, sequences: Sequence[Ids]) -> Tensor | None:
+        """The final hidden state at the end of each; `None` without room for them all."""
+        if (size := len(pack(sequences).tokens)) > self.capacity:
+            return None
+        paths = self._insert(list(map(list, sequences)), size)
+        self._compute_all([paths[at] for at in sorted(range(len(paths)), key=sequences.__getitem__)])
+        return self.store.tensors[self.network.layers.stop][[int(path[-1]) for path in paths]]
+
     def trunk_output(self, tokens: Nodes, chains: Sequence[Chain]) -> Tensor | None:
         """What the frozen layers make of the chains' new nodes; `None` without a trunk, or room."""
+        if self.lender:
+            return self.lender.trunk_output(tokens, chains)
         size = chains[0].start + sum(len(path) - start for path, start in chains)
         if not self.trunk or size > self.capacity:
             return None

@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from saltus.engine import loading, passes, probe, scoring, tiny
+from saltus.engine import loading, passes, probe, scoring, tiny, tree
 from saltus.engine.budgets import Budgets
 from saltus.engine.cache import TreeCache
 from saltus.engine.cores import THREADS
 from saltus.engine.generation import Generation, Request
 from saltus.engine.grammar import Grammar
+from saltus.engine.guidance import Guide
 from saltus.engine.network import Network
 from saltus.engine.passes import MicroBatch
 from saltus.engine.rows import RowCache
@@ -23,6 +25,7 @@ from saltus.engine.sampler import Sampler
 from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
+from saltus.engine.values import ValueHead
 from saltus.errors import SaltusError
 from saltus.records import Call, Ids
 
@@ -44,7 +47,9 @@ class Engine:
         deterministic: bool = False,
     ) -> None:
         model_settings, self.settings = model_settings or ModelSettings(), settings or EngineSettings()
-        self.deterministic = deterministic
+        self.deterministic, self.model_settings = deterministic, model_settings
+        self.guide: Guide | None = None
+        self._blank = loading.with_same_weights(model)
         self.version = 0
         """How many optimiser steps the weights have taken."""
         if model_settings.template:
@@ -141,8 +146,18 @@ class Engine:
             raise SaltusError(
                 f"a prompt and its reply must each have a token, and fit in {self.context_length} tokens"
             )
+        if self.guide and self.guide.beams and not request.schema:
+            call = await self.guide.search(request, self._sample)
+            text = self.template.decode(
+                call.reply[:-1] if call.reply[-1] in self.template.end_tokens else call.reply
+            )
+            return replace(call, text=text)
+        return await self._sample(request, watch)
+
+    async def _sample(self, request: Request, watch: Callable[[Ids], object] | None = None) -> Call:
         generation = Generation(request, self.template.end_tokens, self.template.decode)
         generation.watch = watch
+        generation.tilt = self.guide.tilt if self.guide and not self.guide.beams else None
         if request.schema and not request.choices:
             generation.grammar = Grammar(request.schema, self.template, len(self.network.head.weight))
         await self._sampler.complete(generation)
@@ -170,6 +185,54 @@ class Engine:
             return passes.score_in_slices(self.states, calls, entropy, self.budgets.batch_tokens)
         return passes.score_in_groups(self.states, calls, entropy, self.budgets.batch_tokens)
 
+    def fits_one_pass(self, calls: Sequence[Call]) -> bool:
+        contexts = set(map(scoring.context_of, calls))
+        size = len(tree.pack(contexts).tokens) if self.shares_prefixes else sum(map(len, contexts))
+        return size <= self.budgets.batch_tokens
+
+    def sibling(self, seed: int) -> "Engine":
+        """An engine on these very frozen weights, and their cache, with its own copy of those that train."""
+        model = loading.with_same_weights(self._blank, frozen_only=True)
+        other = Engine(
+            model,
+            self.template.tokenizer,
+            self.model_settings,
+            self.settings,
+            seed=seed,
+            deterministic=self.deterministic,
+        )
+        with torch.no_grad():
+            for name, weight in other.parameters.items():
+                weight.copy_(self.parameters[name])
+        if isinstance(self.states, TreeCache) and isinstance(other.states, TreeCache):
+            other.states.clear()
+            other.states.lender = self.states
+        return other
+
+    def add_value_head(self, outputs: int, seed: int) -> None:
+        network = self.network
+        network.value_head = ValueHead(network.head.weight.shape[1], outputs, seed).to(network.device)
+        self.parameters |= dict(network.value_head.named_parameters("value_head"))
+
+    def values(self, calls: Sequence[Call]) -> Tensor:
+        """A row for the state before each scored token."""
+        found = self.score(calls).values
+        head = self.network.value_head
+        assert head
+        return head.weight.new_zeros(0, head.out_features) if found is None else found
+
+    @torch.no_grad()
+    def values_after(self, sequences: Sequence[Ids]) -> Tensor:
+        """A row for each. It keeps to its own cache, so it can be called while a sibling samples."""
+        assert self.network.value_head
+        hidden = self.states.last_states(sequences) if isinstance(self.states, TreeCache) else None
+        if hidden is None:
+            if self.shares_prefixes and len(sequences) > 1:
+                half = len(sequences) // 2
+                return torch.cat([self.values_after(sequences[:half]), self.values_after(sequences[half:])])
+            hidden = torch.stack([self.network.row(ids)[-1] for ids in sequences])
+        return self.network.value_head(hidden)
+
     def lower_budgets(self, longest: int) -> None:
         """Call this when training on rows of up to `longest` tokens has run out of memory."""
         self.budgets.lower(longest)
@@ -180,19 +243,21 @@ class Engine:
         self.version += 1
         self.states.weights_changed()
 
-    def keep_reference(self) -> None:
-        """Copy the present weights as the reference policy. With an adapter there is no need to."""
-        if not self.has_adapter:
-            self._reference = {name: weight.detach().clone() for name, weight in self.parameters.items()}
+    def keep_reference(self, wanted: bool = True) -> None:
+        """Copy the present weights as the reference."""
+        self._reference = {
+            name: weight.detach().clone() for name, weight in self.parameters.items() if wanted
+        }
+
+    def move_reference(self, share: float) -> None:
+        """Towards the present weights."""
+        for name, weight in self.parameters.items():
+            self._reference[name].lerp_(weight.detach(), share)
 
     @contextmanager
     def reference(self) -> Iterator[None]:
-        """Inside, `score` asks the model as it was loaded, without gradients."""
-        with torch.no_grad(), self.model.disable_adapter() if self.has_adapter else self._swapped():
-            yield
+        """Inside, `score` asks the reference, without gradients."""
 
-    @contextmanager
-    def _swapped(self) -> Iterator[None]:
         def swap() -> None:
             for name, weight in self.parameters.items():
                 weight.data, self._reference[name] = self._reference[name], weight.data
@@ -201,9 +266,23 @@ class Engine:
             raise RuntimeError("call keep_reference before training")
         swap()
         try:
-            yield
+            with torch.no_grad():
+                yield
         finally:
             swap()
+
+    def save_trained(self, path: Path, reference: bool = False) -> None:
+        """Only the weights that train, or their reference, if there is one."""
+        if weights := self._reference if reference else self.parameters:
+            save_file({name: weight.detach().contiguous() for name, weight in weights.items()}, path)
+
+    @torch.no_grad()
+    def restore_trained(self, path: Path, reference: bool = False) -> None:
+        if weights := self._reference if reference else self.parameters:
+            saved = load_file(path)
+            for name, weight in weights.items():
+                weight.copy_(saved[name])
+            self.states.clear()
 
     def save(self, folder: Path) -> None:
         """Write the adapter or the model in the Hugging Face layout."""

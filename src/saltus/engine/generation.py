@@ -49,6 +49,7 @@ class Generation:
         self.done = self.cut_off = False
         self.watch: Callable[[Ids], object] | None = None
         self.grammar: Grammar | None = None
+        self.tilt: Callable[[Sequence[Generation], Tensor], Tensor] | None = None
         if request.choices:
             self._skip_forced(request.choices)
 
@@ -119,6 +120,8 @@ def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head) -
         if generation.grammar:
             forbidden = generation.grammar.forbidden().to(hidden.device)
             logprobs[row] = logprobs[row].masked_fill(forbidden, -torch.inf).log_softmax(-1)
+    if tilt := generations[0].tilt:
+        logprobs = tilt(generations, logprobs)
     cumulative = logprobs.exp().cumsum(-1)
     if not cumulative[:, -1].isfinite().all():
         raise SaltusError("the model's probabilities are not finite; lower train.learning_rate")

@@ -1,5 +1,6 @@
 """Loading a model and choosing which of its weights train."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,6 +76,12 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device, quantiz
         raise SaltusError(
             f"cannot load the model {name!r}; check model.name and the network ({describe(error):.300})"
         ) from error
+
+
+def with_same_weights(model: Any, frozen_only: bool = False) -> Any:
+    """A copy of the modules alone, or of them and the weights that train."""
+    shared = [*(w for w in model.parameters() if not (frozen_only and w.requires_grad)), *model.buffers()]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
 
 
 def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any, int]:

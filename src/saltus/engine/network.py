@@ -37,6 +37,7 @@ class Network:
         self.config = model.config.get_text_config()
         self.decoder = model.get_decoder()
         self.head = Head(model)
+        self.value_head: nn.Linear | None = None
         self.device: torch.device = self.head.weight.device
         self.precision = precision
         self.layers = range(len(stack := find_layers(model)))

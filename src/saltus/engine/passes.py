@@ -27,7 +27,7 @@ def score_at_once(states: TreeCache | RowCache, calls: Sequence[Call], entropy: 
         below = states.trunk_output(packed.tokens, packed.chains)
         layers = None if below is None else network.layers[states.trunk :]
         hidden, paths = _compute(states, packed, layers, below), packed.paths
-    return scoring.score(calls, network.head, hidden, paths, entropy)
+    return scoring.score(calls, network, hidden, paths, entropy)
 
 
 def _compute(cache: TreeCache, packed: tree.Tree, layers: range | None, below: Tensor | None) -> Tensor:
@@ -85,7 +85,7 @@ def score_in_slices(
             }
             yield (
                 indices,
-                scoring.score([calls[index] for index in indices], network.head, hidden, paths, entropy),
+                scoring.score([calls[index] for index in indices], network, hidden, paths, entropy),
             )
         else:
             hidden.backward(

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from saltus.engine.choices import allowed_after
 from saltus.engine.head import Head, pick
+from saltus.engine.network import Network
 from saltus.engine.tree import Nodes
-from saltus.records import Call, Ids
+from saltus.records import DEMONSTRATED, Call, Ids
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,13 @@ class Scores:
 
     logprobs: Tensor
     entropies: Tensor | None = None
+    values: Tensor | None = None
+    """From an engine with a value head, a row for the state before each token. Its `logprobs` are 0."""
+
+
+def after(ids: Ids) -> Call:
+    """A call whose one value is that of the state after `ids`."""
+    return Call(ids, (0,), DEMONSTRATED)
 
 
 def context_of(call: Call) -> Ids:
@@ -53,10 +61,14 @@ class _Uses:
 
 
 def score(
-    calls: Sequence[Call], head: Head, hidden: Tensor, paths: Mapping[Ids, Nodes], with_entropy: bool
+    calls: Sequence[Call], network: Network, hidden: Tensor, paths: Mapping[Ids, Nodes], with_entropy: bool
 ) -> Scores:
     """Score `calls`, given hidden states and, for each call's context, its rows among them."""
-    free, confined = _Uses(), _Uses()
+    if network.value_head:
+        rows = [paths[context_of(call)][len(call.prompt) - 1 + np.array(call.scored)] for call in calls]
+        values = network.value_head(hidden[network.tensor(np.concatenate(rows))])
+        return Scores(values.new_zeros(len(values)), values=values)
+    head, free, confined = network.head, _Uses(), _Uses()
     place = 0
     for call in calls:
         nodes = paths[context_of(call)][len(call.prompt) - 1 :].tolist()
@@ -84,8 +96,12 @@ def in_order(calls: Sequence[Call], groups: Iterable[tuple[list[int], Scores]]) 
     order = torch.as_tensor(
         np.argsort([place for group in indices for index in group for place in places[index]])
     )
-    entropies = [part.entropies for part in scores if part.entropies is not None]
+
+    def joined(parts: list[Tensor | None]) -> Tensor | None:
+        return torch.cat(known)[order] if (known := [part for part in parts if part is not None]) else None
+
     return Scores(
         torch.cat([part.logprobs for part in scores])[order],
-        torch.cat(entropies)[order] if entropies else None,
+        joined([part.entropies for part in scores]),
+        joined([part.values for part in scores]),
     )

@@ -36,8 +36,8 @@ BUILT_IN = {
     **{
         name: f"saltus.envs.{name}:{name.title()}"
         for name in (
-            *("apps", "code", "house", "lake", "math", "quiz"),
-            *("repair", "search", "shop", "sokoban", "sums", "support"),
+            *("apps", "code", "desk", "house", "lake", "log", "math", "quiz"),
+            *("repair", "rules", "search", "shop", "sokoban", "sums", "support"),
         )
     },
     **{

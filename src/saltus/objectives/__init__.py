@@ -1,8 +1,11 @@
 """Losses: a sum of small terms over scored tokens."""
 
 from saltus.objectives.objective import Objective, Term
-from saltus.objectives.terms import Tokens, clipped, entropy, imitation, kl, needs
+from saltus.objectives.pairs import odds_ratio, preference, regression, turn_ranking
+from saltus.objectives.terms import clipped, corridor, distil, entropy, fading_imitation, imitation, kl
+from saltus.objectives.tokens import Tokens, needs
 
 __all__ = ["Objective", "Term", "Tokens", "needs"]
 
-BUILT_IN = {term.__name__: term for term in (clipped, entropy, imitation, kl)}
+_OVER_TOKENS = (clipped, corridor, distil, entropy, fading_imitation, imitation, kl)
+BUILT_IN = {term.__name__: term for term in (*_OVER_TOKENS, odds_ratio, preference, regression, turn_ranking)}

@@ -1,20 +1,23 @@
 """A weighted sum of terms, and its gradient over a batch."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from saltus.credit import Credit
-from saltus.engine import Engine
+from saltus.engine import Engine, Scores
 from saltus.engine.scoring import places_of
 from saltus.errors import SaltusError, locate
+from saltus.objectives import whole
 from saltus.objectives.examples import Aggregation, Example, examples_of
-from saltus.objectives.terms import Need, Tokens
-from saltus.records import Call, Episode
+from saltus.objectives.tokens import SIGNAL, Tokens
+from saltus.records import DEMONSTRATED, Call, Episode
 
 
 @dataclass(frozen=True)
@@ -23,21 +26,23 @@ class Term:
     weight: float = 1.0
     settings: Mapping[str, Any] = field(default_factory=dict)
 
-    def needs(self, need: Need) -> bool:
-        return need in getattr(self.function, "needs", ())
+    @cached_property
+    def needs(self) -> set[str]:
+        return getattr(self.function, "needs", lambda settings: set())(self.settings)
 
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, tokens: Tokens, weights: Tensor) -> Tensor:
         try:
             losses = self.function(tokens, **self.settings)
         except (torch.OutOfMemoryError, SaltusError):
             raise
         except Exception as error:
             raise SaltusError(f"the term {self.function.__name__} raised {locate(error)}") from error
-        if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
+        shapes = [tokens.logprobs.shape, *([()] if "batch" in self.needs else [])]
+        if not isinstance(losses, Tensor) or losses.shape not in shapes:
             raise SaltusError(
                 f"the term {self.function.__name__} must return a tensor with a loss for each token"
             )
-        return self.weight * losses
+        return self.weight * (weights @ losses.to(weights.dtype) if losses.ndim else losses)
 
 
 @dataclass(frozen=True)
@@ -46,48 +51,103 @@ class Objective:
     aggregation: Aggregation = "token_mean"
     invalid_penalty: float = 0.0
     """Taken off the advantage of a step whose action was not valid. Rewards stay as they are."""
+    length: int = 1
+    """The constant of the aggregations that divide by one."""
 
-    def needs(self, need: Need) -> bool:
-        return any(term.needs(need) for term in self.terms)
+    def needs(self, need: str) -> bool:
+        return any(need in term.needs for term in self.terms)
 
-    def backward(self, engine: Engine, batch: Sequence[tuple[Episode, Credit]]) -> dict[str, float]:
+    @cached_property
+    def signals(self) -> list[str]:
+        wanted = {need for term in self.terms for need in term.needs}
+        return sorted(need.removeprefix(SIGNAL) for need in wanted if need.startswith(SIGNAL))
+
+    def backward(
+        self, engine: Engine, batch: Sequence[tuple[Episode, Credit]], progress: float = 0.0
+    ) -> dict[str, float]:
         """Add the batch's gradient to the weights, and return metrics; none if no token is scored."""
-        examples = examples_of(batch, self.aggregation, self.invalid_penalty)
+        examples = examples_of(batch, self.aggregation, self.invalid_penalty, self.length)
         scored = sum(len(example.advantages) for example in examples)
-        if not scored:
+        if not scored or not self.terms:
             return {}
-        if all(term.needs("advantage") for term in self.terms):
-            examples = [example for example in examples if any(example.advantages)]
-        calls = [call for example in examples for call in example.calls]
-        table, places = self._table(engine, examples, calls), places_of(calls)
+        if all("advantage" in term.needs for term in self.terms):
+            moving = {example.episode for example in examples if any(example.advantages)}
+            at_once = self.needs("batch")  # A span's ratio takes in its tokens that have no advantage.
+            examples = [e for e in examples if (e.episode in moving if at_once else any(e.advantages))]
+        calls, episodes = [call for example in examples for call in example.calls], [e for e, _ in batch]
+        table, places = self._table(engine, episodes, examples, calls), places_of(calls)
         loss = 0.0
         sums: dict[str, float] = defaultdict(float)
-        for indices, scores in engine.micro_batches(calls, entropy=self.needs("entropies")) if calls else ():
+        for indices, scores in self._passes(engine, calls):
             rows = table[[place for index in indices for place in places[index]]]
-            advantages, old, weights, numbers, widths, reference = rows.T
-            old = torch.where(old.isnan(), scores.logprobs.detach(), old)
-            entropies = torch.full_like(old, torch.nan) if scores.entropies is None else scores.entropies
-            tokens = Tokens(scores.logprobs, old, advantages, numbers.long(), entropies, reference, widths)
-            part = weights @ torch.stack([term(tokens) for term in self.terms]).sum(0)
+            tokens, weights = self._tokens(rows, scores)
+            tokens.batch, tokens.progress = episodes, progress
+            if self.needs("gradients"):
+                tokens.gradient_norm = _norm_of(engine, calls, scores.logprobs, weights)
+            part = sum((term(tokens, weights) for term in self.terms), 0 * scores.logprobs.sum())
             part.backward()
             loss += part.item()
-            tokens.metrics["logprob_gap"] = (tokens.logprobs - old).abs()
+            tokens.metrics["logprob_gap"] = (tokens.logprobs - tokens.old_logprobs).abs()
             for name, values in tokens.metrics.items():
                 sums[name] += values.sum().item()
         return {"loss": loss, "scored_tokens": scored} | {
             name: total / len(table) for name, total in sums.items()
         }
 
-    def _table(self, engine: Engine, examples: Sequence[Example], calls: Sequence[Call]) -> Tensor:
-        """For each scored token: advantage, old log-probability, weight, call, clip scale and reference."""
-        numbers = (number for number, call in enumerate(calls) for _ in call.scored)
-        rows = [
-            (advantage, old, example.weight, next(numbers), example.clip_scale, torch.nan)
-            for example in examples
-            for advantage, old in zip(example.advantages, example.old_logprobs, strict=True)
-        ]
-        table = torch.tensor(rows, device=engine.network.device).view(-1, 6)
+    def _passes(self, engine: Engine, calls: Sequence[Call]) -> Iterator[tuple[list[int], Scores]]:
+        if calls and self.needs("batch"):
+            yield from whole.as_one(engine, calls, self.needs("entropies"), self.needs("gradients"))
+        elif calls:
+            yield from engine.micro_batches(calls, entropy=self.needs("entropies"))
+
+    def _table(
+        self, engine: Engine, episodes: Sequence[Episode], examples: Sequence[Example], calls: Sequence[Call]
+    ) -> Tensor:
+        """A row for each scored token, as `_tokens` reads it."""
+        rows, number = [], 0
+        for example in examples:
+            own = (example.weight, example.clip_scale, example.episode, example.turn)
+            values = iter(zip(example.advantages, example.old_logprobs, strict=True))
+            of_step = episodes[example.episode].steps[example.turn].signals
+            for call in example.calls:
+                number += 1
+                for at in call.scored:
+                    row: tuple[float, ...] = (
+                        math.nan,
+                        *next(values),
+                        *own,
+                        number,
+                        call.origins[at] == DEMONSTRATED,
+                    )
+                    for name in self.signals:
+                        row += (
+                            call.signals[name][at] if name in call.signals else of_step.get(name, math.nan),
+                        )
+                    rows.append(row)
+        table = torch.tensor(rows, device=engine.network.device).view(len(rows), 9 + len(self.signals))
         if self.needs("reference_logprobs"):
             with engine.reference():
-                table[:, -1] = engine.score(calls).logprobs
+                table[:, 0] = engine.score(calls).logprobs
         return table
+
+    def _tokens(self, rows: Tensor, scores: Scores) -> tuple[Tokens, Tensor]:
+        reference, advantages, old, weights, widths, episodes, turns, calls, demonstrated, *signals = rows.T
+        return Tokens(
+            scores.logprobs,
+            torch.where(old.isnan(), scores.logprobs.detach(), old),
+            advantages,
+            calls.long(),
+            torch.full_like(old, torch.nan) if scores.entropies is None else scores.entropies,
+            reference,
+            widths,
+            episodes.long(),
+            turns.long(),
+            demonstrated.bool(),
+            dict(zip(self.signals, signals, strict=True)),
+        ), weights
+
+
+def _norm_of(
+    engine: Engine, calls: Sequence[Call], logprobs: Tensor, weights: Tensor
+) -> Callable[[Tensor], float]:
+    return lambda losses: whole.gradient_norm(engine, calls, logprobs, weights @ losses)

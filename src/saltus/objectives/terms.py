@@ -1,80 +1,92 @@
-"""Loss terms. Each gives a loss for every scored token, and knows nothing of batches or models."""
+"""Terms that give a loss for every scored token."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Need = Literal["entropies", "reference_logprobs", "advantage"]
+from saltus.objectives.tokens import Tokens, needs
+
+Span = Literal["token", "turn", "episode"]
 
 
-@dataclass
-class Tokens:
-    """The scored tokens of a micro-batch, which holds only whole calls. Each tensor has a value a token."""
-
-    logprobs: Tensor
-    old_logprobs: Tensor
-    """The sampler's. For a demonstration, the present ones without their gradient."""
-    advantages: Tensor
-    calls: Tensor
-    """Equal for the tokens of one call. A step's calls may fall in different micro-batches."""
-    entropies: Tensor
-    reference_logprobs: Tensor
-    """These two are NaN unless a term `needs` them."""
-    clip_scales: Tensor | float = 1.0
-    """By how much the estimator wants the clip widened."""
-    metrics: dict[str, Tensor] = field(default_factory=dict)
-    """A term may leave values here. Their mean over tokens is logged."""
+def _over(tokens: Tokens, values: Tensor, span: Span) -> Tensor:
+    """For each token, the sum over its span."""
+    if span == "token":
+        return values
+    sums = tokens.by_turn(values)
+    return sums[tokens.episodes, tokens.turns] if span == "turn" else sums.sum(1)[tokens.episodes]
 
 
-def needs(*needed: Need) -> Callable[[Function], Function]:
-    """Ask for scores that cost extra.
-
-    "advantage" says that the term is 0 without one, so that such steps can be skipped.
-    """
-
-    def mark(function: Function) -> Function:
-        function.needs = frozenset(needed)  # type: ignore[attr-defined]
-        return function
-
-    return mark
+def _clipped_needs(
+    span: Span = "token", correct: Span | None = None, calm_above: float | None = None, **others: Any
+) -> Iterator[str]:
+    if span != "token" or correct not in (None, "token") or calm_above:
+        yield "batch"
+    if calm_above:
+        yield "gradients"
+    if correct:
+        yield "signals.rescored"
 
 
-@needs("advantage")
+@needs("advantage", also=_clipped_needs)
 def clipped(
     tokens: Tokens,
     clip: NonNegativeFloat = 0.2,
     clip_high: NonNegativeFloat | None = None,
     dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    span: Span = "token",
+    keep_gradient: bool = False,
+    correct: Span | None = None,
+    correction_cap: PositiveFloat = 2.0,
+    calm_above: PositiveFloat | None = None,
 ) -> Tensor:
-    """PPO's surrogate: max(-A r, -A clamp(r, 1 - clip, 1 + clip_high)), with r the importance ratio.
-
-    Where A is negative, the loss is at most -A `dual_clip`.
-    """
-    ratio = (tokens.logprobs - tokens.old_logprobs).clamp(-20, 20).exp()
-    plain = -tokens.advantages * ratio
+    """PPO's surrogate: max(-A r, -A clamp(r, 1 - clip, 1 + clip_high)). The manual has its variants."""
+    old = tokens.signals["rescored"] if correct else tokens.old_logprobs
+    change = tokens.logprobs - old
+    if span != "token":
+        mean = _over(tokens, change.detach(), span) / _over(tokens, torch.ones_like(old), span)
+        change = change - change.detach() + mean
+    ratio = change.clamp(-20, 20 if span == "token" else 10).exp()
     below, above = (width * tokens.clip_scales for width in (clip, clip if clip_high is None else clip_high))
-    bounded = -tokens.advantages * ratio.clamp(min=1 - below).clamp(max=1 + above)
-    tokens.metrics["clipped"] = bounded > plain
-    losses = torch.where(bounded > plain, bounded, plain)
-    return losses if dual_clip is None else losses.minimum(tokens.advantages.abs() * dual_clip)
+    held = ratio.clamp(min=1 - below).clamp(max=1 + above)
+    plain, bounded = -tokens.advantages * ratio, -tokens.advantages * held
+    tokens.metrics["clipped"] = lost = held != ratio if keep_gradient else bounded > plain
+    losses = bounded.detach() * tokens.logprobs if keep_gradient else torch.where(lost, bounded, plain)
+    if dual_clip and not keep_gradient:
+        tokens.metrics["dual_clipped"] = capped = (tokens.advantages < 0) & (ratio > dual_clip)
+        losses, lost = torch.where(capped, -tokens.advantages * dual_clip, losses), lost | capped
+    if correct:
+        gap = _over(tokens, torch.where(tokens.demonstrated, 0, old - tokens.old_logprobs), correct)
+        losses = losses * gap.clamp(-20, 20).exp().clamp(max=correction_cap)
+    if calm_above and tokens.gradient_norm and lost.any():
+        losses = losses / max(1.0, tokens.gradient_norm(plain * lost) / calm_above)
+    return losses
 
 
-@needs("advantage")
-def imitation(tokens: Tokens) -> Tensor:
-    """Negative log-likelihood, weighted by the advantage, which is 1 in a warm-up."""
-    return -tokens.advantages * tokens.logprobs
+@needs(also=lambda weighting="advantage", **others: [] if weighting == "exp" else ["advantage"])
+def imitation(
+    tokens: Tokens,
+    weighting: Literal["advantage", "positive", "exp"] = "advantage",
+    beta: PositiveFloat = 1.0,
+) -> Tensor:
+    """Negative log-likelihood, weighted by the advantage A, by max(A, 0), or by exp(A / beta) up to 20."""
+    weights = tokens.advantages
+    if weighting != "advantage":
+        weights = weights.clamp(min=0) if weighting == "positive" else (weights / beta).exp().clamp(max=20)
+    return -weights * tokens.logprobs
 
 
 @needs("reference_logprobs")
-def kl(tokens: Tokens) -> Tensor:
-    """The k3 estimate of KL(policy || reference): exp(d) - d - 1, with d = log p_reference - log p."""
+def kl(tokens: Tokens, estimator: Literal["k2", "k3"] = "k3") -> Tensor:
+    """With d = log p_reference - log p: k3 is exp(d) - d - 1, at most 10, and k2 is d^2 / 2."""
     lead = (tokens.reference_logprobs - tokens.logprobs).clamp(-20, 20)
-    tokens.metrics["kl"] = estimate = (lead.expm1() - lead).clamp(max=10)
+    tokens.metrics["kl"] = estimate = (
+        (lead.expm1() - lead).clamp(max=10) if estimator == "k3" else lead**2 / 2
+    )
     return estimate
 
 
@@ -83,3 +95,28 @@ def entropy(tokens: Tokens) -> Tensor:
     """A bonus for the entropy of the distribution that each token was drawn from."""
     tokens.metrics["entropy"] = tokens.entropies
     return -tokens.entropies
+
+
+@needs("entropies", "signals.usual_entropy")
+def corridor(tokens: Tokens, low: NonNegativeFloat = 0.8, high: NonNegativeFloat = 1.2) -> Tensor:
+    """EPO: how far the entropy is outside `low` to `high` times its past mean at that turn."""
+    usual, found = tokens.signals["usual_entropy"], tokens.entropies
+    tokens.metrics["outside"] = outside = (found - high * usual).relu() + (low * usual - found).relu()
+    late = 2 * tokens.progress - 1
+    fading = 1 - 0.2 * (1 - math.exp(-4 * tokens.progress)) if late <= 0 else 0.8 * math.exp(-3 * late)
+    return fading * outside
+
+
+@needs("signals.hindsight")
+def distil(tokens: Tokens, beta: NonNegativeFloat = 5.0) -> Tensor:
+    """PIVOT: in failed episodes, the lead of the model with hindsight, times a constant sigmoid of it."""
+    known = ~tokens.signals["hindsight"].isnan()
+    lead = tokens.signals["hindsight"].nan_to_num() - tokens.logprobs
+    return known * (beta * lead).sigmoid().detach() * lead
+
+
+@needs("signals.reasoning")
+def fading_imitation(tokens: Tokens) -> Tensor:
+    """PACT: negative log-likelihood of demonstrations, with a weight on actions that falls from 1 to 0."""
+    weights = torch.where(tokens.signals["reasoning"] == 1, 1, 1 - tokens.progress)
+    return -weights * tokens.demonstrated * tokens.logprobs

@@ -80,7 +80,9 @@ class Policy:
         template, text = self._template, "" if opened else OPEN
         ids, closing = template.encode(text), template.encode(CLOSE + "\n\n")
         self._check_room(len(answer.prompt) + len(ids) + budget + len(closing) + answer.longest_reply)
-        if budget and not self._teacher:
+        replayed = self._game.recorded
+        taught = self._teacher or (replayed and any(DEMONSTRATED in call.origins for call in replayed.calls))
+        if budget and not taught:
             request = Request(
                 answer.prompt + ids,
                 next(self._seeds),

@@ -1,6 +1,7 @@
 """What a model says of each step, for the estimators that need it."""
 
 from saltus.signals.annotations import influence, verdict
+from saltus.signals.for_objectives import hindsight, lead, rescored, usual_entropy, value
 from saltus.signals.judges import Judge, JudgeSettings, Question
 from saltus.signals.resampling import counterfactual
 from saltus.signals.rescoring import feedback, gain, offsets
@@ -8,4 +9,5 @@ from saltus.signals.stage import Means
 
 __all__ = ["Judge", "JudgeSettings", "Means", "Question"]
 
-BUILT_IN = {part.__name__: part for part in (counterfactual, feedback, gain, influence, offsets, verdict)}
+_FOR_CREDIT = (counterfactual, feedback, gain, influence, lead, offsets, value, verdict)
+BUILT_IN = {part.__name__: part for part in (*_FOR_CREDIT, hindsight, rescored, usual_entropy)}

@@ -1,6 +1,5 @@
 """Signals from scoring text on the token tree, under a context that the policy met, or nearly met."""
 
-import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 
 from saltus.credit.contract import Floats
 from saltus.engine import Engine
+from saltus.engine.editing import span_of
 from saltus.engine.template import CLOSE, OPEN, Template
 from saltus.engine.tree import shared_length
 from saltus.errors import SaltusError
@@ -18,7 +18,7 @@ from saltus.records import DEMONSTRATED, FORCED, Call, Episode, Ids, Step, as_te
 from saltus.signals.stage import Means
 
 
-def _mean_logprobs(engine: Engine, replies: Sequence[Sequence[Call]]) -> Floats:
+def mean_logprobs(engine: Engine, replies: Sequence[Sequence[Call]]) -> Floats:
     """For each list of calls, the mean over its scored tokens; 0 if it has none."""
     calls = list(itertools.chain(*replies))
     if (longest := max((len(call.prompt + call.reply) for call in calls), default=0)) > engine.context_length:
@@ -41,7 +41,7 @@ def gain(
     """
     template = means.arena.engine.template
     calls = [[_answering(template, step, lead, episode)] for episode in episodes for step in episode.steps]
-    beliefs = _mean_logprobs(means.arena.engine, calls)
+    beliefs = mean_logprobs(means.arena.engine, calls)
     ends = np.cumsum([len(episode.steps) for episode in episodes])[:-1]
     by_episode = np.split(np.exp(beliefs) if scale == "probability" else beliefs, ends)
     return [np.diff(own, append=own[-1]) for own in by_episode]
@@ -73,7 +73,7 @@ def feedback(episodes: list[Episode], means: Means, mask: str = "No information 
     answered = [step for episode in episodes for step in episode.steps[1:]]
     real = [step.calls for step in answered]
     masked = [_masked(engine.template, step, filler) for step in answered]
-    with_it, without = _mean_logprobs(engine, [*real, *masked]).reshape(2, -1)
+    with_it, without = mean_logprobs(engine, [*real, *masked]).reshape(2, -1)
     changes = np.where([list(a) != b for a, b in zip(real, masked, strict=True)], with_it - without, 0)
     ends = np.cumsum([len(episode.steps) - 1 for episode in episodes])[:-1]
     return [np.append(own, 0) for own in np.split(changes, ends)]
@@ -92,15 +92,8 @@ def _masked(template: Template, step: Step, filler: Ids) -> list[Call]:
         raise SaltusError(
             f"it cannot mask {seen!r:.60}, which is not in the agent's next prompt word for word"
         )
-
-    def written(count: int) -> int:
-        return len(template.decode(prompt[:count]))
-
-    places = range(len(prompt) + 1)
-    start, end = (
-        bisect.bisect(places, at, key=written) - 1,
-        bisect.bisect_left(places, at + len(seen), key=written),
-    )
+    span = span_of(template, prompt, at, at + len(seen))
+    start, end = span.start, span.stop
     hidden = prompt[:start] + (filler + filler[-1:] * (end - start))[: end - start]
     return [
         replace(call, prompt=hidden + call.prompt[end:]) if call.prompt[:end] == prompt[:end] else call

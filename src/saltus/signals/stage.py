@@ -7,9 +7,10 @@ each step: a number, a dictionary of numbers, or a list with a number for each t
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from random import Random
 from statistics import fmean
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,14 +20,38 @@ from saltus.rollout import Arena
 from saltus.signals.judges import Judge
 
 
+def _no_critic(episodes: Sequence[Episode]) -> NoReturn:
+    raise SaltusError("only a critic gives this, and there is one only in training")
+
+
 @dataclass(frozen=True)
 class Means:
-    """What a signal may use."""
+    """What a signal or a selection may use."""
 
     arena: Arena
     """Its `engine` is the policy, as it was when it played the batch."""
     judge: Judge
     tasks: Mapping[str, Task]
+    update: int = 1
+    """Counted within the stage."""
+    progress: float = 0.0
+    memory: dict[str, Any] = field(default_factory=dict)
+    """JSON values, which checkpoints keep."""
+    draw: Random = field(default_factory=lambda: Random(0))
+    critic: Callable[[Sequence[Episode]], Sequence[Sequence[Any]]] = _no_critic
+    """Gives its signal."""
+    remembered: Sequence[Episode] = ()
+    """The critic's replay buffer."""
+
+
+def counting(means: Means, metrics: dict[str, float]) -> Means:
+    """Episodes that are played besides the source's are part of a method's budget."""
+
+    def count(done: int, total: int) -> None:
+        metrics["replays"] = metrics.get("replays", 0) + bool(done)
+        means.arena.on_progress(done, total)
+
+    return replace(means, arena=replace(means.arena, on_progress=count))
 
 
 Signal = Callable[[list[Episode], Means], Sequence[Sequence[Any]]]
@@ -41,13 +66,7 @@ class Signals:
         """Copies of the episodes, with their signals; and metrics. One that a step already has is kept."""
         episodes = list(batch)
         metrics: dict[str, float] = {}
-
-        def count(done: int, total: int) -> None:
-            """Episodes that a signal plays are part of a method's budget."""
-            metrics["replays"] = metrics.get("replays", 0) + bool(done)
-            self.means.arena.on_progress(done, total)
-
-        means = replace(self.means, arena=replace(self.means.arena, on_progress=count))
+        means = counting(self.means, metrics)
         for name, function in self.functions.items():
             wanted = [
                 at for at, episode in enumerate(episodes) if not episode.broken and _lacks(episode, name)

@@ -15,9 +15,8 @@ from saltus import files
 from saltus.errors import SaltusError, describe
 from saltus.rollout import Tally
 from saltus.train.learner import Learner
-from saltus.train.settings import FORMAT
+from saltus.train.settings import FORMAT, MAIN
 
-OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
 
 
@@ -42,7 +41,7 @@ class State:
     @property
     def memory(self) -> dict[str, Any]:
         """That of the recipe's own source, which an evaluation needs beside the weights."""
-        return self.sources.get("train", {})
+        return self.sources.get(MAIN, {})
 
     @property
     def best(self) -> int | None:
@@ -100,7 +99,7 @@ class Checkpoints:
         else:
             with writing(path), files.atomic(path) as scratch:
                 learner.engine.save(scratch)
-                learner.save(scratch / OPTIMIZER)
+                learner.save(scratch)
                 files.write_json(scratch / STATE, dataclasses.asdict(state))
         for old in self.all()[:-keep]:
             if state.best is None or old != self.path(state.best):

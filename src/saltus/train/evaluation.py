@@ -15,9 +15,11 @@ from saltus.train.checkpoints import read_state, reading
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score
+from saltus.train.learner import CRITIC
 from saltus.train.recipe import load_recipe, load_settings
 from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena, make_frozen_arena
+from saltus.train.slots import make_critic
 from saltus.train.stages import make_source
 from saltus.train.summary import read_summary
 from saltus.train.tasks import Tasks
@@ -100,6 +102,9 @@ def _local_arena(
         display.say(f"Loading {weights}")
         with reading(weights):
             arena.engine.restore(weights)
+    if weights and recipe.critic.get("name") == "ivo" and (critic := make_critic(recipe, arena.engine)):
+        with reading(weights):
+            critic.restore(weights / CRITIC)
     return arena, tasks
 
 

@@ -134,7 +134,7 @@ class RunFolder:
         """Undo `begin` for a run that failed in its first update, so that the mended command can run."""
         for path in (
             self.held_out,
-            *(self.path / name for name in (*TRACKED, REPLIES)),
+            *(self.path / name for name in (*TRACKED, REPLIES, "collected")),
             self.recipe,
             self.metrics,
         ):

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from saltus.envs.log import log_of
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode, Task
-from saltus.rollout import Attempt, Game, Tally
+from saltus.rollout import Arena, Attempt, Game, Tally
 from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.frozen import AnyArena
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
+from saltus.train.likelihood import recall
 from saltus.train.settings import EvalSettings
 from saltus.train.tasks import Tasks
 
@@ -31,6 +33,10 @@ def play_held_out(
     equip: Callable[[Sequence[Attempt]], Sequence[Attempt]] = list,
 ) -> list[Episode]:
     """`equip` adds what the source gives the agent."""
+    if log := log_of(arena.make_env):
+        if not isinstance(arena, Arena):
+            raise SaltusError("a log is tested by the model's probabilities, which an endpoint does not give")
+        return recall(arena, log, tasks)
     arena = replace(arena, settings=arena.settings.model_copy(update={"temperature": settings.temperature}))
     return arena.play(equip(attempts_at(tasks, settings.attempts)))
 

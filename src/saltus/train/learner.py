@@ -1,5 +1,6 @@
 """Turning a batch with credit into optimiser steps."""
 
+import itertools
 import math
 import random
 from collections import defaultdict
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,29 +16,35 @@ from safetensors.torch import load_file, save_file
 from saltus.credit import Credit
 from saltus.engine import Engine
 from saltus.errors import SaltusError
-from saltus.objectives import Objective
 from saltus.records import Episode
 from saltus.train.settings import TrainSettings
 
+if TYPE_CHECKING:
+    from saltus.train.critics import Critic
+
+OPTIMIZER, REFERENCE, CRITIC = "optimizer.safetensors", "reference.safetensors", "critic"
 Batch = Sequence[tuple[Episode, Credit]]
 
 
+class Loss(Protocol):
+    def backward(self, engine: Engine, batch: Batch, progress: float = 0.0) -> dict[str, float]: ...
+
+    def needs(self, need: str) -> bool: ...
+
+
 class Learner:
-    """AdamW on an objective. `before_step` is called before the weights are touched."""
+    """AdamW on an objective, with any critic beside it. `before_step` is called before weights change."""
 
     def __init__(
         self,
         engine: Engine,
-        objective: Objective,
+        objective: Loss,
         settings: TrainSettings,
         before_step: Callable[[], None] = lambda: None,
+        critic: "Critic | None" = None,
     ) -> None:
-        self.engine, self.objective, self.settings, self.before_step = (
-            engine,
-            objective,
-            settings,
-            before_step,
-        )
+        self.engine, self.objective, self.settings = engine, objective, settings
+        self.before_step, self.critic = before_step, critic
         self.weights = list(engine.parameters.values())
         self.optimizer = torch.optim.AdamW(
             self.weights, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
@@ -44,27 +52,35 @@ class Learner:
 
     def learn(self, batch: Batch, progress: float = 0.0, seed: int = 0) -> dict[str, float]:
         """One update, `progress` of the way through the stage. Gives no metrics if no token is scored."""
-        settings, shuffler = self.settings, random.Random(seed)
-        rate = settings.learning_rate * (1 - progress if settings.schedule == "linear" else 1)
-        self.optimizer.param_groups[0]["lr"] = rate
+        settings, shuffler, fitted = self.settings, random.Random(seed), {}
+        if self.critic:
+            fitted = {
+                f"critic_{name}": value for name, value in self.critic.fit(batch, progress, seed).items()
+            }
+            if round(progress * settings.updates) < self.critic.head_start:
+                return fitted | {"learning_rate": 0.0}
         steps = [
             metrics
             for _ in range(settings.epochs)
-            for minibatch in _minibatches(batch, settings.minibatches, shuffler)
-            if (metrics := self._step(minibatch))
+            for minibatch in _minibatches(
+                batch, settings.minibatches, shuffler, self.objective.needs("pairs")
+            )
+            if (metrics := self.step(minibatch, progress))
         ]
         if not steps:
-            return {}
+            return fitted
         names = dict.fromkeys(name for step in steps for name in step)
         means = {name: fmean(step[name] for step in steps if name in step) for name in names}
         means["scored_tokens"] = sum(step["scored_tokens"] for step in steps) // settings.epochs
         if "logprob_gap" in steps[0]:  # After the first step the gap is learning, not disagreement.
             means["logprob_gap"] = steps[0]["logprob_gap"]
-        return means | {"learning_rate": rate}
+        return means | fitted
 
-    def _step(self, minibatch: Batch) -> dict[str, float]:
-        if not (metrics := self._backward(minibatch)):
+    def step(self, minibatch: Batch, progress: float) -> dict[str, float]:
+        if not (metrics := self._backward(minibatch, progress)):
             return {}
+        rate = self.settings.learning_rate * (1 - progress if self.settings.schedule == "linear" else 1)
+        self.optimizer.param_groups[0]["lr"] = rate
         for weight in self.weights:  # So that skipping steps without a loss cannot change what Adam does.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         norm = float(torch.nn.utils.clip_grad_norm_(self.weights, self.settings.max_grad_norm))
@@ -76,33 +92,41 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.engine.weights_changed()
-        return metrics | {"grad_norm": norm}
+        return metrics | {"grad_norm": norm, "learning_rate": rate}
 
-    def _backward(self, minibatch: Batch) -> dict[str, float]:
+    def _backward(self, minibatch: Batch, progress: float) -> dict[str, float]:
         while True:
             self.optimizer.zero_grad()
             with suppress(torch.OutOfMemoryError):
-                return self.objective.backward(self.engine, minibatch)
+                return self.objective.backward(self.engine, minibatch, progress)
             calls = (call for episode, _ in minibatch for step in episode.steps for call in step.calls)
-            self.engine.lower_budgets(max(len(call.prompt + call.reply) for call in calls))
+            self.engine.lower_budgets(max((len(call.prompt + call.reply) for call in calls), default=1))
 
-    def save(self, path: Path) -> None:
+    def save(self, folder: Path) -> None:
         state = self.optimizer.state_dict()["state"]
         save_file(
             {f"{index}.{name}": value for index, slots in state.items() for name, value in slots.items()},
-            path,
+            folder / OPTIMIZER,
         )
+        self.engine.save_trained(folder / REFERENCE, reference=True)
+        if self.critic:
+            self.critic.save(folder / CRITIC)
 
-    def restore(self, path: Path) -> None:
+    def restore(self, folder: Path) -> None:
         state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, value in load_file(path).items():
+        for key, value in load_file(folder / OPTIMIZER).items():
             index, name = key.split(".")
             state[int(index)][name] = value.clone()
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+        self.engine.restore_trained(folder / REFERENCE, reference=True)
+        if self.critic:
+            self.critic.restore(folder / CRITIC)
 
 
-def _minibatches(batch: Batch, count: int, shuffler: random.Random) -> list[Batch]:
+def _minibatches(batch: Batch, count: int, shuffler: random.Random, in_pairs: bool) -> list[Batch]:
     """Whole episodes, with a group's together, since they share the most tokens."""
     ranks = {key: shuffler.random() for key in dict.fromkeys(episode.group_key for episode, _ in batch)}
     ordered = sorted(batch, key=lambda pair: ranks[pair[0].group_key])
-    return [ordered[len(batch) * part // count : len(batch) * (part + 1) // count] for part in range(count)]
+    unit = 1 + in_pairs
+    starts = [unit * (len(batch) // unit * part // count) for part in range(count)]
+    return [ordered[start:end] for start, end in itertools.pairwise([*starts, len(batch)])]

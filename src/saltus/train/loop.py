@@ -15,16 +15,16 @@ from saltus.errors import SaltusError
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
 from saltus.train.advice import Adviser
-from saltus.train.checkpoints import OPTIMIZER, State, read_state, reading, writing
+from saltus.train.checkpoints import State, read_state, reading, writing
 from saltus.train.display import Display
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder, folder_for
 from saltus.train.interrupts import Interrupts
-from saltus.train.learner import Learner
+from saltus.train.learner import CRITIC
 from saltus.train.recipe import code_of, load_recipe
 from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena
-from saltus.train.stages import Stage, make_source, make_stages
+from saltus.train.stages import Stage, make_stages
 from saltus.train.summary import Summary, read_summary
 from saltus.train.trackers import Trackers, check_trackers
 
@@ -56,7 +56,7 @@ def train(
             resolved = folder.reconcile(resolved)
         state = read_state(last) if (last := folder.checkpoints.last()) else State()
         summary = read_summary(folder.summary) if folder.summary.exists() else None
-        if summary and summary.updates >= max(state.update, resolved.warmup.updates + resolved.train.updates):
+        if summary and summary.updates >= max(state.update, resolved.updates):
             log.warning("%s is finished, so there is nothing left to do; raise train.updates to go on", out)
             return summary
         if not last and folder.weights(resolved).exists():
@@ -80,21 +80,18 @@ class Run:
         self.engine, self.adviser = arena.engine, Adviser()
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)
-        self.source = make_source(recipe, arena, tasks, folder.path)
-        self.examiner = Examiner(self.source, recipe.eval, folder, display)
-        stages = make_stages(recipe, arena, self.source)
-        if any(stage.objective.needs("reference_logprobs") for stage in stages):
-            self.engine.keep_reference()
+        stages = make_stages(recipe, arena, tasks, folder.path)
+        self.examiner = Examiner(stages[-1].source, recipe.eval, folder, display)
         self.stages = [stage for stage in stages if state.update <= stage.end] or stages[-1:]
-        self.learner = self.make_learner(self.stages[0])
         if checkpoint:
             with reading(checkpoint):
                 self.engine.restore(checkpoint)
-                self.learner.restore(checkpoint / OPTIMIZER)
             self.engine.version = state.version
-
-    def make_learner(self, stage: Stage) -> Learner:
-        return Learner(self.engine, stage.objective, stage.settings, before_step=self.interrupts.hold)
+        self.learner = (first := self.stages[0]).begin(interrupts.hold)
+        # Between two stages, either's learner may have been saved, and neither's is needed.
+        if checkpoint and first.start < state.update and (state.update < first.end or first is stages[-1]):
+            with reading(checkpoint):
+                self.learner.restore(checkpoint)
 
     def run(self) -> Summary:
         # Played before anything is written, so that a faulty set-up leaves no run behind.
@@ -118,7 +115,7 @@ class Run:
 
     def run_stage(self, stage: Stage) -> None:
         if stage is not self.stages[0]:
-            self.learner = self.make_learner(stage)
+            self.learner = stage.begin(self.interrupts.hold)
         self.display.stage(stage.name, self.state.update - stage.start, stage.settings.updates)
         self.validate(stage)  # An interrupt may have come between an update and its validation.
         while self.state.update < stage.end:
@@ -137,7 +134,8 @@ class Run:
 
         self.display.doing("playing")
         source_state = state.sources.setdefault(stage.name, {})
-        episodes, signalled = stage.signals(stage.source.next_batch(state.update, source_state))
+        played = stage.source.next_batch(state.update, source_state)
+        episodes, signalled = stage.prepare(played, state.update, source_state)
         sampled = time.monotonic()
         self.display.doing("learning")
 
@@ -150,7 +148,7 @@ class Run:
         learned = self.learner.learn(batch, progress, derive(self.recipe.seed, "minibatches", state.update))
         self.interrupts.hold()
 
-        result = tally(episodes)
+        result = tally(played)
         metrics = {
             "update": state.update,
             "stage": stage.name,
@@ -171,7 +169,7 @@ class Run:
         self.state = state
         self.interrupts.release()
         self.trackers.send(stage.name, metrics, state.update)
-        self.adviser.review(episodes, result, credit, bool(learned), state.tied_updates)
+        self.adviser.review(played, result, credit, bool(learned), state.tied_updates)
         self.display.update(metrics, state.update - stage.start, stage.settings.updates)
 
     def validate(self, stage: Stage) -> None:
@@ -190,9 +188,11 @@ class Run:
         state, weights = self.state, self.folder.weights(self.recipe)
         with writing(weights), files.atomic(weights) as scratch:
             self.engine.save(scratch)
+            if self.engine.guide and self.learner.critic:
+                self.learner.critic.save(scratch / CRITIC)
         self.examiner.record_test("after", self.examiner.play_test(state), state)
         files.write_json(self.folder.memory, state.memory)
-        self.source.export(self.folder.path)
+        self.examiner.source.export(self.folder.path)
         summary = Summary(
             before=state.tests["before"],
             warmup=state.tests.get("warmup"),
@@ -206,6 +206,7 @@ class Run:
             best_checkpoint=None if state.best is None else self.folder.checkpoints.path(state.best).name,
             weights=str(weights),
             code=self.code,
+            stages={name: state.tests[name] for name in self.recipe.stages},
         )
         summary.write(self.folder.summary)
         self.folder.write_report()

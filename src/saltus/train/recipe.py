@@ -1,6 +1,8 @@
 """Reading a recipe, applying changes to it, and refusing a faulty one before any model loads."""
 
+import copy
 import logging
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,9 +19,10 @@ from saltus.rollout import RolloutSettings
 from saltus.rollout.teachers import TEACHERS
 from saltus.settings import Table
 from saltus.train import slots
+from saltus.train.combinations import check_stage
 from saltus.train.environments import ENV
-from saltus.train.settings import FORMAT, Recipe
-from saltus.train.slot import Slot
+from saltus.train.settings import FORMAT, MAIN, METHOD_TABLES, STAGE_TABLES, ObjectiveSettings, Recipe
+from saltus.train.slot import Folders, Slot
 
 log = logging.getLogger("saltus")
 
@@ -43,10 +46,39 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
     """
     changes = dict(flatten(changes or {}))
     data, folders = _changed(name, changes)
+    stages = _validate(data).stages
+    shared = {key: value for key, value in data.items() if key not in ("stages", *METHOD_TABLES)}
+    resolved = {stage: _resolve_stage(stage, shared, own, folders) for stage, own in stages.items()}
+    return _resolve(data, folders, changes).model_copy(update={"stages": resolved})
+
+
+def _resolve_stage(
+    name: str, shared: dict[str, Any], own: dict[str, Any], folders: Folders
+) -> dict[str, Any]:
+    """It takes its method from another `recipe` or from the defaults, and the rest from the main stage."""
+    if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in (MAIN, "warmup", "before", "after"):
+        raise SaltusError(f"a stage cannot be called {name!r}; use another word in lower case")
+    prefix, own = f"stages.{name}.", dict(own)
+    found = {key.removeprefix(prefix): folder for key, folder in folders.items() if key.startswith(prefix)}
+    if (parent := own.pop("recipe", None)) is not None:
+        other = _read(find_recipe(str(parent), found["recipe"]), found)
+        own = _overlaid({key: other[key] for key in METHOD_TABLES if key in other}, own)
+    for key in own.keys() - set(STAGE_TABLES):
+        raise unknown("key", prefix + key, [prefix + table for table in ("recipe", *STAGE_TABLES)])
+    try:
+        recipe = _resolve(_overlaid(copy.deepcopy(shared), own), {**folders, **found}, {})
+    except SaltusError as error:
+        raise SaltusError(f"in the stage {name}: {error}") from None
+    if recipe.critic.get("name") == "ivo":
+        raise SaltusError(f"in the stage {name}: a critic that guides sampling belongs in the last stage")
+    return recipe.model_dump(include=set(STAGE_TABLES), exclude_none=True)
+
+
+def _resolve(data: dict[str, Any], folders: Folders, changes: Mapping[str, Any]) -> Recipe:
     recipe = _validate(data)
     for slot in slots.SLOTS:
         table = getattr(recipe, slot.table)
-        if slot is slots.EVOLVE and not table:
+        if slot in slots.OPTIONAL and not table:
             continue
         if f"{slot.table}.{slot.key}" in changes:
             table = _without_stale_settings(slot, table, changes)
@@ -54,15 +86,20 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
             table = slots.relaying(table)
         data[slot.table] = slot.resolve(table, folders)
     slots.check_agent(data["agent"])
+    slots.critic_settings(recipe.critic)
     if "concurrency" not in recipe.rollout.model_fields_set and (most := ENV.concurrency(data["env"])):
         data.setdefault("rollout", {})["concurrency"] = most
-    data["signals"] = slots.resolve_signals(recipe.signals, slots.make_estimator(data["credit"]).signals)
     data["objective"] = recipe.objective.model_dump() | slots.resolve_terms(
         recipe.objective.model_extra or {}
+    )
+    needed = slots.make_objective(ObjectiveSettings(**data["objective"])).signals
+    data["signals"] = slots.resolve_signals(
+        recipe.signals, [*slots.make_estimator(data["credit"]).signals, *needed]
     )
     if tiny_shape(recipe.model.name) and (recipe.model.lora_rank or recipe.model.top_layers):
         data["model"] |= {"lora_rank": 0, "top_layers": None}
     _check_together(recipe := _validate(data))
+    check_stage(recipe)
     return recipe
 
 
@@ -217,19 +254,15 @@ def _without_none(table: dict[str, Any]) -> dict[str, Any]:
             if value is not None or not (prefix + key in known or prefix.startswith(open_tables))
         }
 
-    known, open_tables = (
-        set(known_keys(Recipe)),
-        (
-            "env.",
-            "agent.",
-            "source.",
-            "evolve.",
-            "signals.",
-            "credit.",
-            "objective.",
-            "model.template_options.",
-        ),
+    known = set(known_keys(Recipe))
+    named = (
+        *(slot.table for slot in slots.SLOTS),
+        "stages",
+        "signals",
+        "objective",
+        "model.template_options",
     )
+    open_tables = tuple(f"{name}." for name in named)
     return clean(table, "")
 
 
@@ -269,8 +302,4 @@ def _check_together(recipe: Recipe) -> None:
     ):
         raise SaltusError(
             f"warmup.teacher is random, expert or a file of episodes; there is no {recipe.warmup.teacher}"
-        )
-    if recipe.train.minibatches > (episodes := recipe.rollout.tasks * recipe.rollout.group_size):
-        raise SaltusError(
-            f"train.minibatches = {recipe.train.minibatches}, but an update has only {episodes} episodes"
         )

@@ -57,6 +57,8 @@ def open_engine(name: str, changes: Mapping[str, Any], checkpoint: str | None) -
         raise SaltusError(f"{name} is a whole model, so model.name cannot be set")
     if weights and not model.lora_rank:
         model = model.model_copy(update={"name": str(weights)})
+    if recipe.critic.get("name") == "ivo":
+        raise SaltusError(f"{name} trained only a critic, which serving does not use; serve its model.name")
     log.info("Loading %s", weights or name)
     engine = Engine.load(model, recipe.engine)
     if weights and engine.has_adapter:

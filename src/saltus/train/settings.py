@@ -15,6 +15,10 @@ from saltus.settings import Table
 from saltus.signals import JudgeSettings
 
 FORMAT = 1
+MAIN = "train"
+"""The name of the last stage, whose tables are the recipe's own."""
+METHOD_TABLES = ("source", "select", "signals", "critic", "credit", "objective")
+STAGE_TABLES = (*METHOD_TABLES, "rollout", "train")
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -48,6 +52,7 @@ class ObjectiveSettings(Table):
 
     aggregation: Aggregation = "token_mean"
     invalid_penalty: NonNegativeFloat = 0.1
+    length: PositiveInt = 256
 
 
 class TrainSettings(Table):
@@ -103,6 +108,9 @@ class Recipe(Table):
     env: dict[str, Any] = Field(default_factory=dict)
     agent: dict[str, Any] = Field(default_factory=dict)
     source: dict[str, Any] = Field(default_factory=dict)
+    select: dict[str, Any] = Field(default_factory=dict)
+    critic: dict[str, Any] = Field(default_factory=dict)
+    stages: dict[str, dict[str, Any]] = Field(default_factory=dict)
     evolve: dict[str, Any] = Field(default_factory=dict)
     writer: WriterSettings = WriterSettings()
     budget: Budget = Budget()
@@ -116,3 +124,12 @@ class Recipe(Table):
     warmup: WarmupSettings = WarmupSettings()
     eval: EvalSettings = EvalSettings()
     output: OutputSettings = OutputSettings()
+
+    def staged(self) -> dict[str, "Recipe"]:
+        """For each stage after the warm-up, the recipe with that stage's tables."""
+        shared = self.model_dump(exclude={"stages", *METHOD_TABLES})
+        return {name: Recipe.model_validate(shared | own) for name, own in self.stages.items()} | {MAIN: self}
+
+    @property
+    def updates(self) -> int:
+        return self.warmup.updates + sum(own.train.updates for own in self.staged().values())

@@ -1,16 +1,19 @@
 """The agent, source, estimator, signals and loss terms that a recipe names."""
 
 import inspect
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, get_type_hints
 
-from saltus import credit, evolve, objectives, parts, rollout, signals
+from saltus import credit, evolve, objectives, parts, rollout, selection, signals
+from saltus.engine import Engine
 from saltus.errors import SaltusError, unknown
 from saltus.parts import Part
 from saltus.rollout.coaching import Coached
-from saltus.train import sources
+from saltus.seeds import derive
+from saltus.train import critics, sources
+from saltus.train.critics.base import CriticSettings, Workshop
 from saltus.train.environments import ENV
-from saltus.train.settings import ObjectiveSettings
+from saltus.train.settings import ObjectiveSettings, Recipe
 from saltus.train.slot import Folders, Slot
 
 AGENTS: dict[str, Part | str] = {**rollout.BUILT_IN, "relay": "saltus.serve.outside:relay"}
@@ -31,7 +34,10 @@ EVOLVE = Slot("evolve", "method", evolve.BUILT_IN, lambda part: 1, key="method")
 CREDIT = Slot(
     "credit", "method", credit.BUILT_IN, credit.inputs_of, default="gigpo", key="method", beside=("keys",)
 )
-SLOTS = (ENV, AGENT, SOURCE, CREDIT, EVOLVE)
+SELECT = Slot("select", "selection", selection.BUILT_IN, lambda part: 2)
+CRITIC = Slot("critic", "critic", critics.BUILT_IN, lambda part: 1, beside=tuple(CriticSettings.model_fields))
+SLOTS = (ENV, AGENT, SOURCE, SELECT, CRITIC, CREDIT, EVOLVE)
+OPTIONAL = (SELECT, CRITIC, EVOLVE)
 
 
 def check_agent(agent: Mapping[str, Any]) -> None:
@@ -48,6 +54,24 @@ def relaying(agent: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_estimator(table: Mapping[str, Any]) -> credit.Estimator:
     return credit.estimator(**table)
+
+
+def critic_settings(table: Mapping[str, Any]) -> CriticSettings:
+    types = get_type_hints(CriticSettings, include_extras=True)
+    return CriticSettings(
+        **{k: parts.check(table[k], types[k], f"critic.{k}") for k in CRITIC.beside if k in table}
+    )
+
+
+def make_critic(
+    recipe: Recipe, policy: Engine, before_step: Callable[[], None] = lambda: None
+) -> critics.Critic | None:
+    if not recipe.critic:
+        return None
+    settings, seed = critic_settings(recipe.critic), derive(recipe.seed, "critic")
+    return CRITIC.bind(recipe.critic)(
+        Workshop(policy, recipe.model, recipe.train, settings, seed, before_step)
+    )
 
 
 def _signal_slot(name: str) -> Slot:
@@ -88,8 +112,6 @@ def resolve_terms(tables: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(table)
         weight = parts.check(given.pop("weight", 1.0), float, f"objective.{label}.weight")
         resolved[label] = {"weight": weight, **_term_slot(label).resolve(given)}
-    if not any(table["weight"] for table in resolved.values()):
-        raise SaltusError("every term of the objective has weight 0, so there is nothing to train")
     return resolved
 
 
@@ -99,4 +121,4 @@ def make_objective(settings: ObjectiveSettings) -> objectives.Objective:
         function, given = _term_slot(label).load(table)
         if weight := given.pop("weight"):
             terms.append(objectives.Term(function, weight, parts.settings(function, given, inputs=1)))
-    return objectives.Objective(terms, settings.aggregation, settings.invalid_penalty)
+    return objectives.Objective(terms, settings.aggregation, settings.invalid_penalty, settings.length)

@@ -1,59 +1,110 @@
 """A recipe as the loop sees it: stages, each with a source, a way to give credit, and an objective."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Any
 
-import numpy as np
-
-from saltus import logs
-from saltus.credit import Assignment, Context, Credit
-from saltus.errors import SaltusError
+from saltus.credit import Estimator
+from saltus.envs.log import read_stored
+from saltus.errors import SaltusError, locate
 from saltus.objectives import Objective, Term
 from saltus.objectives.terms import imitation
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
 from saltus.rollout.frozen import AnyArena
 from saltus.rollout.local import LocalSpeaker
-from saltus.rollout.teachers import TEACHERS, Replay
+from saltus.rollout.rendering import replaying
+from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.signals import Judge, Means
-from saltus.signals.stage import Signals
+from saltus.signals.stage import Signals, counting
 from saltus.train import slots
-from saltus.train.settings import Recipe, TrainSettings
+from saltus.train.critics import Critic
+from saltus.train.learner import Learner
+from saltus.train.settings import MAIN, Recipe, TrainSettings
 from saltus.train.sources import Source
-from saltus.train.sources.rollouts import Supplies
+from saltus.train.sources.rollouts import Memory, Supplies
 from saltus.train.speaking import check_writer, ledger_in, make_writer
 from saltus.train.tasks import Tasks, order_of
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stage:
     name: str
+    recipe: Recipe
+    """With this stage's tables in place of the main ones."""
     source: Source
     signals: Signals
-    credit: Callable[[Sequence[Episode], Context], Assignment]
+    credit: Estimator
     objective: Objective
-    settings: TrainSettings
     start: int = 0
     """Updates are numbered through the whole run. This many come before the stage."""
+    critic: Critic | None = None
+
+    @property
+    def settings(self) -> TrainSettings:
+        return self.recipe.train
 
     @property
     def end(self) -> int:
         return self.start + self.settings.updates
 
+    def begin(self, before_step: Callable[[], None]) -> Learner:
+        """The reference and the critic start from the policy as it is now."""
+        engine = self.signals.means.arena.engine
+        engine.keep_reference(self.objective.needs("reference_logprobs"))
+        self.critic = slots.make_critic(self.recipe, engine, before_step)
+        return Learner(engine, self.objective, self.settings, before_step, self.critic)
 
-def make_source(recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | None) -> Source:
-    order = order_of(arena.make_env, tasks.splits["train"], derive(recipe.seed, "train"))
+    def prepare(
+        self, played: list[Episode], update: int, memory: Memory
+    ) -> tuple[list[Episode], dict[str, float]]:
+        """What to train on, with its signals; and metrics."""
+        metrics: dict[str, float] = {}
+        means = replace(
+            counting(self.signals.means, metrics),
+            update=update - self.start,
+            progress=(update - self.start - 1) / self.settings.updates,
+            memory=memory,
+            draw=Random(derive(self.recipe.seed, "select", update)),
+        )
+        whole = [episode for episode in played if not episode.broken and episode.steps]
+        if critic := self.critic:
+            metrics |= {f"critic_{name}": value for name, value in critic.study(whole, means).items()}
+            means = replace(means, critic=critic.judge, remembered=critic.remembered)
+        if self.recipe.select:
+            played = self._select(whole, means)
+            metrics["selected"] = len(played)
+        episodes, signalled = replace(self.signals, means=means)(played)
+        return episodes, signalled | metrics
+
+    def _select(self, episodes: list[Episode], means: Means) -> list[Episode]:
+        name = self.recipe.select["name"]
+        try:
+            selected = slots.SELECT.bind(self.recipe.select)(episodes, means)
+        except (SaltusError, MemoryError):
+            raise
+        except Exception as error:
+            raise SaltusError(f"the selection {name} raised {locate(error)}") from error
+        if not isinstance(selected, list) or not all(isinstance(own, Episode) for own in selected):
+            raise SaltusError(f"the selection {name} must return a list of episodes")
+        return selected
+
+
+def make_source(
+    recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | None, name: str = MAIN
+) -> Source:
+    arena = replace(arena, settings=recipe.rollout)
     actor = LocalSpeaker(arena.engine) if isinstance(arena, Arena) else arena.speaker
     supplies = Supplies(
         arena,
-        order,
+        order_of(arena.make_env, tasks.splits["train"], derive(recipe.seed, name)),
         tasks,
         make_writer(recipe, actor, ledger_in(folder, recipe)),
         recipe.agent.get("instruction", ""),
+        folder / "collected" / f"{name}.jsonl" if folder else None,
     )
     if not isinstance(source := slots.SOURCE.bind(recipe.source)(supplies), Source):
         raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")
@@ -62,12 +113,16 @@ def make_source(recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | No
     return source
 
 
-def make_stages(recipe: Recipe, arena: Arena, source: Source) -> list[Stage]:
-    tasks = source.supplies.tasks.splits["train"]
-    estimator, objective = slots.make_estimator(recipe.credit), slots.make_objective(recipe.objective)
-    signals = make_signals(recipe, arena, tasks, recipe.signals)
-    main = Stage("train", source, signals, estimator, objective, recipe.train, start=recipe.warmup.updates)
-    return [_warmup(recipe, arena, source), main] if recipe.warmup.updates else [main]
+def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path) -> list[Stage]:
+    stages: list[Stage] = []
+    for name, own in recipe.staged().items():
+        signals = make_signals(own, replace(arena, settings=own.rollout), tasks.splits["train"], own.signals)
+        source, estimator = make_source(own, arena, tasks, folder, name), slots.make_estimator(own.credit)
+        start = stages[-1].end if stages else recipe.warmup.updates
+        stages.append(
+            Stage(name, own, source, signals, estimator, slots.make_objective(own.objective), start)
+        )
+    return [_warmup(recipe, arena, stages[-1].source), *stages] if recipe.warmup.updates else stages
 
 
 def make_signals(recipe: Recipe, arena: Arena, tasks: list[Task], tables: Mapping[str, Any]) -> Signals:
@@ -81,10 +136,9 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
     if warmup.teacher in TEACHERS:
         arena = replace(arena, teacher=TEACHERS[warmup.teacher])
     else:
-        stored = _demonstrations(Path(warmup.teacher))
+        stored = read_stored(Path(warmup.teacher), None)
         tasks = [Task(episode.task_id, {"index": index}) for index, episode in enumerate(stored)]
-        whole = arena.settings.model_copy(update={"max_turns": max(len(episode.steps) for episode in stored)})
-        arena = replace(arena, make_env=partial(Replay, stored), teacher=TEACHERS["expert"], settings=whole)
+        arena = replace(replaying(arena, stored, thoughts=False), teacher=TEACHERS["expert"])
     order = order_of(arena.make_env, tasks, derive(recipe.seed, "warmup"))
     singly = arena.settings.model_copy(update={"tasks": warmup.episodes, "group_size": 1})
     source = kind(replace(main.supplies, arena=replace(arena, settings=singly), order=order))
@@ -96,18 +150,8 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         "epochs": 1,
         "minibatches": 1,
     }
-    none, settings = make_signals(recipe, arena, [], {}), recipe.train.model_copy(update=plain)
-    return Stage("warmup", source, none, _imitate_all, Objective([Term(imitation)]), settings)
-
-
-def _demonstrations(path: Path) -> list[Episode]:
-    episodes = logs.read(path)
-    if not episodes or not all(episode.steps for episode in episodes):
-        raise SaltusError(f"warmup.teacher: {path} must hold episodes, each with at least one step")
-    return episodes
-
-
-def _imitate_all(episodes: Sequence[Episode], context: Context) -> Assignment:
-    return Assignment(
-        [None if episode.broken else Credit(np.ones(len(episode.steps))) for episode in episodes], {}, []
+    own = recipe.model_copy(
+        update={"train": recipe.train.model_copy(update=plain), "select": {}, "critic": {}}
     )
+    credit, objective = slots.make_estimator({"method": "uniform"}), Objective([Term(imitation)])
+    return Stage("warmup", own, source, make_signals(recipe, arena, [], {}), credit, objective)

@@ -30,10 +30,13 @@ class Summary:
     """The folder of the final adapter or model."""
     code: dict[str, str] = field(default_factory=dict)
     """A digest of each of the user's files, by the recipe key that names it."""
+    stages: dict[str, Tally] = field(default_factory=dict)
+    """The result after each stage between the warm-up and the last."""
     format: int = FORMAT
 
     def __str__(self) -> str:
-        results = {"before training": self.before, "after warm-up": self.warmup, "after training": self.after}
+        results = {"before training": self.before, "after warm-up": self.warmup}
+        results |= {f"after {name}": own for name, own in {**self.stages, "training": self.after}.items()}
         lines = [f"  {name:<16} {result}" for name, result in results.items() if result]
         lines += [
             f"    {kind}: {own['success']:.1%} of {own['episodes']}" for kind, own in self.after.by.items()

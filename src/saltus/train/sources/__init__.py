@@ -4,12 +4,17 @@ from saltus.parts import Part
 from saltus.train.sources.chains import Chains
 from saltus.train.sources.experience import Experience
 from saltus.train.sources.instructions import Instructions
+from saltus.train.sources.refill import Refill
 from saltus.train.sources.rollouts import Source
+from saltus.train.sources.stored import OneStep, Stored
 
 __all__ = ["BUILT_IN", "Source"]
 
 BUILT_IN: dict[str, Part] = {
     "rollouts": Source,
+    "refill": Refill,
+    "stored": Stored,
+    "one_step": OneStep,
     "chains": Chains,
     "instructions": Instructions,
     "experience": Experience,

@@ -26,6 +26,8 @@ class Supplies:
     writer: Writer
     instruction: str
     """The recipe's `agent.instruction`."""
+    scratch: Path | None = None
+    """In training, a file for episodes that the source collects."""
 
 
 class Source:
@@ -33,6 +35,8 @@ class Source:
 
     warms_up: ClassVar[bool] = False
     """Whether a teacher's episodes should be drawn in its way too."""
+    reads_logs: ClassVar[bool] = False
+    """Whether it can do with the environment `log`, which cannot be played."""
     writes: ClassVar[bool] = False
     """Whether it asks the writer, which is then checked before training starts."""
 

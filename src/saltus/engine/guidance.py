@@ -1,0 +1,69 @@
+"""Decoding that a value function steers, while the model stays as it is."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from saltus.engine.generation import Generation, Request
+from saltus.loop import side_by_side
+from saltus.records import Call, Ids
+from saltus.seeds import wide
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Token by token, unless there are `beams`, which grow by a `block` of tokens at a time."""
+
+    values: Callable[[Sequence[Ids]], Tensor]
+    """Of each whole sequence."""
+    beta: float
+    top_k: int
+    beams: int | None = None
+    block: int = 4
+
+    def tilt(self, generations: Sequence[Generation], logprobs: Tensor) -> Tensor:
+        """p(token) exp(beta V(the sequence with it)), renormalised over each row's `top_k`."""
+        best, columns = logprobs.topk(min(self.top_k, logprobs.shape[1]))
+        possible, listed = best.isfinite(), columns.tolist()
+        contexts = []
+        for row, rank in possible.nonzero().tolist():
+            own, column = generations[row], listed[row][rank]
+            contexts.append((*own.tokens, own.allowed[column] if own.allowed else column))
+        best[possible] += self.beta * self.values(contexts)
+        return torch.full_like(logprobs, -torch.inf).scatter(1, columns, best.log_softmax(-1))
+
+    async def search(self, request: Request, sample: Callable[[Request], Awaitable[Call]]) -> Call:
+        """Each beam is extended as many ways, and the best stay. A choice is a block of its own."""
+
+        async def extended(beam: Call | None, name: object) -> Call:
+            done, seed = beam.reply if beam else (), wide(request.seed, name)
+            most = min(self.block, request.max_tokens - len(done))
+            # Greedy blocks would all be the same.
+            heat = request.temperature or 1.0
+            new = await sample(
+                replace(request, prompt=request.prompt + done, seed=seed, max_tokens=most, temperature=heat)
+            )
+            if not beam:
+                return new
+            joined = {
+                part: getattr(beam, part) + getattr(new, part) for part in ("reply", "origins", "logprobs")
+            }
+            return replace(new, prompt=request.prompt, **joined)
+
+        def is_open(beam: Call) -> bool:
+            return beam.cut_off and len(beam.reply) < request.max_tokens
+
+        width, beams = self.beams or 1, list[Call]()
+        while not beams or any(map(is_open, beams)):
+            growing: list[Call | None] = [*filter(is_open, beams)] or [None]
+            grown = await side_by_side(
+                extended(beam, (beam and beam.reply, way)) for beam in growing for way in range(width)
+            )
+            pool = list({own.reply: own for own in [*grown, *(b for b in beams if not is_open(b))]}.values())
+            order = self.values([request.prompt + own.reply for own in pool]).argsort(
+                descending=True, stable=True
+            )
+            beams = [pool[at] for at in order[:width].tolist()]
+        return beams[0]

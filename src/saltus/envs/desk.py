@@ -1,0 +1,43 @@
+"""A help desk with one tool: call it, ask for what is missing first, or decline."""
+
+from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.quiz import PEOPLE, THINGS
+from saltus.records import Task
+from saltus.toolcalls import ToolCall, write_calls
+
+ASK, DECLINE = "Could you tell me more?", "I cannot help with that."
+SCHEMA = {"type": "object", "properties": {"thing": {"type": "string"}}, "required": ["thing"]}
+TOOL = {"type": "function", "function": {"name": "order", "description": "Orders it.", "parameters": SCHEMA}}
+WISHES = {"whole": "Order the {}.", "vague": "Order something.", "other": "Mend the {}."}
+
+
+class Desk:
+    """The right flow pays 1, and any other move ends the episode."""
+
+    version = "1"
+    instant = True
+
+    def tasks(self, split: Split) -> list[Task]:
+        every = ((who, kind, thing) for who in PEOPLE for kind in WISHES for thing in THINGS)
+        return [Task(name) for parts in every if split_of(name := " ".join(parts)) == split]
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        who, kind, self.thing = task.id.split()
+        self.order = write_calls([ToolCall("order", {"thing": self.thing})])
+        self.flow = {"whole": [self.order], "vague": [ASK, self.order], "other": [DECLINE]}[kind]
+        return self._look(f"I am {who}. {WISHES[kind].format(self.thing)}")
+
+    def step(self, action: str) -> Outcome:
+        if action.strip() != self.flow.pop(0):
+            return Outcome("No.", terminated=True)
+        return (
+            Outcome(self._look(f"The {self.thing}."))
+            if self.flow
+            else Outcome("Thanks.", 1.0, terminated=True)
+        )
+
+    def expert(self) -> str:
+        return self.flow[0]
+
+    def _look(self, text: str) -> Observation:
+        return Observation(text, (self.order, ASK, DECLINE), tools=[TOOL])

@@ -1,0 +1,43 @@
+"""Replies that must keep several constraints at once, each of which has an opposite."""
+
+import itertools
+from typing import Any
+
+from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.quiz import PEOPLE, THINGS
+from saltus.records import Task
+
+OPTIONS = (("big", "small"), ("new", "old"), ("red", "blue"))
+
+
+class Rules:
+    """It pays the share of constraints that are kept, and succeeds if all are."""
+
+    version = "1"
+    instant = True
+
+    def tasks(self, split: Split) -> list[Task]:
+        every = itertools.product(PEOPLE, THINGS, *OPTIONS)
+        return [Task(name) for parts in every if split_of(name := " ".join(parts)) == split]
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        who, thing, *self.wanted = task.id.split()
+        text = " ".join([f"Describe the {thing} of {who}.", *map(_rule, self.wanted)])
+        return Observation(text, tuple(map(" ".join, itertools.product(*OPTIONS))))
+
+    def details(self) -> dict[str, Any]:
+        pairs = (own if word == own[0] else own[::-1] for word, own in zip(self.wanted, OPTIONS, strict=True))
+        return {"constraints": [list(map(_rule, pair)) for pair in pairs]}
+
+    def step(self, action: str) -> Outcome:
+        said = set(action.lower().replace(",", " ").replace(".", " ").split())
+        kept = [said.intersection(own) == {word} for word, own in zip(self.wanted, OPTIONS, strict=True)]
+        signals = {f"kept.{at}": float(own) for at, own in enumerate(kept)}
+        return Outcome("Done.", sum(kept) / len(kept), terminated=True, success=all(kept), signals=signals)
+
+    def expert(self) -> str:
+        return " ".join(self.wanted)
+
+
+def _rule(word: str) -> str:
+    return f"Call it {word}."

@@ -1,0 +1,35 @@
+"""Giving stored episodes the calls that this model and agent would have made for them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from saltus.envs.log import CONTEXT, Replay
+from saltus.records import Episode, Task
+from saltus.rollout.attempts import Attempt
+from saltus.rollout.play import Arena
+from saltus.rollout.teachers import expert_play
+
+
+def replaying(arena: Arena, episodes: Sequence[Episode], thoughts: bool) -> Arena:
+    whole = arena.settings.model_copy(update={"max_turns": max(len(episode.steps) for episode in episodes)})
+    return replace(arena, make_env=partial(Replay, episodes, thoughts), settings=whole)
+
+
+def rendered(arena: Arena, episodes: Sequence[Episode], thoughts: bool = False) -> list[Episode]:
+    """Steps that do not fit in the context get no calls, and their episode ends as `context_length`."""
+    attempts = [Attempt(Task(own.task_id, {"index": at}), 0, str(at)) for at, own in enumerate(episodes)]
+    played = replace(replaying(arena, episodes, thoughts), teacher=expert_play).play(attempts)
+    return [
+        replace(
+            own,
+            steps=tuple(
+                replace(step, calls=again.steps[at].calls if at < len(again.steps) else (), advantage=None)
+                for at, step in enumerate(own.steps)
+            )[own.metadata.get(CONTEXT, 0) :],
+            ending=own.ending if again.ending == "finished" else again.ending,
+            error=again.error,
+            tokenizer=again.tokenizer,
+        )
+        for own, again in zip(episodes, played, strict=True)
+    ]

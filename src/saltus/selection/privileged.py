@@ -1,0 +1,70 @@
+"""Selections that have the environment's expert play the same games."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from saltus.credit.contract import Fraction
+from saltus.engine.editing import with_hint
+from saltus.engine.template import CLOSE, Template
+from saltus.records import FORCED, Call, Episode
+from saltus.rollout import Attempt
+from saltus.rollout.teachers import expert_play
+from saltus.selection.building import gives, in_groups, paired, reward_of, rewarded
+from saltus.signals import Means
+from saltus.signals.for_objectives import edited, rescored
+
+
+def _with_experts(episodes: Sequence[Episode], means: Means) -> list[tuple[list[Episode], Episode]]:
+    grouped = in_groups(episodes)
+    attempts = [
+        Attempt(means.tasks[first.task_id], first.seed or 0, f"{first.group}.expert", f"{first.group} expert")
+        for first, *_ in grouped
+    ]
+    return list(zip(grouped, replace(means.arena, teacher=expert_play).play(attempts), strict=True))
+
+
+@gives("pairs", needs=["environment"])
+def against_expert(episodes: list[Episode], means: Means) -> list[Episode]:
+    """DMPO: the expert's episode, with each of the model's own that earned less."""
+    return paired(
+        (expert, own, reward_of(expert) - reward_of(own))
+        for group, expert in _with_experts(rewarded(episodes), means)
+        for own in group
+        if not expert.broken and reward_of(expert) > reward_of(own)
+    )
+
+
+@gives("episodes", needs=["environment"])
+def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> list[Episode]:
+    """PACT: all but a share `anchored` of groups are told the expert's trace. Its episodes join them."""
+    template, plain, told, experts = means.arena.engine.template, [], [], []
+    for group, expert in _with_experts(episodes, means):
+        if not expert.broken:
+            experts.append(edited(expert, partial(_annealed, template, 1 - means.progress)))
+        if expert.broken or means.draw.random() < anchored:
+            plain += group
+        else:
+            trace = "\n".join(["An expert did this:", *(c.text for step in expert.steps for c in step.calls)])
+            told += [edited(own, partial(with_hint, template, hint=trace)) for own in group]
+    # The ratio has the trace on both of its sides.
+    found = iter([value for episode in rescored(told, means) for step in episode for value in step])
+
+    def anchor(call: Call) -> Call:
+        return replace(call, logprobs=tuple(next(found) for _ in call.reply))
+
+    return [*plain, *(edited(own, anchor) for own in told), *experts]
+
+
+def _annealed(template: Template, share: float, call: Call) -> Call:
+    """Of the reasoning, only the first `share` of the sentences and lines is still imitated."""
+    thought = call.text.partition(CLOSE)[0] if CLOSE in call.text else ""
+    ends = [0, *(found.end() for found in re.finditer(r"\S.*?(?:[.!?](?=\s)|$)", thought, re.MULTILINE))]
+    kept, starts = ends[math.ceil(share * (len(ends) - 1))], [0, *template.offsets(call)[:-1]]
+    origins = (
+        FORCED if kept <= at < len(thought) else own for at, own in zip(starts, call.origins, strict=True)
+    )
+    reasoning = tuple(float(at < len(thought)) for at in starts)
+    return replace(call, origins="".join(origins), signals={**call.signals, "reasoning": reasoning})

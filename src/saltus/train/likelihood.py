@@ -1,0 +1,37 @@
+"""The held-out test where there is only a log: how likely the model finds what was recorded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from saltus.envs.log import CONTEXT, Log
+from saltus.records import Episode, Task
+from saltus.rollout import Arena
+from saltus.rollout.rendering import rendered
+from saltus.signals.for_objectives import by_token
+
+
+def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
+    """The episodes that did not fail, or else all, with the signal `loss`: the mean of a token's -log p.
+
+    A preference succeeds if the chosen side has the lower loss. Any other episode does if the model would
+    more likely than not give each of its replies.
+    """
+    stored = [log.episodes[index] for task in tasks for index in task.data["members"]]
+    shown = rendered(arena, stored, log.thoughts)
+    found = []
+    for episode, steps in zip(
+        shown, by_token(shown, lambda calls: arena.engine.score(calls).logprobs), strict=True
+    ):
+        losses = [-sum(tokens) / len(tokens) if tokens else math.nan for tokens in steps]
+        mean = -sum(map(sum, steps)) / max(1, sum(map(len, steps)))
+        marked = (
+            replace(step, signals={"loss": own}) for step, own in zip(episode.steps, losses, strict=True)
+        )
+        likely = all(tokens and sum(tokens) > math.log(0.5) for tokens in steps)
+        found.append((replace(episode, steps=tuple(marked), success=likely), mean))
+    if CONTEXT in stored[0].metadata:
+        pairs = zip(found[::2], found[1::2], strict=True)
+        return [replace(chosen, success=ours < theirs) for (chosen, ours), (_, theirs) in pairs]
+    good = [episode for (episode, _), own in zip(found, stored, strict=True) if own.success is not False]
+    return good or [episode for episode, _ in found]

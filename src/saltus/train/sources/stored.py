@@ -1,0 +1,148 @@
+"""Sources of episodes that were played before: by another program, a teacher, or the policy as it was."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from random import Random
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from saltus import logs
+from saltus.envs.log import log_of, read_stored
+from saltus.errors import SaltusError
+from saltus.records import Episode, Task
+from saltus.rollout import Arena, Attempt
+from saltus.rollout.attempts import Fork, branch
+from saltus.rollout.rendering import rendered, replaying
+from saltus.rollout.teachers import TEACHERS
+from saltus.seeds import derive
+from saltus.selection.building import in_groups
+from saltus.toolcalls import read_calls
+from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
+from saltus.train.tasks import TaskOrder
+
+
+class Stored(Source):
+    """The episodes of `file`, or of the environment if it is a log.
+
+    With neither, `player` first plays a group for each of `tasks` training tasks, once.
+    """
+
+    reads_logs = True
+
+    def __init__(
+        self,
+        supplies: Supplies,
+        file: Path | None = None,
+        options: dict[str, Any] | None = None,
+        thoughts: bool = False,
+        player: Literal["policy", "expert", "random"] = "policy",
+        tasks: PositiveInt = 256,
+    ) -> None:
+        super().__init__(supplies)
+        self.file, self.options, self.thoughts, self.player, self.tasks = (
+            file,
+            options,
+            thoughts,
+            player,
+            tasks,
+        )
+        self.log = log_of(supplies.arena.make_env)
+        self.foreign = bool(file or self.log)
+
+    @property
+    def arena(self) -> Arena:
+        assert isinstance(self.supplies.arena, Arena)
+        return self.supplies.arena
+
+    @cached_property
+    def groups(self) -> list[list[Episode]]:
+        supplies = self.supplies
+        if self.file:
+            held_out = {task.id for split in ("validation", "test") for task in supplies.tasks.splits[split]}
+            episodes = read_stored(self.file, self.options)
+            if leaked := next((own.task_id for own in episodes if own.task_id in held_out), None):
+                raise SaltusError(f"source.file has the task {leaked!r}, which the environment holds out")
+        elif self.log:
+            self.thoughts |= self.log.thoughts
+            episodes = [
+                self.log.episodes[at]
+                for task in supplies.tasks.splits["train"]
+                for at in task.data["members"]
+            ]
+        else:
+            episodes = self._collected()
+        return in_groups(episodes)
+
+    def _collected(self) -> Sequence[Episode]:
+        path = self.supplies.scratch
+        assert path
+        if not path.exists():
+            size = 1 if self.player == "expert" else self.arena.settings.group_size
+            arena = replace(self.arena, teacher=TEACHERS.get(self.player))
+            played = arena.play(grouped(self.supplies.order, range(self.tasks), size, 0))
+            logs.write(path, played)
+        return read_stored(path, None)
+
+    @cached_property
+    def _order(self) -> TaskOrder:
+        return TaskOrder([Task("", {"at": at}) for at in range(len(self.groups))], self.supplies.order.seed)
+
+    def draw_groups(self, update: int, memory: Memory) -> list[list[Episode]]:
+        """`rollout.tasks` of them, each cut down to `rollout.group_size` at random."""
+        settings, found = self.arena.settings, []
+        for number, place in enumerate(draw(memory, settings.tasks)):
+            group = self.groups[self._order[place].data["at"]]
+            if len(group) > settings.group_size:
+                group = Random(derive(self._order.seed, place)).sample(group, settings.group_size)
+            found.append([replace(own, group=f"{update}.{number}") for own in group])
+        return found
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        batch = [episode for group in self.draw_groups(update, memory) for episode in group]
+        return rendered(self.arena, batch, self.thoughts) if self.foreign else batch
+
+
+class OneStep(Stored):
+    """Each group is at one turn of a stored episode that did not fail. Doing what was done pays 1."""
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        choose, arena = Random(derive(self._order.seed, "turns", update)), self.arena
+        good = (
+            [own for own in group if own.success is not False] for group in self.draw_groups(update, memory)
+        )
+        if not (experts := [choose.choice(group) for group in good if group]):
+            raise SaltusError("one_step drew no episode that succeeded; give it an expert's episodes")
+        by_id = {task.id: task for task in self.supplies.tasks.splits["train"]}
+        tasks = [
+            Task(e.task_id, {"index": at}) if self.foreign else by_id[e.task_id]
+            for at, e in enumerate(experts)
+        ]
+        if self.foreign:
+            arena = replaying(arena, experts, False)
+            attempts = [
+                Attempt(task, 0, own.group or "", own.group) for task, own in zip(tasks, experts, strict=True)
+            ]
+            experts = replace(arena, teacher=TEACHERS["expert"]).play(attempts)
+        forks = [
+            (task, Fork(expert, choose.randrange(len(expert.steps)), turns=1))
+            for task, expert in zip(tasks, experts, strict=True)
+            if expert.steps
+        ]
+        size = arena.settings.group_size
+        tried = arena.play([branch(task, fork, f"{update}.{n}") for task, fork in forks for n in range(size)])
+        return [_graded(own, forks[at // size][1]) for at, own in enumerate(tried)]
+
+
+def _graded(episode: Episode, fork: Fork) -> Episode:
+    if episode.broken or len(episode.steps) <= fork.step:
+        return replace(episode, steps=())
+    step, wanted = episode.steps[fork.step], fork.parent.steps[fork.step].action
+    right = _meaning(step.action) == _meaning(wanted)
+    return replace(episode, steps=(replace(step, reward=float(right)),), success=right, ending="finished")
+
+
+def _meaning(action: str) -> object:
+    return read_calls(action) or " ".join(action.lower().split())
