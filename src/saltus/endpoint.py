@@ -20,6 +20,8 @@ from saltus.settings import Table
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
 SHORTEST_SECRET = 8
 """A shorter key is a placeholder, as local servers take, and may well occur in a reply."""
+REFUSAL = re.compile("answered (400|413|422): ")
+"""How the message of a `Refused` shows."""
 OUTAGES = 4
 """After this many requests in a row have used up their retries, the rest are not tried."""
 
@@ -81,7 +83,8 @@ class Endpoint:
         self._outages: list[str] = []
         self._client = httpx.AsyncClient(
             base_url=settings.base_url or "",
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             timeout=None,
             limits=httpx.Limits(max_connections=settings.concurrency),
         )
@@ -107,7 +110,7 @@ class Endpoint:
                 asked_wait = None
                 try:
                     async with asyncio.timeout(self.settings.timeout):
-                        response = await self._client.post("chat/completions", json=body)
+                        response = await self._client.post("chat/completions", content=json.dumps(body))
                 except (httpx.RequestError, TimeoutError) as error:
                     trouble = f"gave no answer ({describe(error)})"
                 else:
@@ -128,6 +131,7 @@ class Endpoint:
             raise SaltusError(self._said(_refusal(response)) + "; check base_url, model and key_variable")
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             body = json.loads(self._without_key(response.text, SHORTEST_SECRET))
+            body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))  # No surrogates.
             choice, usage = body["choices"][0], body.get("usage") or {}
             message = choice["message"]
             names = [call["function"]["name"] for call in message.get("tool_calls") or ()]

@@ -122,3 +122,13 @@ def test_playing_by_hand(monkeypatch, capsys):
     assert "Right." in printed and printed.endswith("steps: success]\n")
     assert "unknown task" in refusal(capsys, "play", "quiz", "--task", "none")
     assert "did you mean 'env.hops'" in refusal(capsys, "check-env", "quiz", "--set", "hop=1")
+
+
+def test_instructions_must_follow_the_seed_and_a_mix_is_judged_task_by_task():
+    moody = changed("Moody", instructions=property(lambda self: str(random.random())))
+    assert "the instructions were" in str(check_env(moody, tasks=2, attempts=2).faults)
+    assert not check_env("mix", {"of.lake.weight": 1, "of.walk.name": f"{__name__}:Walk"}, attempts=2).faults
+
+
+def test_a_python_that_exits_at_once_is_named():
+    assert "process died in import" in str(check_env(f"{__name__}:Walk", {"python": "true"}).faults)

@@ -219,3 +219,44 @@ class Leaky(Noisy):
 def test_mistakes_are_named(arguments, said, capsys, tmp_path):
     assert said in refusal(capsys, *arguments.split(), "--out", tmp_path / "run")
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(("status", "good"), [(400, 20), (503, 2)])
+def test_a_run_goes_on_whole_once_the_endpoint_does(status, good, tmp_path):
+    with models(lambda request: actor(request) if len(acts) <= good else (status, {}, "no")) as (
+        changes,
+        acts,
+        _,
+    ):
+        changes |= REPLAY | {"endpoint.concurrency": 1}
+        with pytest.raises(SaltusError, match=str(status)):
+            run(tmp_path / "run", changes)
+    with models() as (changes, _, _):
+        result = run(tmp_path / "run", changes | REPLAY, resume=True)
+    assert (result.before.episodes, result.rounds) == (5, 6)
+
+
+def test_a_candidate_that_the_endpoint_refuses_is_only_rejected(tmp_path):
+    method = {"evolve": {"method": OneByOne, "texts": ["rude", "alpha"]}}
+    with models(lambda r: (400, {}, "filtered") if "rude" in json.dumps(r) else actor(r)) as (changes, _, _):
+        run(tmp_path / "run", changes | method)
+    assert [(row["score"] is None, row["kept"]) for row in proposals_of(tmp_path / "run")] == [
+        (True, False),
+        (False, True),
+    ]
+
+
+class OneByOne(Listed):
+    def propose(self):
+        yield from ([Proposal(text)] for text in self.texts)
+
+
+def test_the_budget_heeds_an_endpoints_own_limit_and_odd_text_harms_nothing(tmp_path):
+    def wordy(request):
+        reply = {"choices": [{"message": {"content": "x \ud83d"}}], "usage": {"completion_tokens": 8000}}
+        return 200, {}, json.dumps(reply)
+
+    with models(wordy) as (changes, _, writes):
+        changes |= REPLAY | {"endpoint.options.max_completion_tokens": 8000}
+        result = run(tmp_path / "run", changes, budget__tokens=23_000)
+    assert result.spent["actor"]["calls"] == 2 and "x ?" in json.dumps(writes)

@@ -213,3 +213,23 @@ def test_a_local_model_evolves_a_team_and_the_result_trains(tmp_path):
     calls = [c for e in logs.read(tmp_path / "trained") for step in e.steps for c in step.calls]
     designs = [call for call in calls if call.role.endswith("designer")]
     assert designs and not any(call.scored for call in designs) and any(call.scored for call in calls)
+
+
+def test_old_scores_are_not_trusted_and_edits_are_neither_lost_nor_overlooked(tmp_path):
+    def write(request):
+        better = revision("doer", node("doer", "alpha beta", "task", role="Doer"))
+        return json.dumps({"critique": "No.", "layers": ["act"], "note": "No.", **better})
+
+    stale = TEAMS.replace('output = "doer"', 'output = "doer"\nscore = 0.99')
+    with models(member, write) as (changes, _, _):
+        changes |= recipe_with(tmp_path, stale) | {
+            "evolve.method": "ann",
+            "agent.select": "best",
+            "budget.rounds": 1,
+        }
+        first = run(folder := tmp_path / "run", changes)
+        (folder / "teams.toml").write_text("mine")
+        recipe_with(tmp_path, TEAMS.replace("Think.", "alpha beta gamma"))
+        second = run(folder, changes, resume=True)
+    assert first.before.success + 0.3 < first.after.success < second.before.success
+    assert (folder / "teams-earlier-1.toml").read_text() == "mine"

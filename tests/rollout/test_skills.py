@@ -33,7 +33,7 @@ class Script:
         return Answer(next(self.replies, "I give up."))
 
 
-def chain(*replies, sandbox="monty"):
+def chain(*replies, **settings):
     """Ann's task, and then Bob's. Gives both episodes, the library, and the last system prompt."""
     library, script = Library(Retrieval()), Script(replies)
     attempts = [
@@ -46,7 +46,7 @@ def chain(*replies, sandbox="monty"):
         )
         for who, after in (("Ann", None), ("Bob", "Ann"))
     ]
-    make_env = partial(Apps, short=True, sandbox=sandbox, seconds=0.2)
+    make_env = partial(Apps, short=True, seconds=0.2, **settings)
     played = FrozenArena(script, make_env, with_skills, RolloutSettings()).play(attempts)
     assert not any(episode.broken for episode in played), [episode.error for episode in played]
     return *played, {skill.name: skill.code for skill in library.skills}, script.systems[-1]
@@ -240,3 +240,44 @@ def test_mistakes_are_named(change, said, capsys, tmp_path):
     assert said in refusal(
         capsys, "train", "sage", "--set", change, "--set", "eval.attempts=1", "--out", tmp_path
     )
+
+
+def test_a_definition_that_never_ran_is_not_kept_and_constants_are():
+    turns = ["K = 3\nx = 5\ndef f(x): return K * x\nf(1)", "def f(x): yield 1", "f(1)", "No more.", "f(2)"]
+    _, last, library, _ = chain(*turns, unsupported="fail")
+    assert library == {"f": "K = 3\ndef f(x): return K * x"} and last.steps[1].observation == "6"
+
+
+def test_a_repaired_skill_is_offered_before_the_one_written_by_hand():
+    skills = [Skill("f", "def f(): return 2", "s", "task"), Skill("f", "def f(): return 1")]
+    assert Library(Retrieval(), skills).offer("s", "")["f"] == skills[0]
+
+
+def test_a_warm_up_file_keeps_its_prompts_and_must_not_hold_test_tasks(tmp_path, capsys):
+    changes = {
+        "agent": {"instruction": "Be good.", "guide": "Use functions."},
+        "eval": {"attempts": 1, "tasks": 4},
+    }
+    for split in ("train", "test"):
+        evaluate("sage", changes, split=split, out=tmp_path / f"{split}.jsonl")
+    changes |= {
+        "train.updates": 0,
+        "warmup": {"updates": 1, "episodes": 4, "teacher": tmp_path / "train.jsonl"},
+    }
+    train("sage", changes, out=tmp_path / "run")
+    assert {e.system for e in logs.read(tmp_path / "run")} == {
+        e.system for e in logs.read(tmp_path / "train.jsonl")
+    }
+    (mine := tmp_path / "run/skills/mine.py").write_text("def mine(): pass")
+    train("sage", changes | {"train.updates": 1}, out=tmp_path / "run", resume=True)
+    assert mine.exists()
+    leaky = (
+        "train",
+        "sage",
+        "--out",
+        tmp_path / "leaky",
+        "--set",
+        f"warmup.teacher={tmp_path / 'test.jsonl'}",
+    )
+    assert "is held out" in refusal(capsys, *leaky)
+    assert "warmup.updates is 0" in refusal(capsys, *leaky, "--set", "warmup.updates=0")

@@ -93,7 +93,11 @@ class _Examination:
             self.findings.append(advise("replay", "not checked, since it says side_effects = True"))
             return
         pairs = [*zip(group[:2], played, strict=False)]
-        pairs += [(replace(group[0], id="expert"), e) for e in record.expert[-1:] if not e.broken]
+        pairs += [
+            (replace(group[0], id="expert"), e)
+            for e in record.expert
+            if e.task_id == task.id and not e.broken
+        ]
         self.findings += [finding async for finding in self._replays(pairs)]
 
     async def _play(self, attempt: Attempt, act: Callable[[Game, Random], Any]) -> Episode:
@@ -103,6 +107,7 @@ class _Examination:
                 game.host.has("expert"),
                 getattr(game.host.env, "instant", False),
             )
+            game.system = game.instructions
             record.side_effects = getattr(game.host.env, "side_effects", False)
             while not game.done:
                 record.seen.append((attempt.task.id, game.observation))
@@ -193,6 +198,8 @@ class _Examination:
 def _differences(game: Game, episode: Episode) -> Iterator[str]:
     if game.error:
         yield game.error
+    if game.instructions != episode.system:
+        yield f"the instructions were {episode.system!r:.80}, and then {game.instructions!r:.80}"
     for number, (now, then) in enumerate(zip(game.steps, episode.steps, strict=False), 1):
         for name in ("observation", "state", "reward"):
             if repr(new := getattr(now, name)) != repr(old := getattr(then, name)):

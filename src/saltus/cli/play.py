@@ -72,6 +72,9 @@ def _converse(game: "Game") -> None:
         if typed == ":expert" and not game.host.has("expert"):
             _show("This environment has no expert.")
             continue
+        if choices and re.fullmatch("#[0-9]+", typed) and typed not in choices:
+            _show(f"There are only {len(choices)} choices.")
+            continue
         action = on_loop(game.ask(str, "expert")) if typed == ":expert" else choices.get(typed, typed)
         outcome = on_loop(game.step(action))
         notes = [

@@ -39,7 +39,7 @@ importlib.import_module("saltus.envs.worker").main(int(sys.argv[2]))
 class _Process:
     async def start(self, python: str) -> None:
         ours, theirs = socket.socketpair()
-        self.mark, self.first_size = children.mark(), 0
+        self.mark, self.first_size, self.ended = children.mark(), 0, False
         with theirs:
             self.child = subprocess.Popen(
                 [python, "-c", _START, Path(__file__).parents[1] / "__init__.py", str(theirs.fileno())],
@@ -82,7 +82,8 @@ class _Process:
         return True
 
     def end(self) -> None:
-        if not self.writer.is_closing():
+        if not self.ended:
+            self.ended = True
             children.end(self.child, self.mark)
             self.writer.close()
 

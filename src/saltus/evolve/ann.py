@@ -46,7 +46,8 @@ class ANN(Method):
 
     def propose(self) -> Iterator[Sequence[Proposal]]:
         lab = self.lab
-        self._score_the_unscored()
+        for at in range(len(self.network.layers)):
+            self._score(at)
         while True:
             [played] = lab.play([self.given(as_toml(self.network))], lab.fresh(self.batch))
             short = [e for e in played if not e.broken and e.reward is not None and e.reward < self.required]
@@ -58,14 +59,12 @@ class ANN(Method):
                 if layer.name in gradient.layers:
                     yield from self._improve(at, _team_in(failure, layer), failure, gradient.critique)
 
-    def _score_the_unscored(self) -> None:
-        for at, layer in enumerate(self.network.layers):
-            teams = []
-            for team in layer.teams:
-                if team.score is None:
-                    team = _scored(team, mean_score(self._forced(at, team)))
-                teams.append(team)
-            self.network = self.network.with_teams(at, teams)
+    def _score(self, at: int) -> None:
+        """Afresh, since a score holds only for one model, set of tasks and state of the other layers."""
+        teams = self.network.layers[at].teams
+        self.network = self.network.with_teams(
+            at, [_scored(t, mean_score(self._forced(at, t))) for t in teams]
+        )
 
     def _blame(self, failure: Episode) -> Any:
         layers = self.network.layers
@@ -120,7 +119,8 @@ class ANN(Method):
         layer, own = self.network.layers[at], self._forced(at, candidate)
         if min(gain(own, self._forced(at, layer.best)), gain(own, self._played(self.network))) <= 0:
             return False
-        others = sorted(layer.teams, key=lambda team: -(team.score or 0.0))[: self.pool - 1]
+        self._score(at)
+        others = sorted(self.network.layers[at].teams, key=lambda team: -(team.score or 0.0))[: self.pool - 1]
         self.network = self.network.with_teams(at, [_scored(candidate, score), *others])
         return True
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from saltus import logs
+from saltus.endpoint import REFUSAL
 from saltus.evolve.prompts import excerpt
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
@@ -42,6 +43,7 @@ class Lab:
     _drawn: int = 0
     _batches: int = 0
     _requests: int = 0
+    _refused: int = 0
 
     def fresh(self, count: int) -> list[Attempt]:
         """At the next training tasks."""
@@ -88,9 +90,13 @@ class Lab:
         try:
             played = (arena or self.arena).play(attempts)
         except AllBroken as failure:
-            if all(episode.ending != "unscored" for episode in failure.episodes):
-                raise
             played = failure.episodes
+            if all(episode.ending != "unscored" for episode in played):
+                # An endpoint may refuse one candidate's text. Two in a row say that the fault is elsewhere.
+                if self._refused == self._batches - 1 or not REFUSAL.search(str(failure)):
+                    raise
+                self._refused = self._batches
+                return played
         played = [
             replace(e, metadata={**e.metadata, "trial": t}) for e, t in zip(played, trials, strict=True)
         ]

@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 
 from saltus.endpoint import Refused
 from saltus.errors import SaltusError
-from saltus.rollout.speakers import Answer, Ask, Speaker, TooLong
+from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker, TooLong
 from saltus.settings import Table
 
 T = TypeVar("T")
@@ -48,15 +48,17 @@ class Ledger:
         self._whole = (text := path.read_bytes() if path and path.exists() else b"").rfind(b"\n") + 1
         for number, line in enumerate(text[: self._whole].splitlines(), 1):
             try:
-                self._enter(json.loads(line))
+                self._enter(entry := json.loads(line))
             except (ValueError, KeyError, TypeError):
                 raise SaltusError(f"{path}, line {number}, is damaged; delete that line") from None
+            if "refused" in entry and not entry["too_long"]:  # Its cause, such as a quota, may have passed.
+                del self._entries[entry["key"]]
 
     async def answer(self, speaker: Speaker, account: str, ask: Ask) -> Answer:
         asked = json.dumps([account, asdict(ask if ask.temperature else replace(ask, seed=0))]).encode()
         key = hashlib.sha256(asked).hexdigest()[:32]
         # No token is shorter than a byte.
-        most = Counter(calls=1, tokens=len(asked) + FRAME + ask.max_tokens + ask.reasoning_tokens)
+        most = Counter(calls=1, tokens=len(asked) + FRAME + _longest_reply(speaker, ask))
         cost = Counter[str]() if account == TEST else most
         async with self._settled:
             # What is under way may cost less than was set aside, and is in any case let finish.
@@ -80,7 +82,7 @@ class Ledger:
         try:
             try:
                 entry["answer"] = asdict(await speaker.answer(ask))
-            except Refused as refusal:  # Kept too, so that a resumed run goes the same way.
+            except Refused as refusal:
                 entry |= {"refused": str(refusal), "too_long": isinstance(refusal, TooLong)}
             if self.path:
                 with self.path.open("ab") as file:
@@ -103,6 +105,12 @@ class Ledger:
             if (most := getattr(self.budget, limit)) and sum(own[limit] for own in owed) > most:
                 return limit
         return None
+
+
+def _longest_reply(speaker: Speaker, ask: Ask) -> int:
+    options = speaker.settings.options if isinstance(speaker, RemoteSpeaker) else {}
+    limit = options.get("max_completion_tokens") or options.get("max_tokens")
+    return int(limit or ask.max_tokens + ask.reasoning_tokens) * int(options.get("n") or 1)
 
 
 @dataclass(frozen=True)

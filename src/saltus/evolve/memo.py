@@ -56,6 +56,10 @@ class MEMO(Method):
     def propose(self) -> Iterator[Sequence[Proposal]]:
         lab = self.lab
         [[first]] = lab.play([self.given(self.base)], lab.fresh(1))
+        if not first.broken and not any(step.actor for step in first.steps):
+            raise SaltusError(
+                'memo needs a game in which the model plays both sides, as env.opponent = "self"'
+            )
         rules = lab.excerpt(first, 1)
         while True:
             guides = [
@@ -86,10 +90,6 @@ class MEMO(Method):
         attempts, league = list(self._fixtures(prompts)), PlackettLuce(beta=4.0)
         played = zip(attempts, self.lab.play_each(attempts), strict=True)
         games = [(attempt, game) for attempt, game in played if not game.broken]
-        if not any(step.actor for _, game in games for step in game.steps):
-            raise SaltusError(
-                'memo needs a game in which the model plays both sides, as env.opponent = "self"'
-            )
         ratings = {prompt: league.rating() for prompt in prompts}
         for attempt, game in games:
             self.openings.add(attempt, game)

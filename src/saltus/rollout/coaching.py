@@ -45,7 +45,8 @@ class _Prompter:
         seen, messages = self.env.observation, list(messages)
         if instruction := self.other if seen.actor else self.own:
             if messages[0]["role"] == "system":
-                messages[0] = _opened_with(instruction, messages[0])
+                if not str(messages[0]["content"]).startswith(instruction):  # A stored episode has it.
+                    messages[0] = _opened_with(instruction, messages[0])
             else:
                 messages.insert(0, {"role": "system", "content": instruction})
         if self.advice and not seen.actor and (advice := self.advice(as_text(seen.content))):

@@ -21,7 +21,7 @@ from saltus.evolve.ledger import TEST, OutOfBudget, Paid
 from saltus.evolve.loop import Verdict, rounds
 from saltus.report.evolution import write_report
 from saltus.rollout import Tally
-from saltus.seeds import derive
+from saltus.seeds import derive, wide
 from saltus.train import slots
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder, folder_for
@@ -131,9 +131,9 @@ class _Run:
         stopped = self.search()
         changes, texts = self.method.result()
         for name, text in texts.items():
-            files.write_text(folder.path / name, text)
+            _write_keeping(folder.path / name, text)
         tables = recipe.model_dump(exclude_none=True, exclude={"about", "evolve", "writer", "budget"})
-        files.write_text(folder.evolved, tomli_w.dumps(tables | {"agent": recipe.agent | changes}))
+        _write_keeping(folder.evolved, tomli_w.dumps(tables | {"agent": recipe.agent | changes}))
         result = Evolution(
             before,
             self.test("after", load_recipe(folder.evolved)),
@@ -187,13 +187,25 @@ class _Run:
 
     def test(self, name: str, recipe: Recipe) -> Tally:
         path, speaker = self.folder.held_out / f"{name}.jsonl", Paid(self.arena.speaker, self.ledger, TEST)
-        if name != "before" or not path.exists():
+        teams = Path(recipe.agent["file"]).read_bytes() if recipe.agent["name"] == "teams" else b""
+        trial = f"{wide(recipe.agent, teams):016x}"
+        stored = logs.read(path) if path.exists() else []
+        if not stored or any(e.ending == "error" or e.metadata.get("trial") != trial for e in stored):
             self.display.doing("test")
             arena = replace(self.arena, speaker=speaker, agent=slots.AGENT.bind(recipe.agent))
-            logs.write(path, play_held_out(arena, self.test_tasks, recipe.eval))
+            played = play_held_out(arena, self.test_tasks, recipe.eval)
+            logs.write(path, [replace(own, metadata={**own.metadata, "trial": trial}) for own in played])
         result = score(logs.read(path), recipe.eval)
         self.display.say(f"Test success ({name}): {result}")
         return result
+
+
+def _write_keeping(path: Path, text: str) -> None:
+    """An earlier result may have been edited, so it is moved aside."""
+    if path.exists() and path.read_bytes() != text.encode():
+        names = (path.with_stem(f"{path.stem}-earlier-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+    files.write_text(path, text)
 
 
 def _as_row(verdict: Verdict) -> dict[str, Any]:

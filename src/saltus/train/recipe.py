@@ -270,6 +270,10 @@ def _check_together(recipe: Recipe) -> None:
         raise SaltusError(
             f"warmup.teacher is random, expert or a file of episodes; there is no {recipe.warmup.teacher}"
         )
+    if recipe.warmup.teacher not in TEACHERS and not recipe.warmup.updates:
+        raise SaltusError(
+            "warmup.teacher names a file, and warmup.updates is 0; say how many updates imitate it"
+        )
     if recipe.train.minibatches > (episodes := recipe.rollout.tasks * recipe.rollout.group_size):
         raise SaltusError(
             f"train.minibatches = {recipe.train.minibatches}, but an update has only {episodes} episodes"

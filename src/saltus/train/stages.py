@@ -82,6 +82,7 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         arena = replace(arena, teacher=TEACHERS[warmup.teacher])
     else:
         stored = _demonstrations(Path(warmup.teacher))
+        main.supplies.tasks.refuse_held_out(stored, "warmup.teacher")
         tasks = [Task(episode.task_id, {"index": index}) for index, episode in enumerate(stored)]
         whole = arena.settings.model_copy(update={"max_turns": max(len(episode.steps) for episode in stored)})
         arena = replace(arena, make_env=partial(Replay, stored), teacher=TEACHERS["expert"], settings=whole)

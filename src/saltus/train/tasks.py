@@ -14,7 +14,7 @@ from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.mix import Mix, labelled, unlabelled
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
-from saltus.records import Task
+from saltus.records import Episode, Task
 from saltus.seeds import derive
 
 log = logging.getLogger("saltus")
@@ -38,6 +38,12 @@ class Tasks:
         if len(self.splits[split]) < count:
             log.info("The environment has only %d %s tasks; using them all.", len(self.splits[split]), split)
         return self.splits[split][:count]
+
+    def refuse_held_out(self, episodes: Sequence[Episode], key: str) -> None:
+        held_out = {task.id for split in ("validation", "test") for task in self.splits[split]}
+        held_out -= {task.id for task in self.splits["train"]}
+        if leaked := next((episode.task_id for episode in episodes if episode.task_id in held_out), None):
+            raise SaltusError(f"{key} has the task {leaked!r}, which is held out; record with --split train")
 
     def validation(self, count: int) -> list[Task]:
         """For choosing between texts, which cannot do without."""

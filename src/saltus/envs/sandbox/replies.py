@@ -3,15 +3,18 @@
 import ast
 import re
 import textwrap
+import threading
 import warnings
 
 FENCED = re.compile(r"```(\w*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
 warnings.filterwarnings("ignore", module="<reply>")  # Such as an invalid escape in a string.
+_parsing = threading.Lock()  # In Python 3.11, two threads that parse at once can raise a SystemError.
 
 
 def parse(code: str) -> ast.Module | None:
     try:
-        return ast.parse(code, "<reply>")
+        with _parsing:
+            return ast.parse(code, "<reply>")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

@@ -1,12 +1,13 @@
 """The agent that builds skills."""
 
 from saltus.engine.tool_syntax import Message
+from saltus.envs.host import EnvironmentFailure
 from saltus.envs.sandbox.replies import code_in
 from saltus.errors import SaltusError
 from saltus.records import as_text
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.skills.code import functions_in, imports_in, marked, names_in
+from saltus.rollout.skills.code import functions_in, marked, names_in, setting_of
 from saltus.rollout.skills.library import Library, Retrieval, Skill, reached
 from saltus.seeds import wide
 
@@ -30,8 +31,12 @@ async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
     if LIBRARY in env.attempt.given and not (env.host.has("prepare") and env.host.has("peek")):
         raise SaltusError("skills need an environment with prepare and peek methods, such as apps")
     if offered:
-        await env.ask(lambda _: None, "prepare", marked((s.code for s in offered.values()), register))
+        try:
+            await env.host.call("prepare", marked((skill.code for skill in offered.values()), register))
+        except EnvironmentFailure as failure:
+            env.abort(failure.ending, f"with the skills {', '.join(offered)}, {failure}")
     shown = ["Your functions:", *(skill.code for skill in offered.values())] if offered else []
+    guide = "" if guide in (env.instructions or "") else guide  # A stored episode has it already.
     system = "\n".join(filter(None, [env.instructions, guide, *shown]))
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
@@ -39,7 +44,7 @@ async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
     made: list[str] = []
     notes = {"offered": list(offered), "used": used, "made": made, "library": len(library.skills)}
     env.details["skills"] = notes
-    imports, defined = "", dict[str, Skill]()
+    setting, defined = "", dict[str, Skill]()
     while not env.done:
         messages.append({"role": "user", "content": env.observation.content})
         reply = await model.chat(messages, choices=env.observation.choices)
@@ -52,10 +57,14 @@ async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
         if offered and not env.error:
             executed = await env.ask(str, "peek", f"' '.join({register})")
             used |= {name: skill.maker for name, skill in offered.items() if name in executed.split()}
-        for name, source in functions_in(imports + code).items():
-            defined[name] = Skill(name, source, scenario, task, env.attempt.id)
-        imports += imports_in(code)
-        if outcome.signals.get("ran"):
+        written = functions_in(setting + code)
+        if not outcome.signals.get("ran"):  # There is no telling which of them were defined.
+            defined = {name: skill for name, skill in defined.items() if name not in written}
+        else:
+            defined |= {
+                name: Skill(name, own, scenario, task, env.attempt.id) for name, own in written.items()
+            }
+            setting += setting_of(code)
             for name, skill in reached(names_in(code, outside_functions=True), offered | defined).items():
                 if name in defined and skill not in library.skills:
                     library.add(skill)

@@ -9,34 +9,48 @@ from saltus.envs.sandbox.replies import parse
 
 
 def functions_in(code: str) -> dict[str, str]:
-    """Each top-level function whose definition can have no effect, with the imports that it uses."""
-    body = tree.body if (tree := parse(code)) else []
-    imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
-    found = {}
+    """Each top-level function whose definition can have no effect, with its imports and constants."""
+    found, setting = {}, _setting(body := _body(code))
     for node in body:
         if isinstance(node, ast.FunctionDef) and _is_inert(node) and not hasattr(builtins, node.name):
             source = ast.get_source_segment(code, node) or ast.unparse(node)
-            used = names_in(source)
-            needed = [line for line in imports if any(_bound_by(alias) in used for alias in line.names)]
-            found[node.name] = "\n".join([*map(ast.unparse, needed), source])
+            used = names_in(source) - {own.arg for own in ast.walk(node.args) if isinstance(own, ast.arg)}
+            needed = dict.fromkeys(line for name, line in setting.items() if name in used)
+            found[node.name] = "\n".join([*needed, source])
     return found
 
 
-def imports_in(code: str) -> str:
-    body = tree.body if (tree := parse(code)) else []
-    return "".join(f"{ast.unparse(n)}\n" for n in body if isinstance(n, ast.Import | ast.ImportFrom))
+def setting_of(code: str) -> str:
+    """Its imports and constants."""
+    return "".join(f"{line}\n" for line in dict.fromkeys(_setting(_body(code)).values()))
+
+
+def _setting(body: list[ast.stmt]) -> dict[str, str]:
+    lines = {}
+    for node in body:
+        match node:
+            case ast.Import(names) | ast.ImportFrom(names=names):
+                lines |= dict.fromkeys(map(_bound_by, names), ast.unparse(node))
+            case ast.Assign([ast.Name(name)], value) if _is_literal(value):
+                lines[name] = ast.unparse(node)
+    return lines
+
+
+def _body(code: str) -> list[ast.stmt]:
+    return tree.body if (tree := parse(code)) else []
 
 
 def names_in(code: str, *, outside_functions: bool = False) -> set[str]:
-    body = tree.body if (tree := parse(code)) else []
-    statements = [node for node in body if not (outside_functions and isinstance(node, ast.FunctionDef))]
+    statements = [
+        node for node in _body(code) if not (outside_functions and isinstance(node, ast.FunctionDef))
+    ]
     return {node.id for top in statements for node in ast.walk(top) if isinstance(node, ast.Name)}
 
 
 def marked(sources: Iterable[str], register: str) -> str:
     """Code that defines the functions so that each, when it runs, adds its name to the set `register`."""
     lines = [f"{register} = set()"]
-    for node in (node for source in sources for node in ast.parse(source).body):
+    for node in (node for source in sources for node in _body(source)):
         if not isinstance(node, ast.FunctionDef):
             # A module that the sandbox lacks should fail the skill when it is used, and not the episode.
             lines.append(f"try:\n    {ast.unparse(node)}\nexcept Exception:\n    pass")
@@ -45,16 +59,20 @@ def marked(sources: Iterable[str], register: str) -> str:
         for argument in ast.walk(node.args):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
-        node.body.insert(0, ast.parse(f"{register}.add({node.name!r})").body[0])
+        node.body.insert(0, _body(f"{register}.add({node.name!r})")[0])
         lines.append(ast.unparse(node))
     return "\n".join(lines)
 
 
 def _is_inert(function: ast.FunctionDef) -> bool:
-    with suppress(ValueError, TypeError):
-        for default in filter(None, [*function.args.defaults, *function.args.kw_defaults]):
-            ast.literal_eval(default)
-        return not function.decorator_list
+    defaults = filter(None, [*function.args.defaults, *function.args.kw_defaults])
+    return not function.decorator_list and all(map(_is_literal, defaults))
+
+
+def _is_literal(node: ast.expr) -> bool:
+    with suppress(ValueError, TypeError, RecursionError):
+        ast.literal_eval(node)
+        return True
     return False
 
 

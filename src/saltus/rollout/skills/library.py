@@ -70,7 +70,8 @@ class Library:
 
     def offer(self, scenario: str | None, task: str) -> dict[str, Skill]:
         """What is picked, and the skills that those call. Of two with one name, the better match stays."""
-        offered = {skill.name: skill for skill in self.retrieval.pick(self.skills, scenario, task)}
+        picked = self.retrieval.pick(self.skills, scenario, task)
+        offered = {skill.name: skill for skill in sorted(picked, key=lambda own: own.task is not None)}
         for skill in list(offered.values()):
             kin = {other.name: other for other in self.skills if other.scenario == skill.scenario}
             offered = reached([skill.name], kin) | offered

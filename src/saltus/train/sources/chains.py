@@ -10,7 +10,6 @@ from random import Random
 
 from pydantic import PositiveInt
 
-from saltus import files
 from saltus.credit.embeddings import ENCODER
 from saltus.errors import SaltusError
 from saltus.records import Task
@@ -76,19 +75,22 @@ class Chains(Source):
             apart = _scenario(task) if way == "scenario" else task.id if way == "none" else ""
             chains[passes[task.id], apart].append(attempt)
             passes[task.id] += 1
+        if {skill.task for skill in self.stored if skill.task} & {
+            a.task.data.get("instruction") for a in attempts
+        }:
+            log.warning(
+                "source.library has skills that were written for these very tasks, so they are not new"
+            )
         libraries = [Library(self.retrieval, self.stored) for _ in range(max(passes.values()))]
         self.grown = libraries[0]
         return [one for (number, _), chain in chains.items() for one in _linked(chain, libraries[number])]
 
     def export(self, run: Path | None) -> None:
-        if run:
-            with files.atomic(run / "skills") as scratch:
-                write_skills(scratch, self.grown.skills)
-        if self.folder and self.save:
-            known = {replace(skill, task=None) for skill in Library(self.retrieval, self.stored).skills}
-            new = [s for s in self.grown.skills if replace(s, task=None, maker=None) not in known]
-            write_skills(self.folder, new)
-            log.info("Added %d skills to %s", len(new), self.folder)
+        for folder in filter(None, [run and run / "skills", self.save and self.folder]):
+            there = Library(self.retrieval, read_skills(folder)).skills
+            known = {(skill.scenario, skill.code) for skill in there}
+            write_skills(folder, new := [s for s in self.grown.skills if (s.scenario, s.code) not in known])
+            log.info("Added %d skills to %s", len(new), folder)
 
     @cached_property
     def _scenarios(self) -> Mapping[str, list[Task]]:
