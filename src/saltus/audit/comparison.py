@@ -18,6 +18,7 @@ from saltus.audit.plot import Curve, plot
 from saltus.audit.runs import Run, find_runs
 from saltus.credit.contract import Floats
 from saltus.errors import SaltusError
+from saltus.train.settings import METHOD_TABLES
 
 
 @dataclass(frozen=True)
@@ -103,20 +104,25 @@ def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
 
 def _name(run: Run, runs: Sequence[Run]) -> str:
     """Its method, and what else sets it apart. A method's own settings count only against that method's."""
-    method = run.settings["credit.method"]
-    alike = [other for other in runs if other.settings["credit.method"] == method]
+    label, owned = "credit.method", ("credit.", "signals.")
+    if _are_recipes(runs):
+        label, owned = (
+            "about.method",
+            (*(f"{own}." for own in METHOD_TABLES), "train.epochs", "train.minibatches"),
+        )
+    method = run.settings[label]
+    alike = [other for other in runs if other.settings[label] == method]
     differing = [
         key
-        for key in sorted({key for other in runs for key in other.settings} - {"credit.method"})
-        if len(
-            {
-                json.dumps(other.settings.get(key))
-                for other in (alike if key.startswith(("credit.", "signals.")) else runs)
-            }
-        )
+        for key in sorted({key for other in runs for key in other.settings} - {label})
+        if len({json.dumps(other.settings.get(key)) for other in (alike if key.startswith(owned) else runs)})
         > 1
     ]
     return " ".join([method, *(f"{key}={_written(run.settings.get(key))}" for key in differing)])
+
+
+def _are_recipes(runs: Sequence[Run]) -> bool:
+    return all("about.method" in run.settings for run in runs)
 
 
 def _written(value: Any) -> str:
@@ -147,7 +153,7 @@ def _unfairness(runs: Sequence[Run]) -> Iterator[str]:
         yield "The runs were tested on different tasks."
     if len({max(run.episodes, default=0) for run in runs}) > 1:
         yield "The runs played different numbers of episodes."
-    if len({run.settings["credit.method"] for run in runs}) > 1:
+    if len({run.settings["credit.method"] for run in runs}) > 1 and not _are_recipes(runs):
         for key, default in (("credit.pool", "episodes"), ("credit.keys", []), ("objective.aggregation", "")):
             if len({json.dumps(run.settings.get(key, default)) for run in runs}) > 1:
                 yield f"The runs differ in {key} as well as in their method."

@@ -21,7 +21,9 @@ from saltus.train.summary import read_summary
 log = logging.getLogger("saltus")
 
 # Keys that differ between machines and days, and change a result by rounding at most.
-_INCIDENTAL = re.compile(r"seed|deterministic|model\.date|(about|engine|output)\..*|rollout\.concurrency")
+_INCIDENTAL = re.compile(
+    r"seed|deterministic|model\.date|about\.(?!method).*|(engine|output)\..*|rollout\.concurrency"
+)
 _PLAYED = re.compile("ended_|replays")
 
 

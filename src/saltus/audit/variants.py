@@ -25,6 +25,11 @@ def variants_of(
         raise SaltusError("vary the seed with --seeds, and the method with --methods")
     if not all(vary.values()):
         raise SaltusError("each key that varies needs at least one value")
+    if "method" in vary:
+        if methods:
+            raise SaltusError("--vary method names whole recipes, each with its credit; leave out --methods")
+        grid = (dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values()))
+        return {" ".join(f"{key}={value}" for key, value in own.items()): changes | own for own in grid}
     base = load_recipe(recipe, without_settings(changes))
     taken = {method: _settings_of(method) for method in methods or [base.credit["method"]]}
     for key in filter(_is_setting, [*vary, *changes]):

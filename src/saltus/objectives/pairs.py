@@ -85,7 +85,7 @@ def preference(
 
 @needs("batch", "pairs")
 def odds_ratio(tokens: Tokens, beta: NonNegativeFloat = 0.1) -> Tensor:
-    """ORPO: -ln p_chosen + beta softplus(logit p_rejected - logit p_chosen), p a token's geometric mean."""
+    """ORPO: -ln p + beta softplus(logit q - logit p), for the sides' geometric mean probabilities."""
     chosen, rejected, _ = _pairs(tokens)
     means = _per_token(tokens, tokens.by_turn(tokens.logprobs).sum(1))
     held = means.clamp(max=-1e-6)

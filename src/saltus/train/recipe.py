@@ -55,18 +55,17 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
 def _resolve_stage(
     name: str, shared: dict[str, Any], own: dict[str, Any], folders: Folders
 ) -> dict[str, Any]:
-    """It takes its method from another `recipe` or from the defaults, and the rest from the main stage."""
+    """It takes its `method` from another recipe or from the defaults, and the rest from the main stage."""
     if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in (MAIN, "warmup", "before", "after"):
         raise SaltusError(f"a stage cannot be called {name!r}; use another word in lower case")
     prefix, own = f"stages.{name}.", dict(own)
     found = {key.removeprefix(prefix): folder for key, folder in folders.items() if key.startswith(prefix)}
-    if (parent := own.pop("recipe", None)) is not None:
-        other = _read(find_recipe(str(parent), found["recipe"]), found)
-        own = _overlaid({key: other[key] for key in METHOD_TABLES if key in other}, own)
+    if (method := own.pop("method", None)) is not None:
+        shared = _with_method(shared, find_recipe(str(method), found["method"]), found)
     for key in own.keys() - set(STAGE_TABLES):
-        raise unknown("key", prefix + key, [prefix + table for table in ("recipe", *STAGE_TABLES)])
+        raise unknown("key", prefix + key, [prefix + table for table in ("method", *STAGE_TABLES)])
     try:
-        recipe = _resolve(_overlaid(copy.deepcopy(shared), own), {**folders, **found}, {})
+        recipe = _resolve(_laid_over(copy.deepcopy(shared), own), {**folders, **found}, {})
     except SaltusError as error:
         raise SaltusError(f"in the stage {name}: {error}") from None
     if recipe.critic.get("name") == "ivo":
@@ -125,8 +124,11 @@ def _changed(name: str | Path | None, changes: Mapping[str, Any]) -> tuple[dict[
     """A recipe's tables with the changes made, and each value's folder."""
     folders: dict[str, Path] = {}
     data = {} if name is None else _read(find_recipe(name), folders)
+    if (method := changes.get("method")) is not None:
+        data = _with_method(data, find_recipe(str(method)), folders)
     for key, value in changes.items():
-        _assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
+        if key != "method":
+            _assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
     return data, folders | dict.fromkeys(changes, Path.cwd())
 
 
@@ -142,12 +144,29 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ())
         raise SaltusError(f"{path} has format {version}, from a newer Saltus; upgrade to read it")
     for key, _ in flatten(data):
         folders.setdefault(key, path.parent)
-    if (parent := data.pop("extends", None)) is None:
-        return data
     if path.resolve() in children:
         raise SaltusError(f"{path} extends itself, directly or through another recipe")
-    inherited = _read(find_recipe(str(parent), path.parent), folders, (*children, path.resolve()))
-    inherited.pop("about", None)
+    inherited, children = {}, (*children, path.resolve())
+    if (parent := data.pop("extends", None)) is not None:
+        inherited = _read(find_recipe(str(parent), path.parent), folders, children)
+        inherited.pop("about", None)
+    if (method := data.pop("method", None)) is not None:
+        inherited = _with_method(inherited, find_recipe(str(method), path.parent), folders, children)
+    return _laid_over(inherited, data)
+
+
+def _with_method(
+    data: dict[str, Any], path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ()
+) -> dict[str, Any]:
+    """With another recipe's way of learning in place of its own."""
+    other = _read(path, folders, children)
+    passes = {key: other.get("train", {}).get(key) for key in ("epochs", "minibatches")}
+    kept = {key: value for key, value in data.items() if key not in METHOD_TABLES}
+    taken = {key: other[key] for key in METHOD_TABLES if key in other}
+    return _overlaid(kept | taken, {"train": passes, "about": {"method": path.stem}})
+
+
+def _laid_over(inherited: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
     for slot in slots.SLOTS:  # Another part starts from its own defaults.
         ours, theirs = data.get(slot.table), inherited.get(slot.table)
         if isinstance(ours, dict) and isinstance(theirs, dict):
@@ -275,7 +294,7 @@ def known_keys(table: type[Table], prefix: str = "") -> Iterator[str]:
 
 
 def _unknown_key(key: str) -> SaltusError:
-    known = ["extends", *known_keys(Recipe), *(f"{slot.table}.{slot.key}" for slot in slots.SLOTS)]
+    known = ["extends", "method", *known_keys(Recipe), *(f"{slot.table}.{slot.key}" for slot in slots.SLOTS)]
     table, _, name = key.rpartition(".")
     siblings = [other for other in known if other.rpartition(".")[0] == table]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
@@ -302,4 +321,8 @@ def _check_together(recipe: Recipe) -> None:
     ):
         raise SaltusError(
             f"warmup.teacher is random, expert or a file of episodes; there is no {recipe.warmup.teacher}"
+        )
+    if recipe.warmup.teacher not in TEACHERS and not recipe.warmup.updates:
+        raise SaltusError(
+            "warmup.teacher names a file, and warmup.updates is 0; say how many updates imitate it"
         )

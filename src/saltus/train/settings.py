@@ -32,6 +32,8 @@ class About(Table):
     """What it takes to run, besides a CPU and a plain install."""
     not_run: str | None = None
     """What has never been tried."""
+    method: str | None = None
+    """The recipe that its `method` named, once that has been filled in."""
 
 
 class RemotePolicy(EndpointSettings):

@@ -137,6 +137,7 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         arena = replace(arena, teacher=TEACHERS[warmup.teacher])
     else:
         stored = read_stored(Path(warmup.teacher), None)
+        main.supplies.tasks.refuse_held_out(stored, "warmup.teacher")
         tasks = [Task(episode.task_id, {"index": index}) for index, episode in enumerate(stored)]
         arena = replace(replaying(arena, stored, thoughts=False), teacher=TEACHERS["expert"])
     order = order_of(arena.make_env, tasks, derive(recipe.seed, "warmup"))

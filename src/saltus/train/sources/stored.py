@@ -61,10 +61,8 @@ class Stored(Source):
     def groups(self) -> list[list[Episode]]:
         supplies = self.supplies
         if self.file:
-            held_out = {task.id for split in ("validation", "test") for task in supplies.tasks.splits[split]}
             episodes = read_stored(self.file, self.options)
-            if leaked := next((own.task_id for own in episodes if own.task_id in held_out), None):
-                raise SaltusError(f"source.file has the task {leaked!r}, which the environment holds out")
+            supplies.tasks.refuse_held_out(episodes, "source.file")
         elif self.log:
             self.thoughts |= self.log.thoughts
             episodes = [
