@@ -110,7 +110,7 @@ def regression(
 def turn_ranking(
     tokens: Tokens, beta: PositiveFloat = 0.05, pairs: PositiveInt = 6, by: str | None = None
 ) -> Tensor:
-    """PGPO: within an episode, a turn with a higher reward, or signal `by`, should have a higher log-ratio."""
+    """PGPO: in an episode, a turn with a higher reward, or signal `by`, should have a higher log-ratio."""
     scores = beta * tokens.by_turn(tokens.logprobs - tokens.reference_logprobs)
     counts, known = tokens.by_turn(torch.ones_like(tokens.logprobs)).tolist(), scores.tolist()
     found = []
