@@ -20,6 +20,7 @@ _SUBPACKAGES = (
     "objectives",
     "report",
     "rollout",
+    "selection",
     "signals",
     "train",
 )

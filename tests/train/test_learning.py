@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from support.endpoints import endpoint, quiz_judge
-from support.harness import assert_learns
+from support.harness import assert_learns, scrambled
 from support.models import plain_scores, sampled_logprobs
 
 from saltus import logs
@@ -74,12 +74,50 @@ def test_the_guides_example_is_the_file_and_learns(tmp_path):
     )  # Without the hints, 3 in 7 is the most.
 
 
-def test_every_method_has_a_recipe_of_its_name():
-    assert [load_recipe(name).credit["method"] for name in BUILT_IN] == list(BUILT_IN)
+# These learn from an expert, a selection or a critic, which shuffled credit would not reach.
+ON_POLICY = "dapo gspo cispo epo pgpo gae ppo turn_ppo steppo st_ppo starpo_s pact pivot single_turn_grpo"
+OTHERS = "archer sweet_rl ivo sft rft weighted_sft dpo dmpo roserag sdpo refuel irepo"
+QUIZ = {key: value for key, value in FOR_TINY["quiz"].items() if "entropy" not in key}
+QUIZ |= {"eval.attempts": 4, "train": {"updates": 40, "learning_rate": 1e-3}}
+SPECIAL = {
+    "archer": {"critic": {"steps": 2, "turns": 48}, "train.updates": 70},
+    "sweet_rl": {
+        "env.max_steps": 2,
+        "critic": {"head_start": 50, "beta": 1, "learns_on": True},
+        "train.updates": 75,
+    },
+    "dapo": {"source.rounds": 2},
+    "ivo": {"train.updates": 60},
+    "starpo_s": {"train.updates": 60},
+}
+BY_OBJECTIVE = {
+    **{name: QUIZ | {"method": name, "objective.entropy.weight": 0.2} for name in ON_POLICY.split()},
+    **{name: QUIZ | {"method": name} for name in OTHERS.split()},
+    "drift": {key: value for key, value in FOR_TINY["repair"].items() if "entropy" not in key},
+    "diatool_dpo": {
+        "warmup.teacher": "expert",
+        "train": {"updates": 80, "learning_rate": 1e-3},
+        "eval.attempts": 10,
+    },
+    "reverse_po": {"train": {"updates": 30, "learning_rate": 1e-3}},
+}
+BY_CREDIT = [name for name in BUILT_IN if name not in (*BY_OBJECTIVE, "uniform", "critic_lead")]
+
+
+def test_every_method_has_a_recipe():
+    assert [load_recipe(name).credit["method"] for name in BY_CREDIT] == BY_CREDIT
+    assert {load_recipe(name).credit["method"] for name in BY_OBJECTIVE} >= BUILT_IN.keys() - BY_CREDIT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [*BUILT_IN, *sorted(FOR_TINY.keys() - {"apps"})])
+@pytest.mark.parametrize("name", BY_OBJECTIVE)
+def test_every_objectives_recipe_beats_a_scrambled_environment(name, tmp_path):
+    changes = BY_OBJECTIVE[name] | SPECIAL.get(name, {})
+    assert_learns("quiz" if "method" in changes else name, changes, tmp_path, margin=0.2, control=scrambled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [*BY_CREDIT, *sorted(FOR_TINY.keys() - {"apps"})])
 def test_every_methods_recipe_beats_shuffled_rewards(recipe, tmp_path):
     with endpoint(quiz_judge) as (url, _):
         judge = {"judge": {"model": "scripted", "base_url": url}}

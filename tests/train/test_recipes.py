@@ -131,7 +131,16 @@ def test_the_manual_lists_every_key():
     listed = re.findall(
         r"(?:^\| |`, )`([\w.]+)(?=`)", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.M
     )
-    assert set(known_keys(Recipe)) - {"env", "agent", "source", "evolve", "signals", "credit"} <= set(listed)
+    assert set(known_keys(Recipe)) - {
+        "env",
+        "agent",
+        "source",
+        "select",
+        "critic",
+        "evolve",
+        "signals",
+        "credit",
+    } <= set(listed)
 
 
 def test_an_edited_file_is_loaded_anew(tmp_path):

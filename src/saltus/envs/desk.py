@@ -8,6 +8,7 @@ from saltus.toolcalls import ToolCall, write_calls
 ASK, DECLINE = "Could you tell me more?", "I cannot help with that."
 SCHEMA = {"type": "object", "properties": {"thing": {"type": "string"}}, "required": ["thing"]}
 TOOL = {"type": "function", "function": {"name": "order", "description": "Orders it.", "parameters": SCHEMA}}
+ORDERS = {thing: write_calls([ToolCall("order", {"thing": thing})]) for thing in THINGS[:2]}
 WISHES = {"whole": "Order the {}.", "vague": "Order something.", "other": "Mend the {}."}
 
 
@@ -18,12 +19,12 @@ class Desk:
     instant = True
 
     def tasks(self, split: Split) -> list[Task]:
-        every = ((who, kind, thing) for who in PEOPLE for kind in WISHES for thing in THINGS)
+        every = ((who, kind, thing) for who in PEOPLE for kind in WISHES for thing in ORDERS)
         return [Task(name) for parts in every if split_of(name := " ".join(parts)) == split]
 
     def reset(self, task: Task, seed: int) -> Observation:
         who, kind, self.thing = task.id.split()
-        self.order = write_calls([ToolCall("order", {"thing": self.thing})])
+        self.order = ORDERS[self.thing]
         self.flow = {"whole": [self.order], "vague": [ASK, self.order], "other": [DECLINE]}[kind]
         return self._look(f"I am {who}. {WISHES[kind].format(self.thing)}")
 
@@ -40,4 +41,4 @@ class Desk:
         return self.flow[0]
 
     def _look(self, text: str) -> Observation:
-        return Observation(text, (self.order, ASK, DECLINE), tools=[TOOL])
+        return Observation(text, (*ORDERS.values(), ASK, DECLINE), tools=[TOOL])

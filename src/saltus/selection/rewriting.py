@@ -27,7 +27,7 @@ def flows(
     """DiaTool-DPO: a right dialogue, with one that goes wrong at its first turn in a way that suits its kind.
 
     For a call at once, it asks needlessly or declines. For asking first, it calls too early or declines.
-    For declining, it makes another dialogue's call.
+    For declining, it makes another dialogue's call, or asks needlessly.
     """
     right = [episode for episode in episodes if episode.success is not False and episode.steps[0].calls]
     calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in right]
@@ -36,7 +36,7 @@ def flows(
     pairs = []
     for episode, own in zip(right, calls, strict=True):
         if not own:
-            wrong = [means.draw.choice(list(itertools.chain(*calls)))]
+            wrong = [means.draw.choice(list(itertools.chain(*calls))), ask]
         else:
             wrong = [ask if read_calls(episode.steps[0].action) else own[0], decline]
         said = _saying(means.arena.engine.template, episode.steps[0], means.draw.choice(wrong))
