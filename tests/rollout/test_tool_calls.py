@@ -8,9 +8,10 @@ from support.games import calls_of, dictate, engine_for, play, trl_template
 from saltus import logs
 from saltus.engine.tool_syntax import split_calls
 from saltus.envs import Observation, Outcome
+from saltus.envs.log import Replay
 from saltus.records import FORCED
 from saltus.rollout import chat
-from saltus.rollout.teachers import Replay, expert_play
+from saltus.rollout.teachers import expert_play
 from saltus.toolcalls import ToolCall, attempts_call, read_calls, read_results, write_results
 
 PROPERTIES = {"code": {"type": "string"}, "count": {"type": "integer"}}

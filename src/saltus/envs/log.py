@@ -3,9 +3,10 @@
 import itertools
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,17 +16,24 @@ from pydantic import Field
 from saltus import logs
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.taskfiles import read_rows
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, unknown
 from saltus.logs.fields import unpacked
 from saltus.logs.formats.messages import turns_of
 from saltus.logs.formats.turns import Turn, conversation
+from saltus.logs.options import Options
+from saltus.logs.scan import SCRIPT
 from saltus.logs.values import Malformed
 from saltus.records import Episode, Task
 from saltus.seeds import wide
+from saltus.toolcalls import read_calls, read_results, write_results
 
 CONTEXT = "context_steps"
 """In the metadata: how many of an episode's first steps are part of its prompt, and not to be learned."""
 SIDES = {"chosen": 1.0, "rejected": 0.0}
+TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+
+log = logging.getLogger("saltus")
 
 
 class Replay:
@@ -56,14 +64,30 @@ class Replay:
 
     def step(self, action: str) -> Outcome:
         step = self.steps.pop(0)
-        return Outcome(self._look(), step.reward, not self.steps, success=self.success, valid=step.valid)
+        return Outcome(
+            self._look(len(read_calls(action))),
+            step.reward,
+            not self.steps,
+            success=self.success,
+            valid=step.valid,
+        )
 
-    def _look(self) -> Observation:
+    def _look(self, calls: int = 0) -> Observation:
         if not self.steps:
             return self.last
         step = self.steps[0]
         self.tools = self.tools if step.tools is None else step.tools
-        return Observation(step.observation, state=step.state, tools=self.tools)
+        actor = None if step.actor == SCRIPT else step.actor  # A script speaks on the agent's own side.
+        seen = step.observation
+        # Other programs' logs are read with the results of a turn's calls one under another.
+        if (
+            calls > 1
+            and isinstance(seen, str)
+            and not read_results(seen)[0]
+            and seen.count("\n") == calls - 1
+        ):
+            seen = write_results(seen.split("\n"))
+        return Observation(seen, state=step.state, tools=self.tools, actor=actor)
 
 
 class Log(Replay):
@@ -96,6 +120,8 @@ class Log(Replay):
 def read_stored(file: Path, options: Mapping[str, Any] | None) -> Sequence[Episode]:
     if not file.exists():
         raise SaltusError(f"there is no log at {file}")
+    for key in (options or {}).keys() - (known := {field.name for field in fields(Options)}):
+        raise unknown("option for reading a log", key, known)
     return _read(
         file, json.dumps(options or {}), max(own.stat().st_mtime_ns for own in [file, *file.glob("*")])
     )
@@ -106,46 +132,85 @@ def _read(file: Path, options: str, changed: int) -> Sequence[Episode]:
     holds_preferences = False
     with suppress(SaltusError, StopIteration):
         holds_preferences = not next(read_rows(file, dict))[1].keys().isdisjoint(SIDES)
+    if holds_preferences and json.loads(options):
+        raise SaltusError(f"{file} holds preferences, which take no options for reading")
     episodes = _preferences(file) if holds_preferences else logs.read(file, **json.loads(options))
     usable = [episode for episode in episodes if episode.steps and not episode.broken]
     if not usable:
         raise SaltusError(f"{file} has no episode with a step in it")
     if left := len(episodes) - len(usable):
-        logging.getLogger("saltus").warning(
-            "leaving out %d episodes of %s that broke or have no step", left, file
+        log.warning("leaving out %d episodes of %s that broke or have no step", left, file)
+    return _with_tools(usable, file)
+
+
+def _with_tools(episodes: list[Episode], file: Path) -> list[Episode]:
+    """Only where tools are on offer are calls and results written as the chat template writes them."""
+    bare = [
+        at for at, e in enumerate(episodes) if not e.tokenizer and not any(step.tools for step in e.steps)
+    ]
+    found: dict[str, dict[str, Any]] = {}
+    for call in (call for at in bare for step in episodes[at].steps for call in read_calls(step.action)):
+        found.setdefault(call.name, {}).update(
+            {
+                name: {"type": TYPES.get(type(value), "string"), "description": ""}
+                for name, value in call.arguments.items()
+            }
         )
-    return usable
+    if found:
+        log.warning("%s has tool calls but no schemas, so these are made up from the calls", file)
+        tools = tuple(
+            {
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "description": "",
+                    "parameters": {"type": "object", "properties": own},
+                },
+            }
+            for name, own in sorted(found.items())
+        )
+        for at in bare:
+            first, *later = episodes[at].steps
+            episodes[at] = replace(episodes[at], steps=(replace(first, tools=tools), *later))
+    return episodes
 
 
 def _preferences(file: Path) -> list[Episode]:
-    episodes = []
-    for number, (_, _, sides) in enumerate(read_rows(file, _sides), 1):
-        for side, episode in sides.items():
-            episodes.append(replace(episode, id=f"{number} {side}", group=str(number)))
-    return episodes
+    rows = [(place, sides) for place, _, sides in read_rows(file, _sides)]
+    if alike := [place for place, sides in rows if not sides]:
+        log.warning("leaving out %d rows whose chosen and rejected are alike, from %s", len(alike), alike[0])
+    return [
+        replace(episode, id=f"{number} {side}", group=str(number))
+        for number, (_, sides) in enumerate(rows, 1)
+        for side, episode in sides.items()
+    ]
 
 
 def _sides(row: Mapping[str, Any]) -> dict[str, Episode]:
     """With no prompt, it is what the two conversations open with."""
     prompt = _turns(row["prompt"], "user") if row.get("prompt") else []
     chosen, rejected = (_turns(row[side], "assistant") for side in SIDES)
-    if prompt and chosen[0].role != "assistant":  # Each side repeats the prompt.
+    if chosen == rejected:
+        return {}
+    if not prompt and all(isinstance(row[side], str) for side in SIDES) and len(chosen) == len(rejected) == 1:
+        chosen, rejected = _parted(row["chosen"], row["rejected"])
+    if chosen[0].role in ("system", "user"):  # Each side repeats the prompt.
         prompt = []
-    shared = sum(
-        1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))
-    )
+    shared = len(_common(chosen, rejected))
     opening = [Turn("system", str(row["system"]))] if row.get("system") else []
     context = sum(turn.role == "assistant" for turn in [*prompt, *chosen[:shared]])
     task = f"{wide([*opening, *prompt, *chosen[:shared]]):016x}"
     if not prompt and not shared:
-        raise ValueError("it has no prompt, and chosen and rejected do not open alike")
+        raise ValueError('it has no field "prompt", and chosen and rejected do not open alike')
+    if not isinstance(tools := unpacked(row.get("tools")) or [], list):
+        raise ValueError(f"tools is a list of schemas, not {tools!r:.60}")
     episodes = {}
     for (side, reward), turns in zip(SIDES.items(), (chosen, rejected), strict=True):
         episode = conversation([*opening, *prompt, *turns])
         if len(episode.steps) <= context:
             raise ValueError(f"{side} has no reply of its own")
         steps = [replace(step, reward=0.0, actor=None) for step in episode.steps]
-        steps[0] = replace(steps[0], tools=tuple(unpacked(row.get("tools")) or ()) or None)
+        steps[0] = replace(steps[0], tools=tuple(tools) or None)
         steps[-1] = replace(steps[-1], reward=reward)
         episodes[side] = replace(
             episode, task_id=task, steps=tuple(steps), success=bool(reward), metadata={CONTEXT: context}
@@ -153,16 +218,42 @@ def _sides(row: Mapping[str, Any]) -> dict[str, Episode]:
     return episodes
 
 
+def _common(ours: Sequence[Any], theirs: Sequence[Any]) -> list[Any]:
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))
+    return [item for item, _ in alike]
+
+
+def _parted(*texts: str) -> list[list[Turn]]:
+    """Texts that hold their prompt: transcripts of "Human:" and "Assistant:", or else their common words."""
+    if all(SPEAKER.match(text) for text in texts):
+        said = (SPEAKER.split(text) for text in texts)
+        return [
+            [
+                Turn("user" if who == "Human" else "assistant", words)
+                for who, words in zip(own[1::2], own[2::2], strict=True)
+            ]
+            for own in said
+        ]
+    prompt = " ".join(_common(*(text.split(" ")[:-1] for text in texts)))
+    opening = [Turn("user", prompt)] if prompt.strip() else []
+    return [[*opening, Turn("assistant", text[len(prompt) :])] for text in texts]
+
+
 def _turns(value: Any, role: Any) -> list[Turn]:
     listed = unpacked(value)
     try:
-        if isinstance(listed, list) and listed and all(isinstance(message, dict) for message in listed):
+        # A reply may itself be a list in JSON.
+        if isinstance(listed, list) and listed and all(map(_is_message, listed)):
             return turns_of(listed)
     except Malformed as fault:
         raise ValueError(str(fault)) from None
     if isinstance(value, str | int | float):
         return [Turn(role, str(value))]
     raise ValueError(f"a prompt, chosen or rejected is text or a list of messages, not {value!r:.60}")
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint(("role", "from"))
 
 
 def log_of(make_env: Callable[[], Any]) -> Log | None:

@@ -19,7 +19,11 @@ def replaying(arena: Arena, episodes: Sequence[Episode], thoughts: bool) -> Aren
 def rendered(arena: Arena, episodes: Sequence[Episode], thoughts: bool = False) -> list[Episode]:
     """Steps that do not fit in the context get no calls, and their episode ends as `context_length`."""
     attempts = [Attempt(Task(own.task_id, {"index": at}), 0, str(at)) for at, own in enumerate(episodes)]
-    played = replace(replaying(arena, episodes, thoughts), teacher=expert_play).play(attempts)
+    # The replies are known, so no room need be kept for longer ones.
+    arena = replace(
+        arena, settings=arena.settings.model_copy(update={"reply_tokens": 1}), teacher=expert_play
+    )
+    played = replaying(arena, episodes, thoughts).play(attempts)
     return [
         replace(
             own,
@@ -30,6 +34,7 @@ def rendered(arena: Arena, episodes: Sequence[Episode], thoughts: bool = False) 
             ending=own.ending if again.ending == "finished" else again.ending,
             error=again.error,
             tokenizer=again.tokenizer,
+            metadata={key: value for key, value in own.metadata.items() if key != CONTEXT},
         )
         for own, again in zip(episodes, played, strict=True)
     ]

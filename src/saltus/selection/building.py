@@ -6,14 +6,18 @@ from typing import Any, Literal, TypeVar
 
 from saltus.credit.calling import groups
 from saltus.records import Episode, Step
+from saltus.signals import Means
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pair = tuple[Episode, Episode, float]
 """The chosen, the rejected, and how much better the first is."""
+Need = Literal["environment", "expert", "replay", "groups", "critic"]
+"""An environment and not a log; any environment's `expert`; episodes that can be played again; groups of
+several episodes; a critic that gives a lead."""
 
 
 def gives(
-    what: Literal["episodes", "pairs"], *, needs: Sequence[Literal["environment", "critic"]] = ()
+    what: Literal["episodes", "pairs"], *, needs: Sequence[Need] = ()
 ) -> Callable[[Function], Function]:
     """Say what a selection makes and takes, so that a recipe that cannot work is refused."""
 
@@ -24,7 +28,7 @@ def gives(
     return mark
 
 
-def paired(pairs: Iterable[Pair]) -> list[Episode]:
+def paired(pairs: Iterable[Pair], means: Means | None = None) -> list[Episode]:
     """Each pair as a group of its own. One is left out if a side has no decision, or both are alike."""
     episodes = []
     for number, (chosen, rejected, gap) in enumerate(pairs):
@@ -38,6 +42,8 @@ def paired(pairs: Iterable[Pair]) -> list[Episode]:
                 episodes.append(
                     replace(own, task_id=chosen.task_id, id=f"{group} {side}", group=group, metadata=metadata)
                 )
+        elif means:
+            means.dropped.note("pairs", 1, "pairs whose sides are alike, or of which one has no decision")
     return episodes
 
 
@@ -53,8 +59,9 @@ def reward_of(episode: Episode) -> float:
     return episode.reward or 0.0
 
 
-def won(episode: Episode) -> bool:
-    return reward_of(episode) > 0 if episode.success is None else episode.success
+def decided(step: Step) -> bool:
+    """Whether the policy had a choice to make in it."""
+    return any(call.scored for call in step.calls)
 
 
 def part_of(episode: Episode, steps: Iterable[Step]) -> Episode:

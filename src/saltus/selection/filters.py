@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from saltus.records import Episode
-from saltus.selection.building import in_groups, reward_of, rewarded, won
+from saltus.selection.building import gives, in_groups, reward_of, rewarded
 from saltus.signals import Means
 
 
@@ -15,11 +15,12 @@ def successes(episodes: list[Episode], means: Means, most: PositiveInt | None = 
     """Rejection sampling: each distinct success, or the `most` shortest of each group."""
     kept = []
     for group in in_groups(episodes):
-        distinct = {tuple(step.action for step in own.steps): own for own in reversed(group) if won(own)}
+        distinct = {tuple(step.action for step in own.steps): own for own in reversed(group) if own.won}
         kept += sorted(distinct.values(), key=lambda own: len(own.steps))[:most]
     return kept
 
 
+@gives("episodes", needs=["groups"])
 def varied(
     episodes: list[Episode], means: Means, share: Annotated[float, Field(gt=0, le=1)] = 0.25
 ) -> list[Episode]:
@@ -32,10 +33,15 @@ def _deviation(rewards: list[float]) -> float:
     return stdev(rewards) if len(rewards) > 1 else 0.0
 
 
+@gives("episodes", needs=["groups"])
 def mixed(episodes: list[Episode], means: Means) -> list[Episode]:
     """DAPO: the first `rollout.tasks` groups that have both a success and a failure."""
     return [own for group in mixed_groups(episodes)[: means.arena.settings.tasks] for own in group]
 
 
 def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
-    return [group for group in in_groups(episodes) if len({won(own) for own in group if not own.broken}) == 2]
+    return [
+        group
+        for group in in_groups(episodes)
+        if {own.won for own in group if not own.broken} >= {True, False}
+    ]

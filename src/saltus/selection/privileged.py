@@ -23,24 +23,31 @@ def _with_experts(episodes: Sequence[Episode], means: Means) -> list[tuple[list[
         Attempt(means.tasks[first.task_id], first.seed or 0, f"{first.group}.expert", f"{first.group} expert")
         for first, *_ in grouped
     ]
-    return list(zip(grouped, replace(means.arena, teacher=expert_play).play(attempts), strict=True))
+    experts = replace(means.arena, teacher=expert_play).play(attempts)
+    means.dropped.note("experts", sum(own.broken for own in experts), "episodes of the expert that broke")
+    return list(zip(grouped, experts, strict=True))
 
 
-@gives("pairs", needs=["environment"])
+@gives("pairs", needs=["expert"])
 def against_expert(episodes: list[Episode], means: Means) -> list[Episode]:
-    """DMPO: the expert's episode, with each of the model's own that earned less."""
-    return paired(
+    """DMPO: the expert's episode, with each that earned less. In a log, a group's best is its expert."""
+    if means.logged:
+        led = [(group, max(group, key=reward_of)) for group in in_groups(rewarded(episodes))]
+    else:
+        led = _with_experts(rewarded(episodes), means)
+    pairs = (
         (expert, own, reward_of(expert) - reward_of(own))
-        for group, expert in _with_experts(rewarded(episodes), means)
+        for group, expert in led
         for own in group
         if not expert.broken and reward_of(expert) > reward_of(own)
     )
+    return paired(pairs, means)
 
 
-@gives("episodes", needs=["environment"])
+@gives("episodes", needs=["environment", "expert"])
 def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> list[Episode]:
     """PACT: all but a share `anchored` of groups are told the expert's trace. Its episodes join them."""
-    template, plain, told, experts = means.arena.engine.template, [], [], []
+    template, plain, told, experts = means.arena.engine.template, list[Episode](), list[Episode](), []
     for group, expert in _with_experts(episodes, means):
         if not expert.broken:
             experts.append(edited(expert, partial(_annealed, template, 1 - means.progress)))
@@ -48,7 +55,11 @@ def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> l
             plain += group
         else:
             trace = "\n".join(["An expert did this:", *(c.text for step in expert.steps for c in step.calls)])
-            told += [edited(own, partial(with_hint, template, hint=trace)) for own in group]
+            hinted = [edited(own, partial(with_hint, template, hint=trace)) for own in group]
+            if all(map(means.fits, hinted)):
+                told += hinted
+            else:
+                plain += group
     # The ratio has the trace on both of its sides.
     found = iter([value for episode in rescored(told, means) for step in episode for value in step])
 

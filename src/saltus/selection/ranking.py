@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 
 from saltus.credit.contract import Floats
 from saltus.records import Episode
-from saltus.selection.building import Pair, gives, in_groups, paired, reward_of, rewarded, won
+from saltus.selection.building import Pair, decided, gives, in_groups, paired, reward_of, rewarded
 from saltus.signals import Means, Question
 from saltus.signals.for_objectives import numbered
 from saltus.signals.rescoring import mean_logprobs
@@ -30,26 +30,27 @@ def extremes(episodes: Sequence[Episode], count: int) -> list[Pair]:
     return [pair for pair in pairs if pair[2] > 0]
 
 
-@gives("pairs")
+@gives("pairs", needs=["groups"])
 def best_and_worst(episodes: list[Episode], means: Means, pairs: PositiveInt = 1) -> list[Episode]:
     """By reward. A file of preferences pays 1 to the chosen and 0 to the rejected."""
-    return paired(extremes(episodes, pairs))
+    return paired(extremes(episodes, pairs), means)
 
 
-@gives("pairs")
+@gives("pairs", needs=["groups"])
 def contrast(episodes: list[Episode], means: Means) -> list[Episode]:
     """RoseRAG: the success that the model finds least likely, with the failure that it finds likeliest."""
+    episodes = [episode for episode in episodes if any(map(decided, episode.steps))]
     replies = [[call for step in episode.steps for call in step.calls] for episode in episodes]
     likelihood = dict(zip(map(id, episodes), mean_logprobs(means.arena.engine, replies), strict=True))
     pairs = []
     for group in in_groups(episodes):
         ranked = sorted(group, key=lambda own: likelihood[id(own)])
-        right, wrong = ([own for own in ranked if won(own) == side] for side in (True, False))
+        right, wrong = ([own for own in ranked if own.won == side] for side in (True, False))
         pairs += [(right[0], wrong[-1], 1.0)] if right and wrong else []
-    return paired(pairs)
+    return paired(pairs, means)
 
 
-@gives("pairs")
+@gives("pairs", needs=["groups"])
 def voted(
     episodes: list[Episode],
     means: Means,
@@ -78,14 +79,14 @@ def voted(
             )
             for at, one, other in meetings
         ]
-        for (at, one, other), answers in zip(meetings, means.judge.fill(forms), strict=True):
+        for (at, one, other), answers in zip(meetings, means.verdicts(forms), strict=True):
             for [answer] in answers or ():
                 votes[at][(one, other) if answer == "A" else (other, one)] += 1
     pairs = []
     for group, found in zip(grouped, map(strengths, votes), strict=True):
         if (gap := math.log(found.max() / found.min())) > 1e-6:
             pairs.append((group[found.argmax()], group[found.argmin()], gap))
-    return paired(pairs)
+    return paired(pairs, means)
 
 
 def strengths(votes: Floats) -> Floats:

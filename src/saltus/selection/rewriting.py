@@ -29,19 +29,21 @@ def flows(
     For a call at once, it asks needlessly or declines. For asking first, it calls too early or declines.
     For declining, it makes another dialogue's call.
     """
-    right = [episode for episode in episodes if episode.success is not False and episode.steps[0].calls]
+    right = [episode for episode in episodes if episode.won is not False and episode.steps[0].calls]
     calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in right]
-    if right and not any(calls):
-        raise SaltusError("the selection flows needs dialogues in which tools are called")
+    if not any(calls):
+        means.dropped.note("pairs", len(right), "batches of dialogues in none of which a tool is called")
+        return []
     pairs = []
     for episode, own in zip(right, calls, strict=True):
         if not own:
             wrong = [means.draw.choice(list(itertools.chain(*calls)))]
         else:
             wrong = [ask if read_calls(episode.steps[0].action) else own[0], decline]
+        wrong = [action for action in wrong if action != episode.steps[0].action] or wrong
         said = _saying(means.arena.engine.template, episode.steps[0], means.draw.choice(wrong))
         pairs.append((episode, replace(part_of(episode, [said]), success=False), 1.0))
-    return paired(pairs)
+    return paired(pairs, means)
 
 
 def _saying(template: Template, step: Step, action: str) -> Step:
@@ -52,7 +54,7 @@ def _saying(template: Template, step: Step, action: str) -> Step:
     return Step(step.observation, action, state=step.state, calls=(call,), tools=step.tools)
 
 
-@gives("pairs")
+@gives("pairs", needs=["groups"])
 def reversed_constraints(episodes: list[Episode], means: Means) -> list[Episode]:
     """Reverse preference optimisation: two replies, under an instruction changed to suit the first.
 
@@ -68,7 +70,7 @@ def reversed_constraints(episodes: list[Episode], means: Means) -> list[Episode]
             pairs += _reversals(means.arena.engine.template, list(replies.values()))
     if episodes and not any(name.startswith(KEPT) for e in episodes for s in e.steps for name in s.signals):
         raise SaltusError("the selection reversed_constraints needs signals like kept.0 on the steps")
-    return paired(pairs)
+    return paired(pairs, means)
 
 
 def _reversals(template: Template, replies: list[tuple[Episode, Step]]) -> Iterator[Pair]:

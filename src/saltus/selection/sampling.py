@@ -11,7 +11,7 @@ from saltus.loop import side_by_side
 from saltus.records import Call, Episode, Step
 from saltus.rollout import Arena
 from saltus.rollout.replies import parse
-from saltus.selection.building import gives, paired, part_of
+from saltus.selection.building import decided, gives, paired, part_of
 from saltus.signals import Means
 
 
@@ -29,7 +29,7 @@ def again(arena: Arena, calls: Sequence[Call], draw: Random) -> list[Call]:
 
 
 def _tries(episodes: Sequence[Episode], means: Means, states: int, each: int) -> list[Episode]:
-    places = [(episode, step) for episode in episodes for step in episode.steps if step.calls]
+    places = [(episode, step) for episode in episodes for step in episode.steps if decided(step)]
     drawn = [place for place in means.draw.sample(places, min(states, len(places))) for _ in range(each)]
     calls = again(means.arena, [step.calls[-1] for _, step in drawn], means.draw)
     return [
@@ -67,4 +67,4 @@ def by_critic(
                 means.draw.choice, (ranked[tries // 2 :], ranked[: tries // 2])
             )
             found += [(better, worse, high - low)] if high > low else []
-    return paired(found)
+    return paired(found, means)

@@ -58,7 +58,7 @@ def usual_entropy(episodes: list[Episode], means: Means) -> list[list[float]]:
 
 def hindsight(episodes: list[Episode], means: Means) -> ByToken:
     """In a failed episode, each token's log-probability once the judge has said where and how it failed."""
-    engine, failed = means.arena.engine, [at for at, episode in enumerate(episodes) if not episode.success]
+    engine, failed = means.arena.engine, [at for at, episode in enumerate(episodes) if episode.won is False]
     forms = [
         (
             f"{numbered(episodes[at])}\nThis failed. Find the first step that could not be made good.",
@@ -67,13 +67,14 @@ def hindsight(episodes: list[Episode], means: Means) -> ByToken:
         for at in failed
     ]
     hints = {}
-    for at, answers in zip(failed, means.judge.fill(forms), strict=True):
+    for at, answers in zip(failed, means.verdicts(forms), strict=True):
         if answers:
             [[number], [failure]], episode = answers, episodes[at]
             seen = [*(step.observation for step in episode.steps), episode.final_observation or ""]
             around = "\n".join(map(as_text, seen[max(0, int(number) - 2) : int(number) + 1]))
             hints[at] = f"An earlier try failed at step {number}: {failure}. Around it was seen:\n{around}"
     told = {at: edited(episodes[at], partial(with_hint, engine.template, hint=hints[at])) for at in hints}
+    told = {at: episode for at, episode in told.items() if means.fits(episode)}
     found = dict(
         zip(told, by_token(list(told.values()), lambda calls: engine.score(calls).logprobs), strict=True)
     )

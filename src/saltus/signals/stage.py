@@ -17,7 +17,8 @@ import numpy as np
 from saltus.errors import SaltusError, locate
 from saltus.records import Episode, Step, Task
 from saltus.rollout import Arena
-from saltus.signals.judges import Judge
+from saltus.signals.dropped import Dropped
+from saltus.signals.judges import Answers, Form, Judge
 
 
 def _no_critic(episodes: Sequence[Episode]) -> NoReturn:
@@ -42,6 +43,21 @@ class Means:
     """Gives its signal."""
     remembered: Sequence[Episode] = ()
     """The critic's replay buffer."""
+    logged: bool = False
+    """Whether the episodes come from a log, so that their games cannot be played."""
+    dropped: Dropped = field(default_factory=Dropped)
+
+    def verdicts(self, forms: Sequence[Form]) -> list[Answers | None]:
+        found = self.judge.fill(forms)
+        self.dropped.note("verdicts", found.count(None), "verdicts of the judge that could not be read")
+        return found
+
+    def fits(self, episode: Episode) -> bool:
+        """Whether it is still within the context, now that it has a hint."""
+        longest = max((len(c.prompt + c.reply) for step in episode.steps for c in step.calls), default=0)
+        too_long = longest > self.arena.engine.context_length
+        self.dropped.note("hints", too_long, "hints that do not fit in the context")
+        return not too_long
 
 
 def counting(means: Means, metrics: dict[str, float]) -> Means:

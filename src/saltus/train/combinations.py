@@ -1,11 +1,22 @@
 """Refusing a stage whose parts cannot work together, before any model loads."""
 
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from saltus.credit.contract import provenance_of
+from saltus.envs.log import CONTEXT, read_stored
 from saltus.errors import SaltusError
+from saltus.records import Episode
 from saltus.train import slots
 from saltus.train.settings import Recipe
+from saltus.train.tasks import Tasks
 
 JUDGED = {"value": "values", "lead": "archer"}
 """The signals that only a critic gives, and a critic that gives each."""
+STORED = ("stored", "one_step")
+BY_OUTCOME = ("successes", "mixed", "varied", "best_and_worst", "against_expert", "contrast")
 
 
 def check_stage(recipe: Recipe) -> None:
@@ -41,17 +52,104 @@ def check_stage(recipe: Recipe) -> None:
             if pairs
             else 'a loss over pairs needs pairs; make them, as by select.name = "best_and_worst"'
         )
+    if pairs and estimator.name == "uniform" and objective.needs("advantage"):
+        raise SaltusError(
+            "uniform credit would reinforce the rejected side too; give clipped and imitation weight 0"
+        )
+    if "critic" in needs and _needs_reward(recipe):
+        raise SaltusError(f'the actions of {chosen} earn no reward; set credit.method = "critic_lead"')
+    if recipe.critic.get("name") == "sweet" and not (
+        recipe.critic.get("head_start") or recipe.critic["learns_on"]
+    ):
+        raise SaltusError("the critic sweet would never learn; set critic.head_start or critic.learns_on")
+    _check_source(recipe, needs, guides)
+
+
+def _check_source(recipe: Recipe, needs: Sequence[str], guides: bool) -> None:
+    chosen, name = recipe.select.get("name"), recipe.source["name"]
     source, is_log = slots.SOURCE.load(recipe.source)[0], recipe.env["name"] == "log"
     foreign = is_log or bool(recipe.source.get("file"))
     if is_log and (guides or not getattr(source, "reads_logs", False)):
         raise SaltusError('a log cannot be played; set source.name = "stored", or start from sft or dpo')
     if foreign and "environment" in needs:
         raise SaltusError(f'the selection {chosen} plays the environment; for a log, try "best_and_worst"')
+    if {"replay", "expert"} & set(needs) and not getattr(source, "replayable", True):
+        raise SaltusError(
+            f"the selection {chosen} plays the games again, which the source {name} does not allow"
+        )
+    lone = name == "stored" and recipe.source["player"] == "expert" and not foreign
+    if "groups" in needs and (lone or recipe.rollout.group_size < 2):
+        fix = 'set source.player = "policy"' if lone else "raise rollout.group_size"
+        raise SaltusError(f"the selection {chosen} compares the episodes of a group, which has one; {fix}")
+    if name in STORED and recipe.source.get("options") and not recipe.source.get("file"):
+        raise SaltusError("source.options are for source.file; for the environment log, set env.options")
+    if is_log and recipe.eval.attempts > 1:
+        raise SaltusError(
+            "a log is tested by the model's probabilities, which never vary; set eval.attempts = 1"
+        )
     if is_log and recipe.warmup.updates and recipe.warmup.teacher == "random":
         raise SaltusError("a log has no choices for a random teacher; set warmup.updates = 0")
-    if recipe.source["name"] == "refill" and chosen != "mixed":
+    if name == "refill" and chosen != "mixed":
         raise SaltusError('the source refill goes with select.name = "mixed", which drops the tied groups')
-    if recipe.train.minibatches > (episodes := recipe.rollout.tasks * recipe.rollout.group_size):
+    episodes = recipe.rollout.tasks * recipe.rollout.group_size
+    if recipe.train.minibatches > episodes and "critic" not in needs:
         raise SaltusError(
             f"train.minibatches = {recipe.train.minibatches}, but an update has only {episodes} episodes"
+        )
+
+
+def _needs_reward(recipe: Recipe) -> bool:
+    provenance = provenance_of(slots.make_estimator(recipe.credit).function)
+    return not provenance or provenance.needs_reward
+
+
+def check_supplies(recipe: Recipe, tasks: Tasks) -> None:
+    """What only the environment or the log can show."""
+    for own in recipe.staged().values():
+        needs = getattr(slots.SELECT.load(own.select)[0], "needs", ()) if own.select else ()
+        stored, chosen = own.source["name"] in STORED, own.select.get("name")
+        if 0 < own.train.updates <= own.critic.get("head_start", 0):
+            logging.getLogger("saltus").warning(
+                "only the critic trains: critic.head_start covers train.updates"
+            )
+        table = own.source if stored and own.source.get("file") else own.env
+        if stored and (table is own.source or own.env["name"] == "log"):
+            episodes = read_stored(file := Path(table["file"]), table.get("options"))
+            if table is own.source:
+                tasks.refuse_held_out(episodes, "source.file")
+            _check_log(own, needs, file, episodes)
+        elif not tasks.has_expert and ("expert" in needs or (stored and own.source["player"] == "expert")):
+            user = f"the selection {chosen}" if "expert" in needs else 'source.player = "expert"'
+            raise SaltusError(
+                f"{user} needs an environment with an expert() method; or give a log with --data"
+            )
+        elif tasks.side_effects and ("replay" in needs or own.source["name"] == "one_step"):
+            raise SaltusError(
+                "this needs episodes to be replayed, and the environment says side_effects = True"
+            )
+
+
+def _check_log(recipe: Recipe, needs: Sequence[str], file: Path, episodes: Sequence[Episode]) -> None:
+    chosen = recipe.select.get("name")
+    if recipe.source["name"] == "one_step" or chosen == "successes":
+        allowed = (True,) if recipe.source["name"] == "stored" else (True, None)
+        if not any(episode.won in allowed for episode in episodes):
+            raise SaltusError(
+                f"no episode of {file} is known to have succeeded; to imitate them all, use sft"
+            )
+        return
+    by_outcome = chosen in BY_OUTCOME or recipe.select.get("by") == "reward"
+    known = (episode.won if chosen in ("mixed", "contrast") else episode.reward for episode in episodes)
+    if (by_outcome or _needs_reward(recipe)) and all(outcome is None for outcome in known):
+        reader = chosen if by_outcome else recipe.credit["method"]
+        raise SaltusError(
+            f"{reader} needs rewards, and {file} has none; name a reward_field in the options, or use sft"
+        )
+    if {"groups", "expert"} & set(needs) and max(Counter(own.group_key for own in episodes).values()) < 2:
+        raise SaltusError(
+            f"{chosen} compares attempts at a task, and {file} has one of each; set the option task_field"
+        )
+    if CONTEXT in episodes[0].metadata and not chosen and recipe.credit["method"] == "uniform":
+        raise SaltusError(
+            f"this would imitate the rejected replies of {file} too; for the chosen alone, use rft"
         )

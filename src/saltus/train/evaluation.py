@@ -102,9 +102,11 @@ def _local_arena(
         display.say(f"Loading {weights}")
         with reading(weights):
             arena.engine.restore(weights)
-    if weights and recipe.critic.get("name") == "ivo" and (critic := make_critic(recipe, arena.engine)):
-        with reading(weights):
-            critic.restore(weights / CRITIC)
+    if weights and recipe.critic.get("name") == "ivo":
+        early = checkpoint and read_state(weights).update <= recipe.updates - recipe.train.updates
+        if not early and (critic := make_critic(recipe, arena.engine)):  # Before its stage, none guides.
+            with reading(weights):
+                critic.restore(weights / CRITIC)
     return arena, tasks
 
 

@@ -1,5 +1,6 @@
 """The held-out test where there is only a log: how likely the model finds what was recorded."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
     """
     stored = [log.episodes[index] for task in tasks for index in task.data["members"]]
     shown = rendered(arena, stored, log.thoughts)
+    if unfit := sum(not step.calls for episode in shown for step in episode.steps):
+        logging.getLogger("saltus").warning("%d held-out steps do not fit in the context, and fail", unfit)
     found = []
     for episode, steps in zip(
         shown, by_token(shown, lambda calls: arena.engine.score(calls).logprobs), strict=True
@@ -28,10 +31,14 @@ def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
         marked = (
             replace(step, signals={"loss": own}) for step, own in zip(episode.steps, losses, strict=True)
         )
-        likely = all(tokens and sum(tokens) > math.log(0.5) for tokens in steps)
+        likely = all(
+            step.actor or (tokens and sum(tokens) > math.log(0.5))
+            for step, tokens in zip(episode.steps, steps, strict=True)
+        )
+        mean = math.nan if episode.ending == "context_length" and not steps[-1] else mean  # It cannot win.
         found.append((replace(episode, steps=tuple(marked), success=likely), mean))
     if CONTEXT in stored[0].metadata:
         pairs = zip(found[::2], found[1::2], strict=True)
         return [replace(chosen, success=ours < theirs) for (chosen, ours), (_, theirs) in pairs]
-    good = [episode for (episode, _), own in zip(found, stored, strict=True) if own.success is not False]
+    good = [episode for (episode, _), own in zip(found, stored, strict=True) if own.won is not False]
     return good or [episode for episode, _ in found]

@@ -76,7 +76,7 @@ class Run:
         self.recipe, self.folder, self.state = recipe, folder, state
         self.interrupts, self.display = interrupts, display
         self.started, self.code = time.monotonic() - state.seconds, code_of(recipe)
-        arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last())
+        arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last(), training=True)
         self.engine, self.adviser = arena.engine, Adviser()
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)

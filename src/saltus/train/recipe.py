@@ -48,12 +48,13 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
     data, folders = _changed(name, changes)
     stages = _validate(data).stages
     shared = {key: value for key, value in data.items() if key not in ("stages", *METHOD_TABLES)}
-    resolved = {stage: _resolve_stage(stage, shared, own, folders) for stage, own in stages.items()}
+    swaps = {key: value for key, value in changes.items() if key.startswith(("env.", "agent."))}
+    resolved = {stage: _resolve_stage(stage, shared, own, folders, swaps) for stage, own in stages.items()}
     return _resolve(data, folders, changes).model_copy(update={"stages": resolved})
 
 
 def _resolve_stage(
-    name: str, shared: dict[str, Any], own: dict[str, Any], folders: Folders
+    name: str, shared: dict[str, Any], own: dict[str, Any], folders: Folders, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
     """It takes its `method` from another recipe or from the defaults, and the rest from the main stage."""
     if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in (MAIN, "warmup", "before", "after"):
@@ -65,7 +66,7 @@ def _resolve_stage(
     for key in own.keys() - set(STAGE_TABLES):
         raise unknown("key", prefix + key, [prefix + table for table in ("method", *STAGE_TABLES)])
     try:
-        recipe = _resolve(_laid_over(copy.deepcopy(shared), own), {**folders, **found}, {})
+        recipe = _resolve(_laid_over(copy.deepcopy(shared), own), {**folders, **found}, changes)
     except SaltusError as error:
         raise SaltusError(f"in the stage {name}: {error}") from None
     if recipe.critic.get("name") == "ivo":
@@ -160,6 +161,10 @@ def _with_method(
 ) -> dict[str, Any]:
     """With another recipe's way of learning in place of its own."""
     other = _read(path, folders, children)
+    if other.get("stages"):
+        raise SaltusError(
+            f"method = {path.stem!r} names a recipe with stages; use extends, or one stage's method"
+        )
     passes = {key: other.get("train", {}).get(key) for key in ("epochs", "minibatches")}
     kept = {key: value for key, value in data.items() if key not in METHOD_TABLES}
     taken = {key: other[key] for key in METHOD_TABLES if key in other}

@@ -23,6 +23,7 @@ from saltus.rollout.speakers import RemoteSpeaker, Speaker
 from saltus.seeds import derive
 from saltus.train import slots
 from saltus.train.checkpoints import reading
+from saltus.train.combinations import check_supplies
 from saltus.train.display import Display
 from saltus.train.environments import ENV
 from saltus.train.settings import Recipe
@@ -31,12 +32,16 @@ from saltus.train.tasks import Tasks, load_tasks
 VOCABULARY_EPISODES = 128
 
 
-def make_arena(recipe: Recipe, display: Display, saved: Path | None = None) -> tuple[Arena, Tasks]:
+def make_arena(
+    recipe: Recipe, display: Display, saved: Path | None = None, training: bool = False
+) -> tuple[Arena, Tasks]:
     """The untrained model in its environment. `saved` has the weights that it is going to be given."""
     if recipe.endpoint.base_url:
         raise SaltusError("this needs a model's own weights, and the recipe has an endpoint.base_url")
     make_env = ENV.bind(recipe.env)
     tasks = load_tasks(make_env, recipe.rollout.step_timeout)  # Its faults should not wait for a model.
+    if training:
+        check_supplies(recipe, tasks)
     remark = ", which is random, so all its weights train" if tiny_shape(recipe.model.name) else ""
     display.say(f"Loading {recipe.model.name}{remark}")
 

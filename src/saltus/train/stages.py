@@ -62,12 +62,24 @@ class Stage:
         self, played: list[Episode], update: int, memory: Memory
     ) -> tuple[list[Episode], dict[str, float]]:
         """What to train on, with its signals; and metrics."""
+        remembered = self.critic.remembered if self.critic else ()
+        try:
+            return self._prepare(played, update, memory)
+        except BaseException:
+            if self.critic:  # A checkpoint may now be saved, and this update done again.
+                self.critic.remembered = remembered
+            raise
+
+    def _prepare(
+        self, played: list[Episode], update: int, memory: Memory
+    ) -> tuple[list[Episode], dict[str, float]]:
         metrics: dict[str, float] = {}
         means = replace(
             counting(self.signals.means, metrics),
             update=update - self.start,
             progress=(update - self.start - 1) / self.settings.updates,
             memory=memory,
+            logged=self.source.logged,
             draw=Random(derive(self.recipe.seed, "select", update)),
         )
         whole = [episode for episode in played if not episode.broken and episode.steps]
@@ -77,8 +89,10 @@ class Stage:
         if self.recipe.select:
             played = self._select(whole, means)
             metrics["selected"] = len(played)
+            why = f"updates in which the selection {self.recipe.select['name']} finds nothing to train on"
+            means.dropped.note("updates", not played, why)
         episodes, signalled = replace(self.signals, means=means)(played)
-        return episodes, signalled | metrics
+        return episodes, signalled | metrics | means.dropped.take()
 
     def _select(self, episodes: list[Episode], means: Means) -> list[Episode]:
         name = self.recipe.select["name"]

@@ -32,6 +32,8 @@ class Tasks:
     """The environment's `version`, if it has one."""
     can_idle: bool
     """Whether it has an `idle_action`."""
+    has_expert: bool = True
+    side_effects: bool = False
 
     def held_out(self, split: Split, count: int) -> list[Task]:
         """The same tasks for every seed and run; a smaller count gives the first of them."""
@@ -65,7 +67,12 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
                 for split in get_args(Split)
             }
             version = getattr(host.env, "version", None)
-            return Tasks(splits, None if version is None else str(version), hasattr(host.env, "idle_action"))
+            traits = (
+                hasattr(host.env, "idle_action"),
+                host.has("expert"),
+                getattr(host.env, "side_effects", False),
+            )
+            return Tasks(splits, None if version is None else str(version), *traits)
 
     try:
         tasks = on_loop(ask())
@@ -88,7 +95,11 @@ def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
 
     version = ", ".join(f"{label} {own.version}" for label, own in members.items() if own.version)
     can_idle = all(own.can_idle for own in members.values())
-    return Tasks({split: blend(split) for split in get_args(Split)}, version or None, can_idle)
+    traits = (
+        any(own.has_expert for own in members.values()),
+        any(own.side_effects for own in members.values()),
+    )
+    return Tasks({split: blend(split) for split in get_args(Split)}, version or None, can_idle, *traits)
 
 
 def _numbered(split: Split) -> list[Task]:

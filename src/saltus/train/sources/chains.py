@@ -27,6 +27,7 @@ class Chains(Source):
     """Training chains come from one scenario and start with no skills. Evaluation starts from `library`."""
 
     warms_up = True
+    replayable = False
 
     def __init__(
         self,

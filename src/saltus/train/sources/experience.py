@@ -31,6 +31,7 @@ class Experience(Source):
     """Advice starts `after` so many updates, once there are `least` lessons. Evaluation adds none."""
 
     writes = True
+    replayable = False
 
     def __init__(
         self,

@@ -26,6 +26,7 @@ class Instructions(Source):
     """Each group is played under one instruction, drawn by the softmax of their recent rewards."""
 
     writes = True
+    replayable = False
 
     def __init__(
         self,

@@ -37,6 +37,10 @@ class Source:
     """Whether a teacher's episodes should be drawn in its way too."""
     reads_logs: ClassVar[bool] = False
     """Whether it can do with the environment `log`, which cannot be played."""
+    replayable: ClassVar[bool] = True
+    """Whether its episodes are whole, and can be played again from their task and seed alone."""
+    logged = False
+    """Whether they come from a log."""
     writes: ClassVar[bool] = False
     """Whether it asks the writer, which is then checked before training starts."""
 

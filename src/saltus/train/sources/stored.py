@@ -1,6 +1,6 @@
 """Sources of episodes that were played before: by another program, a teacher, or the policy as it was."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from saltus import logs
-from saltus.envs.log import log_of, read_stored
+from saltus.credit import Assignment
+from saltus.envs.log import CONTEXT, log_of, read_stored
 from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout import Arena, Attempt
@@ -18,10 +19,13 @@ from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.rendering import rendered, replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
-from saltus.selection.building import in_groups
+from saltus.selection.building import decided, in_groups
+from saltus.signals.dropped import Dropped
 from saltus.toolcalls import read_calls
 from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
 from saltus.train.tasks import TaskOrder
+
+UNFIT = "steps that do not fit in the context; try a shorter agent.history"
 
 
 class Stored(Source):
@@ -50,7 +54,7 @@ class Stored(Source):
             tasks,
         )
         self.log = log_of(supplies.arena.make_env)
-        self.foreign = bool(file or self.log)
+        self.logged, self.dropped = bool(file or self.log), Dropped()
 
     @property
     def arena(self) -> Arena:
@@ -62,7 +66,6 @@ class Stored(Source):
         supplies = self.supplies
         if self.file:
             episodes = read_stored(self.file, self.options)
-            supplies.tasks.refuse_held_out(episodes, "source.file")
         elif self.log:
             self.thoughts |= self.log.thoughts
             episodes = [
@@ -72,7 +75,10 @@ class Stored(Source):
             ]
         else:
             episodes = self._collected()
-        return in_groups(episodes)
+        return in_groups(self.usable(episodes))
+
+    def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        return episodes
 
     def _collected(self) -> Sequence[Episode]:
         path = self.supplies.scratch
@@ -93,42 +99,59 @@ class Stored(Source):
         settings, found = self.arena.settings, []
         for number, place in enumerate(draw(memory, settings.tasks)):
             group = self.groups[self._order[place].data["at"]]
-            if len(group) > settings.group_size:
+            if (excess := len(group) - settings.group_size) > 0:
+                self.dropped.note(
+                    "episodes", excess, "what a group has beyond rollout.group_size, drawn anew each pass"
+                )
                 group = Random(derive(self._order.seed, place)).sample(group, settings.group_size)
             found.append([replace(own, group=f"{update}.{number}") for own in group])
         return found
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         batch = [episode for group in self.draw_groups(update, memory) for episode in group]
-        return rendered(self.arena, batch, self.thoughts) if self.foreign else batch
+        if self.logged:
+            batch = rendered(self.arena, batch, self.thoughts)
+            self.dropped.note("steps", sum(not step.calls for own in batch for step in own.steps), UNFIT)
+        return batch
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        return self.dropped.take()
 
 
 class OneStep(Stored):
     """Each group is at one turn of a stored episode that did not fail. Doing what was done pays 1."""
 
+    replayable = False
+
+    def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        if not (good := [episode for episode in episodes if episode.won is not False]):
+            raise SaltusError("one_step has no episode that succeeded; give it an expert's episodes")
+        return good
+
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         choose, arena = Random(derive(self._order.seed, "turns", update)), self.arena
-        good = (
-            [own for own in group if own.success is not False] for group in self.draw_groups(update, memory)
-        )
-        if not (experts := [choose.choice(group) for group in good if group]):
-            raise SaltusError("one_step drew no episode that succeeded; give it an expert's episodes")
+        experts = stored = [choose.choice(group) for group in self.draw_groups(update, memory)]
         by_id = {task.id: task for task in self.supplies.tasks.splits["train"]}
         tasks = [
-            Task(e.task_id, {"index": at}) if self.foreign else by_id[e.task_id]
+            Task(e.task_id, {"index": at}) if self.logged else by_id[e.task_id]
             for at, e in enumerate(experts)
         ]
-        if self.foreign:
+        if self.logged:
             arena = replaying(arena, experts, False)
             attempts = [
                 Attempt(task, 0, own.group or "", own.group) for task, own in zip(tasks, experts, strict=True)
             ]
             experts = replace(arena, teacher=TEACHERS["expert"]).play(attempts)
-        forks = [
-            (task, Fork(expert, choose.randrange(len(expert.steps)), turns=1))
-            for task, expert in zip(tasks, experts, strict=True)
-            if expert.steps
-        ]
+        forks = []
+        for task, expert, own in zip(tasks, experts, stored, strict=True):
+            self.dropped.note("steps", len(own.steps) - len(expert.steps), UNFIT)
+            turns = range(own.metadata.get(CONTEXT, 0), len(expert.steps))
+            if decisions := [at for at in turns if decided(expert.steps[at])]:
+                forks.append((task, Fork(expert, choose.choice(decisions), turns=1)))
+        if not forks:
+            raise SaltusError("one_step drew no turn that has a decision and fits in the context")
         size = arena.settings.group_size
         tried = arena.play([branch(task, fork, f"{update}.{n}") for task, fork in forks for n in range(size)])
         return [_graded(own, forks[at // size][1]) for at, own in enumerate(tried)]
