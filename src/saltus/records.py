@@ -151,11 +151,6 @@ class Episode:
         return self.ending in BROKEN
 
     @property
-    def won(self) -> bool | None:
-        """`success`, or else whether the reward is positive; `None` if neither is known."""
-        return self.reward > 0 if self.success is None and self.reward is not None else self.success
-
-    @property
     def reward(self) -> float | None:
         """The sum of the step rewards; `None` if there is no step, or a reward is missing or not finite."""
         known = [step.reward for step in self.steps if step.reward is not None and math.isfinite(step.reward)]

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import lru_cache
@@ -15,21 +15,23 @@ from pydantic import Field
 
 from saltus import logs
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.taskfiles import read_rows
 from saltus.errors import SaltusError, unknown
+from saltus.logs.containers import records
 from saltus.logs.fields import unpacked
 from saltus.logs.formats.messages import turns_of
 from saltus.logs.formats.turns import Turn, conversation
+from saltus.logs.inputs import Input
 from saltus.logs.options import Options
-from saltus.logs.scan import SCRIPT
+from saltus.logs.scan import SCRIPT, Record, Scan
 from saltus.logs.values import Malformed
 from saltus.records import Episode, Task
 from saltus.seeds import wide
-from saltus.toolcalls import read_calls, read_results, write_results
+from saltus.toolcalls import ToolCall, read_calls, read_results, write_results
 
 CONTEXT = "context_steps"
 """In the metadata: how many of an episode's first steps are part of its prompt, and not to be learned."""
 SIDES = {"chosen": 1.0, "rejected": 0.0}
+Schemas = tuple[Mapping[str, Any], ...] | None
 TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
@@ -130,8 +132,8 @@ def read_stored(file: Path, options: Mapping[str, Any] | None) -> Sequence[Episo
 @lru_cache(maxsize=2)
 def _read(file: Path, options: str, changed: int) -> Sequence[Episode]:
     holds_preferences = False
-    with suppress(SaltusError, StopIteration):
-        holds_preferences = not next(read_rows(file, dict))[1].keys().isdisjoint(SIDES)
+    with suppress(SaltusError, StopIteration, AttributeError):
+        holds_preferences = not next(_rows(file)).value.keys().isdisjoint(SIDES)
     if holds_preferences and json.loads(options):
         raise SaltusError(f"{file} holds preferences, which take no options for reading")
     episodes = _preferences(file) if holds_preferences else logs.read(file, **json.loads(options))
@@ -145,38 +147,57 @@ def _read(file: Path, options: str, changed: int) -> Sequence[Episode]:
 
 def _with_tools(episodes: list[Episode], file: Path) -> list[Episode]:
     """Only where tools are on offer are calls and results written as the chat template writes them."""
-    bare = [
-        at for at, e in enumerate(episodes) if not e.tokenizer and not any(step.tools for step in e.steps)
+    bare = {
+        at: e for at, e in enumerate(episodes) if not e.tokenizer and not any(step.tools for step in e.steps)
+    }
+    listed = {}
+    with suppress(SaltusError):
+        listed = {row.place: _schemas(row.value) for row in _rows(file)} if bare and file.is_file() else {}
+    given = {at: listed.get(episode.metadata.get("source", "")) for at, episode in bare.items()}
+    calls = [
+        call for at in bare if not given[at] for step in bare[at].steps for call in read_calls(step.action)
     ]
-    found: dict[str, dict[str, Any]] = {}
-    for call in (call for at in bare for step in episodes[at].steps for call in read_calls(step.action)):
-        found.setdefault(call.name, {}).update(
-            {
-                name: {"type": TYPES.get(type(value), "string"), "description": ""}
-                for name, value in call.arguments.items()
-            }
-        )
-    if found:
+    if made_up := _made_up(calls):
         log.warning("%s has tool calls but no schemas, so these are made up from the calls", file)
-        tools = tuple(
-            {
-                "type": "function",
-                "function": {
-                    "name": name,
-                    "description": "",
-                    "parameters": {"type": "object", "properties": own},
-                },
-            }
-            for name, own in sorted(found.items())
-        )
-        for at in bare:
-            first, *later = episodes[at].steps
-            episodes[at] = replace(episodes[at], steps=(replace(first, tools=tools), *later))
+    for at, episode in bare.items():
+        first, *later = episode.steps
+        episodes[at] = replace(episode, steps=(replace(first, tools=given[at] or made_up), *later))
     return episodes
 
 
+def _schemas(row: Any) -> Schemas:
+    tools = unpacked(row.get("tools")) if isinstance(row, Mapping) else None
+    usable = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
+    return tuple(tools or ()) if usable else None
+
+
+def _made_up(calls: Sequence[ToolCall]) -> Schemas:
+    found: dict[str, dict[str, Any]] = {call.name: {} for call in calls}
+    for name, arguments in calls:
+        for key, value in arguments.items() if isinstance(arguments, dict) else ():
+            found[name][key] = {"type": TYPES.get(type(value), "string"), "description": ""}
+    functions = (
+        {"name": name, "description": "", "parameters": {"type": "object", "properties": own}}
+        for name, own in sorted(found.items())
+    )
+    return tuple({"type": "function", "function": own} for own in functions) or None
+
+
+def _rows(file: Path) -> Iterator[Record]:
+    # The options only name the columns by which the header of a CSV file is found.
+    scan = Scan(Options(action_field="chosen", messages_field="rejected"), {file})
+    yield from records(Input(file), scan, lambda _: False)
+    for warning in scan.warnings:
+        log.warning("%s", warning)
+
+
 def _preferences(file: Path) -> list[Episode]:
-    rows = [(place, sides) for place, _, sides in read_rows(file, _sides)]
+    rows = []
+    for row in _rows(file):
+        try:
+            rows.append((row.place, _sides(row.value)))
+        except ValueError as fault:
+            raise SaltusError(f"{row.place}: {fault}") from None
     if alike := [place for place, sides in rows if not sides]:
         log.warning("leaving out %d rows whose chosen and rejected are alike, from %s", len(alike), alike[0])
     return [
@@ -188,6 +209,8 @@ def _preferences(file: Path) -> list[Episode]:
 
 def _sides(row: Mapping[str, Any]) -> dict[str, Episode]:
     """With no prompt, it is what the two conversations open with."""
+    if not isinstance(row, Mapping) or not row.keys() >= SIDES.keys():
+        raise ValueError('a row of preferences needs both "chosen" and "rejected"')
     prompt = _turns(row["prompt"], "user") if row.get("prompt") else []
     chosen, rejected = (_turns(row[side], "assistant") for side in SIDES)
     if chosen == rejected:
@@ -202,15 +225,13 @@ def _sides(row: Mapping[str, Any]) -> dict[str, Episode]:
     task = f"{wide([*opening, *prompt, *chosen[:shared]]):016x}"
     if not prompt and not shared:
         raise ValueError('it has no field "prompt", and chosen and rejected do not open alike')
-    if not isinstance(tools := unpacked(row.get("tools")) or [], list):
-        raise ValueError(f"tools is a list of schemas, not {tools!r:.60}")
     episodes = {}
     for (side, reward), turns in zip(SIDES.items(), (chosen, rejected), strict=True):
         episode = conversation([*opening, *prompt, *turns])
         if len(episode.steps) <= context:
             raise ValueError(f"{side} has no reply of its own")
         steps = [replace(step, reward=0.0, actor=None) for step in episode.steps]
-        steps[0] = replace(steps[0], tools=tuple(tools) or None)
+        steps[0] = replace(steps[0], tools=_schemas(row))
         steps[-1] = replace(steps[-1], reward=reward)
         episodes[side] = replace(
             episode, task_id=task, steps=tuple(steps), success=bool(reward), metadata={CONTEXT: context}

@@ -9,13 +9,14 @@ from pydantic import Field, PositiveInt
 from saltus.records import Episode
 from saltus.selection.building import gives, in_groups, reward_of, rewarded
 from saltus.signals import Means
+from saltus.signals.for_objectives import won
 
 
 def successes(episodes: list[Episode], means: Means, most: PositiveInt | None = None) -> list[Episode]:
     """Rejection sampling: each distinct success, or the `most` shortest of each group."""
     kept = []
     for group in in_groups(episodes):
-        distinct = {tuple(step.action for step in own.steps): own for own in reversed(group) if own.won}
+        distinct = {tuple(step.action for step in own.steps): own for own in reversed(group) if won(own)}
         kept += sorted(distinct.values(), key=lambda own: len(own.steps))[:most]
     return kept
 
@@ -43,5 +44,5 @@ def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
     return [
         group
         for group in in_groups(episodes)
-        if {own.won for own in group if not own.broken} >= {True, False}
+        if {won(own) for own in group if not own.broken} >= {True, False}
     ]

@@ -13,7 +13,7 @@ from saltus.credit.contract import Floats
 from saltus.records import Episode
 from saltus.selection.building import Pair, decided, gives, in_groups, paired, reward_of, rewarded
 from saltus.signals import Means, Question
-from saltus.signals.for_objectives import numbered
+from saltus.signals.for_objectives import numbered, won
 from saltus.signals.rescoring import mean_logprobs
 
 CRITERIA = ("gets the task done", "makes fewer mistakes", "wastes fewer steps")
@@ -45,7 +45,7 @@ def contrast(episodes: list[Episode], means: Means) -> list[Episode]:
     pairs = []
     for group in in_groups(episodes):
         ranked = sorted(group, key=lambda own: likelihood[id(own)])
-        right, wrong = ([own for own in ranked if own.won == side] for side in (True, False))
+        right, wrong = ([own for own in ranked if won(own) == side] for side in (True, False))
         pairs += [(right[0], wrong[-1], 1.0)] if right and wrong else []
     return paired(pairs, means)
 

@@ -12,6 +12,7 @@ from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, Call, Episode, Step
 from saltus.selection.building import Pair, gives, in_groups, paired, part_of
 from saltus.signals import Means
+from saltus.signals.for_objectives import won
 from saltus.toolcalls import read_calls
 
 KEPT = "kept."
@@ -29,7 +30,7 @@ def flows(
     For a call at once, it asks needlessly or declines. For asking first, it calls too early or declines.
     For declining, it makes another dialogue's call.
     """
-    right = [episode for episode in episodes if episode.won is not False and episode.steps[0].calls]
+    right = [episode for episode in episodes if won(episode) is not False and episode.steps[0].calls]
     calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in right]
     if not any(calls):
         means.dropped.note("pairs", len(right), "batches of dialogues in none of which a tool is called")

@@ -58,7 +58,7 @@ def usual_entropy(episodes: list[Episode], means: Means) -> list[list[float]]:
 
 def hindsight(episodes: list[Episode], means: Means) -> ByToken:
     """In a failed episode, each token's log-probability once the judge has said where and how it failed."""
-    engine, failed = means.arena.engine, [at for at, episode in enumerate(episodes) if episode.won is False]
+    engine, failed = means.arena.engine, [at for at, episode in enumerate(episodes) if won(episode) is False]
     forms = [
         (
             f"{numbered(episodes[at])}\nThis failed. Find the first step that could not be made good.",
@@ -92,6 +92,11 @@ def value(episodes: list[Episode], means: Means) -> Sequence[Sequence[object]]:
 def lead(episodes: list[Episode], means: Means) -> Sequence[Sequence[object]]:
     """By how much the critic thinks the step's action better than its state."""
     return means.critic(episodes)
+
+
+def won(episode: Episode) -> bool | None:
+    """`success`, or else whether the reward is positive; `None` if neither is known."""
+    return episode.reward > 0 if episode.success is None and episode.reward is not None else episode.success
 
 
 def numbered(episode: Episode) -> str:

@@ -9,6 +9,7 @@ from saltus.credit.contract import provenance_of
 from saltus.envs.log import CONTEXT, read_stored
 from saltus.errors import SaltusError
 from saltus.records import Episode
+from saltus.signals.for_objectives import won
 from saltus.train import slots
 from saltus.train.settings import Recipe
 from saltus.train.tasks import Tasks
@@ -133,13 +134,13 @@ def _check_log(recipe: Recipe, needs: Sequence[str], file: Path, episodes: Seque
     chosen = recipe.select.get("name")
     if recipe.source["name"] == "one_step" or chosen == "successes":
         allowed = (True,) if recipe.source["name"] == "stored" else (True, None)
-        if not any(episode.won in allowed for episode in episodes):
+        if not any(won(episode) in allowed for episode in episodes):
             raise SaltusError(
                 f"no episode of {file} is known to have succeeded; to imitate them all, use sft"
             )
         return
     by_outcome = chosen in BY_OUTCOME or recipe.select.get("by") == "reward"
-    known = (episode.won if chosen in ("mixed", "contrast") else episode.reward for episode in episodes)
+    known = (won(episode) if chosen in ("mixed", "contrast") else episode.reward for episode in episodes)
     if (by_outcome or _needs_reward(recipe)) and all(outcome is None for outcome in known):
         reader = chosen if by_outcome else recipe.credit["method"]
         raise SaltusError(

@@ -9,7 +9,7 @@ from saltus.envs.log import CONTEXT, Log
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
 from saltus.rollout.rendering import rendered
-from saltus.signals.for_objectives import by_token
+from saltus.signals.for_objectives import by_token, won
 
 
 def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
@@ -40,5 +40,5 @@ def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
     if CONTEXT in stored[0].metadata:
         pairs = zip(found[::2], found[1::2], strict=True)
         return [replace(chosen, success=ours < theirs) for (chosen, ours), (_, theirs) in pairs]
-    good = [episode for (episode, _), own in zip(found, stored, strict=True) if own.won is not False]
+    good = [episode for (episode, _), own in zip(found, stored, strict=True) if won(own) is not False]
     return good or [episode for episode, _ in found]

@@ -278,7 +278,7 @@ def _without_none(table: dict[str, Any]) -> dict[str, Any]:
             if value is not None or not (prefix + key in known or prefix.startswith(open_tables))
         }
 
-    known = set(known_keys(Recipe))
+    known = {*known_keys(Recipe), *Recipe.model_fields}
     named = (
         *(slot.table for slot in slots.SLOTS),
         "stages",

@@ -21,6 +21,7 @@ from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.selection.building import decided, in_groups
 from saltus.signals.dropped import Dropped
+from saltus.signals.for_objectives import won
 from saltus.toolcalls import read_calls
 from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
 from saltus.train.tasks import TaskOrder
@@ -126,7 +127,7 @@ class OneStep(Stored):
     replayable = False
 
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        if not (good := [episode for episode in episodes if episode.won is not False]):
+        if not (good := [episode for episode in episodes if won(episode) is not False]):
             raise SaltusError("one_step has no episode that succeeded; give it an expert's episodes")
         return good
 

@@ -1,0 +1,198 @@
+"""No recipe falls back to its base method, and stages and critics resume exactly."""
+
+import signal
+
+import pytest
+import tomli_w
+from support.runs import contents, metrics_of, outcome
+
+from saltus import SaltusError, logs
+from saltus.engine import Engine
+from saltus.train import evaluate, train
+from saltus.train.folder import RunFolder
+from saltus.train.recipe import load_recipe
+from saltus.train.stages import Stage
+
+SHORT = {
+    "model.name": "tiny",
+    "deterministic": True,
+    "rollout": {"tasks": 3, "group_size": 4},
+    "warmup.updates": 0,
+    "train.updates": 1,
+    "train.learning_rate": 0.02,
+    "eval": {"tasks": 2, "every": 0},
+}
+QUIZ = {"env": {"name": "quiz", "hops": 1, "things": 2, "rooms": 3, "max_steps": 3}}
+OFF_POLICY = {"train.epochs": 3, "critic.head_start": 0}
+AGAIN, STORED = {"train.epochs": 3}, {"source.tasks": 3}
+ARCHER = {"critic": {"head_start": 0, "steps": 2, "turns": 4}, "select.states": 8}
+SWEET = {"critic.head_start": 1, "select": {"states": 3, "tries": 4}, "train.updates": 2}
+CLIP, PREFER = "objective.clipped.", "objective.preference."
+
+# What each needs to show in so short a run; then each change that turns a part of it off.
+RECIPES = {
+    "dapo": (
+        AGAIN | {"credit": {"longest": 8, "buffer": 4}},
+        {CLIP + "clip_high": 0.2},
+        {"source.name": "rollouts"},
+        {"credit.cost": 0},
+    ),
+    "gspo": (AGAIN, {CLIP + "span": "token"}),
+    "cispo": (AGAIN, {CLIP + "keep_gradient": False}),
+    "epo": ({"train.updates": 2}, {"objective.corridor.weight": 0}),
+    "pgpo": ({}, {"objective.turn_ranking.weight": 0}),
+    "ppo": (QUIZ | OFF_POLICY, {"critic": None, "credit.method": "grpo"}),
+    "turn_ppo": (OFF_POLICY, {CLIP + "span": "token"}, {"credit.level": "token"}),
+    "steppo": (OFF_POLICY, {CLIP + "span": "token"}, {"objective.aggregation": "token_mean"}),
+    "st_ppo": (OFF_POLICY, {CLIP + "calm_above": None}),
+    "starpo_s": (OFF_POLICY, {"select": None}, {"credit.level": "token"}),
+    "archer": (ARCHER, {"select": None}, {"critic.tau": 0}),
+    "sweet_rl": (SWEET, {"critic.learns_on": True}),
+    "pact": ({}, {"select.anchored": 1}, {"objective.fading_imitation.weight": 0}),
+    "pivot": ({}, {"objective.distil.weight": 0}),
+    "single_turn_grpo": (STORED, {"source.name": "rollouts"}),
+    "sft": (STORED, {"source.player": "policy"}),
+    "rft": (STORED, {"select": None}),
+    "drift": (STORED, {"credit.method": "uniform"}),
+    "weighted_sft": (STORED, {"credit.method": "uniform"}, {"objective.imitation.weighting": None}),
+    "dpo": (STORED, {"select": None, PREFER + "weight": 0, "objective.imitation.weight": 1}),
+    "dmpo": (QUIZ | STORED, {PREFER + "turns": "equal"}, {"select.name": "best_and_worst"}),
+    "roserag": (STORED, {"objective.odds_ratio.beta": 0}, {"select.name": "best_and_worst"}),
+    "sdpo": ({}, {"select.name": "best_and_worst"}),
+    "refuel": ({}, {"select.name": "best_and_worst"}),
+    "irepo": ({}, {"select.name": "best_and_worst"}),
+    "diatool_dpo": (
+        AGAIN | {"source.tasks": 9, "rollout.tasks": 9},
+        {PREFER + "turns": "equal"},
+        {PREFER + "margin": 0},
+    ),
+    "reverse_po": ({}, {PREFER + "margin_per_gap": 0}, {"select.name": "best_and_worst"}),
+    "ivo": ({"train.updates": 2}, {"critic.beta": 0}),
+}
+
+
+def result(name, changes, out):
+    train(name, changes, out=out)
+    if name == "ivo":
+        return [step.action for own in logs.read(out / "episodes/update-000002.jsonl") for step in own.steps]
+    return contents(out / "model")["model.safetensors"]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_is_not_its_base_method(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(RunFolder, "write_report", lambda folder: None)
+    needed, *offs = RECIPES[name]
+    ours = result(name, SHORT | needed, tmp_path / "ours")
+    if name in ("dapo", "gspo", "cispo", "ppo", "turn_ppo", "steppo", "st_ppo", "starpo_s"):
+        assert metrics_of(tmp_path / "ours")[-1]["clipped"] > 0
+    for number, off in enumerate(offs):
+        base = {key: value for key, value in needed.items() if off.get(key.partition(".")[0], 1) is not None}
+        assert (result(name, SHORT | base | off, tmp_path / str(number)) != ours) is True, off
+
+
+def test_a_setting_that_does_nothing_leaves_the_weights_alike(tmp_path):
+    """So a difference above is the method's."""
+    assert result("quiz", SHORT, tmp_path / "a") == result(
+        "quiz", SHORT | {CLIP + "clip": 0.3}, tmp_path / "b"
+    )
+
+
+STAGES = SHORT | {"train.updates": 2, "stages.prefer": {"train.updates": 2, "source.tasks": 6}}
+STAGES |= {"stages.imitate.source.tasks": 6, "objective.kl.weight": 0.1}
+RUNS = {
+    "stages": ("staged", STAGES),
+    "values": ("turn_ppo", {"critic.head_start": 1}),
+    "archer": ("archer", ARCHER),
+    "sweet": ("sweet_rl", SWEET),
+    "ivo": ("ivo", {}),
+    "corridor": ("epo", {}),
+}
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_a_run_resumes_exactly_wherever_it_is_stopped(tmp_path, monkeypatch, kind):
+    name, changes = RUNS[kind]
+    changes = (
+        SHORT | {"train.updates": 2, "warmup.updates": int(kind != "stages"), "warmup.episodes": 4} | changes
+    )
+    updates = train(name, changes, out=tmp_path / "whole").updates
+    # Each update is stopped once, as early as it has changed anything.
+    prepare, tried = Stage._prepare, {1}
+
+    def stopping(stage, played, update, memory):
+        if update not in tried:
+            tried.add(update)
+            if kind == "archer":
+                stage.critic.remembered = [*stage.critic.remembered, *played]
+            signal.raise_signal(signal.SIGINT)
+        return prepare(stage, played, update, memory)
+
+    monkeypatch.setattr(Stage, "_prepare", stopping)
+    for done in range(1, updates):
+        with pytest.raises(KeyboardInterrupt):
+            train(name, changes, out=tmp_path / "parts", resume=True)
+        assert len(metrics_of(tmp_path / "parts")) == done
+    train(tmp_path / "parts", resume=True)
+    whole, parts = outcome(tmp_path / "whole"), outcome(tmp_path / "parts")
+    assert [key for key in whole | parts if whole.get(key) != parts.get(key)] == []
+
+
+def test_a_run_of_ivo_is_tested_under_its_guide(tmp_path):
+    changes = {"critic.beta": 100, "eval.tasks": 8, "warmup.updates": 1, "output.checkpoint_every": 1}
+    train("ivo", SHORT | changes, out=(run := tmp_path / "run"))
+    evaluate(run, out=tmp_path / "guided.jsonl")
+    evaluate(run, checkpoint="update-000001", out=tmp_path / "plain.jsonl")
+    guided, plain, after = (
+        [step.action for episode in logs.read(path) for step in episode.steps]
+        for path in (tmp_path / "guided.jsonl", tmp_path / "plain.jsonl", run / "held_out/after.jsonl")
+    )
+    assert guided == after != plain
+
+
+def test_method_takes_a_way_of_learning_and_keeps_the_rest(tmp_path):
+    (tmp_path / "own.toml").write_text('extends = "desk"\nmethod = "ppo"\n[stages.first]\nmethod = "sft"')
+    changed = load_recipe("desk", {"method": "ppo", "stages.first.method": "sft"})
+    assert changed == load_recipe(tmp_path / "own.toml")
+    assert changed.env["name"] == "desk" and changed.critic == load_recipe("ppo").critic
+    first = changed.staged()["first"]
+    assert first.objective == load_recipe("sft").objective and not first.critic
+    assert (first.train.minibatches, changed.train.minibatches) == (1, 2)
+    assert load_recipe("staged", {"env.name": "desk"}).staged()["prefer"].env == {"name": "desk"}
+
+
+@pytest.mark.parametrize("name", [*RECIPES, "staged"])
+def test_a_resolved_recipe_reads_back_equal(tmp_path, name):
+    recipe = load_recipe(name, {"model.name": "tiny"})
+    (tmp_path / "recipe.toml").write_text(tomli_w.dumps(recipe.model_dump(exclude_none=True)))
+    assert load_recipe(tmp_path).model_dump() == recipe.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("ppo", {"critic": None}, "needs a critic that gives a value"),
+        ("quiz", {"critic.name": "values"}, "nothing reads the critic"),
+        ("dpo", {"select": None}, "needs pairs"),
+        ("quiz", {"select.name": "contrast"}, "no term takes them"),
+        ("ivo", {CLIP + "weight": 1}, "needs a frozen policy"),
+        ("dapo", {"select": None}, "refill goes with"),
+        ("dpo", {CLIP + "weight": 1}, "the rejected side too"),
+        ("dpo", {"rollout.group_size": 1}, "raise rollout.group_size"),
+        ("dpo", {"source.player": "expert"}, "which has one"),
+        ("archer", {"credit.method": "grpo"}, "earn no reward"),
+        ("sweet_rl", {"critic.head_start": 0}, "would never learn"),
+        ("refuel", {"source.name": "one_step"}, "plays the games again"),
+        ("sft", {"source.options.format": "react"}, "are for source.file"),
+        ("sft", {"source.file": "./absent.jsonl"}, "there is no log"),
+        ("sft", {"env.name": "support.runs:Doors"}, "with an expert"),
+        ("pact", {"env.name": "support.runs:Doors"}, "with an expert"),
+        ("staged", {"stages.prefer.select.name": "successes"}, "in the stage prefer: .* needs pairs"),
+        ("quiz", {"stages.first.method": "ivo"}, "belongs in the last stage"),
+        ("quiz", {"stages.warmup.method": "sft"}, "cannot be called"),
+        ("quiz", {"method": "staged"}, "a recipe with stages"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_model_loads(tmp_path, monkeypatch, name, changes, words):
+    monkeypatch.setattr(Engine, "load", None)
+    with pytest.raises(SaltusError, match=words):
+        train(name, {"model.name": "tiny"} | changes, out=tmp_path / "run")
