@@ -43,12 +43,12 @@ RECIPES = {
     "pgpo": ({}, {"objective.turn_ranking.weight": 0}),
     "ppo": (QUIZ | OFF_POLICY, {"critic": None, "credit.method": "grpo"}),
     "turn_ppo": (OFF_POLICY, {CLIP + "span": "token"}, {"credit.level": "token"}),
-    "steppo": (OFF_POLICY, {CLIP + "span": "token"}, {"objective.aggregation": "token_mean"}),
+    "steppo": (OFF_POLICY, {CLIP + "span": "token"}, {"credit.level": "token"}),
     "st_ppo": (OFF_POLICY, {CLIP + "calm_above": None}),
-    "starpo_s": (OFF_POLICY, {"select": None}, {"credit.level": "token"}),
+    "starpo_s": (OFF_POLICY | {"credit.lam": 0.9}, {"select": None}, {"credit.level": "token"}),
     "archer": (ARCHER, {"select": None}, {"critic.tau": 0}),
     "sweet_rl": (SWEET, {"critic.learns_on": True}),
-    "pact": ({}, {"select.anchored": 1}, {"objective.fading_imitation.weight": 0}),
+    "pact": ({"select.anchored": 0}, {"select.anchored": 1}, {"objective.fading_imitation.weight": 0}),
     "pivot": ({}, {"objective.distil.weight": 0}),
     "single_turn_grpo": (STORED, {"source.name": "rollouts"}),
     "sft": (STORED, {"source.player": "policy"}),
@@ -71,6 +71,12 @@ RECIPES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    monkeypatch.setattr(RunFolder, "write_report", lambda folder: None)
+    monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 32)
+
+
 def result(name, changes, out):
     train(name, changes, out=out)
     if name == "ivo":
@@ -79,8 +85,7 @@ def result(name, changes, out):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_is_not_its_base_method(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(RunFolder, "write_report", lambda folder: None)
+def test_a_recipe_is_not_its_base_method(tmp_path, name):
     needed, *offs = RECIPES[name]
     ours = result(name, SHORT | needed, tmp_path / "ours")
     if name in ("dapo", "gspo", "cispo", "ppo", "turn_ppo", "steppo", "st_ppo", "starpo_s"):

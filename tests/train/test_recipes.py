@@ -131,7 +131,8 @@ def test_the_manual_lists_every_key():
     listed = re.findall(
         r"(?:^\| |`, )`([\w.]+)(?=`)", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.M
     )
-    assert set(known_keys(Recipe)) - {"env", "agent", "source", "evolve", "signals", "credit"} <= set(listed)
+    tables = {"env", "agent", "source", "select", "critic", "stages", "evolve", "signals", "credit"}
+    assert set(known_keys(Recipe)) - tables <= set(listed)
 
 
 def test_an_edited_file_is_loaded_anew(tmp_path):

@@ -152,8 +152,8 @@ def _with_tools(episodes: list[Episode], file: Path) -> list[Episode]:
     }
     listed = {}
     with suppress(SaltusError):
-        listed = {row.place: _schemas(row.value) for row in _rows(file)} if bare and file.is_file() else {}
-    given = {at: listed.get(episode.metadata.get("source", "")) for at, episode in bare.items()}
+        listed = {row.number: _schemas(row.value) for row in _rows(file)} if bare and file.is_file() else {}
+    given = {at: listed.get(episode.metadata.get("source", {}).get("record")) for at, episode in bare.items()}
     calls = [
         call for at in bare if not given[at] for step in bare[at].steps for call in read_calls(step.action)
     ]
