@@ -272,7 +272,7 @@ def test_stored_collects_once_and_gives_each_group_once_a_pass(tmp_path):
 
 @pytest.mark.parametrize("logged", [False, True])
 def test_one_step_pays_for_doing_what_the_expert_did(tmp_path, logged):
-    experts, means = played(teacher=expert_play, size=1)
+    experts = played(teacher=expert_play, size=1)[0]
     failures = [replace(own, task_id=f"lost {own.id}") for own in played()[0] if not own.success]
     logs.write(tmp_path / "log.jsonl", experts + failures)
     changes = {"source.file": tmp_path / "log.jsonl"} if logged else {"source.tasks": 3}

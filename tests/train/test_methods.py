@@ -7,10 +7,11 @@ import tomli_w
 from support.runs import contents, metrics_of, outcome
 
 from saltus import SaltusError, logs
+from saltus.cli import main
 from saltus.engine import Engine
 from saltus.train import evaluate, train
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import load_recipe
+from saltus.train.recipe import flatten, load_recipe
 from saltus.train.stages import Stage
 
 SHORT = {
@@ -50,7 +51,7 @@ RECIPES = {
     "sweet_rl": (SWEET, {"critic.learns_on": True}),
     "pact": ({"select.anchored": 0}, {"select.anchored": 1}, {"objective.fading_imitation.weight": 0}),
     "pivot": ({}, {"objective.distil.weight": 0}),
-    "single_turn_grpo": (STORED, {"source.name": "rollouts"}),
+    "single_turn_grpo": (STORED, {"source": None}),
     "sft": (STORED, {"source.player": "policy"}),
     "rft": (STORED, {"select": None}),
     "drift": (STORED, {"credit.method": "uniform"}),
@@ -67,7 +68,7 @@ RECIPES = {
         {PREFER + "margin": 0},
     ),
     "reverse_po": ({}, {PREFER + "margin_per_gap": 0}, {"select.name": "best_and_worst"}),
-    "ivo": ({"train.updates": 2}, {"critic.beta": 0}),
+    "ivo": ({"train.updates": 2, "train.learning_rate": 1e-3, "critic.beta": 100}, {"critic.beta": 0}),
 }
 
 
@@ -121,7 +122,7 @@ def test_a_run_resumes_exactly_wherever_it_is_stopped(tmp_path, monkeypatch, kin
         SHORT | {"train.updates": 2, "warmup.updates": int(kind != "stages"), "warmup.episodes": 4} | changes
     )
     updates = train(name, changes, out=tmp_path / "whole").updates
-    # Each update is stopped once, as early as it has changed anything.
+    # Each update is stopped once, after its episodes are played.
     prepare, tried = Stage._prepare, {1}
 
     def stopping(stage, played, update, memory):
@@ -139,11 +140,19 @@ def test_a_run_resumes_exactly_wherever_it_is_stopped(tmp_path, monkeypatch, kin
         assert len(metrics_of(tmp_path / "parts")) == done
     train(tmp_path / "parts", resume=True)
     whole, parts = outcome(tmp_path / "whole"), outcome(tmp_path / "parts")
+    for row in whole["metrics.jsonl"] + parts["metrics.jsonl"]:
+        del row["computed_tokens"]  # Episodes that were collected before a stop are not played again.
     assert [key for key in whole | parts if whole.get(key) != parts.get(key)] == []
 
 
 def test_a_run_of_ivo_is_tested_under_its_guide(tmp_path):
-    changes = {"critic.beta": 100, "eval.tasks": 8, "warmup.updates": 1, "output.checkpoint_every": 1}
+    changes = {
+        "critic.beta": 100,
+        "train.learning_rate": 1e-3,
+        "eval.tasks": 8,
+        "warmup.updates": 1,
+        "output.checkpoint_every": 1,
+    }
     train("ivo", SHORT | changes, out=(run := tmp_path / "run"))
     evaluate(run, out=tmp_path / "guided.jsonl")
     evaluate(run, checkpoint="update-000001", out=tmp_path / "plain.jsonl")
@@ -201,3 +210,11 @@ def test_what_cannot_work_is_refused_before_a_model_loads(tmp_path, monkeypatch,
     monkeypatch.setattr(Engine, "load", None)
     with pytest.raises(SaltusError, match=words):
         train(name, {"model.name": "tiny"} | changes, out=tmp_path / "run")
+
+
+def test_whole_methods_can_be_compared(tmp_path, capsys):
+    changes = SHORT | {"train.updates": 0}
+    sets = [f"--set={key}={str(value).lower()}" for key, value in flatten(changes)]
+    main(["compare", "quiz", "--vary", "method=ppo,dpo", "--seeds", "1", "--out", str(tmp_path), *sets])
+    ppo, dpo = (load_recipe(tmp_path / f"method={name}/seed-0") for name in ("ppo", "dpo"))
+    assert ppo.env == dpo.env and ppo.critic and dpo.select and "\ndpo " in capsys.readouterr().out

@@ -124,8 +124,19 @@ def test_odd_rows_of_preferences(tmp_path, caplog):
         "[]",
     ]
     assert "1 rows whose chosen and rejected are alike" in caplog.text
-    with pytest.raises(SaltusError, match="line 3: .* needs both"):
+    with pytest.raises(SaltusError, match=r"line 3: .* needs both"):
         read_stored(write(tmp_path / "b.jsonl", [*rows, {"prompt": "?", "chosen": "a"}]), None)
+
+
+def test_a_runs_own_episodes_train_another_model(tmp_path):
+    evaluate("quiz", {"model.name": "tiny", "eval.tasks": 4}, split="train", out=tmp_path / "own.jsonl")
+    train(
+        "sft",
+        QUICK | {"env.name": "log", "env.file": tmp_path / "own.jsonl", "warmup": None},
+        out=tmp_path / "run",
+    )
+    trained = calls_of(*logs.read(tmp_path / "run/episodes/update-000001.jsonl"))
+    assert trained and all(set(call.origins) == {"d"} for call in trained)
 
 
 def test_an_opponents_moves_are_not_imitated(arena):
