@@ -120,6 +120,7 @@ def runs_of(method, chances, draw, tasks=100):
             seed,
             settings,
             {str(task): draw.random() < chance for task in range(tasks)},
+            {},
             [8],
             [0.5],
         )

@@ -87,7 +87,7 @@ class Chains(Source):
         return [one for (number, _), chain in chains.items() for one in _linked(chain, libraries[number])]
 
     def export(self, run: Path | None) -> None:
-        for folder in filter(None, [run and run / "skills", self.save and self.folder]):
+        for folder in filter(None, [run and run / "skills", self.folder if self.save else None]):
             there = Library(self.retrieval, read_skills(folder)).skills
             known = {(skill.scenario, skill.code) for skill in there}
             write_skills(folder, new := [s for s in self.grown.skills if (s.scenario, s.code) not in known])
