@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cache
+from itertools import permutations
 from types import SimpleNamespace
 
 import numpy as np
@@ -176,7 +177,7 @@ def test_flows_go_wrong_in_a_way_that_suits_the_query():
     for right, wrong, _ in pairs_in(select.flows(episodes, means)):
         assert calls_of(right)[0].prompt == calls_of(wrong)[0].prompt
         found.add(tuple("call" if "order" in (a := e.steps[0].action) else a for e in (right, wrong)))
-    assert found == {("call", ASK), ("call", DECLINE), (ASK, "call"), (ASK, DECLINE), (DECLINE, "call")}
+    assert found == set(permutations(["call", ASK, DECLINE], 2))
     assert not select.flows([own for own in episodes if said(own) == [DECLINE]], means)
     assert means.dropped.take()["dropped_pairs"]
 
