@@ -161,7 +161,8 @@ def test_batches_change_no_result(tmp_path, monkeypatch, capsys, method):
     log = walks(tmp_path / "log.json", 6)
     whole, summary = run()
     monkeypatch.setattr(batches, "BATCH_STEPS", 1)
-    assert run() == (pytest.approx(whole, abs=1e-9), f"{summary}, batches 6, episodes left out 1")
+    left_out = int(method != "uniform")  # The one without a reward.
+    assert run() == (pytest.approx(whole, abs=1e-9), f"{summary}, batches 6, episodes left out {left_out}")
     assert any(whole)
 
 

@@ -29,7 +29,7 @@ def test_a_result_is_a_number_a_sequence_or_a_credit():
 
     first, second, third = estimator(mixed)([PAIR[0], *PAIR]).credits
     assert flat(own.advantages for own in (first, second, third)) == [2, 2, 1, 3, 4]
-    assert (third.weights.tolist(), third.value_targets.tolist()) == ([0.5], [7])
+    assert (third.weights.tolist(), third.value_targets[0].tolist()) == ([0.5], [7])
 
 
 def test_a_batch_function_gets_all_usable_episodes_and_keeps_state():

@@ -5,40 +5,44 @@ import random
 from dataclasses import replace
 
 import pytest
-from credit_cases import advantages, flat, walk, wander
+from credit_cases import advantages, flat, wander
 
 from saltus import Call
 from saltus.credit import BUILT_IN, methods
+from saltus.credit.contract import provenance_of
 
 pytestmark = pytest.mark.parametrize("method", BUILT_IN)
 REQUIRED = {"g_ra": {"threshold": 0.5}}
-SIGNALS = {name for method in methods() for name in method.signals} - {"offsets"}
+SIGNALS = {name for method in methods() for name in method.signals} - {"offsets", "value"}
+WEIGHTS = {name for name, function in BUILT_IN.items() if provenance_of(function).weighs}
+WITHOUT_REWARDS = {"uniform", "critic_lead"}
 
 
-def filled(episode, draw):
+def filled(episode, draw, worth):
     """With rewards on the way, and all that any method asks for."""
 
     def fill(step):
         action = "\n".join([step.action, *draw.sample(["x = 1", "x = 2", "return x"], draw.randint(0, 2))])
         ids, ends = tuple(action.encode()), tuple(range(1, len(action) + 1))
+        by_token = {"offsets": ends, "value": tuple(worth * draw.random() for _ in ids)}
         return replace(
             step,
             action=action,
             reward=step.reward or draw.choice([0, 0, 0.25]),
             signals={name: draw.choice([0, 0.5, 1]) for name in sorted(SIGNALS)},
-            calls=(Call((1,), ids, "s" * len(ids), text=action, signals={"offsets": ends}),),
+            calls=(Call((1,), ids, "s" * len(ids), text=action, signals=by_token),),
         )
 
     return replace(episode, steps=tuple(map(fill, episode.steps)), success=episode.reward > 0.5)
 
 
-def batch_of(seed, **shape):
+def batch_of(seed, worth=1, **shape):
     draw = random.Random(seed)
-    return [filled(episode, draw) for episode in wander(seed, **shape)]
+    return [filled(episode, draw, worth) for episode in wander(seed, **shape)]
 
 
-def credit(batch, method):
-    return advantages(batch, method, **REQUIRED.get(method, {}))
+def credit(batch, method, **settings):
+    return advantages(batch, method, **REQUIRED.get(method, {}), **settings)
 
 
 @pytest.mark.parametrize("size", [1, 2, 6])
@@ -51,10 +55,11 @@ def test_every_step_gets_a_finite_number(method, size):
 
 @pytest.mark.pitfall(21)
 def test_neither_order_nor_other_groups_matter(method):
+    settings = {"whiten": False} if method == "gae" else {}  # Whitening is over the batch by definition.
     for seed in range(10):
-        whole = credit(batch := batch_of(seed), method)
+        whole = credit(batch := batch_of(seed), method, **settings)
         kept = random.Random(seed).sample(range(6, 18), 12)
-        assert flat(credit([batch[at] for at in kept], method)) == pytest.approx(
+        assert flat(credit([batch[at] for at in kept], method, **settings)) == pytest.approx(
             flat(whole[at] for at in kept), abs=1e-6
         )
 
@@ -64,13 +69,17 @@ def test_a_group_that_earned_nothing_teaches_nothing(method):
     nothing = {"reward": 0.0, "signals": dict.fromkeys(SIGNALS, 0.0)}
     batch = [
         replace(e, steps=tuple(replace(step, **nothing) for step in e.steps), success=False)
-        for e in batch_of(0)
+        for e in batch_of(0, worth=0)
     ]
-    assert set(flat(credit(batch, method))) == {0}
+    found = flat(credit(batch, method))
+    # Weights for imitation have a mean of 1 whatever was earned.
+    assert min(found) >= 0 and max(found) >= 1 if method in WEIGHTS else set(found) == {0}
 
 
 @pytest.mark.pitfall(24, 28)
 def test_an_episode_without_a_reward_changes_nothing(method):
     batch = batch_of(0)
-    assert credit([walk("S a X", None, "t0"), *batch], method) == [None, *credit(batch, method)]
+    unpaid = replace(batch[0], steps=(replace(batch[0].steps[0], reward=None),))
+    first, *others = credit([unpaid, *batch], method)
+    assert others == credit(batch, method) and (first is None) == (method not in WITHOUT_REWARDS)
     assert batch == batch_of(0)

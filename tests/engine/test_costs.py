@@ -86,6 +86,7 @@ def test_the_frozen_trunk_sees_each_token_once_for_sampling_training_reference_a
     engine.network.decoder.layers[0].mlp.register_forward_hook(
         lambda _, inputs, output: seen.append(output.shape[1])
     )
+    engine.keep_reference()
     learner, everything = Learner(engine, Objective([Term(clipped), Term(kl)]), TrainSettings()), []
     for _ in range(3):
         everything += (episodes := play(engine, partial(Talk, choices=["x", "y"]), 16))

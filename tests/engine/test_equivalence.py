@@ -69,11 +69,12 @@ def test_the_kernels_for_large_layers_equal_rows(kind, trained, monkeypatch, tmp
     model = random_model(kind)
     engine, calls = make_engine(model, batch_tokens=40, **trained), random_calls(0)
     engine.keep_reference()
+    before = twin(engine, model, tmp_path / "before")
     nudge(engine, seed=1)
     assert_matches_rows(engine, plain := twin(engine, model, tmp_path), calls)
     assert_samples_match_rows(engine, plain, calls)
     with engine.reference():
-        assert relative_error(engine.score(calls).logprobs, plain_scores(model, calls)[0]) < 1e-4
+        assert relative_error(engine.score(calls).logprobs, plain_scores(before, calls)[0]) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

@@ -161,10 +161,11 @@ def test_the_reference_stays_and_saved_weights_come_back(trained, tmp_path):
     model, calls = random_model(), random_calls(0)
     engine, other = make_engine(model, **trained), make_engine(model, **trained)
     engine.keep_reference()
+    before = engine.score(calls).logprobs
     nudge(engine, seed=1)
     with engine.reference():
         reference = engine.score(calls).logprobs
-    torch.testing.assert_close(reference, plain_scores(model, calls)[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(reference, before, atol=1e-4, rtol=0)
     scores = engine.score(calls).logprobs
     assert scores.requires_grad and not torch.allclose(scores, reference, atol=0.01)
     engine.save(tmp_path)

@@ -33,6 +33,14 @@ def by_call(tokens):
 ALL_TERMS = [Term(clipped), Term(kl, 0.1), Term(entropy, 0.05), Term(by_call, 0.01)]
 
 
+def adapted(**settings):
+    """An engine whose adapter has moved away from its reference."""
+    engine = make_engine(lora_rank=2, **settings)
+    engine.keep_reference()
+    nudge(engine, seed=1)
+    return engine
+
+
 def tokens_with(**given):
     names = ("logprobs", "old_logprobs", "advantages", "calls", "entropies", "reference_logprobs")
     return Tokens(**dict.fromkeys(names) | {name: torch.as_tensor(value) for name, value in given.items()})
@@ -81,7 +89,7 @@ def test_episode_mean_weighs_episodes_alike():
 
 @pytest.mark.pitfall(26)
 def test_an_episode_without_advantage_still_pays_the_kl_term():
-    engine = make_engine(lora_rank=2)
+    engine = adapted()
     metrics = Objective([Term(clipped), Term(kl)]).backward(engine, [(episode_of(4), Credit(np.zeros(1)))])
     assert metrics["loss"] == pytest.approx(metrics["kl"]) and metrics["kl"] > 0
 
@@ -144,10 +152,8 @@ def test_the_gradient_is_that_of_the_loss_written_out_plainly():
 )
 def test_micro_batches_do_not_change_the_gradient(aggregation, settings):
     objective, batch = Objective(ALL_TERMS, aggregation), random_batch()
-    small = make_engine(lora_rank=2, **settings)
-    (metrics, found), (whole, expected) = (
-        gradient_of(e, objective, batch) for e in (small, make_engine(lora_rank=2))
-    )
+    small = adapted(**settings)
+    (metrics, found), (whole, expected) = (gradient_of(e, objective, batch) for e in (small, adapted()))
     assert metrics == pytest.approx(whole, abs=1e-4)
     assert relative_error(found, expected) < 1e-4
 
@@ -178,9 +184,7 @@ def test_values_at_unscored_positions_do_not_matter():
     batch, objective = random_batch(), Objective(ALL_TERMS)
     spoilt = [(replace(episode, steps=tuple(map(spoil, episode.steps))), credit) for episode, credit in batch]
     assert any(math.isnan(value) for e, _ in spoilt for step in e.steps for value in step.calls[0].logprobs)
-    (metrics, found), (clean, expected) = (
-        gradient_of(make_engine(lora_rank=2), objective, b) for b in (spoilt, batch)
-    )
+    (metrics, found), (clean, expected) = (gradient_of(adapted(), objective, b) for b in (spoilt, batch))
     assert metrics == clean and torch.equal(found, expected)
 
 

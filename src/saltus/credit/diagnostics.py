@@ -29,7 +29,9 @@ def why_excluded(
         # A reply that was cut off never reached the environment, and so has none of its signals.
         asked = episode.steps[:-1] if episode.ending == "reply_length" else episode.steps
         for name in signals:
-            if not all(_readable(step, name, method) for step in asked) or math.isnan(
+            # A step without a call has no token to carry a signal that goes by token.
+            by_token = any(name in call.signals for step in asked for call in step.calls)
+            if not all(_readable(s, name, method) for s in asked if s.calls or not by_token) or math.isnan(
                 episode.steps[-1].signals.get(name, 0)
             ):
                 return f"had an unreadable {name.partition('.')[0]}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from saltus import parts
 from saltus.credit import diagnostics
-from saltus.credit.calling import call, inputs_of, label
+from saltus.credit.calling import call, groups, inputs_of, label
 from saltus.credit.catalogue import BUILT_IN
 from saltus.credit.contract import Assignment, Context, Credit, provenance_of
 from saltus.credit.keying import Key, Keys, keyed, load_keys, restored
@@ -40,7 +40,7 @@ class Estimator:
         shown = [own.episode for own in seen] or usable
         credits = call(self.function, shown, context or Context(), self.settings) if usable else []
         credits = restored(usable, seen, credits) if seen else credits
-        metrics = diagnostics.measure(usable, credits) if compares else {}
+        metrics = diagnostics.measure(usable, credits) if compares else {"groups": len(groups(usable))}
         metrics["excluded"] = len(batch) - len(usable)
         notes = list(diagnostics.notes(shown, Counter(filter(None, causes)), metrics))
         if seen and not any(own.places for own in seen):

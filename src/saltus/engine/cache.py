@@ -85,6 +85,7 @@ class TreeCache:
 
     def last_states(self, sequences: Sequence[Ids]) -> Tensor | None:
         """The final hidden state at the end of each; `None` without room for them all."""
+        self._grow_to(max(map(len, sequences)))
         if (size := len(pack(sequences).tokens)) > self.capacity:
             return None
         paths = self._insert(list(map(list, sequences)), size)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -147,15 +146,16 @@ class Engine:
                 f"a prompt and its reply must each have a token, and fit in {self.context_length} tokens"
             )
         if self.guide and self.guide.beams and not request.schema:
-            call = await self.guide.search(request, self._sample)
-            text = self.template.decode(
-                call.reply[:-1] if call.reply[-1] in self.template.end_tokens else call.reply
-            )
-            return replace(call, text=text)
-        return await self._sample(request, watch)
+            return await self.guide.search(request, self._sample)
+        return await self._sample(request, None, watch)
 
-    async def _sample(self, request: Request, watch: Callable[[Ids], object] | None = None) -> Call:
+    async def _sample(
+        self, request: Request, begun: Call | None, watch: Callable[[Ids], object] | None = None
+    ) -> Call:
         generation = Generation(request, self.template.end_tokens, self.template.decode)
+        if begun:
+            generation.tokens += begun.reply
+            generation.logprobs += begun.logprobs
         generation.watch = watch
         generation.tilt = self.guide.tilt if self.guide and not self.guide.beams else None
         if request.schema and not request.choices:
@@ -227,7 +227,7 @@ class Engine:
         assert self.network.value_head
         hidden = self.states.last_states(sequences) if isinstance(self.states, TreeCache) else None
         if hidden is None:
-            if self.shares_prefixes and len(sequences) > 1:
+            if self.shares_prefixes:
                 half = len(sequences) // 2
                 return torch.cat([self.values_after(sequences[:half]), self.values_after(sequences[half:])])
             hidden = torch.stack([self.network.row(ids)[-1] for ids in sequences])

@@ -13,7 +13,8 @@ def with_hint(template: Template, call: Call, hint: str) -> Call:
     mark, ask = "\N{SNOWMAN}", {"role": "user", "content": "?"}
     probes = ([{"role": "system", "content": mark}, ask], [{**ask, "content": mark}])
     headers = (template.encode(template.render(probe).partition(mark)[0], opening=True) for probe in probes)
-    at = max((len(own) for own in headers if shared_length(own, call.prompt) == len(own)), default=0)
+    # Tools can change a header part way. Then the hint goes where it changes.
+    _, at = max(((shared := shared_length(own, call.prompt)) == len(own), shared) for own in headers)
     said = template.encode(template.escape(f"{hint}\n\n"))
     return replace(call, prompt=call.prompt[:at] + said + call.prompt[at:], logprobs=())
 
@@ -21,11 +22,14 @@ def with_hint(template: Template, call: Call, hint: str) -> Call:
 def span_of(template: Template, ids: Ids, start: int, end: int) -> slice:
     """The fewest tokens that hold those characters of the decoded text."""
 
-    def written(count: int) -> int:
+    def begun(count: int) -> int:
         return len(template.decode(ids[:count]))
 
+    def finished(count: int) -> int:  # A character's bytes may lie in several tokens.
+        return len(template.decode(ids[:count]).rstrip("\N{REPLACEMENT CHARACTER}"))
+
     places = range(len(ids) + 1)
-    return slice(bisect.bisect(places, start, key=written) - 1, bisect.bisect_left(places, end, key=written))
+    return slice(bisect.bisect(places, start, key=begun) - 1, bisect.bisect_left(places, end, key=finished))
 
 
 def with_words(template: Template, ids: Ids, old: str, new: str) -> Ids | None:

@@ -34,23 +34,16 @@ class Guide:
         best[possible] += self.beta * self.values(contexts)
         return torch.full_like(logprobs, -torch.inf).scatter(1, columns, best.log_softmax(-1))
 
-    async def search(self, request: Request, sample: Callable[[Request], Awaitable[Call]]) -> Call:
+    async def search(
+        self, request: Request, sample: Callable[[Request, Call | None], Awaitable[Call]]
+    ) -> Call:
         """Each beam is extended as many ways, and the best stay. A choice is a block of its own."""
 
         async def extended(beam: Call | None, name: object) -> Call:
-            done, seed = beam.reply if beam else (), wide(request.seed, name)
-            most = min(self.block, request.max_tokens - len(done))
-            # Greedy blocks would all be the same.
-            heat = request.temperature or 1.0
-            new = await sample(
-                replace(request, prompt=request.prompt + done, seed=seed, max_tokens=most, temperature=heat)
-            )
-            if not beam:
-                return new
-            joined = {
-                part: getattr(beam, part) + getattr(new, part) for part in ("reply", "origins", "logprobs")
-            }
-            return replace(new, prompt=request.prompt, **joined)
+            most = min(request.max_tokens, self.block + (len(beam.reply) if beam else 0))
+            heat = request.temperature or 1.0  # Greedy blocks would all be the same.
+            seed = wide(request.seed, name)
+            return await sample(replace(request, seed=seed, max_tokens=most, temperature=heat), beam)
 
         def is_open(beam: Call) -> bool:
             return beam.cut_off and len(beam.reply) < request.max_tokens

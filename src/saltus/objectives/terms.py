@@ -61,7 +61,8 @@ def clipped(
         losses, lost = torch.where(capped, -tokens.advantages * dual_clip, losses), lost | capped
     if correct:
         gap = _over(tokens, torch.where(tokens.demonstrated, 0, old - tokens.old_logprobs), correct)
-        losses = losses * gap.clamp(-20, 20).exp().clamp(max=correction_cap)
+        correction = gap.clamp(-20, 20).exp().clamp(max=correction_cap)
+        losses, plain = losses * correction, plain * correction
     if calm_above and tokens.gradient_norm and lost.any():
         losses = losses / max(1.0, tokens.gradient_norm(plain * lost) / calm_above)
     return losses
@@ -101,7 +102,8 @@ def entropy(tokens: Tokens) -> Tensor:
 def corridor(tokens: Tokens, low: NonNegativeFloat = 0.8, high: NonNegativeFloat = 1.2) -> Tensor:
     """EPO: how far the entropy is outside `low` to `high` times its past mean at that turn."""
     usual, found = tokens.signals["usual_entropy"], tokens.entropies
-    tokens.metrics["outside"] = outside = (found - high * usual).relu() + (low * usual - found).relu()
+    outside = (found - high * usual).relu() + (low * usual - found).relu()
+    tokens.metrics["outside"] = outside = torch.where(usual.isnan(), 0, outside)  # A turn without a past.
     late = 2 * tokens.progress - 1
     fading = 1 - 0.2 * (1 - math.exp(-4 * tokens.progress)) if late <= 0 else 0.8 * math.exp(-3 * late)
     return fading * outside

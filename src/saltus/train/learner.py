@@ -127,6 +127,8 @@ def _minibatches(batch: Batch, count: int, shuffler: random.Random, in_pairs: bo
     """Whole episodes, with a group's together, since they share the most tokens."""
     ranks = {key: shuffler.random() for key in dict.fromkeys(episode.group_key for episode, _ in batch)}
     ordered = sorted(batch, key=lambda pair: ranks[pair[0].group_key])
-    unit = 1 + in_pairs
-    starts = [unit * (len(batch) // unit * part // count) for part in range(count)]
+    keys = [episode.group_key for episode, _ in ordered]
+    # Cut by groups, not by twos: a pair may have lost a side.
+    cuts = [at for at in range(len(keys)) if not (in_pairs and at and keys[at] == keys[at - 1])] or [0]
+    starts = [cuts[len(cuts) * part // count] for part in range(count)]
     return [ordered[start:end] for start, end in itertools.pairwise([*starts, len(batch)])]

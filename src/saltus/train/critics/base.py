@@ -57,7 +57,11 @@ class Critic:
             model = shop.model.model_copy(update={"name": name})
             tokenizer = shop.policy.template.tokenizer
             self.engine = Engine.load(
-                model, shop.policy.settings, seed=shop.seed, tiny_tokenizer=lambda: tokenizer
+                model,
+                shop.policy.settings,
+                seed=shop.seed,
+                deterministic=shop.policy.deterministic,
+                tiny_tokenizer=lambda: tokenizer,
             )
             if self.engine.template.digest != shop.policy.template.digest:
                 raise SaltusError(f"critic.model = {name!r} must have the same vocabulary as the policy")

@@ -94,6 +94,12 @@ class OffPolicy(Critic):
 
 
 def _turns(episode: Episode) -> list[Turn]:
-    steps = [step for step in episode.steps if step.calls]
-    following = [*(step.calls[-1] for step in steps[1:]), None]
-    return [(step.calls[-1], step.reward or 0.0, then) for step, then in zip(steps, following, strict=False)]
+    """A step without a call passes its reward to the action before."""
+    turns: list[Turn] = []
+    paid, following = 0.0, None
+    for step in reversed(episode.steps):
+        paid += step.reward or 0.0
+        if step.calls:
+            turns.append((step.calls[-1], paid, following))
+            paid, following = 0.0, step.calls[-1]
+    return turns[::-1]

@@ -1,0 +1,88 @@
+"""Decoding under a value function, against the plain model's probabilities."""
+
+import functools
+from collections import Counter
+
+import pytest
+import torch
+from support.games import dictate
+from support.models import END, make_engine, plain_scores, random_model, sample, sampled_logprobs
+
+from saltus.engine import Request
+from saltus.engine.guidance import Guide
+
+PROMPT, MODEL = (5, 6, 7), functools.cache(random_model)
+
+
+def values(sequences):
+    return torch.tensor([sum(ids) % 7 / 3 for ids in sequences])
+
+
+def guided(guide, *requests, **settings):
+    engine = make_engine(MODEL(), **settings)
+    engine.guide = guide
+    return sample(engine, requests)
+
+
+@torch.no_grad()
+def tilted(ids, allowed=range(300), top_k=4):
+    logits = MODEL()(torch.tensor([ids], device=MODEL().device)).logits[0, -1].cpu() / 0.7
+    best = sorted(allowed, key=lambda token: -logits[token])[:top_k]
+    weights = logits[best].exp() * (2 * values([(*ids, token) for token in best])).exp()
+    return dict(zip(best, (weights / weights.sum()).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("allowed", [None, (20, 31, 42), (20, 31, 42, 53, 64, 75)], ids=str)
+def test_a_token_is_drawn_from_the_tilted_best_few(allowed):
+    choices = allowed and tuple((9, token, END) for token in allowed)
+    calls = guided(Guide(values, 2.0, 4), *(Request(PROMPT, seed, 1, 0.7, choices) for seed in range(300)))
+    expected = tilted((*PROMPT, 9), allowed) if allowed else tilted(PROMPT)
+    drawn = [call.reply[call.scored[0]] for call in calls]
+    assert sampled_logprobs(calls).exp().tolist() == pytest.approx([expected[t] for t in drawn], abs=1e-4)
+    assert {t: Counter(drawn)[t] / 300 for t in expected} == pytest.approx(expected, abs=0.07)
+
+
+def test_greedy_guidance_follows_the_values_at_every_token():
+    [call] = guided(Guide(values, 1e3, 300), Request(PROMPT, 0, 3, 0.0))
+    assert [sum(PROMPT + call.reply[:count]) % 7 for count in (1, 2, 3)] == [6, 6, 6]
+
+
+def test_beam_search_keeps_the_best_and_extends_each_as_many_ways():
+    pools = []
+
+    def worth(ids):
+        return sum(ids[3:]) % 1009
+
+    def watched(sequences):
+        pools.append(list(sequences))
+        return torch.tensor(list(map(worth, sequences)))
+
+    [call] = guided(Guide(watched, 1.0, 20, beams=3, block=2), Request(PROMPT, 0, 5))
+    assert [Counter(len(ids) - 3 for ids in pool) for pool in pools] == [{2: 3}, {4: 9}, {5: 9}]
+    assert Counter(ids[:7] for ids in pools[2]) == dict.fromkeys(sorted(pools[1], key=worth)[-3:], 3)
+    assert (call.prompt, call.prompt + call.reply) == (PROMPT, max(pools[2], key=worth))
+    assert call.cut_off and call.origins == "sssss"
+    assert call.logprobs == pytest.approx(plain_scores(MODEL(), [call])[0].tolist(), abs=1e-4)
+
+
+def test_a_finished_beam_competes_unchanged(monkeypatch):
+    engine = make_engine()
+    engine.guide = Guide(lambda pool: torch.tensor([float(ids[-1] == END) for ids in pool]), 1.0, 20, 2, 2)
+    dictate(monkeypatch, engine, [40, 41], [50, END], [42, 43], [44, 45])
+    [call] = sample(engine, [Request(PROMPT, 0, 4)])
+    assert (call.reply, call.cut_off, call.text) == ((50, END), False, engine.template.decode((50,)))
+
+
+def test_stop_text_ends_a_beam_even_across_two_blocks(monkeypatch):
+    engine = make_engine()
+    engine.guide = Guide(values, 1.0, 20, beams=1, block=2)
+    dictate(monkeypatch, engine, *map(engine.template.encode, ["x<", ">y", "zz"]))
+    [call] = sample(engine, [Request(PROMPT, 0, 6, stop=("<>",))])
+    assert (call.text, call.cut_off) == ("x<>", False)
+
+
+def test_with_choices_beam_search_takes_the_best_of_its_draws():
+    choices = ((20, 1, 1, 1, END), (21, 1, 1, 1, END), (22, 1, 1, 1, END))
+    [call] = guided(Guide(values, 1.0, 20, beams=30, block=2), Request(PROMPT, 0, 2, 10.0, choices))
+    assert call.reply == choices[values([PROMPT + choice for choice in choices]).argmax()]
+    assert call.origins == "sffff" and not call.cut_off
