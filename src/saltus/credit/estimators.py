@@ -40,7 +40,7 @@ class Estimator:
         shown = [own.episode for own in seen] or usable
         credits = call(self.function, shown, context or Context(), self.settings) if usable else []
         credits = restored(usable, seen, credits) if seen else credits
-        metrics = diagnostics.measure(usable, credits) if compares else {"groups": len(groups(usable))}
+        metrics = diagnostics.measure(usable, credits) if compares else {"groups": float(len(groups(usable)))}
         metrics["excluded"] = len(batch) - len(usable)
         notes = list(diagnostics.notes(shown, Counter(filter(None, causes)), metrics))
         if seen and not any(own.places for own in seen):
