@@ -123,10 +123,9 @@ class _Totals:
 
     def summary(self) -> str:
         counts = self.counts
-        parts = [
-            f"groups {counts['groups']:,}",
-            f"tied groups {counts['tied_groups'] / counts['groups']:.1%}",
-        ]
+        parts = [f"groups {counts['groups']:,}"]
+        if "tied_groups" in counts:
+            parts.append(f"tied groups {counts['tied_groups'] / counts['groups']:.1%}")
         parts += self.shares()
         if len(self.by_batch) > 1:
             parts += [f"batches {len(self.by_batch):,}", f"episodes left out {counts['left_out']:,}"]
