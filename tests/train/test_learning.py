@@ -80,14 +80,18 @@ OTHERS = "archer sweet_rl ivo sft rft weighted_sft dpo dmpo roserag sdpo refuel 
 QUIZ = {key: value for key, value in FOR_TINY["quiz"].items() if "entropy" not in key}
 QUIZ |= {"eval.attempts": 4, "train": {"updates": 40, "learning_rate": 1e-3}}
 SPECIAL = {
-    "archer": {"critic": {"steps": 2, "turns": 48}, "train.updates": 70},
+    "archer": {
+        "critic": {"steps": 6, "turns": 32, "head_start": 20, "tau": 0.3},
+        "rollout": {"tasks": 16, "group_size": 2},
+        "train.updates": 55,
+    },
     "sweet_rl": {
         "env.max_steps": 2,
         "critic": {"head_start": 50, "beta": 1, "learns_on": True},
         "train.updates": 75,
     },
     "dapo": {"source.rounds": 2},
-    "ivo": {"train.updates": 60},
+    "ivo": {"train.updates": 50, "train.minibatches": 2, "train.epochs": 2},
     "starpo_s": {"train.updates": 60},
 }
 BY_OBJECTIVE = {
