@@ -1,6 +1,7 @@
 import email.utils
 import math
 import time
+from types import SimpleNamespace
 
 import pytest
 from support.endpoints import endpoint, quiz_judge
@@ -66,7 +67,9 @@ def test_a_local_judge_picks_what_its_model_prefers(monkeypatch):
 
 def test_busy_and_failing_servers_are_asked_again_after_the_time_that_they_name(monkeypatch):
     waits, sleep = [], client.asyncio.sleep
-    monkeypatch.setattr(client.asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    # For the client alone, since a server that another test started may sleep on the same loop.
+    own = vars(client.asyncio) | {"sleep": lambda seconds: waits.append(seconds) or sleep(0)}
+    monkeypatch.setattr(client, "asyncio", SimpleNamespace(**own))
     date = email.utils.formatdate(time.time() + 30, usegmt=True)
     script = [(429, {"Retry-After": "7"}, "busy"), (503, {"Retry-After": date}, ""), (500, {}, ""), GOOD]
     with endpoint(lambda prompt: script.pop(0)) as (url, requests):

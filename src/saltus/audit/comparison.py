@@ -104,7 +104,8 @@ def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
 
 def _name(run: Run, runs: Sequence[Run]) -> str:
     """Its method, and what else sets it apart. A method's own settings count only against that method's."""
-    label, owned = "credit.method", ("credit.", "signals.")
+    label = "credit.method"
+    owned: tuple[str, ...] = ("credit.", "signals.")
     if _are_recipes(runs):
         label, owned = (
             "about.method",

@@ -43,7 +43,7 @@ class Lab:
     _drawn: int = 0
     _batches: int = 0
     _requests: int = 0
-    _refused: int = 0
+    _refused: int = -1
 
     def fresh(self, count: int) -> list[Attempt]:
         """At the next training tasks."""

@@ -26,7 +26,7 @@ def setting_of(code: str) -> str:
 
 
 def _setting(body: list[ast.stmt]) -> dict[str, str]:
-    lines = {}
+    lines: dict[str, str] = {}
     for node in body:
         match node:
             case ast.Import(names) | ast.ImportFrom(names=names):
