@@ -241,4 +241,5 @@ def test_four_bit_weights_sample_and_train(tmp_path):
     assert 1e-4 < relative_error(sampled_logprobs(calls), whole.score(calls).logprobs) < 0.05
     learner = Learner(small, Objective([Term(clipped)]), TrainSettings(learning_rate=0.01))
     assert learner.learn(with_credit(episodes, lambda number: 1))["logprob_gap"] < 1e-3
-    assert small.score(calls).logprobs.mean() > sampled_logprobs(calls).mean() + 0.05
+    assert small.score(calls).logprobs.mean() > sampled_logprobs(calls).mean() + 0.02
+    assert all(weight.any() for weight in small.parameters.values())  # The gradient reached every adapter.

@@ -69,13 +69,18 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device, quantiz
     try:
         with quietly():
             tokenizer = load_tokenizer(name)
-            return AutoModelForCausalLM.from_pretrained(
+            model: Any = AutoModelForCausalLM.from_pretrained(
                 name, dtype=dtype, trust_remote_code=False, **options
-            ), tokenizer
+            )
     except Exception as error:  # The hub, the file system and the parsers each have errors of their own.
         raise SaltusError(
             f"cannot load the model {name!r}; check model.name and the network ({describe(error):.300})"
         ) from error
+    for module in model.modules():
+        # On some processors, bitsandbytes would repack the weights for a kernel that is meant for inference.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model, tokenizer
 
 
 def with_same_weights(model: Any, frozen_only: bool = False) -> Any:
