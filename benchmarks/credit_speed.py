@@ -19,7 +19,7 @@ LENGTH, GROUP, STATES = 20, 8, 40
 
 
 def walks(steps: int, signals: set[str]) -> list[Episode]:
-    draw, calls = random.Random(0), (Call((1,), (2, 3), "ss"),)
+    draw, calls = random.Random(0), (Call((1,), (2, 3), "ss", signals={"value": (0.1, 0.2)}),)
     views = [f"You are in room {number}, and see a table, a shelf and a door." for number in range(STATES)]
     episodes = []
     for number in range(steps // LENGTH):
