@@ -29,11 +29,15 @@ class Estimator:
         provenance = provenance_of(self.function)
         return provenance.signals if provenance else ()
 
+    @property
+    def needs_reward(self) -> bool:
+        provenance = provenance_of(self.function)
+        return not provenance or provenance.needs_reward
+
     def __call__(self, episodes: Iterable[Episode], context: Context | None = None) -> Assignment:
         """Credit a batch. The function never sees an episode that broke, or lacks a reward or verdict."""
         batch, signals = list(episodes), self.signals
-        provenance = provenance_of(self.function)
-        compares = not provenance or provenance.needs_reward
+        provenance, compares = provenance_of(self.function), self.needs_reward
         causes = [diagnostics.why_excluded(episode, signals, self.name, compares) for episode in batch]
         usable = [episode for episode, cause in zip(batch, causes, strict=True) if not cause]
         seen = keyed(usable, self.keys) if self.keys else []

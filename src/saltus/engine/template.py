@@ -156,6 +156,9 @@ class Template:
     def _decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
+    def without_end(self, reply: Ids) -> Ids:
+        return reply[:-1] if reply[-1] in self.end_tokens else reply
+
     def offsets(self, call: Call) -> list[int]:
         """Where in the call's text each reply token ends."""
         return [min(len(self.decode(call.reply[: at + 1])), len(call.text)) for at in range(len(call.reply))]

@@ -31,7 +31,7 @@ class LocalSpeaker:
             if ask.reasoning_tokens:
                 budget = ask.reasoning_tokens
                 call = await self._sample(replace(request, prompt=ids, max_tokens=budget, stop=(CLOSE,)))
-                ids += call.reply[:-1] if call.reply[-1] in template.end_tokens else call.reply
+                ids += template.without_end(call.reply)
                 reasoning, written = call.text, len(call.reply)
             closed = ids + template.encode("\n\n" if CLOSE in reasoning else CLOSE + "\n\n")
             request, opened = replace(request, prompt=closed), False

@@ -94,7 +94,7 @@ class Policy:
             )
             call = await self._sample(request)
             self._record(call, role)
-            ids += call.reply[:-1] if call.reply[-1] in template.end_tokens else call.reply
+            ids += template.without_end(call.reply)
             text += call.text
         rest = "\n\n" if CLOSE in text else CLOSE + "\n\n"
         return ids + template.encode(rest), text + rest

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from saltus.credit.contract import provenance_of
 from saltus.envs.log import CONTEXT, read_stored
 from saltus.errors import SaltusError
 from saltus.records import Episode
@@ -57,7 +56,7 @@ def check_stage(recipe: Recipe) -> None:
         raise SaltusError(
             "uniform credit would reinforce the rejected side too; give clipped and imitation weight 0"
         )
-    if "critic" in needs and _needs_reward(recipe):
+    if "critic" in needs and estimator.needs_reward:
         raise SaltusError(f'the actions of {chosen} earn no reward; set credit.method = "critic_lead"')
     if recipe.critic.get("name") == "sweet" and not (
         recipe.critic.get("head_start") or recipe.critic["learns_on"]
@@ -99,11 +98,6 @@ def _check_source(recipe: Recipe, needs: Sequence[str], guides: bool) -> None:
         )
 
 
-def _needs_reward(recipe: Recipe) -> bool:
-    provenance = provenance_of(slots.make_estimator(recipe.credit).function)
-    return not provenance or provenance.needs_reward
-
-
 def check_supplies(recipe: Recipe, tasks: Tasks) -> None:
     """What only the environment or the log can show."""
     for own in recipe.staged().values():
@@ -141,7 +135,9 @@ def _check_log(recipe: Recipe, needs: Sequence[str], file: Path, episodes: Seque
         return
     by_outcome = chosen in BY_OUTCOME or recipe.select.get("by") == "reward"
     known = (won(episode) if chosen in ("mixed", "contrast") else episode.reward for episode in episodes)
-    if (by_outcome or _needs_reward(recipe)) and all(outcome is None for outcome in known):
+    if (by_outcome or slots.make_estimator(recipe.credit).needs_reward) and all(
+        outcome is None for outcome in known
+    ):
         reader = chosen if by_outcome else recipe.credit["method"]
         raise SaltusError(
             f"{reader} needs rewards, and {file} has none; name a reward_field in the options, or use sft"

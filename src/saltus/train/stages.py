@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,6 +12,7 @@ from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.objectives import Objective, Term
 from saltus.objectives.terms import imitation
+from saltus.parts import Part
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
 from saltus.rollout.frozen import AnyArena
@@ -94,10 +96,14 @@ class Stage:
         episodes, signalled = replace(self.signals, means=means)(played)
         return episodes, signalled | metrics | means.dropped.take()
 
+    @cached_property
+    def _selection(self) -> Part:
+        return slots.SELECT.bind(self.recipe.select)
+
     def _select(self, episodes: list[Episode], means: Means) -> list[Episode]:
         name = self.recipe.select["name"]
         try:
-            selected = slots.SELECT.bind(self.recipe.select)(episodes, means)
+            selected = self._selection(episodes, means)
         except (SaltusError, MemoryError):
             raise
         except Exception as error:
