@@ -149,3 +149,10 @@ def test_advice_is_two_strategies_and_a_warning_by_score_meaning_or_cluster():
     assert firsts("cluster") == ["alpha", "alpha", "gamma"]
     advice = Adviser(lessons, "score", "")("")
     assert advice.startswith("Strategy: beta\nStrategy: gamma\nWarning: xx") and len(advice) <= 800
+
+
+def test_stages_share_one_cache_and_one_budget(tmp_path):
+    early = {"stages.early": {"source": INSPO, "train.updates": 1}, "budget.calls": 9}
+    with models() as (changes, _, writes):
+        trained(tmp_path / "run", changes | early, INSPO, 1)
+    assert len(writes) == 9 == len((tmp_path / "run/replies.jsonl").read_text().splitlines())

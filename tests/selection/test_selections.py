@@ -23,6 +23,7 @@ from saltus.train.display import Display
 from saltus.train.recipe import load_recipe
 from saltus.train.setup import make_arena
 from saltus.train.sources.rollouts import grouped
+from saltus.train.speaking import ledger_in
 from saltus.train.stages import make_source
 from saltus.train.tasks import TaskOrder
 
@@ -254,7 +255,8 @@ def test_hindsight_rescores_only_failures_with_the_verdict_in_view():
 
 
 def source_of(name, folder, changes=()):
-    return make_source(load_recipe(name, SMALL | dict(changes)), *setting("quiz"), folder)
+    recipe = load_recipe(name, SMALL | dict(changes))
+    return make_source(recipe, *setting("quiz"), folder, ledger_in(folder, recipe))
 
 
 def test_refill_plays_until_enough_groups_are_mixed(means):

@@ -20,6 +20,7 @@ from saltus.train.recipe import load_recipe, load_settings
 from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena, make_frozen_arena
 from saltus.train.slots import make_critic
+from saltus.train.speaking import ledger_in
 from saltus.train.stages import make_source
 from saltus.train.summary import read_summary
 from saltus.train.tasks import Tasks
@@ -56,7 +57,7 @@ def evaluate(
         )
         if not (held_out := tasks.held_out(split, recipe.eval.tasks)):
             raise SaltusError(f"the environment has no {split} tasks")
-        source = make_source(recipe, arena, tasks, None)
+        source = make_source(recipe, arena, tasks, None, ledger_in(None, recipe))
         equip = partial(source.held_out, memory=_memory_of(folder, checkpoint) if folder else {})
         display.doing(split)
         episodes = play_held_out(arena, held_out, recipe.eval, equip)

@@ -10,6 +10,7 @@ from typing import Any
 from saltus.credit import Estimator
 from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
+from saltus.evolve.ledger import Ledger
 from saltus.objectives import Objective, Term
 from saltus.objectives.terms import imitation
 from saltus.parts import Part
@@ -114,7 +115,7 @@ class Stage:
 
 
 def make_source(
-    recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | None, name: str = MAIN
+    recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | None, ledger: Ledger, name: str = MAIN
 ) -> Source:
     arena = replace(arena, settings=recipe.rollout)
     actor = LocalSpeaker(arena.engine) if isinstance(arena, Arena) else arena.speaker
@@ -122,7 +123,7 @@ def make_source(
         arena,
         order_of(arena.make_env, tasks.splits["train"], derive(recipe.seed, name)),
         tasks,
-        make_writer(recipe, actor, ledger_in(folder, recipe)),
+        make_writer(recipe, actor, ledger),
         recipe.agent.get("instruction", ""),
         folder / "collected" / f"{name}.jsonl" if folder else None,
     )
@@ -135,9 +136,13 @@ def make_source(
 
 def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path) -> list[Stage]:
     stages: list[Stage] = []
+    ledger = ledger_in(folder, recipe)  # One for all stages, since they share its file and the budget.
     for name, own in recipe.staged().items():
         signals = make_signals(own, replace(arena, settings=own.rollout), tasks.splits["train"], own.signals)
-        source, estimator = make_source(own, arena, tasks, folder, name), slots.make_estimator(own.credit)
+        source, estimator = (
+            make_source(own, arena, tasks, folder, ledger, name),
+            slots.make_estimator(own.credit),
+        )
         start = stages[-1].end if stages else recipe.warmup.updates
         stages.append(
             Stage(name, own, source, signals, estimator, slots.make_objective(own.objective), start)
