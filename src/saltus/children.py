@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from functools import cache
 import psutil
 
 MARK = "SALTUS_OWNER"
+STARTING_TIME = 5.0
 
 
 def mark() -> dict[str, str]:
@@ -47,13 +49,22 @@ def _kill(marked: str) -> list[psutil.Process]:
     killed = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.environ().get(MARK, "").startswith(marked):
+            if _environment(process).get(MARK, "").startswith(marked):
                 # The group has those that dropped the mark, and the mark those that left the group.
                 if hasattr(os, "killpg") and os.getpgid(process.pid) == process.pid:
                     os.killpg(process.pid, signal.SIGKILL)
                 killed.append(process)
                 process.kill()
     return killed
+
+
+def _environment(process: psutil.Process) -> Mapping[str, str]:
+    """A process shows none while it is turning into another program, so that is waited out."""
+    while True:
+        busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        if (found := process.environ()) or not busy or time.time() > process.create_time() + STARTING_TIME:
+            return found
+        time.sleep(0.005)
 
 
 @cache

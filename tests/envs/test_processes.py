@@ -39,6 +39,8 @@ class Dice:
 
 @pytest.fixture(autouse=True)
 def no_children():
+    with children.dismissed():  # Other tests in this process may have left pools of theirs.
+        pass
     with children.dismissed():
         yield
 
