@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -40,6 +40,22 @@ def as_text(content: Content) -> str:
     if isinstance(content, str):
         return content
     return "".join(part if isinstance(part, str) else f"<image {part.digest}>" for part in content)
+
+
+def images_in(content: object) -> list[Image]:
+    return [part for part in content if isinstance(part, Image)] if isinstance(content, tuple | list) else []
+
+
+def joined(contents: Iterable[Content], gap: str = "\n") -> Content:
+    """One after another, with `gap` between two texts. Empty ones are left out."""
+    parts: list[str | Image] = []
+    for content in filter(None, contents):
+        for at, part in enumerate((content,) if isinstance(content, str) else content):
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part if at else gap + part
+            else:
+                parts.append(part)
+    return tuple(parts) if images_in(parts) else as_text(tuple(parts))
 
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:

@@ -110,3 +110,30 @@ def test_drift():
     assert by_token(every_turn=True) == pytest.approx([a / 4, *[b / 12] * 3, *[c / 8] * 2])
     assert advantages([walk("S a", 0), walk("S b", 0)], "drift") == [[1], [1]]
     assert advantages([walk("S a", 1e4), walk("S b", 0)], "drift") == [[2], [0]]
+
+
+def with_token_rewards(episode, *rewards):
+    given = iter(rewards)
+    calls = [[replace(c, signals={**c.signals, "own": next(given)}) for c in s.calls] for s in episode.steps]
+    return Episode(
+        "t", tuple(replace(s, calls=tuple(own)) for s, own in zip(episode.steps, calls, strict=True))
+    )
+
+
+@pytest.mark.parametrize(
+    ("level", "targets"),
+    [
+        ("token", [7.75, 8, 7, 8]),
+        ("turn", [7.75, 7]),
+        # The second turn's penalty never reaches the first, whose return is 1 + 0.9 * 8.
+        ("both", [7.95, 8.2, 7, 8]),
+    ],
+)
+def test_gae_with_a_reward_for_each_token(level, targets):
+    episode = with_token_rewards(TWO_TURNS, (-0.25, 99), (0,), (-1, 0))
+    assert gae(episode, level=level, turn_gamma=0.9, token_reward="own")[1] == pytest.approx(targets)
+
+
+def test_two_levels_give_turns_their_returns_whatever_the_values():
+    episode = Episode("t", (step(1.0, [3]), step(0.0, [-7]), step(5.0, [0.5])))
+    assert gae(episode, level="both", turn_gamma=0.9)[1] == pytest.approx([5.05, 4.5, 5])

@@ -139,6 +139,12 @@ def test_a_runs_own_episodes_train_another_model(tmp_path):
     assert trained and all(set(call.origins) == {"d"} for call in trained)
 
 
+def test_a_warm_up_does_not_imitate_rejected_replies(tmp_path, capsys):
+    file = write(tmp_path / "pairs.jsonl", [{"prompt": "Hello.", "chosen": "Hi.", "rejected": "Go away."}])
+    arguments = ("train", "quiz", "--set", f"warmup.teacher={file}", "--out", tmp_path / "run")
+    assert "would imitate the rejected replies" in refusal(capsys, *arguments)
+
+
 def test_an_opponents_moves_are_not_imitated(arena):
     [episode] = rendered(arena, [Episode("t", (Step("one", "two", actor="opponent"), Step("two", "one")))])
     assert [bool(call.scored) for call in calls_of(episode)] == [False, True]

@@ -73,6 +73,7 @@ class Provenance:
     reads_end: bool
     needs_reward: bool
     weighs: bool
+    signal_settings: tuple[str, ...]
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -87,11 +88,13 @@ def method(
     reads_end: bool = False,
     needs_reward: bool = True,
     weighs: bool = False,
+    signal_settings: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Say where an estimator comes from; docs/credit.md explains each `source`.
 
     `check(**settings)` refuses what no single annotation can, before any episode is played.
     `signals` names those that it reads. Training computes them, and an episode with a NaN in one is left out.
+    `signal_settings` are those of its settings that may name one more.
     With `reads_end`, a warning counts the episodes that lack a final observation.
     Without `needs_reward` it gets episodes that have none too. `weighs` says that it gives weights for
     imitation, which an audit cannot judge as advantages.
@@ -99,7 +102,7 @@ def method(
 
     def attach(function: Function) -> Function:
         vars(function)["provenance"] = Provenance(
-            source, reference, check, tuple(signals), reads_end, needs_reward, weighs
+            source, reference, check, tuple(signals), reads_end, needs_reward, weighs, tuple(signal_settings)
         )
         return function
 

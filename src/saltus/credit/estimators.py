@@ -26,8 +26,9 @@ class Estimator:
 
     @property
     def signals(self) -> tuple[str, ...]:
-        provenance = provenance_of(self.function)
-        return provenance.signals if provenance else ()
+        if not (provenance := provenance_of(self.function)):
+            return ()
+        return (*provenance.signals, *filter(None, map(self.settings.get, provenance.signal_settings)))
 
     @property
     def needs_reward(self) -> bool:

@@ -132,10 +132,9 @@ class TreeCache:
                 self.trie.layers_done[path[start:]] = layers.stop
                 chains.append(Chain(path, start))
         for group in cut(chains, self.budgets.batch_tokens):
-            nodes = np.concatenate([path[start:] for path, start in group])
-            index = self.network.tensor(nodes)
+            index = self.network.tensor(np.concatenate([path[start:] for path, start in group]))
             below = self.store.tensors[layers.start][index] if layers.start else None
-            hidden = self.network.tree(self.trie.tokens[nodes], group, layers, below, self.store)
+            hidden = self.network.tree(self.trie.tokens, group, layers, below, self.store)
             self.store.write(layers.stop, index, hidden)
 
     def _make_room(self, needed: int, path: "array[int]", stream: int) -> bool:

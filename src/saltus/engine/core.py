@@ -25,6 +25,7 @@ from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
 from saltus.engine.values import ValueHead
+from saltus.engine.vision import Vision, takes_images
 from saltus.errors import SaltusError
 from saltus.records import Call, Ids
 
@@ -44,6 +45,7 @@ class Engine:
         *,
         seed: int = 0,
         deterministic: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         model_settings, self.settings = model_settings or ModelSettings(), settings or EngineSettings()
         self.deterministic, self.model_settings = deterministic, model_settings
@@ -55,7 +57,9 @@ class Engine:
             tokenizer.chat_template = Path(model_settings.template).read_text(encoding="utf-8-sig")
         ends = model.generation_config.eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
-        self.template = Template(tokenizer, ends, model_settings.date, model_settings.template_options)
+        self.template = Template(
+            tokenizer, ends, model_settings.date, model_settings.template_options, vision
+        )
 
         THREADS.limit()
         device = loading.choose_device(self.settings.device)
@@ -68,7 +72,8 @@ class Engine:
         }
         self._reference: dict[str, Tensor] = {}
         recompute = self.settings.checkpoint_activations
-        self.network = Network(model, precision, device.type == "cuda" if recompute is None else recompute)
+        recompute = device.type == "cuda" if recompute is None else recompute
+        self.network = Network(model, precision, recompute, vision)
         if device.type == "cpu" and not deterministic:  # The number of threads changes the last digits.
             self.network.decoder.register_forward_pre_hook(lambda *_: THREADS.follow_load())
         self.budgets = Budgets.choose(self.settings, self.network)
@@ -99,7 +104,14 @@ class Engine:
             model, tokenizer = loading.load_pretrained(
                 model_settings.name, stored_as, device, model_settings.quantize
             )
-        return cls(model, tokenizer, model_settings, settings, seed=seed, deterministic=deterministic)
+        vision, options = None, model_settings.image_options
+        if takes_images(model.config):
+            vision = Vision.load(model, model_settings.name, options)
+        elif options:
+            raise SaltusError(f"{model_settings.name} is given no images, so leave out model.image_options")
+        return cls(
+            model, tokenizer, model_settings, settings, seed=seed, deterministic=deterministic, vision=vision
+        )
 
     @classmethod
     def load_frozen(cls, name: str, settings: EngineSettings | None = None) -> Self:
@@ -200,6 +212,7 @@ class Engine:
             self.settings,
             seed=seed,
             deterministic=self.deterministic,
+            vision=self.network.vision,
         )
         with torch.no_grad():
             for name, weight in other.parameters.items():
@@ -291,6 +304,8 @@ class Engine:
             self.model.save_pretrained(
                 folder, **({"save_embedding_layers": False} if self.has_adapter else {})
             )
+        if self.network.vision:
+            self.network.vision.processor.save_pretrained(folder)
         self.template.tokenizer.save_pretrained(folder)
 
     def restore(self, folder: Path) -> None:

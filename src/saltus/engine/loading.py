@@ -10,6 +10,7 @@ import torch
 
 from saltus.engine.network import find_layers
 from saltus.engine.settings import ModelSettings
+from saltus.engine.vision import takes_images
 from saltus.errors import SaltusError, describe
 from saltus.extras import require
 
@@ -59,7 +60,7 @@ def _in_four_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
 
 def load_pretrained(name: str, dtype: torch.dtype, device: torch.device, quantize: bool) -> tuple[Any, Any]:
     """The model and its tokenizer, from the Hugging Face hub or a folder."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     if (Path(name) / "adapter_config.json").is_file():
         raise SaltusError(
@@ -69,9 +70,9 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device, quantiz
     try:
         with quietly():
             tokenizer = load_tokenizer(name)
-            model: Any = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=False, **options
-            )
+            sees = takes_images(AutoConfig.from_pretrained(name, trust_remote_code=False))
+            loader: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+            model = loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
     except Exception as error:  # The hub, the file system and the parsers each have errors of their own.
         raise SaltusError(
             f"cannot load the model {name!r}; check model.name and the network ({describe(error):.300})"
@@ -98,6 +99,8 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
         )
     trunk = len(layers) - settings.top_layers if settings.top_layers else 0
     trained = layers[trunk:] if settings.top_layers or (settings.lora_rank and layers) else model
+    if trained is model and takes_images(model.config):  # The vision tower never trains.
+        trained = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
     if not settings.lora_rank:
         model.requires_grad_(False)
         trained.requires_grad_(True)

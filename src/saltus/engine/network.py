@@ -18,6 +18,8 @@ from saltus.engine.flex import FEWEST_QUERIES, FlexAttention
 from saltus.engine.head import Head
 from saltus.engine.seam import Seam
 from saltus.engine.tree import Chain, Nodes
+from saltus.engine.vision import Vision
+from saltus.errors import SaltusError
 
 
 def find_layers(model: Any) -> nn.ModuleList:
@@ -29,14 +31,20 @@ def find_layers(model: Any) -> nn.ModuleList:
 class Network:
     """Turns tokens into final hidden states. `model` is the plain model, with any adapter inside it."""
 
-    def __init__(self, model: Any, precision: torch.dtype, checkpoint_activations: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        precision: torch.dtype,
+        checkpoint_activations: bool = False,
+        vision: Vision | None = None,
+    ) -> None:
         from transformers import AttentionInterface
 
         AttentionInterface.register(attention.NAME, attention.tree_attention)
         self.model = model.eval()  # Always: dropout would make a token's score differ between passes.
         self.config = model.config.get_text_config()
         self.decoder = model.get_decoder()
-        self.head = Head(model)
+        self.head, self.vision = Head(model), vision
         self.value_head: nn.Linear | None = None
         self.device: torch.device = self.head.weight.device
         self.precision = precision
@@ -78,41 +86,61 @@ class Network:
         store: Store | None = None,
         seam: Seam | None = None,
     ) -> Tensor:
-        """The hidden state of each new node of `chains`, whose tokens are `tokens`, after `layers`."""
+        """The hidden state of each new node of `chains`, after `layers`. `tokens[path]` spells a path."""
         layers = layers or self.layers
-        positions = np.concatenate([np.arange(start, len(path)) for path, start in chains])
-        nodes = self.tensor(np.concatenate([path[start:] for path, start in chains]))
+        nodes = np.concatenate([path[start:] for path, start in chains])
+        if self.vision and self.vision.on_grid:
+            positions = [self.vision.positions(tokens[path])[:, start:] for path, start in chains]
+        else:
+            positions = [np.arange(start, len(path)) for path, start in chains]
         # Nodes in the cache are scattered, and FlexAttention's mask needs them depth first.
-        flex = self.uses_flex and store is None and len(tokens) >= FEWEST_QUERIES
+        flex = self.uses_flex and store is None and len(nodes) >= FEWEST_QUERIES
         attend = (FlexAttention if flex else BlockAttention)(chains, self.device)
-        work = TreePass(attend, layers, hidden, store, nodes, seam)
+        work = TreePass(attend, layers, hidden, store, self.tensor(nodes), seam)
         with self.autocast():
             output = self.decoder(
-                input_ids=self.tensor(tokens)[None],
-                position_ids=self.tensor(positions)[None],
+                # A pass that starts part way up has no use for embeddings.
+                **self._inputs(tokens[nodes] if hidden is None else tokens[nodes].clip(0)),
+                position_ids=self.tensor(np.concatenate(positions, axis=-1)).unsqueeze(-2),
                 use_cache=False,
                 tree=work,
             )
         if layers.stop < self.layers.stop:
             assert work.hidden is not None
             return work.hidden
-        self.computed += len(tokens)
+        self.computed += len(nodes)
         return output.last_hidden_state[0]
 
     def row(self, tokens: Sequence[int]) -> Tensor:
         """The hidden state at each position of one sequence, as the model itself computes it."""
         self.computed += len(tokens)
         with self.autocast():
-            return self.decoder(input_ids=self.tensor(tokens)[None], use_cache=False).last_hidden_state[0]
+            return self.decoder(**self._row_inputs(tokens, 0), use_cache=False).last_hidden_state[0]
 
-    def extend_row(self, tokens: Sequence[int], past: Any) -> tuple[Tensor, Any]:
-        """The last hidden state after more tokens, and the model's own cache, if it returns one."""
-        self.computed += len(tokens)
+    def extend_row(self, tokens: Sequence[int], seen: int, past: Any) -> tuple[Tensor, Any]:
+        """The last hidden state, and the model's own cache if it returns one. `past` has `seen` tokens."""
+        self.computed += len(tokens) - seen
         with self.autocast():
             output = self.decoder(
-                input_ids=self.tensor(tokens)[None], use_cache=True, **{self._cache_keyword: past}
+                **self._row_inputs(tokens, seen), use_cache=True, **{self._cache_keyword: past}
             )
         return output.last_hidden_state[0, -1], getattr(output, self._cache_keyword, None)
+
+    def _row_inputs(self, tokens: Sequence[int], seen: int) -> dict[str, Tensor]:
+        inputs = self._inputs(np.array(tokens[seen:]))
+        if self.vision and self.vision.on_grid:
+            inputs["position_ids"] = self.tensor(self.vision.positions(np.array(tokens)))[:, None, seen:]
+        return inputs
+
+    def _inputs(self, tokens: Nodes) -> dict[str, Tensor]:
+        ids = self.tensor(tokens.clip(0))[None]
+        if not len(shown := np.flatnonzero(tokens < 0)):
+            return {"input_ids": ids}
+        if not self.vision:
+            raise SaltusError(f"a prompt has an image, and {type(self.model).__name__} is given none")
+        embedded = self.decoder.get_input_embeddings()(ids)
+        images = self.vision.embeddings(tokens[shown]).to(embedded)
+        return {"inputs_embeds": embedded.index_copy(1, self.tensor(shown), images[None])}
 
     def tensor(self, numbers: Sequence[int] | Nodes) -> Tensor:
         return torch.as_tensor(numbers, dtype=torch.long, device=self.device)

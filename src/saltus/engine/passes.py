@@ -36,7 +36,7 @@ def _compute(cache: TreeCache, packed: tree.Tree, layers: range | None, below: T
     scratch, hidden = Store(len(packed.tokens)), []  # Not the cache's: these may be the reference's states.
     for piece in map(Slice, tree.cut(packed.chains, cache.budgets.batch_tokens)):
         inputs = None if below is None else below[piece.nodes]
-        hidden.append(cache.network.tree(packed.tokens[piece.nodes], piece.chains, layers, inputs, scratch))
+        hidden.append(cache.network.tree(packed.tokens, piece.chains, layers, inputs, scratch))
     return torch.cat(hidden)
 
 
@@ -76,7 +76,8 @@ def score_in_slices(
         seam = Seam(cache.store.tensors, stem, owed, network.tensor(piece.local(later_stem)))
         chains = [Chain(piece.local(path), start) for path, start in piece.chains]
         layers = None if below is None else network.layers[cache.trunk :]
-        hidden = network.tree(packed.tokens[piece.nodes], chains, layers, below, seam=seam)
+        tokens = np.concatenate([packed.tokens[piece.stem], packed.tokens[piece.nodes]])
+        hidden = network.tree(tokens, chains, layers, below, seam=seam)
         hidden = seam.join(network.layers.stop, hidden)
         if indices := np.flatnonzero((piece.nodes.start <= ends) & (ends < piece.nodes.stop)).tolist():
             paths = {

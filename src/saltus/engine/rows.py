@@ -56,6 +56,6 @@ class RowCache:
             past is None or len(generation.tokens) > seen + 1
         ):  # Recurrent layers may only resume by one token.
             seen, past = 0, None
-        hidden, past = self.network.extend_row(generation.tokens[seen:], past)
+        hidden, past = self.network.extend_row(generation.tokens, seen, past)
         self.running[generation] = (len(generation.tokens), past)
         return hidden

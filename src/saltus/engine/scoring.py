@@ -75,7 +75,9 @@ def score(
         temperature = call.temperature or 1.0  # A greedy reply is scored as the plain model sees it.
         for at in call.scored:
             allowed = allowed_after(call.choices, call.reply[:at]) if call.choices else ()
-            (confined if allowed else free).add(place, nodes[at], temperature, allowed, call.reply[at])
+            if (token := call.reply[at]) < 0 and network.vision:
+                token = network.vision.placeholder
+            (confined if allowed else free).add(place, nodes[at], temperature, allowed, token)
             place += 1
     scores = torch.cat(
         [uses.score(head, hidden, with_entropy) for uses in (free, confined) if uses.rows], dim=1

@@ -22,6 +22,8 @@ class ModelSettings(Table):
     template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
     template_options: dict[str, Any] = Field(default_factory=dict)
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """For a vision-language model's image processor, such as `do_image_splitting` or `max_pixels`."""
     date: datetime.date = Field(default_factory=datetime.date.today)
     """What a chat template is told that today is."""
 

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from saltus.engine import tool_syntax
+from saltus.engine import album, tool_syntax
 from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.vision import GRIDDED, TILED, Vision
 from saltus.errors import SaltusError, describe
-from saltus.records import Call, Ids, vocabulary_digest
+from saltus.records import Call, Content, Ids, Image, as_text, images_in, joined, vocabulary_digest
 from saltus.toolcalls import ToolCall, read_calls
 
 log = logging.getLogger("saltus")
@@ -18,6 +19,8 @@ log = logging.getLogger("saltus")
 OPEN, CLOSE = "<think>", "</think>"
 # Put inside a role marker that occurs in somebody's text. Text is tokenised apart on either side of it.
 _BREAK = "\ufdd0\ufdef\ufdd1"
+_IMAGE = "\ufdd2"
+"""Followed by an image's key, and between two breaks, this stands for the image in rendered text."""
 # Stands in for the clock that templates are given, since they take no functions from outside.
 _CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
@@ -48,13 +51,19 @@ class Template:
     """A tokenizer and its chat template. What the template can do is found by trying it."""
 
     def __init__(
-        self, tokenizer: Any, end_tokens: Sequence[int], date: datetime.date, options: Mapping[str, Any]
+        self,
+        tokenizer: Any,
+        end_tokens: Sequence[int],
+        date: datetime.date,
+        options: Mapping[str, Any],
+        vision: Vision | None = None,
     ) -> None:
         if not tokenizer.chat_template:
             raise SaltusError("the model has no chat template; name a Jinja file in model.template")
         if tokenizer.eos_token is None:
             raise SaltusError("the model's tokenizer has no end token, so no reply could end")
-        self.tokenizer = tokenizer
+        self.tokenizer, self.vision = tokenizer, vision
+        self._placeholder: str = tokenizer.convert_ids_to_tokens(vision.placeholder) if vision else ""
         codes = [f"%{letter}" for letter in "aAbBdHIjmMpSUwWyYzZ"]
         today = {code: date.strftime(code) for code in codes} | {"%-d": str(date.day), "%-m": str(date.month)}
         self.options = {"saltus_today": today, **options}
@@ -70,7 +79,7 @@ class Template:
             raise SaltusError("the chat template does not show plain text messages; try model.template")
         added = tokenizer.added_tokens_decoder.values()
         markers = {t.content for t in added if t.special or t.content in dialogue} - {OPEN, CLOSE}
-        markers = {marker for marker in markers if len(marker.strip()) > 1}
+        markers = {marker for marker in {*markers, self._placeholder} if len(marker.strip()) > 1}
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
         after_answer = dialogue.partition(_ANSWER["content"])[2].lstrip()
@@ -79,6 +88,11 @@ class Template:
             tokenizer.convert_tokens_to_ids(closing[0]) if closing else tokenizer.eos_token_id
         )
         self.end_tokens = frozenset({self.end_token, tokenizer.eos_token_id, *end_tokens})
+
+        invitation = self._apply([_ASK])
+        gap = dialogue.removeprefix(invitation).partition(_ANSWER["content"])[0]
+        self.lead = gap if gap == " " else ""
+        """A space that the template puts before a past reply but leaves the model to write, as SmolVLM's."""
 
         opened = re.search(rf"{OPEN}\s*\Z", dialogue)
         self.opener = opened[0] if opened else ""
@@ -92,15 +106,23 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
         """The prompt for the next reply, as text for `encode`."""
-        key = repr((messages, tools))
+        images = [image for message in messages for image in images_in(message.get("content"))]
+        key = repr((messages, tools, [image.digest for image in images]))
         if key not in self._rendered:
             if len(self._rendered) >= 256:
                 self._rendered.clear()
             fitted, shown = self._fit(self.escape(messages), self.escape(tools or ()))
             text = self._apply(fitted, shown)
             _check_tools_shown(text, fitted, shown)
-            self._rendered[key] = text
+            self._rendered[key] = self._with_images(text, images) if images else text
         return self._rendered[key]
+
+    def _with_images(self, text: str, images: Sequence[Image]) -> str:
+        first, *rest = text.split(self._placeholder)
+        if len(rest) != len(images):
+            raise SaltusError("the chat template leaves out an image; try model.template")
+        marks = (f"{_BREAK}{_IMAGE}{album.add(image)}{_BREAK}" for image in images)
+        return first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -124,7 +146,8 @@ class Template:
     def escape(self, value: Any) -> Any:
         """Make the role markers in text, or anywhere in a JSON value, tokenise as plain text."""
         if isinstance(value, str):
-            return self._markers.sub(lambda marker: marker[0][0] + _BREAK + marker[0][1:], value)
+            plain = value.replace(_IMAGE, "\N{REPLACEMENT CHARACTER}")
+            return self._markers.sub(lambda marker: marker[0][0] + _BREAK + marker[0][1:], plain)
         if isinstance(value, Mapping):
             return {key: self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
@@ -134,6 +157,9 @@ class Template:
         ids: list[int] = []
         # A lone surrogate, as from a badly decoded file name, has no UTF-8 form: show its code.
         for index, piece in enumerate(text.encode(errors="backslashreplace").decode().split(_BREAK)):
+            if self.vision and re.fullmatch(_IMAGE + "[0-9]+", piece):
+                ids += self.vision.layout(int(piece[1:])).ids
+                continue
             # Some tokenizers put a space at the start of a text, but not after a special token.
             anchor = "" if opening and not index else self.tokenizer.eos_token
             ids += self.tokenizer.encode(anchor + piece, add_special_tokens=False, verbose=False)[
@@ -148,13 +174,14 @@ class Template:
             text = self._write_calls(calls) if self.takes_tools else tool_syntax.tagged(calls)
             if not text:
                 raise SaltusError(f"the chat template cannot write {action!r:.80}; try model.template")
-        return (*self.encode(text), self.end_token)
+        return (*self.encode(self.lead + text), self.end_token)
 
     def _encode_choices(self, choices: tuple[str, ...], tools: bool = False) -> Mapping[Ids, str]:
         return {self.encode_reply(choice, tools): choice for choice in choices}
 
     def _decode(self, ids: Ids) -> str:
-        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        known = [self.vision.placeholder if token < 0 and self.vision else token for token in ids]
+        return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
 
     def without_end(self, reply: Ids) -> Ids:
         return reply[:-1] if reply[-1] in self.end_tokens else reply
@@ -166,9 +193,7 @@ class Template:
     def _fit(self, messages: list[dict[str, Any]], tools: Tools) -> tuple[list[dict[str, Any]], Tools]:
         """The conversions that docs/agents.md lists. They change only copies."""
         for message in messages:
-            content = message["content"] = message.get("content") or ""
-            if not isinstance(content, str):
-                raise SaltusError("a message's content must be text; this model is not given images")
+            message["content"] = self._content(message.get("content") or "", message["role"])
             for entry, call in zip(
                 message.get("tool_calls") or (), tool_syntax.calls_in(message), strict=True
             ):
@@ -184,8 +209,31 @@ class Template:
                     message["content"] = self.opener + content
         if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+            messages = [{**first, "content": joined([system["content"], first["content"]], "\n\n")}, *rest]
+        for message in messages:
+            if not isinstance(parts := message["content"], str):
+                message["content"] = [
+                    {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                    for part in parts
+                ]
         return messages, tools
+
+    def _content(self, content: Any, role: str) -> Content:
+        parts = content if isinstance(content, list) else [content]
+        if not all(isinstance(part, str | Image) for part in parts):
+            raise SaltusError(
+                f"a message's content is text, or a tuple of texts and Images, not {content!r:.60}"
+            )
+        if not images_in(parts):
+            return as_text(tuple(parts)).removeprefix(self.lead if role == "assistant" else "")
+        if not self.vision:
+            kinds = ", ".join(TILED + GRIDDED)
+            raise SaltusError(
+                f"this model is not given images; show it text, or use one of the kinds {kinds}"
+            )
+        if role != "user":
+            raise SaltusError(f"an image goes in a user's message, not in one of the role {role}")
+        return tuple(parts)
 
     def _apply(self, messages: Sequence[Message], tools: Tools | None = None, invite: bool = True) -> str:
         try:

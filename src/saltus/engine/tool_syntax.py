@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from saltus.records import joined
 from saltus.toolcalls import ToolCall, write_results
 
 Message = Mapping[str, Any]
@@ -105,7 +106,7 @@ def as_plain_text(messages: Sequence[Message], tools: Tools) -> list[dict[str, A
         elif calls := calls_in(message):
             content = f"{content}\n{tagged(calls)}".lstrip("\n")
         if after_result and role == "user":
-            content = f"{plain.pop()['content']}\n{content}"
+            content = joined([plain.pop()["content"], content])
         plain.append({"role": role, "content": content})
         after_result = message["role"] == "tool"
     if tools:

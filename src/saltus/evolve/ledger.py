@@ -55,7 +55,8 @@ class Ledger:
                 del self._entries[entry["key"]]
 
     async def answer(self, speaker: Speaker, account: str, ask: Ask) -> Answer:
-        asked = json.dumps([account, asdict(ask if ask.temperature else replace(ask, seed=0))]).encode()
+        fields = asdict(ask if ask.temperature else replace(ask, seed=0))
+        asked = json.dumps([account, fields], default=bytes.hex).encode()  # An image's.
         key = hashlib.sha256(asked).hexdigest()[:32]
         # No token is shorter than a byte.
         most = Counter(calls=1, tokens=len(asked) + FRAME + _longest_reply(speaker, ask))

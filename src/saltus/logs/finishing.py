@@ -6,11 +6,10 @@ from typing import Any
 
 from saltus.logs import fields
 from saltus.logs.formats.messages import calls_of
-from saltus.logs.formats.turns import joined
 from saltus.logs.outcomes import success_of
 from saltus.logs.scan import DEMONSTRATION, SCRIPT, Record, Scan
 from saltus.logs.values import as_id, as_list, as_string, inside
-from saltus.records import Content, Episode, Step
+from saltus.records import Content, Episode, Step, joined
 from saltus.toolcalls import write_calls
 
 SMALL = 200

@@ -2,10 +2,19 @@
 
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.pairs import odds_ratio, preference, regression, turn_ranking
-from saltus.objectives.terms import clipped, corridor, distil, entropy, fading_imitation, imitation, kl
+from saltus.objectives.terms import (
+    anchor,
+    clipped,
+    corridor,
+    distil,
+    entropy,
+    fading_imitation,
+    imitation,
+    kl,
+)
 from saltus.objectives.tokens import Tokens, needs
 
 __all__ = ["Objective", "Term", "Tokens", "needs"]
 
-_OVER_TOKENS = (clipped, corridor, distil, entropy, fading_imitation, imitation, kl)
+_OVER_TOKENS = (anchor, clipped, corridor, distil, entropy, fading_imitation, imitation, kl)
 BUILT_IN = {term.__name__: term for term in (*_OVER_TOKENS, odds_ratio, preference, regression, turn_ranking)}

@@ -16,6 +16,7 @@ from saltus.engine.scoring import places_of
 from saltus.errors import SaltusError, locate
 from saltus.objectives import whole
 from saltus.objectives.examples import Aggregation, Example, examples_of
+from saltus.objectives.observed import OBSERVED, observed_examples
 from saltus.objectives.tokens import SIGNAL, Tokens
 from saltus.records import DEMONSTRATED, Call, Episode
 
@@ -29,6 +30,11 @@ class Term:
     @cached_property
     def needs(self) -> set[str]:
         return getattr(self.function, "needs", lambda settings: set())(self.settings)
+
+    @cached_property
+    def observes(self) -> str | None:
+        """Which tokens of prompts it is about; `None` if it is about replies."""
+        return next((need.removeprefix(OBSERVED) for need in self.needs if need.startswith(OBSERVED)), None)
 
     def __call__(self, tokens: Tokens, weights: Tensor) -> Tensor:
         try:
@@ -70,29 +76,39 @@ class Objective:
         scored = sum(len(example.advantages) for example in examples)
         if not scored or not self.terms:
             return {}
-        if all("advantage" in term.needs for term in self.terms):
+        if all("advantage" in term.needs for term in self.terms if not term.observes):
             moving = {example.episode for example in examples if any(example.advantages)}
             at_once = self.needs("batch")  # A span's ratio takes in its tokens that have no advantage.
             examples = [e for e in examples if (e.episode in moving if at_once else any(e.advantages))]
-        calls, episodes = [call for example in examples for call in example.calls], [e for e, _ in batch]
-        table, places = self._table(engine, episodes, examples, calls), places_of(calls)
-        loss = 0.0
-        sums: dict[str, float] = defaultdict(float)
+        episodes = [episode for episode, _ in batch]
+        # Observations are scored in the same passes as replies, whose prompts they are part of.
+        stretches: dict[str | None, range] = {}
+        together: list[Example] = []
+        for kind in dict.fromkeys([None, *(term.observes for term in self.terms)]):
+            start = sum(len(example.advantages) for example in together)
+            together += observed_examples(episodes, kind) if kind else examples
+            stretches[kind] = range(start, sum(len(example.advantages) for example in together))
+        calls = [call for example in together for call in example.calls]
+        table, places = self._table(engine, episodes, together, calls), places_of(calls)
+        metrics: dict[str, float] = defaultdict(float, loss=0.0, scored_tokens=scored)
         for indices, scores in self._passes(engine, calls):
-            rows = table[[place for index in indices for place in places[index]]]
-            tokens, weights = self._tokens(rows, scores)
-            tokens.batch, tokens.progress = episodes, progress
-            if self.needs("gradients"):
-                tokens.gradient_norm = _norm_of(engine, calls, scores.logprobs, weights)
-            part = sum((term(tokens, weights) for term in self.terms), 0 * scores.logprobs.sum())
+            rows = engine.network.tensor([place for index in indices for place in places[index]])
+            part = 0 * scores.logprobs.sum()
+            for kind, stretch in stretches.items():
+                if not (own := (stretch.start <= rows) & (rows < stretch.stop)).any():
+                    continue
+                tokens, weights = self._tokens(table[rows[own]], scores, own)
+                tokens.batch, tokens.progress = episodes, progress
+                if self.needs("gradients"):
+                    tokens.gradient_norm = _norm_of(engine, calls, scores.logprobs, weights)
+                part = sum((term(tokens, weights) for term in self.terms if term.observes == kind), part)
+                if not kind:
+                    tokens.metrics["logprob_gap"] = (tokens.logprobs - tokens.old_logprobs).abs()
+                for name, values in tokens.metrics.items():
+                    metrics[f"observed_{name}" if kind else name] += values.sum().item() / len(stretch)
             part.backward()
-            loss += part.item()
-            tokens.metrics["logprob_gap"] = (tokens.logprobs - tokens.old_logprobs).abs()
-            for name, values in tokens.metrics.items():
-                sums[name] += values.sum().item()
-        return {"loss": loss, "scored_tokens": scored} | {
-            name: total / len(table) for name, total in sums.items()
-        }
+            metrics["loss"] += part.item()
+        return dict(metrics)
 
     def _passes(self, engine: Engine, calls: Sequence[Call]) -> Iterator[tuple[list[int], Scores]]:
         if calls and self.needs("batch"):
@@ -130,14 +146,14 @@ class Objective:
                 table[:, 0] = engine.score(calls).logprobs
         return table
 
-    def _tokens(self, rows: Tensor, scores: Scores) -> tuple[Tokens, Tensor]:
+    def _tokens(self, rows: Tensor, scores: Scores, own: Tensor) -> tuple[Tokens, Tensor]:
         reference, advantages, old, weights, widths, episodes, turns, calls, demonstrated, *signals = rows.T
         return Tokens(
-            scores.logprobs,
-            torch.where(old.isnan(), scores.logprobs.detach(), old),
+            logprobs := scores.logprobs[own],
+            torch.where(old.isnan(), logprobs.detach(), old),
             advantages,
             calls.long(),
-            torch.full_like(old, torch.nan) if scores.entropies is None else scores.entropies,
+            torch.full_like(old, torch.nan) if scores.entropies is None else scores.entropies[own],
             reference,
             widths,
             episodes.long(),

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from saltus.objectives.observed import OBSERVED, Observed
 from saltus.objectives.tokens import Tokens, needs
 
 Span = Literal["token", "turn", "episode"]
@@ -89,6 +90,12 @@ def kl(tokens: Tokens, estimator: Literal["k2", "k3"] = "k3") -> Tensor:
         (lead.expm1() - lead).clamp(max=10) if estimator == "k3" else lead**2 / 2
     )
     return estimate
+
+
+@needs("reference_logprobs", also=lambda on="auto", **others: [OBSERVED + on])
+def anchor(tokens: Tokens, on: Observed = "auto", estimator: Literal["k2", "k3"] = "k3") -> Tensor:
+    """ALDEN: `kl` on what the model is shown. With `auto`, that is an episode's images, or else its text."""
+    return kl(tokens, estimator)
 
 
 @needs("entropies")

@@ -61,6 +61,7 @@ def needs(
     - "entropies", "reference_logprobs", and "signals.NAME" fill in those fields.
     - "batch": all the minibatch's tokens come at once, and the term may return one number, its whole loss.
     - "pairs" and "gradients" go with "batch". The first says that the episodes must have been paired.
+    - "observed.images", "observed.text" or "observed.auto": it gets those tokens of prompts, not of replies.
     - "advantage" says that the term is 0 without one, so that such steps can be skipped.
     """
 

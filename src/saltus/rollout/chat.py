@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from saltus.engine.tool_syntax import Message
+from saltus.records import joined
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import answering
@@ -55,4 +56,4 @@ def _without_results(turn: list[Message]) -> list[Message]:
         return turn
     said = [message["content"] for message in turn if message["role"] == "user"]
     replies = [message for message in turn if message["role"] == "assistant"]
-    return [{"role": "user", "content": "\n".join([write_results(results), *said])}, *replies]
+    return [{"role": "user", "content": joined([write_results(results), *said])}, *replies]

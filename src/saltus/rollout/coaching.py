@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from saltus.engine.tool_syntax import Message
-from saltus.records import as_text
+from saltus.records import as_text, joined
 from saltus.rollout.game import Game
 from saltus.rollout.play import Agent
 from saltus.rollout.policy import Policy
@@ -55,4 +55,4 @@ class _Prompter:
 
 
 def _opened_with(text: str, message: Message) -> Message:
-    return {**message, "content": f"{text}\n\n{as_text(message['content'] or '')}"}
+    return {**message, "content": joined([text, message["content"]], "\n\n")}

@@ -121,7 +121,7 @@ class Policy:
             request.prompt,
             reply,
             origins,
-            text=self._template.decode(reply[:-1]) if tools else text,
+            text=self._template.decode(reply[:-1]) if tools else self._template.lead + text,
             temperature=request.temperature,
             choices=request.choices,
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from saltus.engine.template import CLOSE, split_reasoning
 from saltus.engine.tool_syntax import Message, Tools, as_message, split_calls
-from saltus.records import Content, as_text
+from saltus.records import Content, images_in, joined
 from saltus.toolcalls import ToolCall, read_results, write_calls
 
 _ACTION = re.compile(r"<action>(.*?)</action>", re.DOTALL)
@@ -54,11 +54,14 @@ def answering(history: Sequence[Message], observation: Content) -> list[Message]
     calls = history[-1].get("tool_calls", ()) if history else ()
     if not calls:
         return [{"role": "user", "content": observation}]
-    results, rest = read_results(as_text(observation))
+    # Templates and endpoints take no image in a tool's result, so images follow as the user's.
+    text = "".join(part for part in observation if isinstance(part, str))
+    results, rest = read_results(text)
     if len(results) != len(calls):  # Every call must have an answer.
-        results, rest = [as_text(observation), *[""] * (len(calls) - 1)], ""
+        results, rest = [text, *[""] * (len(calls) - 1)], ""
     answers: list[Message] = [
         {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": result}
         for call, result in zip(calls, results, strict=True)
     ]
-    return [*answers, {"role": "user", "content": rest.strip()}] if rest.strip() else answers
+    said = joined([rest.strip(), tuple(images_in(observation))])
+    return [*answers, {"role": "user", "content": said}] if said else answers

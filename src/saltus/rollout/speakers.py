@@ -1,5 +1,6 @@
 """Models that are asked in messages and answer in text. They leave no ids, so nothing of theirs can train."""
 
+import base64
 import json
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from saltus.endpoint import Endpoint, EndpointSettings, Refused
 from saltus.engine.tool_syntax import Message, Tools, calls_in, tagged
 from saltus.loop import on_loop
+from saltus.records import Image, joined
 
 T = TypeVar("T")
 
@@ -62,10 +64,13 @@ class RemoteSpeaker:
         return on_loop(connected())
 
     async def answer(self, ask: Ask) -> Answer:
-        messages = list(map(_for_the_api, ask.messages))
+        *earlier, last = ask.messages
+        told = [last["content"]]
         if ask.choices:  # An endpoint cannot be confined to them, so it is told.
-            listed = "\n".join(["Reply with exactly one of these:", *ask.choices])
-            messages[-1]["content"] = f"{messages[-1]['content']}\n\n{listed}"
+            told.append("\n".join(["Reply with exactly one of these:", *ask.choices]))
+        if ask.schema:
+            told.append(f"Reply with JSON that fits this schema:\n{json.dumps(ask.schema)}")
+        messages = list(map(_for_the_api, [*earlier, {**last, "content": joined(told, "\n\n")}]))
         optional = {"tools": [_as_function(tool) for tool in ask.tools or ()], "stop": list(ask.stop)}
         complete = partial(
             self._endpoint.complete,
@@ -76,7 +81,6 @@ class RemoteSpeaker:
         )
         completion = None
         if ask.schema:
-            messages[-1]["content"] += f"\n\nReply with JSON that fits this schema:\n{json.dumps(ask.schema)}"
             form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": ask.schema}}
             with suppress(Refused):  # Not every server knows the field.
                 completion = await complete(response_format=form) if self._takes_schemas else None
@@ -94,12 +98,21 @@ class RemoteSpeaker:
 
 
 def _for_the_api(message: Message) -> dict[str, Any]:
-    """It takes a call's arguments as text."""
+    """It takes a call's arguments as text, and an image as an address that holds its bytes."""
+    if isinstance(parts := message.get("content"), tuple):
+        message = {**message, "content": list(map(_as_part, parts))}
     calls = [
         {**entry, "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}}
         for entry, (name, arguments) in zip(message.get("tool_calls", ()), calls_in(message), strict=True)
     ]
     return {**message, "tool_calls": calls} if calls else dict(message)
+
+
+def _as_part(part: str | Image) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    address = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"
+    return {"type": "image_url", "image_url": {"url": address}}
 
 
 def _as_function(tool: Mapping[str, Any]) -> Mapping[str, Any]:

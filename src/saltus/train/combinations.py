@@ -8,6 +8,7 @@ from pathlib import Path
 from saltus.envs.log import CONTEXT, read_stored
 from saltus.errors import SaltusError
 from saltus.records import Episode
+from saltus.rollout.teachers import TEACHERS
 from saltus.signals.for_objectives import won
 from saltus.train import slots
 from saltus.train.settings import Recipe
@@ -58,10 +59,8 @@ def check_stage(recipe: Recipe) -> None:
         )
     if "critic" in needs and estimator.needs_reward:
         raise SaltusError(f'the actions of {chosen} earn no reward; set credit.method = "critic_lead"')
-    if recipe.critic.get("name") == "sweet" and not (
-        recipe.critic.get("head_start") or recipe.critic["learns_on"]
-    ):
-        raise SaltusError("the critic sweet would never learn; set critic.head_start or critic.learns_on")
+    if check := getattr(critic, "check", None):
+        check(recipe.critic)
     _check_source(recipe, needs, guides)
 
 
@@ -100,6 +99,8 @@ def _check_source(recipe: Recipe, needs: Sequence[str], guides: bool) -> None:
 
 def check_supplies(recipe: Recipe, tasks: Tasks) -> None:
     """What only the environment or the log can show."""
+    if recipe.warmup.updates and recipe.warmup.teacher not in TEACHERS:
+        _refuse_preferences(file := Path(recipe.warmup.teacher), read_stored(file, None))
     for own in recipe.staged().values():
         needs = getattr(slots.SELECT.load(own.select)[0], "needs", ()) if own.select else ()
         stored, chosen = own.source["name"] in STORED, own.select.get("name")
@@ -146,7 +147,12 @@ def _check_log(recipe: Recipe, needs: Sequence[str], file: Path, episodes: Seque
         raise SaltusError(
             f"{chosen} compares attempts at a task, and {file} has one of each; set the option task_field"
         )
-    if CONTEXT in episodes[0].metadata and not chosen and recipe.credit["method"] == "uniform":
+    if not chosen and recipe.credit["method"] == "uniform":
+        _refuse_preferences(file, episodes)
+
+
+def _refuse_preferences(file: Path, episodes: Sequence[Episode]) -> None:
+    if CONTEXT in episodes[0].metadata:
         raise SaltusError(
             f"this would imitate the rejected replies of {file} too; for the chosen alone, use rft"
         )

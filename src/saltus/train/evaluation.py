@@ -103,7 +103,7 @@ def _local_arena(
         display.say(f"Loading {weights}")
         with reading(weights):
             arena.engine.restore(weights)
-    if weights and recipe.critic.get("name") == "ivo":
+    if weights and recipe.critic_guides:
         early = checkpoint and read_state(weights).update <= recipe.updates - recipe.train.updates
         if not early and (critic := make_critic(recipe, arena.engine)):  # Before its stage, none guides.
             with reading(weights):

@@ -69,7 +69,7 @@ def _resolve_stage(
         recipe = _resolve(_laid_over(copy.deepcopy(shared), own), {**folders, **found}, changes)
     except SaltusError as error:
         raise SaltusError(f"in the stage {name}: {error}") from None
-    if recipe.critic.get("name") == "ivo":
+    if recipe.critic_guides:
         raise SaltusError(f"in the stage {name}: a critic that guides sampling belongs in the last stage")
     return recipe.model_dump(include=set(STAGE_TABLES), exclude_none=True)
 
@@ -285,6 +285,7 @@ def _without_none(table: dict[str, Any]) -> dict[str, Any]:
         "signals",
         "objective",
         "model.template_options",
+        "model.image_options",
     )
     open_tables = tuple(f"{name}." for name in named)
     return clean(table, "")

@@ -57,7 +57,7 @@ def open_engine(name: str, changes: Mapping[str, Any], checkpoint: str | None) -
         raise SaltusError(f"{name} is a whole model, so model.name cannot be set")
     if weights and not model.lora_rank:
         model = model.model_copy(update={"name": str(weights)})
-    if recipe.critic.get("name") == "ivo":
+    if recipe.critic_guides:
         raise SaltusError(f"{name} trained only a critic, which serving does not use; serve its model.name")
     log.info("Loading %s", weights or name)
     engine = Engine.load(model, recipe.engine)

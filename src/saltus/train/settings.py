@@ -127,6 +127,11 @@ class Recipe(Table):
     eval: EvalSettings = EvalSettings()
     output: OutputSettings = OutputSettings()
 
+    @property
+    def critic_guides(self) -> bool:
+        """Whether only the critic trains, to steer sampling. It is then part of what the run leaves."""
+        return bool(self.critic) and not any(t["weight"] for t in (self.objective.model_extra or {}).values())
+
     def staged(self) -> dict[str, "Recipe"]:
         """For each stage after the warm-up, the recipe with that stage's tables."""
         shared = self.model_dump(exclude={"stages", *METHOD_TABLES})

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from saltus.logs import fields
-from saltus.logs.formats.turns import Turn, joined
+from saltus.logs.formats.turns import Turn
 from saltus.logs.scan import DEMONSTRATION
 from saltus.logs.values import Malformed, as_flag, as_list, as_object, as_string, expected
-from saltus.records import Content, Image
+from saltus.records import Content, Image, joined
 from saltus.toolcalls import ToolCall
 
 _SYSTEM = {"system", "developer"}

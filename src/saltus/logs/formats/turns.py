@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from saltus.logs.scan import SCRIPT
-from saltus.records import Content, Episode, Image, Step, as_text
+from saltus.records import Content, Episode, Step, as_text, joined
 from saltus.toolcalls import FAILURE, TOOL_ERROR, ToolCall, read_calls, write_calls
 
 _REFUSAL = "Nothing happens"  # How text games answer an action that they cannot parse or allow.
@@ -45,19 +45,6 @@ def conversation(turns: Iterable[Turn]) -> Episode:
             arrived.append(turn.content)
     final = joined(arrived) if arrived else None
     return Episode("", tuple(steps), final, system="\n".join(system) if system else None)
-
-
-def joined(contents: Iterable[Content]) -> Content:
-    """One after another, each on a new line."""
-    parts: list[str | Image] = []
-    for content in filter(None, contents):
-        for part in (content,) if isinstance(content, str) else content:
-            if isinstance(part, str) and parts and isinstance(parts[-1], str):
-                parts[-1] += f"\n{part}"
-            else:
-                parts.append(part)
-    has_images = any(isinstance(part, Image) for part in parts)
-    return tuple(parts) if has_images else as_text(tuple(parts))
 
 
 def with_refusals(episode: Episode) -> Episode:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from saltus.engine.tool_syntax import Message
+from saltus.errors import SaltusError
 from saltus.loop import side_by_side
-from saltus.records import as_text
+from saltus.records import as_text, images_in
 from saltus.rollout.forms import read_form, schema_of
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
@@ -46,6 +47,8 @@ async def in_teams(
     network = parse_network(text) if text else read_network(file)
     forward, history = _Forward(env, model, network, select == "model", invent), list[str]()
     while not env.done:
+        if images_in(env.observation.content):
+            raise SaltusError("a team's prompts are text, and the environment shows an image")
         history.append(as_text(env.observation.content))
         known = {TASK: "\n".join(history)}
         for at, layer in enumerate(network.layers):

@@ -1,6 +1,6 @@
 """What critics share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -45,7 +45,7 @@ class Critic:
     """It lasts for one stage. A subclass's other parameters are settings."""
 
     signal: ClassVar[str | None]
-    """The one that `judge` gives."""
+    """The one that `judge` gives. A critic without one guides sampling instead."""
     outputs: ClassVar[int] = 1
     """Of its value head. With none, it is a language model."""
 
@@ -71,6 +71,10 @@ class Critic:
         settings = shop.train.model_copy(update={"learning_rate": rate})
         self.learner = Learner(self.engine, self, settings, shop.before_step)
         self.remembered: Sequence[Episode] = ()
+
+    @staticmethod
+    def check(table: Mapping[str, Any]) -> None:
+        """Refuse a `[critic]` whose settings cannot work together, before any model loads."""
 
     def study(self, played: list[Episode], means: Means) -> dict[str, float]:
         """Learn from episodes as they were played, before anything is judged. Gives metrics."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from saltus import logs
 from saltus.credit.contract import Fraction
-from saltus.engine import Engine
+from saltus.engine import Engine, album
 from saltus.engine.scoring import after
 from saltus.records import Call, Episode
 from saltus.selection.sampling import again
@@ -91,6 +91,7 @@ class OffPolicy(Critic):
     def restore(self, folder: Path) -> None:
         super().restore(folder)
         self.remembered = logs.read(folder / "replay.jsonl")
+        album.add_all(self.remembered)
 
 
 def _turns(episode: Episode) -> list[Turn]:

@@ -1,8 +1,9 @@
 """SWEET-RL's critic: a language model that is told what the policy is not, and prefers the better episode."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
@@ -37,11 +38,14 @@ class Privileged(Critic):
         learns_on: bool = False,
     ) -> None:
         super().__init__(shop)
-        if not (self.head_start or learns_on):
-            raise SaltusError("the critic sweet would never learn; set critic.head_start or critic.learns_on")
         self.knows, self.pairs, self.learns_on = knows, pairs, learns_on
         self.objective = Objective([Term(preference, 1.0, {"beta": beta, "per_token": True})])
         self.engine.keep_reference()
+
+    @staticmethod
+    def check(table: Mapping[str, Any]) -> None:
+        if not (table.get("head_start") or table["learns_on"]):
+            raise SaltusError("the critic sweet would never learn; set critic.head_start or critic.learns_on")
 
     def _told(self, episode: Episode) -> Episode:
         if (fact := episode.metadata.get(self.knows)) is None:

@@ -1,0 +1,139 @@
+"""What a vision-language model makes of an image: its tokens, their embeddings, and their positions."""
+
+import io
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from saltus.engine import album
+from saltus.engine.tree import Nodes
+from saltus.errors import SaltusError, describe, unknown
+from saltus.extras import require
+from saltus.records import Ids
+
+TILED, GRIDDED = ("idefics3", "smolvlm"), ("qwen2_vl", "qwen2_5_vl")
+"""The kinds of model whose images are plain embeddings under a causal mask. Others, such as Gemma 3 and
+Qwen3-VL, let them attend both ways or feed them to several layers, which a token tree would miss."""
+FEATURE_BYTES = 2**31
+"""Past this, the embeddings that were used longest ago are dropped, to be computed again if need be."""
+
+
+def takes_images(config: Any) -> bool:
+    return config.model_type in TILED + GRIDDED
+
+
+@dataclass(frozen=True)
+class Layout:
+    ids: Ids
+    """What stands for the image in a prompt, with any tokens that frame its tiles."""
+    rows: int = 0
+    columns: int = 0
+    """Of a model that gives an image's tokens positions on a grid."""
+
+
+class Vision:
+    """The frozen vision tower. Each distinct image goes through it once."""
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        self._encode, self.processor = model.get_image_features, processor
+        self._weight: Tensor = model.get_input_embeddings().weight
+        self.placeholder: int = model.config.image_token_id
+        self.on_grid = model.config.model_type in GRIDDED
+        self.encoded = 0
+        """Images that have gone through the tower."""
+        self._layouts: dict[int, Layout] = {}
+        self._features: OrderedDict[int, Tensor] = OrderedDict()
+        self._processing = threading.Lock()  # Agents ask for layouts while the model's thread encodes.
+
+    @classmethod
+    def load(cls, model: Any, name: str, options: Mapping[str, Any]) -> Self:
+        require("vision", "PIL")
+        from transformers import AutoImageProcessor, AutoProcessor
+
+        # Qwen's whole processor needs torchvision for its videos, and adds nothing for images.
+        loader: Any = AutoImageProcessor if model.config.model_type in GRIDDED else AutoProcessor
+        try:
+            processor = loader.from_pretrained(name, trust_remote_code=False, **options)
+        except Exception as error:
+            raise SaltusError(
+                f"cannot load the image processor of {name!r} ({describe(error):.300})"
+            ) from error
+        known = getattr(processor, "image_processor", processor).valid_kwargs.__annotations__
+        for option in options.keys() - known:
+            raise unknown("image option", option, known)
+        return cls(model, processor)
+
+    def layout(self, key: int) -> Layout:
+        if key not in self._layouts:
+            inputs = self._process(key)
+            if self.on_grid:
+                rows, columns = (inputs["image_grid_thw"][0, 1:] // self.processor.merge_size).tolist()
+                self._layouts[key] = Layout(album.ids_of(key, rows * columns), rows, columns)
+            else:
+                framed = inputs["input_ids"][0].tolist()
+                own = iter(album.ids_of(key, framed.count(self.placeholder)))
+                self._layouts[key] = Layout(tuple(next(own) if t == self.placeholder else t for t in framed))
+        return self._layouts[key]
+
+    def embeddings(self, tokens: Nodes) -> Tensor:
+        """A row for each of these ids, which are all of images."""
+        keys, places = album.key_and_place(tokens)
+        rows = self._weight.new_empty(len(tokens), self._weight.shape[1])
+        for key in np.unique(keys).tolist():
+            own = np.flatnonzero(keys == key)
+            rows[own] = self._features_of(key)[places[own]].to(rows)
+        return rows
+
+    def positions(self, tokens: Nodes) -> Nodes:
+        """Time, row and column for each token of a sequence. An image counts as long as its longer side."""
+        advance, offsets = np.ones(len(tokens), np.int64), np.zeros((3, len(tokens)), np.int64)
+        keys, places = album.key_and_place(tokens)
+        for key in np.unique(keys[tokens < 0]).tolist():
+            layout, own = self.layout(key), keys == key
+            offsets[1:, own] = np.divmod(places[own], layout.columns)
+            advance[own] = (places[own] == len(layout.ids) - 1) * max(layout.rows, layout.columns)
+        return np.cumsum(advance) - advance + offsets
+
+    @torch.no_grad()
+    def _features_of(self, key: int) -> Tensor:
+        if key not in self._features:
+            inputs = self._process(key).to(self._weight.device)
+            wanted = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+            found = self._encode(
+                **{name: inputs[name] for name in wanted if name in inputs}, return_dict=True
+            )
+            features = torch.cat(list(found.pooler_output)).cpu()
+            if len(features) != sum(token < 0 for token in self.layout(key).ids):
+                raise SaltusError("the model and its processor disagree on how many tokens an image has")
+            self.encoded += 1
+            while self._features and sum(own.nbytes for own in self._features.values()) > FEATURE_BYTES:
+                self._features.popitem(last=False)
+            self._features[key] = features
+        self._features.move_to_end(key)
+        return self._features[key]
+
+    def _process(self, key: int) -> Any:
+        from PIL import Image, ImageOps
+
+        try:
+            picture = ImageOps.exif_transpose(Image.open(io.BytesIO(album.find(key))))
+            text = {} if self.on_grid else {"text": [self.processor.image_token], "add_special_tokens": False}
+            with self._processing:
+                return self.processor(images=[_on_white(picture)], return_tensors="pt", **text)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise SaltusError(f"the model cannot be shown an image ({describe(error):.200})") from error
+
+
+def _on_white(picture: Any) -> Any:
+    """Some processors just drop transparency, which turns black ink on a clear page all black."""
+    from PIL import Image
+
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(
+        "RGB"
+    )

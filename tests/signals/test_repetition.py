@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from support.games import Talk, dictate, play
+from support.models import make_engine, random_model
+
+from saltus.engine.tiny import tiny_tokenizer
+from saltus.rollout import Arena
+from saltus.signals import Means, repeats
+from saltus.signals.repetition import repeated_share
+
+
+@pytest.mark.parametrize(
+    ("query", "earlier", "expected"),
+    [
+        ((1, 2, 3), [], [0, 0, 0]),
+        ((1, 2, 3), [(4, 5)], [0, 0, 0]),
+        # Both trigrams recur, and cover the tokens 1, 2, 2 and 1 times.
+        ((1, 2, 3, 4), [(1, 2, 3, 4)], [1 / 6, 2 / 6, 2 / 6, 1 / 6]),
+        # Each is in another query, so the overlap is a half.
+        ((1, 2, 3, 4), [(1, 2, 3), (2, 3, 4)], [1 / 12, 2 / 12, 2 / 12, 1 / 12]),
+        # No trigram recurs, and one bigram of three does.
+        ((1, 2, 3, 4), [(9, 3, 4), (1,)], [0, 0, 1 / 6, 1 / 6]),
+        ((7,), [(5, 7)], [1]),
+    ],
+)
+def test_the_share_of_each_token(query, earlier, expected):
+    assert repeated_share(query, earlier).tolist() == pytest.approx(expected)
+
+
+def test_only_a_repeated_query_pays(monkeypatch):
+    replies = ["search red fox", "answer red fox", "<think>red fox</think>search red fox den"]
+    tokenizer = tiny_tokenizer(replies)
+    engine = make_engine(random_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)
+    dictate(monkeypatch, engine, *replies)
+    [episode] = play(engine)
+    [[first, second, third]] = repeats([episode], Means(Arena(engine, Talk), None, {}))
+    assert not first.any() and not second.any() and not np.any(third[:-4])
+    assert third[-4:].tolist() == pytest.approx([-0.075, -0.075, 0, 0])
