@@ -14,6 +14,7 @@ from saltus.cli.options import Assignments, Flag
 from saltus.cli.reading import LogOptions, Logs
 from saltus.errors import SaltusError
 from saltus.logs.encoding import Row
+from saltus.logs.images import stored_once
 from saltus.logs.reading import Reader
 from saltus.logs.spool import spool
 from saltus.logs.writing import as_line, check_replaceable, credited_row, write_rows
@@ -92,7 +93,7 @@ def credit(
         if out:
             write_rows(out, rows)
         else:
-            sys.stdout.writelines(map(as_line, rows))
+            sys.stdout.writelines(map(as_line, stored_once(rows)))
             sys.stdout.flush()
 
     logger = logging.getLogger("saltus")

@@ -4,6 +4,7 @@ import base64
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING
+from functools import lru_cache
 from typing import Any, TypeVar, get_args
 
 from saltus.logs.encoding import VERSION, VERSION_KEY, defaults
@@ -159,9 +160,13 @@ def _part(value: Any) -> str | Image:
     if isinstance(value, str):
         return value
     with suppress(KeyError, TypeError, ValueError):
-        data = base64.b64decode(value["image"], validate=True)
-        return Image(data, _text(value["media_type"])) if "media_type" in value else Image(data)
+        return _image(value["image"], _text(value.get("media_type", Image.media_type)))
     raise expected('text or {"image": base64}', value)
+
+
+@lru_cache(maxsize=128)  # So that the episodes of a group share their images in memory too.
+def _image(encoded: str, media_type: str) -> Image:
+    return Image(base64.b64decode(encoded, validate=True), media_type)
 
 
 _CALL: dict[str, Reader] = {

@@ -11,6 +11,7 @@ from typing import Any
 from saltus.errors import SaltusError
 from saltus.files import atomic
 from saltus.logs.encoding import VERSION, VERSION_KEY, Row, encode
+from saltus.logs.images import stored_once
 from saltus.records import Episode
 
 
@@ -19,11 +20,12 @@ def write(path: str | os.PathLike[str], episodes: Iterable[Episode]) -> None:
     write_rows(Path(path), map(encode, episodes))
 
 
-def write_rows(path: Path, rows: Iterable[Row]) -> None:
+def write_rows(path: Path, rows: Iterable[Row], images: Path | None = None) -> None:
+    """`images` is a folder that the logs of a run share."""
     if path.exists() and not path.is_file():
         raise SaltusError(f"cannot write episodes to {path}, which is not a plain file; name a file")
     with atomic(path.resolve()) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(map(as_line, rows))
+        file.writelines(map(as_line, stored_once(rows, images)))
 
 
 def credited_row(row: Row, advantages: Sequence[float | None]) -> Row:

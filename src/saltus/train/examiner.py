@@ -3,7 +3,7 @@
 import json
 from functools import partial
 
-from saltus import files, logs
+from saltus import files
 from saltus.records import Episode, Task
 from saltus.rollout import Tally
 from saltus.train.checkpoints import State
@@ -38,7 +38,7 @@ class Examiner:
         files.write_json(
             self.folder.held_out / "tasks.json", {split: [t.id for t in listed[split]] for split in listed}
         )
-        logs.write(self.folder.held_out / f"{name}.jsonl", episodes)
+        self.folder.write_episodes(self.folder.held_out / f"{name}.jsonl", episodes)
         first = state.tests.get("before")
         idle = first.doing_nothing if first else idle_success(self.arena, self.tasks, self.test_tasks)
         state.tests[name] = score(episodes, self.settings, idle)

@@ -14,9 +14,12 @@ from typing import Any
 import filelock
 import tomli_w
 
-from saltus import files, logs
+from saltus import files
 from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError, describe
+from saltus.logs import images
+from saltus.logs.encoding import encode
+from saltus.logs.writing import write_rows
 from saltus.records import Episode
 from saltus.report import view
 from saltus.train.checkpoints import Checkpoints
@@ -134,7 +137,7 @@ class RunFolder:
         """Undo `begin` for a run that failed in its first update, so that the mended command can run."""
         for path in (
             self.held_out,
-            *(self.path / name for name in (*TRACKED, REPLIES, "collected")),
+            *(self.path / name for name in (*TRACKED, REPLIES, "collected", images.FOLDER)),
             self.recipe,
             self.metrics,
         ):
@@ -143,13 +146,18 @@ class RunFolder:
     def record(self, metrics: Mapping[str, Any], episodes: Sequence[Episode], cap: int) -> None:
         """Log an update, and keep the newest `cap` episodes."""
         if kept := episodes[:cap]:
-            logs.write(path := self._episodes(metrics["update"]), kept)
+            self.write_episodes(path := self._episodes(metrics["update"]), kept)
             self._stored[path] = len(kept)
         while sum(self._stored.values()) > cap:
             del self._stored[oldest := min(self._stored)]
             oldest.unlink(missing_ok=True)
+        images.remove_unused(self.path)
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
+
+    def write_episodes(self, path: Path, episodes: Sequence[Episode]) -> None:
+        """`path` is in one of the run's subfolders. Its logs all share one copy of each image."""
+        write_rows(path, map(encode, episodes), self.path / images.FOLDER)
 
     def write_report(self) -> None:
         """The run is whole without its report, so no failure here may end it."""

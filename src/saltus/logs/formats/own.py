@@ -6,6 +6,7 @@ from saltus.logs import fields
 from saltus.logs.decoding import decode
 from saltus.logs.encoding import VERSION_KEY
 from saltus.logs.formats.steps import is_step
+from saltus.logs.images import restored
 from saltus.logs.options import Options
 from saltus.logs.scan import Format
 
@@ -24,4 +25,6 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
     return {"observation", "action"} <= step.keys() and ("reward" in step or not has_other_reward)
 
 
-OWN = Format("saltus", _recognises, lambda record, scan: decode(record.value, scan.unknown_keys), (), ())
+OWN = Format(
+    "saltus", _recognises, lambda record, scan: decode(record.value, scan.unknown_keys), (), (), restored
+)

@@ -7,12 +7,13 @@ from saltus.records import Content, Image
 LONGEST = 100_000
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
-Part = str | dict[str, str]
+Part = str | dict[str, str | int]
 
 
 class Texts:
     def __init__(self) -> None:
         self._numbers: dict[Content, int] = {"": 0}
+        self._pictures: dict[Image, int] = {}
 
     def __call__(self, content: Content | None) -> int | None:
         return None if content is None else self._numbers.setdefault(content, len(self._numbers))
@@ -22,14 +23,22 @@ class Texts:
         return any(isinstance(part, Image) for content in mixed for part in content)
 
     def listed(self) -> list[Part | list[Part]]:
-        return [_part(each) if isinstance(each, str) else list(map(_part, each)) for each in self._numbers]
+        """A picture is spelled out where it first occurs. Later it is `same` as the nth of those."""
+        self._pictures = {}
+        return [_cut(own) if isinstance(own, str) else list(map(self._part, own)) for own in self._numbers]
 
-
-def _part(part: str | Image) -> Part:
-    if isinstance(part, Image):
+    def _part(self, part: str | Image) -> Part:
+        if isinstance(part, str):
+            return _cut(part)
         if part.media_type not in _PICTURES:
             return "[a picture that is not PNG, JPEG, GIF or WebP]"
+        if part in self._pictures:
+            return {"same": self._pictures[part]}
+        self._pictures[part] = len(self._pictures)
         return {"picture": f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"}
+
+
+def _cut(part: str) -> str:
     if len(part) > LONGEST:
         gap = f"\n[{len(part) - LONGEST:,} characters are left out of this page]\n"
         return part[: LONGEST // 2] + gap + part[-LONGEST // 2 :]

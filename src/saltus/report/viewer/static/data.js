@@ -23,7 +23,8 @@ function groupBy(items, keyOf) {
   return sets;
 }
 
-const partsOf = (id) => [DATA.texts[id] ?? ""].flat();
+const PICTURES = DATA.texts.flat().filter((part) => part.picture);
+const partsOf = (id) => [DATA.texts[id] ?? ""].flat().map((part) => PICTURES[part.same] ?? part);
 const textOf = (id) =>
   partsOf(id)
     .map((part) => (part.picture ? "[picture]" : part))
