@@ -13,6 +13,7 @@ from saltus.cli.audit import audit
 from saltus.cli.check_env import check_env
 from saltus.cli.compare import compare
 from saltus.cli.credit import credit
+from saltus.cli.curate import curate
 from saltus.cli.diagnose import diagnose
 from saltus.cli.evaluate import evaluate
 from saltus.cli.evolve import evolve
@@ -37,6 +38,7 @@ app.command(evaluate, name="eval")
 app.command(evolve)
 app.command(check_env)
 app.command(play)
+app.command(curate)
 app.command(serve)
 app.command(diagnose)
 app.command(audit)

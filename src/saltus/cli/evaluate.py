@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from saltus.cli.options import Assignments
+from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
+from saltus.records import Episode, as_text
 
 
 def evaluate(
@@ -19,6 +21,8 @@ def evaluate(
     out: Path | None = None,
 ) -> None:
     """Play the held-out tasks, and print the result as JSON.
+
+    Given one request, as in --set document=report.pdf --set question="Who signed it?", print its answer.
 
     Parameters
     ----------
@@ -39,4 +43,11 @@ def evaluate(
     score = saltus.train.evaluate(
         run_or_recipe, overrides, checkpoint=checkpoint, split=split, out=out, progress=True
     )
-    print(json.dumps(dataclasses.asdict(score)))
+    if not isinstance(score, Episode):
+        print(json.dumps(dataclasses.asdict(score)))
+    elif score.ending in ("context_length", "reply_length"):
+        limit = "context_tokens" if score.ending == "context_length" else "reply_tokens"
+        moves = [step.action for step in score.steps]
+        raise SaltusError(f"no answer: the model ran out of room after {moves}; raise rollout.{limit}")
+    else:
+        print(as_text(score.final_observation or ""))

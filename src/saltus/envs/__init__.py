@@ -36,7 +36,7 @@ BUILT_IN = {
     **{
         name: f"saltus.envs.{name}:{name.title()}"
         for name in (
-            *("apps", "code", "desk", "house", "lake", "log", "math", "quiz"),
+            *("apps", "code", "desk", "documents", "house", "lake", "log", "math", "quiz"),
             *("repair", "rules", "search", "shop", "sokoban", "sums", "support"),
         )
     },

@@ -7,6 +7,9 @@ These members are optional:
 
 - `instructions`: the system prompt. It is read after `reset`, so it may state the task.
 - `tasks(split)`: the tasks of "train", "validation" or "test". Without it, a task is just a seed.
+- `preload()`: slow work that all instances share, such as filling a cache. Called once, with no deadline.
+- `request()`: a task with no known answer that the settings ask for, or `None`. It replaces `tasks`, and
+  `saltus eval` prints its final observation.
 - `expert()`: a good next action, for a warm-up to imitate.
 - `details()`: facts about the task, as JSON values, to keep in `Episode.metadata`. Asked after `reset`.
 - `transitions()`: the task's `Transitions`, which make an audit exact. Asked after `reset`.

@@ -111,15 +111,15 @@ class Host:
     def has(self, method: str) -> bool:
         return callable(getattr(self.env, method, None))
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: str, *arguments: Any, patient: bool = False) -> Any:
         self._latest = self._thread.submit(lambda: getattr(self.env, method)(*arguments))
-        return await self._finish(method, self._latest)
+        return await self._finish(method, self._latest, patient)
 
-    async def _finish(self, name: str, future: asyncio.Future[Any]) -> Any:
+    async def _finish(self, name: str, future: asyncio.Future[Any], patient: bool = False) -> Any:
         result = future.result() if future.done() else asyncio.shield(future)
         try:
             if inspect.isawaitable(result):
-                async with asyncio.timeout(self._deadline):
+                async with asyncio.timeout(None if patient else self._deadline):
                     while inspect.isawaitable(result):  # First the thread's answer, then an `async` method's.
                         result = await _catching(result)
         except TimeoutError:

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Annotated, Any
 
 import pydantic
 
@@ -25,6 +25,9 @@ def endpoint_settings(table: str, given: Any) -> EndpointSettings:
     settings.check(table)
     settings.key()
     return settings
+
+
+Judging = Annotated[EndpointSettings, pydantic.BeforeValidator(partial(endpoint_settings, "env.judge"))]
 
 
 async def ask(settings: EndpointSettings, messages: Sequence[Mapping[str, Any]]) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import inspect
+import logging
 import random
 import socket
 import sys
@@ -12,7 +13,10 @@ from saltus import parts
 from saltus.envs import wire
 from saltus.errors import blame
 
-METHODS = ("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek")
+METHODS = (
+    *("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek"),
+    *("preload", "request"),
+)
 ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
 
 
@@ -64,6 +68,8 @@ class Worker:
 def main(descriptor: int) -> None:
     worker, line = Worker(), socket.socket(fileno=descriptor)
     line.set_inheritable(False)
+    logging.getLogger("saltus").addHandler(logging.StreamHandler())  # For the progress of `preload`.
+    logging.getLogger("saltus").setLevel(logging.INFO)
     requests = line.makefile("rb")
     while header := requests.read(wire.HEADER):
         line.sendall(worker.answer(*wire.decode(requests.read(int.from_bytes(header, "big")))))

@@ -6,18 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from saltus import children, logs
+from saltus import children, logs, parts
 from saltus.envs import Split
 from saltus.errors import SaltusError, describe
 from saltus.logs.writing import check_replaceable
+from saltus.records import Episode
 from saltus.rollout import Arena, Tally
 from saltus.train.checkpoints import read_state, reading
 from saltus.train.display import Display
+from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score
 from saltus.train.learner import CRITIC
-from saltus.train.recipe import load_recipe, load_settings
-from saltus.train.settings import Recipe
+from saltus.train.recipe import find_recipe, load_recipe, load_settings
+from saltus.train.settings import EvalSettings, Recipe
 from saltus.train.setup import make_arena, make_frozen_arena
 from saltus.train.slots import make_critic
 from saltus.train.speaking import ledger_in
@@ -34,10 +36,11 @@ def evaluate(
     split: Split = "test",
     out: str | Path | None = None,
     progress: bool = False,
-) -> Tally:
+) -> Tally | Episode:
     """Play the test tasks with a run's trained weights, or with a recipe's untrained model or `[endpoint]`.
 
     `checkpoint` is `best`, `last` or the name of one. The episodes are written to `out`, if given.
+    If the environment's settings make a `request`, such as one question, the result is that one episode.
     """
     if out:
         check_replaceable(Path(out))
@@ -47,7 +50,7 @@ def evaluate(
             raise SaltusError(f"{folder.path} is not finished; finish it with saltus evolve --resume")
         run_or_recipe, folder = folder.evolved, None
     with children.dismissed(), Display(progress) as display:
-        recipe = load_recipe(run_or_recipe, changes)
+        recipe = load_recipe(run_or_recipe, _with_env_keys(run_or_recipe, changes or {}))
         if recipe.endpoint.base_url and checkpoint:
             raise SaltusError("--checkpoint is for a run's own weights, and endpoint.base_url replaces them")
         arena, tasks = (
@@ -55,6 +58,10 @@ def evaluate(
             if recipe.endpoint.base_url
             else _local_arena(run_or_recipe, recipe, checkpoint, display)
         )
+        if tasks.is_request:
+            recipe = recipe.model_copy(
+                update={"eval": EvalSettings(tasks=1, temperature=recipe.eval.temperature)}
+            )
         if not (held_out := tasks.held_out(split, recipe.eval.tasks)):
             raise SaltusError(f"the environment has no {split} tasks")
         source = make_source(recipe, arena, tasks, None, ledger_in(None, recipe))
@@ -64,7 +71,19 @@ def evaluate(
         if out:
             logs.write(Path(out), episodes)
         source.export(None)
+        if tasks.is_request:
+            return episodes[0]
         return score(episodes, recipe.eval, idle_success(arena, tasks, held_out))
+
+
+def _with_env_keys(run_or_recipe: str | Path, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting of the environment needs no `env.` before it, unless a recipe has such a key too."""
+    bare = {key for key in changes if key.partition(".")[0] not in (*Recipe.model_fields, "method")}
+    if bare:
+        others = {key: value for key, value in changes.items() if key not in bare}
+        settings = parts.parameters(ENV.load(load_settings(find_recipe(run_or_recipe), others).env)[0])
+        bare = {key for key in bare if key.partition(".")[0] in settings}
+    return {"env." * (key in bare) + key: value for key, value in changes.items()}
 
 
 def _memory_of(folder: RunFolder, checkpoint: str | None) -> dict[str, Any]:

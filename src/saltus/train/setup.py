@@ -40,6 +40,8 @@ def make_arena(
         raise SaltusError("this needs a model's own weights, and the recipe has an endpoint.base_url")
     make_env = ENV.bind(recipe.env)
     tasks = load_tasks(make_env, recipe.rollout.step_timeout)  # Its faults should not wait for a model.
+    if training and tasks.is_request:
+        raise SaltusError("a single request has no known answer to train on; give it to saltus eval")
     if training:
         check_supplies(recipe, tasks)
     remark = ", which is random, so all its weights train" if tiny_shape(recipe.model.name) else ""

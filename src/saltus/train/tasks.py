@@ -34,6 +34,8 @@ class Tasks:
     """Whether it has an `idle_action`."""
     has_expert: bool = True
     side_effects: bool = False
+    is_request: bool = False
+    """Whether the one task is the user's own request, which has no known answer."""
 
     def held_out(self, split: Split, count: int) -> list[Task]:
         """The same tasks for every seed and run; a smaller count gives the first of them."""
@@ -60,6 +62,12 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
 
     async def ask() -> Tasks:
         async with Host(make_env, deadline) as host:
+            if host.has("preload"):
+                await host.call("preload", patient=True)
+            if host.has("request") and isinstance(request := await host.call("request"), Task):
+                return Tasks(
+                    {"train": [request], "validation": [], "test": [request]}, None, False, is_request=True
+                )
             splits = {
                 split: _checked(await host.call("tasks", split), split)
                 if host.has("tasks")
@@ -78,7 +86,8 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
         tasks = on_loop(ask())
     except EnvironmentFailure as failure:
         raise SaltusError(str(failure)) from failure
-    _check_disjoint(tasks.splits)
+    if not tasks.is_request:
+        _check_disjoint(tasks.splits)
     return tasks
 
 
@@ -93,6 +102,8 @@ def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
         )
         return [task for _, task in sorted(placed, key=lambda pair: (pair[0], pair[1].id))]
 
+    if any(own.is_request for own in members.values()):
+        raise SaltusError("a single request cannot be part of a mix; give it to its environment alone")
     version = ", ".join(f"{label} {own.version}" for label, own in members.items() if own.version)
     can_idle = all(own.can_idle for own in members.values())
     traits = (

@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from saltus.envs.adapters.games import at_least_one, command_in, key_of, offered
 from saltus.envs.contract import Observation, Outcome, Split, split_of
 from saltus.errors import SaltusError
 from saltus.extras import require
+from saltus.files import cache_folder
 from saltus.records import Task
 
 ASKED = ("admissible_commands", "policy_commands", "objective", "facts", "score", "max_score", "won", "lost")
@@ -50,8 +50,7 @@ class TextWorld:
         )
         self.version, self.folder, self.games = textworld.__version__, folder, games
         self.sizes = {"nb_rooms": rooms, "nb_objects": objects, "quest_length": quest_length}
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        self.cache, self.max_steps, self.hide = cache or Path(home, "saltus", "textworld"), max_steps, hide
+        self.cache, self.max_steps, self.hide = cache or cache_folder("textworld"), max_steps, hide
         self.game: Any = None
 
     def tasks(self, split: Split) -> list[Task]:

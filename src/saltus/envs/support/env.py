@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, Positi
 from saltus import parts
 from saltus.endpoint import EndpointSettings
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.remote import endpoint_settings
+from saltus.envs.remote import Judging, endpoint_settings
 from saltus.envs.rewards import Rewards, Rubric
 from saltus.envs.support.cases import Case, Reference, Row, comparable, overlaid, read_row
 from saltus.envs.support.conversation import Conversation, Customer
@@ -43,7 +43,6 @@ def _without_secrets(source: str | list[str]) -> str | list[str]:
 
 Source = Annotated[str | Annotated[list[str], Field(min_length=1)], AfterValidator(_without_secrets)]
 Played = Annotated[EndpointSettings, BeforeValidator(partial(endpoint_settings, "env.customer"))]
-Judging = Annotated[EndpointSettings, BeforeValidator(partial(endpoint_settings, "env.judge"))]
 
 
 class Support(Conversation):

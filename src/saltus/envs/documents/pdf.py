@@ -1,0 +1,47 @@
+"""The text and the pictures of a PDF, through PDFium."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from saltus.envs.documents.cache import LOCK, progress
+from saltus.envs.documents.pictures import as_png
+from saltus.errors import SaltusError
+from saltus.extras import require
+
+# PDFium joins a word that a line break had split, and leaves a mark where the hyphen was.
+_NOISE = str.maketrans("", "", "\r\x02\ufffe")
+
+
+def extract(path: Path) -> list[str]:
+    texts = []
+    with _opened(path) as pdf:
+        for at in progress(range(len(pdf)), f"Reading the pages of {path.name}"):
+            with closing(pdf[at]) as page:
+                texts.append(page.get_textpage().get_text_bounded().translate(_NOISE))
+    return texts
+
+
+def render(path: Path, number: int, size: int) -> bytes:
+    with _opened(path) as pdf:
+        pdf.init_forms()  # Or what is filled in would not be drawn.
+        page = pdf[number - 1]
+        with closing(page.render(scale=size / max(page.get_size()))) as bitmap:
+            return as_png(bitmap.to_pil(), size)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """All is closed under the lock, since the garbage collector would do it on any thread."""
+    require("pdf", "pypdfium2")
+    with LOCK:
+        import pypdfium2
+
+        try:
+            with closing(pypdfium2.PdfDocument(path)) as pdf:
+                yield pdf
+        except pypdfium2.PdfiumError as error:
+            if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+                raise SaltusError(f"{path} is encrypted; save a copy of it without a password") from None
+            raise SaltusError(f"{path} is damaged or is no PDF ({error}); get or export it again") from None

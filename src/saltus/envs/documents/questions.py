@@ -1,0 +1,107 @@
+"""A file of questions: our own rows, ALDEN's, MMLongBench-Doc's, or BEIR's queries."""
+
+import ast
+import json
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from saltus.envs.contract import Split, split_of
+from saltus.envs.documents.cache import progress
+from saltus.envs.documents.library import Document, Library, whole_number, with_metadata
+from saltus.envs.documents.scoring import REFUSAL, is_refusal
+from saltus.envs.taskfiles import read_rows, text_field
+from saltus.errors import SaltusError
+from saltus.records import Task
+from saltus.seeds import wide
+
+_SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+
+
+class Question(NamedTuple):
+    task: Task
+    """Its data are `question`, `answers`, `document`, `evidence_pages` and `kind`."""
+    split: Split
+    document: Document
+    fault: str | None
+    """Why it has no evidence pages, though it has an answer."""
+
+
+def read_questions(path: Path, library: Library, unstated_test: Split = "test") -> list[Question]:
+    """A row's `split` says where it belongs, or else a hash does, which has `unstated_test` for test."""
+    questions, ids = [], Counter[str]()
+    for place, _, row in progress(list(read_rows(path, _fields)), f"Finding the documents of {path.name}"):
+        data = dict(row["data"])
+        try:
+            document = library[data["document"]]
+        except SaltusError as error:
+            raise SaltusError(f"{place}: {error}") from None
+        count, pages, fault = len(document.texts), data["evidence_pages"], None
+        if row["length"] not in (None, count):
+            raise SaltusError(
+                f"{place}: doc_length is {row['length']}, but {document.name} has {count} pages"
+            )
+        if outside := [page for page in pages if not 1 <= page <= count]:
+            fault = f"{place} has the evidence page {outside[0]}, and the pages go from 1 to {count}"
+            data["evidence_pages"] = []
+        elif not pages and data["answers"] != [REFUSAL]:
+            fault = f"{place} has no evidence_pages"
+        content = json.dumps([data["document"], data["question"]])
+        ids[name := row["id"] or f"{wide(content):016x}"] += 1
+        if row["id"] and ids[name] > 1:
+            raise SaltusError(f"{place} repeats the id {name!r}")
+        drawn = unstated_test if split_of(content) == "test" else split_of(content)
+        task = Task(name if ids[name] == 1 else f"{name}-{ids[name]}", data)  # Benchmarks repeat questions.
+        questions.append(Question(task, row["split"] or drawn, document, fault))
+    return questions
+
+
+def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
+    row = with_metadata(row)
+    if not (question := " ".join(text_field(row, "question", "problem", "query", "text").split())):
+        raise ValueError("the question is blank")
+    if (split := _optional(row, "split").lower()) and split not in _SPLITS:
+        raise ValueError(f"split is train, validation or test, not {row['split']!r}")
+    answers = _answers(row)
+    pages = {whole_number(page) for key in ("evidence_pages", "evidence") for page in _items(row, key)}
+    pages |= {whole_number(at) + 1 for at in _items(row, "answer_page_idx")}  # ALDEN counts from 0.
+    data = {
+        "question": question,
+        "answers": answers,
+        "document": _optional(row, "document", "doc_id"),
+        "evidence_pages": [] if answers == [REFUSAL] else sorted(pages),
+        "kind": _optional(row, "kind", "doc_type"),
+    }
+    length = whole_number(row["doc_length"]) if _optional(row, "doc_length") else None
+    name = _optional(row, "id", "_id", "task_id")
+    return {"data": data, "id": name, "split": _SPLITS.get(split), "length": length}
+
+
+def _answers(row: Mapping[str, Any]) -> list[str]:
+    if row.get("answerable") is False:
+        return [REFUSAL]
+    if row.get("answer_format") == "List":  # MMLongBench-Doc's, where all the items make up one answer.
+        given = [", ".join(map(str, _items(row, "answer")))]
+    else:
+        given = row["answer"] if isinstance(row.get("answer"), list) else [row.get("answer")]
+    given = [*given, *_items(row, "answers"), *_items(row, "answer_aliases")]
+    answers = [" ".join(_optional({"answer": each}, "answer").split()) for each in given]
+    if not (answers := list(dict.fromkeys(filter(None, answers)))):
+        raise ValueError(f"it has no answer; give one, or {REFUSAL!r}")
+    return [answer for answer in answers if not is_refusal(answer)] or [REFUSAL]
+
+
+def _items(row: Mapping[str, Any], key: str) -> list[Any]:
+    """A field that holds a list, a list written out as text, one value, or nothing."""
+    value = row.get(key)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError):
+            value = ast.literal_eval(value.strip())
+    return list(value) if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
+
+
+def _optional(row: Mapping[str, Any], *names: str) -> str:
+    return text_field(row, *names).strip() if any(row.get(name) is not None for name in names) else ""
