@@ -159,6 +159,7 @@ def test_aldens_rows_count_pages_from_zero(tmp_path):
 
 def test_mmlongbenchs_samples(tmp_path, caplog):
     odd = [
+        ("[]", "[2]", "List"),
         ("['mill', \"Ada's bridge\"]", "[2, 4, 4]", "List"),
         ("Not answerable", "[3]", "None"),
         ("Not answerable", "[3]", "None"),
@@ -179,7 +180,12 @@ def test_mmlongbenchs_samples(tmp_path, caplog):
     corpus = write_pdf(tmp_path / "documents/a.pdf").parent
     tasks = load_tasks(lambda: Documents(test_file=file, corpus=corpus, cache=tmp_path / "cache"), 60)
     read = sorted((task.data["answers"], task.data["evidence_pages"]) for task in tasks.splits["test"])
-    assert read == [*[(["8"], [])] * 3, (["mill, Ada's bridge"], [2, 4]), *[(["not answerable"], [])] * 2]
+    assert read == [
+        *[(["8"], [])] * 3,
+        (["mill, Ada's bridge"], [2, 4]),
+        (["none"], [2]),
+        *[(["not answerable"], [])] * 2,
+    ]
     assert "evidence is unknown: 3" in caplog.text
 
 

@@ -197,13 +197,14 @@ def test_a_production_log_with_no_rewards_and_no_groups(show):
     long = "line\n" * 2000 + "the end"
     steps = (
         Step(("Look: ", Image(PIXEL, "image/gif")), 'find({"id": 7})', thought="I should look it up."),
-        Step(long, "Here it is."),
+        Step((long, Image(PIXEL, "image/gif")), "Here it is."),
     )
     page = show([Episode("a", steps), Episode("b", ())], "step=0")
     for shown in visit_all(page):
         assert not any(word in shown for word in ("NaN", "undefined", "null", "false"))
     visit(page, "Graph")
-    assert page.eval_on_selector(".said img", "img => img.decode().then(() => img.naturalWidth)") == 1
+    widths = "all => Promise.all(all.map((img) => img.decode().then(() => img.naturalWidth)))"
+    assert page.eval_on_selector_all(".conversation img", widths) == [1, 1]
     expect(page.locator(".thought")).to_have_text("I should look it up.")
     expect(page.locator(".explanation")).to_contain_text("had a step with no reward")
     expect(page.locator(".result")).not_to_contain_text("the end")

@@ -119,8 +119,8 @@ class Documents:
                 document.picture(number, self.image_size or IMAGE_SIZE)
 
     def request(self) -> Task | None:
-        data = {"question": self.asked, "answers": [], "document": "", "evidence_pages": [], "kind": ""}
-        return Task("question", data) if self.asked else None
+        unknown = {"answers": [], "document": "", "evidence_pages": [], "kind": ""}
+        return Task("question", {"question": self.asked, **unknown}) if self.asked else None
 
     def tasks(self, split: Split) -> list[Task]:
         if not (self.file or (split == "test" and self.test_file)):

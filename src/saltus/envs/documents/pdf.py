@@ -1,7 +1,10 @@
 """The text and the pictures of a PDF, through PDFium."""
 
+import atexit
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,15 @@ from saltus.extras import require
 
 # PDFium joins a word that a line break had split, and leaves a mark where the hyphen was.
 _NOISE = str.maketrans("", "", "\r\x02\ufffe")
+_exiting = threading.Event()
 
 
 def extract(path: Path) -> list[str]:
     texts = []
     with _opened(path) as pdf:
         for at in progress(range(len(pdf)), f"Reading the pages of {path.name}"):
+            if _exiting.is_set():
+                raise SystemExit
             with closing(pdf[at]) as page:
                 texts.append(page.get_textpage().get_text_bounded().translate(_NOISE))
     return texts
@@ -31,6 +37,13 @@ def render(path: Path, number: int, size: int) -> bytes:
             return as_png(bitmap.to_pil(), size)
 
 
+@cache
+def _guard_exit() -> None:
+    """After Ctrl-C a thread may still be reading, and pypdfium2's own, later, handlers would crash it."""
+    atexit.register(LOCK.acquire)
+    atexit.register(_exiting.set)
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """All is closed under the lock, since the garbage collector would do it on any thread."""
@@ -40,6 +53,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
         try:
             with closing(pypdfium2.PdfDocument(path)) as pdf:
+                _guard_exit()
                 yield pdf
         except pypdfium2.PdfiumError as error:
             if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):

@@ -81,10 +81,11 @@ def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _answers(row: Mapping[str, Any]) -> list[str]:
+    given: list[Any]
     if row.get("answerable") is False:
         return [REFUSAL]
     if row.get("answer_format") == "List":  # MMLongBench-Doc's, where all the items make up one answer.
-        given = [", ".join(map(str, _items(row, "answer")))]
+        given = [", ".join(map(str, _items(row, "answer"))) or ("none" if row.get("answer") else "")]
     else:
         given = row["answer"] if isinstance(row.get("answer"), list) else [row.get("answer")]
     given = [*given, *_items(row, "answers"), *_items(row, "answer_aliases")]
