@@ -137,3 +137,7 @@ def test_gae_with_a_reward_for_each_token(level, targets):
 def test_two_levels_give_turns_their_returns_whatever_the_values():
     episode = Episode("t", (step(1.0, [3]), step(0.0, [-7]), step(5.0, [0.5])))
     assert gae(episode, level="both", turn_gamma=0.9)[1] == pytest.approx([5.05, 4.5, 5])
+
+
+def test_a_critic_needs_no_groups():
+    assert not estimator("gae")([TWO_TURNS]).notes and estimator("grpo")([TWO_TURNS]).notes

@@ -38,8 +38,11 @@ class Estimator:
     def __call__(self, episodes: Iterable[Episode], context: Context | None = None) -> Assignment:
         """Credit a batch. The function never sees an episode that broke, or lacks a reward or verdict."""
         batch, signals = list(episodes), self.signals
-        provenance, compares = provenance_of(self.function), self.needs_reward
-        causes = [diagnostics.why_excluded(episode, signals, self.name, compares) for episode in batch]
+        provenance = provenance_of(self.function)
+        compares = self.needs_reward and "value" not in signals  # A critic is a baseline that needs no group.
+        causes = [
+            diagnostics.why_excluded(episode, signals, self.name, self.needs_reward) for episode in batch
+        ]
         usable = [episode for episode, cause in zip(batch, causes, strict=True) if not cause]
         seen = keyed(usable, self.keys) if self.keys else []
         shown = [own.episode for own in seen] or usable
