@@ -93,7 +93,7 @@ def pdf_of(pages: list[str]) -> bytes:
 
 
 def vision(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> None:
-    """The first two stories of ten pages. Their questions are split by a hash, so tests see the same pages."""
+    """The first two stories of ten pages. A hash splits their questions, so tests see the same pages."""
     stories = defaultdict(list)
     for row in sorted(rows_of(data / "corpus.jsonl"), key=lambda row: row["metadata"]["page"]):
         stories[row["metadata"]["doc_id"]].append(row["text"])
