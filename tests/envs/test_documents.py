@@ -6,6 +6,7 @@ import math
 
 import pytest
 from support.endpoints import endpoint
+from support.harness import assert_learns
 from support.papers import MILL, begun, files_in, write_pdf
 from support.runs import refusal
 from support.third_party import ONE_UPDATE, assert_sound, play_out
@@ -165,3 +166,15 @@ def test_a_run_answers_one_question_and_none_trains_on_it(tmp_path, capsys, monk
     )
     with pytest.raises(SaltusError, match="no known answer to train on"):
         train("documents", ONE_UPDATE | {"env": asking}, out=tmp_path / "other")
+
+
+@pytest.mark.slow
+def test_a_tiny_model_learns_from_the_rewards(tmp_path):
+    changes = {
+        "agent.system": "",
+        "rollout": {"tasks": 8, "reply_tokens": 4},
+        "warmup": {"updates": 55, "episodes": 32, "learning_rate": 2e-3},
+        "train": {"updates": 90, "learning_rate": 5e-4},
+        "eval.tasks": 100,
+    }
+    assert_learns("documents", changes, tmp_path)

@@ -147,6 +147,11 @@ def test_pages_must_be_numbered_through(tmp_path, numbers, said):
         begun(tmp_path, corpus=corpus)
 
 
+def test_an_accent_may_be_composed_or_not(tmp_path):
+    corpus = write_pdf(tmp_path / "corpus/cafe\u0301.pdf").parent
+    assert begun(tmp_path, {"document": "caf\u00e9"}, corpus).step("search mill").reward == 1
+
+
 def test_aldens_rows_count_pages_from_zero(tmp_path):
     row = {"evidence_pages": None, "doc_id": "report", "doc_length": 5, "answer_page_idx": ["1"]}
     assert begun(tmp_path, row).details()["evidence_pages"] == [2]

@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from saltus.envs.documents import pdf, pictures
 from saltus.envs.documents.cache import LOCK, digest_of, kept
@@ -61,6 +62,7 @@ class Library:
     def __getitem__(self, name: str) -> Document:
         """A name may lack its file's ending, or have one that its folder lacks. A lone one needs no name."""
         spellings = [name, *(name + ending for ending in FILES), name.removesuffix(".pdf")]
+        spellings += [normalize(form, each) for form in ("NFC", "NFD") for each in spellings]  # Accents.
         if not name:
             if self._has_many or len(self._documents) > 1:
                 raise SaltusError(f"{self.path} may hold several documents; name one")
@@ -111,6 +113,7 @@ class Library:
         def read(row: Mapping[str, Any]) -> dict[str, Any]:
             row = with_metadata(row)
             name, number = text_field(row, "document", "doc_id"), text_field(row, "page", "page_number")
+            name = normalize("NFC", name.strip())
             return {"name": name, "page": whole_number(number), "text": text_field(row, "text", "contents")}
 
         found: dict[str, dict[int, str]] = defaultdict(dict)

@@ -56,6 +56,8 @@ def read_questions(path: Path, library: Library, unstated_test: Split = "test") 
         drawn = unstated_test if split_of(content) == "test" else split_of(content)
         task = Task(name if ids[name] == 1 else f"{name}-{ids[name]}", data)  # Benchmarks repeat questions.
         questions.append(Question(task, row["split"] or drawn, document, fault))
+    if not questions:
+        raise SaltusError(f"{path} has no questions")
     return questions
 
 
