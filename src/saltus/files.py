@@ -29,6 +29,11 @@ def atomic(path: Path) -> Iterator[Path]:
         _delete(scratch)
 
 
+def cache_folder(name: str) -> Path:
+    """Where to keep what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "saltus", name)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")

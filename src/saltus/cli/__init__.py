@@ -18,6 +18,7 @@ from saltus.cli.evaluate import evaluate
 from saltus.cli.evolve import evolve
 from saltus.cli.methods import methods
 from saltus.cli.play import play
+from saltus.cli.retriever import retriever
 from saltus.cli.serve import serve
 from saltus.cli.train import train
 from saltus.cli.view import view
@@ -43,6 +44,7 @@ app.command(audit)
 app.command(compare)
 app.command(credit)
 app.command(view)
+app.command(retriever)
 app.command(methods)
 
 

@@ -11,12 +11,12 @@ from pydantic import PositiveInt
 
 from saltus.envs.answers import score_answer
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.taskfiles import read_rows, read_tasks, text_field
-from saltus.errors import SaltusError
+from saltus.envs.taskfiles import read_tasks, text_field
 from saltus.extras import require
 from saltus.records import Task
+from saltus.retrieval.beir import passage, read_corpus
+from saltus.retrieval.choosing import check_choice, index_of
 from saltus.retrieval.index import Index
-from saltus.retrieval.lexical import BM25
 
 _COMMAND = re.compile(r"(search|answer)\b:?(.*)", re.IGNORECASE)
 _loading = threading.Lock()  # Or each of a batch's episodes would index the corpus for itself.
@@ -41,21 +41,27 @@ class Search:
         passage_chars: PositiveInt = 1000,
         max_steps: PositiveInt = 5,
         reward: Literal["exact_match", "f1"] = "exact_match",
+        retriever: Path | None = None,
+        fuse: bool = False,
     ) -> None:
         require("search", "bm25s")
+        check_choice(retriever, fuse)
+        self.retriever, self.fuse = retriever, fuse
         self.file, self.test_file, self.corpus = file, test_file, corpus
         self.results, self.passage_chars = results, passage_chars
         self.max_steps, self.reward = max_steps, reward
 
     def tasks(self, split: Split) -> list[Task]:
-        documents = _library(self.corpus)[0] if self.corpus else None
+        documents = self._library(self.corpus)[0] if self.corpus else None
         return read_tasks(self.file, self.test_file, split, lambda row: _question(row, documents))
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.question, self.answers = task.data["question"], task.data["answers"]
         self.evidence: list[str] = task.data["evidence"]
         own = task.data["paragraphs"]
-        self.documents, self.index = _library(self.corpus) if self.corpus else (own, BM25(own))
+        self.documents, self.index = (
+            self._library(self.corpus) if self.corpus else (own, index_of(own, self.retriever, self.fuse))
+        )
         self.shown: set[str] = set()
         self.steps = 0
         return self._look(self.question)
@@ -83,6 +89,13 @@ class Search:
         if self.steps + 1 >= self.max_steps or (self.steps and not missing):
             return f"answer {self.answers[0]}"
         return "search " + " ".join(missing[0].split()[:10] if self.steps else self.question.split())
+
+    def _library(self, corpus: Path) -> tuple[Mapping[str, str], Index]:
+        changed = tuple(
+            path.stat().st_mtime_ns for path in (corpus, self.retriever) if path and path.exists()
+        )
+        with _loading:
+            return _indexed(corpus, self.retriever, self.fuse, changed)
 
     def _search(self, query: str) -> str:
         found = [hit.id for hit in self.index.search(query, self.results)]
@@ -115,7 +128,7 @@ def _question(row: Mapping[str, Any], documents: Mapping[str, str] | None) -> di
         raise ValueError("a question needs either its own paragraphs or env.corpus, and not both")
     if not isinstance(paragraphs, list) or not all(isinstance(each, Mapping) for each in paragraphs):
         raise ValueError("paragraphs should be a list of objects, each with a text")
-    own = {str(at): _passage(paragraph) for at, paragraph in enumerate(paragraphs)}
+    own = {str(at): passage(paragraph) for at, paragraph in enumerate(paragraphs)}
     supporting = [str(at) for at, paragraph in enumerate(paragraphs) if paragraph.get("is_supporting")]
     evidence = list(dict.fromkeys(_texts(row, "evidence") + supporting))
     if unknown := [name for name in evidence if name not in (documents or own)]:
@@ -129,26 +142,9 @@ def _texts(row: Mapping[str, Any], key: str) -> list[str]:
     return [" ".join(text_field({key: value}, key).split()) for value in values if value is not None]
 
 
-def _passage(row: Mapping[str, Any]) -> str:
-    text = text_field(row, "text", "paragraph_text", "contents")
-    return f"{text_field(row, 'title')}: {text}" if row.get("title") else text
-
-
-def _library(corpus: Path) -> tuple[Mapping[str, str], Index]:
-    with _loading:
-        return _indexed(corpus, corpus.exists() and corpus.stat().st_mtime_ns)
-
-
 @lru_cache(maxsize=4)
-def _indexed(corpus: Path, changed: int) -> tuple[Mapping[str, str], Index]:
-    def read(row: Mapping[str, Any]) -> dict[str, str]:
-        return {"id": text_field(row, "id", "_id"), "text": _passage(row)}
-
-    documents: dict[str, str] = {}
-    for place, _, document in read_rows(corpus, read):
-        if document["id"] in documents:
-            raise SaltusError(f"{place} repeats the id {document['id']!r}")
-        documents[document["id"]] = document["text"]
-    if not documents:
-        raise SaltusError(f"{corpus} has no documents")
-    return documents, BM25(documents)
+def _indexed(
+    corpus: Path, retriever: Path | None, fuse: bool, changed: tuple[int, ...]
+) -> tuple[Mapping[str, str], Index]:
+    documents = read_corpus(corpus)
+    return documents, index_of(documents, retriever, fuse)

@@ -1,40 +1,17 @@
 """Tasks from a user's file: JSON Lines or a JSON list, plain or gzipped, or Parquet."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from saltus.envs.contract import Split, split_of
 from saltus.errors import SaltusError
-from saltus.logs.containers import TEXT, records
-from saltus.logs.inputs import Input
-from saltus.logs.options import Options
-from saltus.logs.scan import Scan
+from saltus.logs.datafiles import Reader, read_rows, text_field
 from saltus.records import Task
 from saltus.seeds import derive
 
-Reader = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-"""From a row to a task's data. It raises `ValueError`, or `KeyError` for a missing field."""
-
-
-def read_rows(path: Path, read: Reader) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
-    """Each row's place, the row, and what `read` makes of it. A faulty row is refused by its place."""
-    if not path.is_file():
-        raise SaltusError(f"there is no file {path}")
-    scan = Scan(Options(), {path})
-    for record in records(Input(path), scan, lambda _: False):
-        try:
-            if not isinstance(row := record.value, Mapping) or row.keys() == {TEXT}:
-                raise ValueError("it should be a JSON object")
-            yield record.place, row, read(row)
-        except KeyError as missing:
-            present = ", ".join(key for key, value in row.items() if value is not None)
-            raise SaltusError(f"{record.place} has no {missing}, only {present}") from None
-        except ValueError as fault:
-            raise SaltusError(f"{record.place}: {fault}") from None
-    for warning in scan.warnings:  # A log may be cut short, but no task is dropped.
-        raise SaltusError(warning)
+__all__ = ["read_rows", "read_tasks", "text_field"]
 
 
 def read_tasks(file: Path, test_file: Path | None, split: Split, read: Reader) -> list[Task]:
@@ -47,16 +24,6 @@ def read_tasks(file: Path, test_file: Path | None, split: Split, read: Reader) -
         for task, stated in _tasks(file, read)
         if split == (stated or held_out.get(drawn := split_of(_content(task.data)), drawn))
     ]
-
-
-def text_field(row: Mapping[str, Any], *names: str) -> str:
-    """The first of `names` that the row has, which must be text or a number."""
-    name = next((name for name in names if row.get(name) is not None), None)
-    if name is None:
-        raise KeyError(names[0])
-    if isinstance(row[name], bool) or not isinstance(row[name], str | int | float):
-        raise ValueError(f"{name} should be text, not {row[name]!r:.60}")
-    return str(row[name])
 
 
 def _tasks(path: Path, read: Reader) -> list[tuple[Task, str | None]]:

@@ -4,14 +4,14 @@ import copy
 import logging
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic
 
 from saltus import parts
-from saltus.bundled import BUNDLED
+from saltus.bundled import BUNDLED, RETRIEVERS
 from saltus.engine.loading import choose_device
 from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
@@ -25,12 +25,13 @@ from saltus.train.settings import FORMAT, MAIN, METHOD_TABLES, STAGE_TABLES, Obj
 from saltus.train.slot import Folders, Slot
 
 log = logging.getLogger("saltus")
+T = TypeVar("T", bound=Table)
 
 
 def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
     """A bundled name; or a file or a run folder, read from `folder`."""
-    if isinstance(name, str) and name in BUNDLED:
-        return BUNDLED[name]
+    if isinstance(name, str) and name in (bundled := BUNDLED | RETRIEVERS):
+        return bundled[name]
     path = folder / name / "recipe.toml" if (folder / name).is_dir() else folder / name
     if path.is_file():
         return path
@@ -44,6 +45,8 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
 
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
+    if name in RETRIEVERS:
+        raise SaltusError(f"{name} trains a retriever; run saltus retriever train {name}")
     changes = dict(flatten(changes or {}))
     data, folders = _changed(name, changes)
     stages = _validate(data).stages
@@ -119,6 +122,17 @@ def load_environment(name: str, changes: Mapping[str, Any] | None) -> tuple[part
 def load_settings(name: Path | None, changes: Mapping[str, Any]) -> Recipe:
     """A recipe, or else the defaults, with none of the parts that it names imported or checked."""
     return _validate(_changed(name, changes)[0])
+
+
+def load_tables(
+    kind: type[T], name: str | Path | None, changes: Mapping[str, Any], paths: Collection[str] = ()
+) -> T:
+    """A recipe of another kind, whose tables are all fixed. The keys in `paths` name files."""
+    data, folders = _changed(name, dict(flatten(changes)))
+    for key, value in list(flatten(data)):
+        if key in paths and isinstance(value, str):
+            _assign(data, key, (folders[key] / Path(value).expanduser()).resolve())
+    return _validate_as(kind, data)
 
 
 def _changed(name: str | Path | None, changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
@@ -254,13 +268,17 @@ def _without_stale_settings(slot: Slot, table: dict[str, Any], changes: Mapping[
 
 
 def _validate(data: dict[str, Any]) -> Recipe:
+    return _validate_as(Recipe, data)
+
+
+def _validate_as(kind: type[T], data: dict[str, Any]) -> T:
     try:
-        return Recipe.model_validate(_without_none(data))
+        return kind.model_validate(_without_none(kind, data))
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
         if fault["type"] == "extra_forbidden":
-            raise _unknown_key(next(flatten({key: fault["input"]}))[0]) from None
+            raise _unknown_key(kind, next(flatten({key: fault["input"]}))[0]) from None
         if fault["type"] in ("dict_type", "model_type"):
             raise SaltusError(
                 f"{key} is a table; set one of its keys, as in [{key}] or --set {key}.name=..."
@@ -268,7 +286,7 @@ def _validate(data: dict[str, Any]) -> Recipe:
         raise parts.refusal(key, fault["input"], [fault]) from None
 
 
-def _without_none(table: dict[str, Any]) -> dict[str, Any]:
+def _without_none(kind: type[Table], table: dict[str, Any]) -> dict[str, Any]:
     """A `None` asks for the default. Under a misspelt key of a fixed table it stays, to be refused."""
 
     def clean(table: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -278,7 +296,7 @@ def _without_none(table: dict[str, Any]) -> dict[str, Any]:
             if value is not None or not (prefix + key in known or prefix.startswith(open_tables))
         }
 
-    known = {*known_keys(Recipe), *Recipe.model_fields}
+    known = {*known_keys(kind), *kind.model_fields}
     named = (
         *(slot.table for slot in slots.SLOTS),
         "stages",
@@ -298,8 +316,9 @@ def known_keys(table: type[Table], prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def _unknown_key(key: str) -> SaltusError:
-    known = ["extends", "method", *known_keys(Recipe), *(f"{slot.table}.{slot.key}" for slot in slots.SLOTS)]
+def _unknown_key(kind: type[Table], key: str) -> SaltusError:
+    named = ["extends", "method", *(f"{slot.table}.{slot.key}" for slot in slots.SLOTS)]
+    known = [*known_keys(kind), *(named if kind is Recipe else ())]
     table, _, name = key.rpartition(".")
     siblings = [other for other in known if other.rpartition(".")[0] == table]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]

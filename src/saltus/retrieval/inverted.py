@@ -1,0 +1,142 @@
+"""An inverted index on disk, with integer weights. A search reads only its own terms' postings."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from saltus import files
+from saltus.errors import SaltusError, describe
+from saltus.retrieval.index import Hit
+from saltus.retrieval.settings import read_versioned
+from saltus.settings import Table
+
+FORMAT = 1
+MANIFEST = "index.json"
+SCALE = 100
+"""A weight is stored as the whole number nearest to this many times itself."""
+BLOCK = 2048
+"""Documents whose vectors are in memory together, and the most work that a crash can lose."""
+_REMEDY = "build the index again"
+
+
+class Manifest(Table):
+    format: int = FORMAT
+    encoder: str
+    corpus: str
+    """Digests of the two."""
+    documents: int
+    postings: int
+    heaviest: int
+
+
+def write_index(
+    path: Path, ids: Sequence[str], vectors: Callable[[slice], sparse.csr_array], encoder: str, corpus: str
+) -> None:
+    """`vectors` gives the weights of a run of `ids`. Those that an earlier try saved are not asked for."""
+    if path.exists() and not (path / MANIFEST).is_file() and (path.is_file() or any(path.iterdir())):
+        raise SaltusError(f"{path} holds something other than an index; choose another --out")
+    saved = path.with_name(f".{path.name}.{encoder}.{corpus}.blocks")
+    blocks = {first: saved / f"{first}.npz" for first in range(0, len(ids), BLOCK)}
+    for first, file in blocks.items():
+        if not file.exists():
+            block = vectors(slice(first, first + BLOCK))
+            block.data = np.rint(block.data * SCALE).astype(np.uint16)  # The log of a float32 is below 89.
+            block.eliminate_zeros()
+            with files.atomic(file) as scratch, scratch.open("wb") as handle:
+                sparse.save_npz(handle, block, compressed=False)
+    counts: Any = sum(
+        np.bincount(block.indices, minlength=block.shape[1])
+        for block in map(sparse.load_npz, blocks.values())
+    )
+    with files.atomic(path) as scratch:
+        scratch.mkdir()
+        total, free, heaviest = int(counts.sum()), counts.cumsum() - counts, 0
+        np.save(scratch / "terms.npy", np.flatnonzero(counts).astype(np.int32))
+        np.save(scratch / "offsets.npy", np.append(free[counts > 0], total))
+        documents = np.lib.format.open_memmap(scratch / "documents.npy", "w+", np.int32, (total,))
+        weights = np.lib.format.open_memmap(scratch / "weights.npy", "w+", np.uint16, (total,))
+        for first, file in blocks.items():
+            block = sparse.load_npz(file).tocsc()
+            sizes = np.diff(block.indptr)
+            places = np.repeat(free - block.indptr[:-1], sizes) + np.arange(block.nnz)
+            documents[places], weights[places] = block.indices + first, block.data
+            free, heaviest = free + sizes, max(heaviest, int(block.data.max(initial=0)))
+        del documents, weights  # Windows cannot move a mapped file.
+        files.write_text(scratch / "ids.json", json.dumps(list(ids)))
+        manifest = Manifest(
+            encoder=encoder, corpus=corpus, documents=len(ids), postings=total, heaviest=heaviest
+        )
+        files.write_json(scratch / MANIFEST, manifest.model_dump())
+    files.remove(saved)
+
+
+def read_manifest(path: Path) -> Manifest:
+    if not (path / MANIFEST).is_file():
+        raise SaltusError(f"there is no index at {path}; make one with `saltus retriever index`")
+    return read_versioned(path / MANIFEST, Manifest, _REMEDY)
+
+
+class Inverted:
+    """The index at `path`, which the encoder whose digest is `encoder` must have built."""
+
+    def __init__(self, path: Path, encoder: str) -> None:
+        self.path, self.manifest = path, read_manifest(path)
+        if self.manifest.encoder != encoder:
+            raise SaltusError(
+                f"{path} was built by another encoder ({self.manifest.encoder}, not {encoder}); "
+                f"give the retriever and the encoder settings that built it, or {_REMEDY}"
+            )
+        try:
+            self.ids: list[str] = json.loads((path / "ids.json").read_bytes())
+            self.terms, self.offsets, self.documents, self.weights = (
+                np.asarray(np.load(path / f"{name}.npy", mmap_mode="r"))
+                for name in ("terms", "offsets", "documents", "weights")
+            )
+        except (OSError, ValueError, EOFError) as error:
+            raise self._damaged(f"{describe(error):.200}") from None
+        if (
+            {len(self.documents), len(self.weights), *self.offsets[-1:]} != {self.manifest.postings}
+            or len(self.offsets) != len(self.terms) + 1
+            or len(self.ids) != self.manifest.documents
+        ):
+            raise self._damaged("its files do not belong together")
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(file.stat().st_size for file in self.path.iterdir())
+
+    def top(self, query: sparse.csr_array, k: int, idf: bool = False) -> list[Hit]:
+        """The exact best by dot product with one row of weights. Ties keep the order of the documents."""
+        _, ours, theirs = np.intersect1d(self.terms, query.indices, assume_unique=True, return_indices=True)
+        starts, stops, weights = self.offsets[ours], self.offsets[ours + 1], query.data[theirs]
+        if idf:
+            weights = weights * np.log((len(self.ids) + 1) / (stops - starts + 0.5))
+        whole = np.rint(weights * SCALE).astype(np.int64)
+        if not (used := whole > 0).any():
+            return []
+        scores = self._scores(list(map(slice, starts[used], stops[used])), whole[used])
+        # The kth best of a sample is a bound that few documents pass, and costs less than a partition of all.
+        sample = scores[::16]
+        floor = np.partition(sample, -k)[-k] if k < len(sample) else 0
+        passing = np.flatnonzero(scores >= max(floor, 1))
+        best = passing[np.argsort(-scores[passing], kind="stable")[:k]]
+        return [Hit(self.ids[at], int(scores[at]) / SCALE**2) for at in best]
+
+    def _scores(self, lists: list[slice], query: NDArray[np.int64]) -> NDArray[np.int64]:
+        kind = np.int32 if int(query.sum()) * self.manifest.heaviest < 2**31 else np.int64
+        documents = np.concatenate([self.documents[own] for own in lists])
+        if documents.view(np.uint32).max(initial=0) >= len(self.ids):  # SciPy would write out of bounds.
+            raise self._damaged("it names a document that it does not have")
+        weights = np.concatenate([self.weights[own] for own in lists], dtype=kind)
+        ends = np.cumsum([0, *(len(self.documents[own]) for own in lists)])
+        ends = ends.astype(np.int32) if ends[-1] < 2**31 else ends  # Or SciPy would widen `documents` too.
+        return sparse.csc_array((weights, documents, ends), (len(self.ids), len(lists))) @ query.astype(kind)
+
+    def _damaged(self, how: str) -> SaltusError:
+        return SaltusError(f"{self.path} is damaged ({how}); {_REMEDY}")

@@ -1,0 +1,92 @@
+"""A retriever on disk: a PEFT adapter or a model in the Hugging Face layout, and a card beside it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from saltus import files
+from saltus.engine import loading
+from saltus.engine.network import find_layers
+from saltus.errors import SaltusError, describe
+from saltus.extras import require
+from saltus.retrieval.encoder import Encoder
+from saltus.retrieval.settings import CARD, Card, Compute, Encoding, find_retriever
+
+ADAPTER = "adapter_config.json"
+_SHAPING = {"variant", "document_tokens", "pieces", "document_terms", "bits"}
+"""The settings that change a document's vector."""
+
+
+def save_retriever(folder: Path, model: Any, encoder: Encoder) -> None:
+    """`model` is the encoder's, or the PEFT model that wraps it."""
+    # Left to decide, peft asks the hub whether the vocabulary grew.
+    options = {} if model is encoder.network.model else {"save_embedding_layers": False}
+    with files.atomic(folder) as scratch, loading.quietly():
+        model.save_pretrained(scratch, **options)
+        encoder.tokenizer.save_pretrained(scratch)
+        card = Card(encoder=encoder.settings, frozen_layers=encoder.frozen_layers)
+        files.write_json(scratch / CARD, card.model_dump())
+
+
+def load_retriever(path: Path, settings: Encoding | None = None, compute: Compute | None = None) -> Encoder:
+    """With any adapter merged. `settings` replace those that were saved."""
+    folder, card = find_retriever(path)
+    settings, compute = settings or card.encoder, compute or Compute()
+    if settings.bits:
+        require("quantize", "bitsandbytes")
+    device = loading.choose_device(compute.device)
+    precision, is_adapter = loading.choose_precision(compute.dtype, device), (folder / ADAPTER).is_file()
+    try:
+        base = (
+            json.loads((folder / ADAPTER).read_bytes())["base_model_name_or_path"] if is_adapter else folder
+        )
+        model, tokenizer = loading.load_pretrained(str(base), precision, device, quantize=False)
+        identity = _identity(folder, model, [card.frozen_layers, settings.model_dump(include=_SHAPING)])
+        if is_adapter:
+            from peft import PeftModel
+
+            (folder / "adapter_model.safetensors").stat()  # Or peft would look for a pickle, and on the hub.
+            model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+    except SaltusError:
+        raise
+    except Exception as error:  # peft, safetensors and the parsers each have errors of their own.
+        raise SaltusError(f"{folder} is damaged ({describe(error):.200}); copy it again") from error
+    encoder = Encoder(model.requires_grad_(False), tokenizer, settings, compute, card.frozen_layers)
+    encoder.identity = identity
+    if settings.bits:
+        _quantize(model, settings.bits, precision, device)
+    return encoder
+
+
+def _identity(folder: Path, model: Any, settings: object) -> str:
+    """The same wherever the folder is, and at either precision. A sample stands for an adapter's base."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    for _, weight in sorted(model.named_parameters()):
+        digest.update(weight.detach().flatten()[:256].bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _quantize(model: Any, bits: int, precision: torch.dtype, device: torch.device) -> None:
+    """The layers' linear weights, with no calibration. The embeddings and the head stay as they are."""
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+    from transformers.pytorch_utils import Conv1D
+
+    layers = find_layers(model)
+    for name in [name for name, m in layers.named_modules() if type(m) in (torch.nn.Linear, Conv1D)]:
+        old: Any = layers.get_submodule(name)
+        weight = old.weight.T if isinstance(old, Conv1D) else old.weight
+        shape = (weight.shape[1], weight.shape[0], old.bias is not None)
+        new: Any = (
+            Linear8bitLt(*shape, has_fp16_weights=False, threshold=6.0)
+            if bits == 8
+            else Linear4bit(*shape, compute_dtype=precision, quant_type="nf4")
+        )
+        new.load_state_dict(old.state_dict() | {"weight": weight})
+        new.support_avx512bf16_for_cpu = False  # That kernel refuses some widths.
+        layers.set_submodule(name, new.to(device).eval())

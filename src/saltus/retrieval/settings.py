@@ -1,0 +1,70 @@
+"""What a retriever's folder and recipe say about encoding. docs/retriever.md describes each key."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from saltus.errors import SaltusError, describe
+from saltus.settings import Table
+
+FORMAT = 1
+CARD = "retriever.json"
+IN_RUN = "retriever"
+"""The folder inside a run that holds its result."""
+T = TypeVar("T", bound=Table)
+
+
+class Encoding(Table):
+    variant: Literal["plain", "echo", "bidirectional"] = "plain"
+    query_tokens: PositiveInt = 64
+    document_tokens: PositiveInt = 256
+    pieces: PositiveInt = 1
+    """A longer document is indexed in up to this many pieces of `document_tokens`."""
+    query_terms: PositiveInt | None = None
+    document_terms: PositiveInt | None = None
+    """Keep only so many of the heaviest. Training sees them all."""
+    idf: bool = False
+    """Weigh each term of a query by its rarity in the index."""
+    bits: Literal[4, 8] | None = None
+    bm25_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """Of a fused score."""
+
+
+class Compute(Table):
+    """These change the cost, and the result only by rounding."""
+
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    batch_tokens: PositiveInt | None = None
+    checkpoint_activations: bool | None = None
+    cache_gb: NonNegativeFloat = 2.0
+    """Main memory, in training, for what the frozen layers make of each text."""
+
+
+class Card(Table):
+    """What makes a model or an adapter a retriever."""
+
+    format: int = FORMAT
+    encoder: Encoding
+    frozen_layers: NonNegativeInt
+    """The low layers that did not train. They stay causal in every variant."""
+
+
+def find_retriever(path: Path) -> tuple[Path, Card]:
+    """From a retriever's folder, or from that of the run that made it."""
+    for folder in (path, path / IN_RUN):
+        if (folder / CARD).is_file():
+            return folder.resolve(), read_versioned(folder / CARD, Card, "train the retriever again")
+    raise SaltusError(f"{path} has no {CARD}; give the folder of a finished `saltus retriever train`")
+
+
+def read_versioned(path: Path, kind: type[T], remedy: str) -> T:
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] > kind.model_fields["format"].default:
+            raise SaltusError(f"{path} has format {saved['format']}, from a newer Saltus; upgrade to read it")
+        return kind.model_validate(saved)
+    except (ValueError, TypeError, KeyError) as error:
+        raise SaltusError(f"{path} is damaged ({describe(error):.200}); {remedy}") from None
