@@ -1,11 +1,11 @@
-"""Trains each variant of the sparse retriever, and compares it with BM25 and a dense model on held-out stories.
+"""Trains each variant of the sparse retriever, and compares it with BM25 and a dense model.
 
     python benchmarks/retriever_quality.py FOLDER --out DIR [--only NAME...] [--set key=value]... [--json]
 
-FOLDER is FairytaleQA (github.com/uci-soe/FairytaleQAData, Apache-2.0) in BEIR's layout: a section is a document
-whose id is STORY#NUMBER, and train, dev and test have different stories. To fit a CPU, each split keeps only its
-short sections, without titles, and the questions whose evidence is all among them. Whatever DIR already holds is
-not done again. The frozen layers read each text once, for all the variants.
+FOLDER is FairytaleQA (github.com/uci-soe/FairytaleQAData, Apache-2.0) in BEIR's layout: a section is a
+document whose id is STORY#NUMBER, and train, dev and test have different stories. To fit a CPU, each split
+keeps only its short sections, without titles, and the questions whose evidence is all among them. What DIR
+already holds is not done again. The frozen layers read each text once, for all the variants.
 """
 
 import argparse

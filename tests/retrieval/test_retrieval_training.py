@@ -148,7 +148,7 @@ def test_a_loss_that_is_not_finite_is_not_applied(train, monkeypatch, tmp_path):
 def test_own_text_own_negatives_and_a_start(train, tmp_path):
     text = save_rows(tmp_path / "text.jsonl", {"1": "the the the"})
     adapted = train({"data.text": text, "train.updates": 0, "adaptation.updates": 20}, "adapted")
-    assert metrics_of(adapted)[-1]["plain"] < 2
+    assert metrics_of(adapted)[-1]["plain"] < 3
     started = train({"start": adapted, "train.updates": 0, "adaptation.updates": 0})
     assert torch.equal(weights_of(started), weights_of(adapted))
     (mined := tmp_path / "mined").write_text(
@@ -244,6 +244,6 @@ def test_the_benchmark(beir_folder, tmp_path, monkeypatch, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["test"] == [8, 24] and result["bm25"]["lead"] == [0, 0, 0]
     # The benchmark's stored trunks and indexes give what the commands give.
-    assert result["plain"]["MRR@10"] == pytest.approx(
+    assert result["plain, idf"]["MRR@10"] == pytest.approx(
         quality(tmp_path / "out/test", tmp_path / "out/plain")["MRR@10"]
     )

@@ -120,7 +120,8 @@ def test_the_search_environment(own_paragraphs, retriever_run, beir_folder, tmp_
 def test_bm25_and_the_help_need_no_torch(beir_folder):
     code = (
         "import sys, saltus.cli, saltus.envs.search as search; search.index_of({'a': 'b'}); "
-        "saltus.cli.main(['retriever', '--help']); saltus.cli.main(['retriever', 'eval', 'bm25', sys.argv[1]]); "
+        "saltus.cli.main(['retriever', '--help']); "
+        "saltus.cli.main(['retriever', 'eval', 'bm25', sys.argv[1]]); "
         "assert 'torch' not in sys.modules"
     )
     assert b"nDCG@10" in subprocess.check_output([sys.executable, "-c", code, beir_folder])

@@ -72,7 +72,7 @@ class Phase:
 
 
 def batch_at(update: int, size: int, count: int, seed: int) -> list[int]:
-    """Which of `count` items an update takes. Each epoch is shuffled anew, and its last batch may be short."""
+    """Which of `count` items an update takes. Each epoch is shuffled anew; its last batch may be short."""
     epoch, place = divmod(update, math.ceil(count / size))
     return _order(count, seed + epoch)[place * size : (place + 1) * size]
 

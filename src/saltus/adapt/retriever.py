@@ -60,7 +60,7 @@ def train_retriever(
             ),
             contrast(encoder, data, mine, settings.train, derive(settings.seed, "train")),
         ]
-        read = (data.corpus, data.queries, data.judgements, text if settings.data.text else {})
+        read: list[Mapping[str, object]] = [data.corpus, data.queries, data.judgements, text]
         fit(weights, phases, folder, settings.output, display, "".join(map(digest_of, read)))
         with writing(folder.path / IN_RUN):
             save_retriever(folder.path / IN_RUN, model, encoder)

@@ -86,7 +86,7 @@ def contrast(
     settings: Contrast,
     seed: int,
 ) -> Phase:
-    """InfoNCE over all the documents of a batch, with the FLOPS regulariser. `mine` ranks for a query's id."""
+    """InfoNCE over the documents of a batch, with the FLOPS regulariser. `mine` ranks for a query's id."""
     positives = {
         query: found
         for query, grades in data.judgements.items()

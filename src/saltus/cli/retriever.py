@@ -16,7 +16,7 @@ from saltus.parts import check, parse_assignments
 if TYPE_CHECKING:
     from saltus.retrieval.beir import Run
     from saltus.retrieval.encoder import Encoder
-    from saltus.retrieval.index import Index
+    from saltus.retrieval.index import Hit, Index
     from saltus.retrieval.learned import Learned
 
 log = logging.getLogger("saltus")
@@ -218,7 +218,8 @@ def _fused(own: "Learned", texts: Mapping[str, str]) -> "Index":
 
 def _run(index: "Index", queries: Mapping[str, str], k: int, own: "Learned | None" = None) -> "Run":
     """`own` is the learned part of `index`, if it has one."""
-    run, names = {}, list(queries)
+    run: dict[str, list[Hit]] = {}
+    names = list(queries)
     for first in range(0, len(names), _QUERIES):
         if first:
             log.info("Searched for %s of %s queries", f"{first:,}", f"{len(names):,}")

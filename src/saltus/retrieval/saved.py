@@ -74,7 +74,7 @@ def _identity(folder: Path, model: Any, settings: object) -> str:
 
 def _quantize(model: Any, bits: int, precision: torch.dtype, device: torch.device) -> None:
     """The layers' linear weights, with no calibration. The embeddings and the head stay as they are."""
-    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+    from bitsandbytes.nn.modules import Linear4bit, Linear8bitLt
     from transformers.pytorch_utils import Conv1D
 
     layers = find_layers(model)
