@@ -30,6 +30,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def cache_folder(name: str) -> Path:
+    """Where to keep what can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "saltus", name)
 
 

@@ -24,6 +24,7 @@ from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.files import cache_folder
 from saltus.records import Image, Task
+from saltus.retrieval.choosing import check_choice
 
 log = logging.getLogger("saltus")
 
@@ -55,7 +56,11 @@ class Documents:
         image_size: Annotated[int, Field(ge=16, le=8192)] | None = None,
         cache: Path | None = None,
         judge: Judging | None = None,
+        retriever: Path | None = None,
+        fuse: bool = False,
     ) -> None:
+        check_choice(retriever, fuse)
+        self.retriever, self.fuse = retriever, fuse
         require("search", "bm25s")
         if show != "text":
             require("pdf", "PIL")
@@ -112,7 +117,7 @@ class Documents:
                 "pages with no text, which no search finds: %d. The first: %s, page %d", len(bare), *bare[0]
             )
         for document in progress(documents, "Indexing documents"):
-            document.index()
+            document.index(self.retriever, self.fuse)
         if draw and self.show != "text":
             pages = [(own, at + 1) for own in documents for at in range(len(own.texts))]
             for document, number in progress(pages, "Rendering pages"):
@@ -187,7 +192,8 @@ class Documents:
 
     def _search(self, query: str) -> Outcome:
         self.searched.append(query)
-        found = [int(hit.id) for hit in self.document.index().search(query, self.results)]
+        index = self.document.index(self.retriever, self.fuse)
+        found = [int(hit.id) for hit in index.search(query, self.results)]
         reward = scoring.search_reward(found, self.evidence, self.seen.keys())
         return Outcome(self._look(found, "Nothing found."), reward, success=False)
 

@@ -17,8 +17,9 @@ from saltus.envs.documents.cache import LOCK, digest_of, kept
 from saltus.envs.taskfiles import read_rows, text_field
 from saltus.errors import SaltusError, unknown
 from saltus.logs.containers.text import decoded
+from saltus.retrieval.choosing import index_of
 from saltus.retrieval.index import Index
-from saltus.retrieval.lexical import BM25
+from saltus.retrieval.settings import trained_at
 
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 FILES = (".pdf", ".txt")
@@ -31,16 +32,15 @@ class Document:
     picture: Callable[[int, int], bytes]
     """From a page's number and a size to a PNG file. Pages count from 1."""
 
-    def index(self) -> Index:
+    def index(self, retriever: Path | None = None, fuse: bool = False) -> Index:
         """Its ids are page numbers."""
         with LOCK:
-            return _page_index(self.texts)
+            return _page_index(self.texts, retriever, fuse, retriever and trained_at(retriever))
 
 
 @lru_cache(maxsize=2**14)
-def _page_index(pages: tuple[str, ...]) -> Index:
-    texts = {str(number): text for number, text in enumerate(pages, 1)}
-    return BM25(texts)
+def _page_index(pages: tuple[str, ...], retriever: Path | None, fuse: bool, changed: object) -> Index:
+    return index_of({str(number): text for number, text in enumerate(pages, 1)}, retriever, fuse)
 
 
 class Library:
