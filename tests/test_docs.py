@@ -37,7 +37,7 @@ def test_the_manuals_agent_plays():
 
 def test_the_api_page_lists_the_public_names():
     rows = re.findall(r"^\| `(saltus[.\w]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert len(rows) == 14
+    assert len(rows) == 15
     for package, names in rows:
         assert re.findall(r"`(\w+)`", names) == importlib.import_module(package).__all__
 

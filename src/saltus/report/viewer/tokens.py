@@ -26,7 +26,9 @@ class Vocabularies:
         return digest in self._tokenizers
 
     def spell(self, digest: str | None, token: int) -> str:
+        if token < 0:
+            return "\N{WHITE SQUARE CONTAINING BLACK SMALL SQUARE}"  # Part of an image.
         if (digest, token) not in self._spelled:
-            known = 0 <= token < 2**32 and self._tokenizers[digest].decode([token], skip_special_tokens=False)
+            known = token < 2**32 and self._tokenizers[digest].decode([token], skip_special_tokens=False)
             self._spelled[digest, token] = known or f"#{token}"
         return self._spelled[digest, token]
