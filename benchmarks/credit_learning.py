@@ -43,7 +43,7 @@ def best_rate(name: str, method: str, updates: int, out: Path) -> float:
     rows = compare(
         recipe, [method], vary={"train.learning_rate": RATES}, seeds=2, changes=changes, out=out
     ).rows
-    return float(max(rows, key=lambda row: np.mean(row.curve.mean)).variant.rpartition("=")[2])
+    return float(max(rows, key=lambda row: np.mean(row.curve.y)).variant.rpartition("=")[2])
 
 
 def measure(name: str, methods: list[str], seeds: int, updates: int, out: Path) -> dict[str, Any]:
@@ -56,13 +56,13 @@ def measure(name: str, methods: list[str], seeds: int, updates: int, out: Path) 
     comparison.write(out / "runs")
     rows = {row.variant.split()[0]: row for row in comparison.rows}
     window = min(WINDOW, updates)
-    curves = {m: np.convolve(row.curve.mean, np.full(window, 1 / window), "valid") for m, row in rows.items()}
+    curves = {m: np.convolve(row.curve.y, np.full(window, 1 / window), "valid") for m, row in rows.items()}
     goal = 0.8 * max(curve[-1] for curve in curves.values())
     print(f"\n{name}\n{comparison}\nEpisodes to reach {goal:.0%}, 80% of the best final success in training:")
     results = {}
     for method, row in rows.items():
         reached = np.flatnonzero(curves[method] >= goal)
-        episodes = int(row.curve.episodes[reached[0] + window - 1]) if len(reached) else None
+        episodes = int(row.curve.x[reached[0] + window - 1]) if len(reached) else None
         results[method] = {"learning_rate": rates[method], "success": row.success, "episodes": episodes}
         results[method]["training_success"] = final = curves[method][-1]
         print(f"  {method:9} {episodes or 'not reached':>11}; {final:.1%} at the end", flush=True)

@@ -39,7 +39,7 @@ Ranker = Callable[[str], list[Hit]]
 """From a question's id."""
 NO_ADAPTATION, NO_CONTRAST = {"adaptation.updates": 0}, {"train.updates": 0}
 ADAPTED = NO_ADAPTATION | {"start": "adapted"}
-MARGIN = NO_ADAPTATION | {"encoder.margin": 3}
+MARGIN = NO_ADAPTATION | {"encoder.margin": 3, "train.temperature": 5, "train.learning_rate": 5e-4}
 RUNS: dict[str, dict[str, Any]] = {
     "untrained": NO_ADAPTATION | NO_CONTRAST,
     "adapted": NO_CONTRAST,

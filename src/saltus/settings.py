@@ -1,9 +1,13 @@
 """The base of every table in a recipe."""
 
-from typing import Any
+import json
+from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
+
+from saltus.errors import SaltusError, describe
 
 
 class Table(BaseModel):
@@ -20,3 +24,17 @@ class Table(BaseModel):
         ):
             raise PydanticCustomError("not_a_switch", "something other than true or false")
         return value
+
+
+T = TypeVar("T", bound=Table)
+
+
+def read_versioned(path: Path, kind: type[T], remedy: str) -> T:
+    """A JSON file whose `format` is that of `kind`, or older."""
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] > kind.model_fields["format"].default:
+            raise SaltusError(f"{path} has format {saved['format']}, from a newer Saltus; upgrade to read it")
+        return kind.model_validate(saved)
+    except (ValueError, TypeError, KeyError) as error:
+        raise SaltusError(f"{path} is damaged ({describe(error):.200}); {remedy}") from None

@@ -40,7 +40,7 @@ def test_a_method_that_learns_beats_one_that_cannot(recipe, tmp_path, capsys):
     main([*arguments, "--seeds", "2", "--set", "credit.pool=episodes"])
     assert "rloo is ahead of every other" in capsys.readouterr().out
     result = json.loads((out / "comparison.json").read_text())
-    assert [(row["success"], row["curve"]["episodes"][-1]) for row in result["rows"]] == [(1, 48), (0, 48)]
+    assert [(row["success"], row["curve"]["x"][-1]) for row in result["rows"]] == [(1, 48), (0, 48)]
     assert len(ElementTree.parse(out / "comparison.svg").findall("{*}polygon")) == 2
     tasks = [[(episode.task_id, episode.seed) for episode in logs.read(run)] for run in out.glob("*/seed-1")]
     assert len(tasks) == 2 and tasks[0] == tasks[1]
@@ -186,7 +186,7 @@ def test_replays_count_and_signals_stay_with_their_method(tmp_path):
         "signals.counterfactual.tries": 3,
     }
     result = compare("tcpo", ["grpo", "tcpo"], seeds=1, changes=changes, out=tmp_path)
-    assert {row.variant: row.curve.episodes for row in result.rows} == {"grpo": [8], "tcpo": [32]}
+    assert {row.variant: row.curve.x for row in result.rows} == {"grpo": [8], "tcpo": [32]}
     assert "different numbers of episodes" in str(result)
 
 

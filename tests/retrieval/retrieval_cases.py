@@ -3,9 +3,7 @@
 import json
 import random
 
-from support.models import random_model
-
-from saltus.engine.tiny import tiny_tokenizer
+from support.models import save_random_model
 
 ANIMALS = ["fox", "hen", "owl", "bear", "wolf", "hare", "crow", "toad"]
 YOUNG = ["kit", "chick", "owlet", "cub", "pup", "leveret", "fledgling", "tadpole"]
@@ -47,7 +45,4 @@ def make_collection(folder):
 
 
 def save_model(folder, kind="llama", **changes):
-    tokenizer = tiny_tokenizer([" " + " ".join(ANIMALS + YOUNG + FILLER)])
-    random_model(kind, **changes).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return save_random_model(folder, kind, ANIMALS + YOUNG + FILLER, **changes)

@@ -7,8 +7,8 @@ import torch
 from support.models import ARCHITECTURES, gradient, random_model, relative_error
 
 from saltus import SaltusError
-from saltus.adapt.retriever_losses import adaptation, flops, next_token_losses
-from saltus.adapt.retriever_recipe import Adaptation
+from saltus.adapt.retriever.losses import adaptation, flops, next_token_losses
+from saltus.adapt.retriever.recipe import Adaptation
 from saltus.engine import head
 from saltus.engine.network import find_layers
 from saltus.engine.tiny import tiny_tokenizer

@@ -17,9 +17,9 @@ from support.runs import metrics_of, refusal
 
 from saltus import SaltusError
 from saltus.adapt import fitting, retriever_losses, train_retriever
-from saltus.adapt.retriever import read_recipe
-from saltus.adapt.retriever_recipe import Contrast, RetrieverRecipe
-from saltus.bundled import RETRIEVERS, described
+from saltus.adapt.fitting import read_recipe
+from saltus.adapt.retriever.recipe import Contrast, RetrieverRecipe
+from saltus.bundled import described
 from saltus.retrieval import beir, metrics
 from saltus.retrieval.choosing import index_of
 from saltus.retrieval.index import Hit
@@ -223,16 +223,21 @@ def test_a_faulty_command(arguments, said, capsys):
 
 
 def test_the_bundled_recipes_and_the_manual(tmp_path):
-    recipes = {name: read_recipe(name, {}) for name in RETRIEVERS}
+    recipes = {
+        name: read_recipe(RetrieverRecipe, name, {})
+        for name in ("csplade", "csplade_1b", "csplade_8b", "logprob_echo")
+    }
     assert [name for name in recipes if "not_run" in described()[name]] == ["csplade_1b", "csplade_8b"]
     large = recipes["csplade_8b"]
     assert large.train.queries * (1 + large.train.negatives) == 512 and large.about.source == "paper"
     (tmp_path / "mine.toml").write_text('extends = "csplade"\n[data]\nfolder = "beside"')
-    assert read_recipe(tmp_path / "mine.toml", {}).data.folder == tmp_path.resolve() / "beside"
+    assert (
+        read_recipe(RetrieverRecipe, tmp_path / "mine.toml", {}).data.folder == tmp_path.resolve() / "beside"
+    )
     listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/retriever.md").read_text()))
     for key in known_keys(RetrieverRecipe):
         shared = key.rpartition(".")[2] in fitting.Steps.model_fields and key.rpartition(".")[2] in listed
-        assert key in listed or shared or key.startswith(("about.", "format")), key
+        assert key in listed or shared or key.startswith(("about.", "format", "command")), key
 
 
 def test_the_benchmark(beir_folder, tmp_path, monkeypatch, capsys):

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import logging
 import os
@@ -9,7 +8,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import openai
@@ -18,13 +16,14 @@ import torch
 from support.games import dictate, engine_for, trl_template
 from support.models import make_engine, random_model, sampled_logprobs
 from support.runs import ENVIRONMENT, refusal
+from support.serving import serve_in_thread
 
 from saltus import logs
 from saltus.engine import sampler
 from saltus.errors import SaltusError
 from saltus.serve import access
 from saltus.serve.model import Served
-from saltus.serve.server import BODY_BYTES, Server
+from saltus.serve.server import BODY_BYTES
 from saltus.train import serving, train
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -33,24 +32,8 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} 
 FIND = '<tool_call>{"name": "find", "arguments": {"word": "é"}}</tool_call>'
 
 
-@contextmanager
 def running(engine, key=None):
-    listener, stop = access.listen("127.0.0.1", 0), threading.Event()
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-
-    async def work():
-        task = asyncio.create_task(Server(lambda: Served(engine, "m"), key=key).run(listener))
-        await asyncio.to_thread(stop.wait)
-        task.cancel()
-        await asyncio.wait([task])
-
-    (thread := threading.Thread(target=engine.run, args=(work(),))).start()
-    try:
-        with openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0, timeout=60) as client:
-            yield client
-    finally:
-        stop.set()
-        thread.join()
+    return serve_in_thread(Served(engine, "m"), key)
 
 
 @pytest.fixture(scope="module")

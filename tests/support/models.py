@@ -48,6 +48,12 @@ def random_model(kind="llama", **changes):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().to(DEVICE)
 
 
+def save_random_model(folder, kind="llama", words=(), **changes):
+    random_model(kind, **changes).save_pretrained(folder)
+    tiny_tokenizer([" " + " ".join(words)]).save_pretrained(folder)
+    return folder
+
+
 def make_engine(model=None, *, tokenizer=None, lora_rank=0, top_layers=None, deterministic=False, **settings):
     """An engine on a copy of `model`. An adapter is given random weights, so that it has an effect."""
     engine = Engine(

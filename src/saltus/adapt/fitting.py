@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from random import Random
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import tomli_w
 import torch
@@ -21,19 +22,22 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from saltus import files
-from saltus.errors import SaltusError
+from saltus.bundled import BUNDLED, FOR_COMMANDS
+from saltus.errors import SaltusError, unknown
 from saltus.settings import Table
 from saltus.train.checkpoints import reading, writing
 from saltus.train.display import Display
-from saltus.train.folder import RunFolder
+from saltus.train.folder import LOCK, RunFolder
 from saltus.train.interrupts import Interrupts, Stopped
 from saltus.train.recipe import flatten, load_tables
-from saltus.train.settings import FORMAT
+from saltus.train.settings import FORMAT, About
 
 log = logging.getLogger("saltus")
 
 CHECKPOINT = "checkpoint.safetensors"
-_ADJUSTABLE = re.compile(r"train\.(updates|epochs)|(about|engine|output)\..*")
+_ADJUSTABLE = re.compile(
+    r"train\.(updates|epochs)|model\.date|profile\.base_url|(about|engine|output|choose|report|eval|serve)\..*"
+)
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -60,6 +64,34 @@ class Output(Table):
     checkpoint_every: PositiveInt = 50
 
 
+class Fitting(Table):
+    """What the recipes of this package have in common."""
+
+    paths: ClassVar[tuple[str, ...]] = ()
+    """The keys that name files."""
+
+    format: int = FORMAT
+    about: About = About()
+    seed: int = 0
+    output: Output = Output()
+
+    def check(self) -> None:
+        """Refuse keys that do not go together."""
+
+
+R = TypeVar("R", bound=Fitting)
+
+
+def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> R:
+    command = kind.model_fields["command"].default
+    if not (name in BUNDLED | FOR_COMMANDS or Path(name).suffix or Path(name).exists()):
+        own = (key for key, path in FOR_COMMANDS.items() if command.startswith(path.parent.name))
+        raise unknown("recipe", str(name), own)
+    recipe = load_tables(kind, name, changes, kind.paths)
+    recipe.check()
+    return recipe
+
+
 @dataclass(frozen=True)
 class Phase:
     name: str
@@ -69,6 +101,8 @@ class Phase:
     backward: Callable[[int], dict[str, float]]
     """Leaves the gradient for an update, which it alone determines, and gives metrics with a `loss`."""
     shown: tuple[str, ...] = ("loss",)
+    changed: Callable[[], None] = lambda: None
+    """Called whenever the weights have changed."""
 
 
 def batch_at(update: int, size: int, count: int, seed: int) -> list[int]:
@@ -92,7 +126,7 @@ def running(folder: RunFolder, recipe: Table, resume: bool) -> Iterator[None]:
             for key in (key for key in now if then.get(key) != now[key] and not _ADJUSTABLE.fullmatch(key)):
                 raise SaltusError(
                     f"{folder.path} was trained with {key} = {then.get(key)!r}, not {now[key]!r}; "
-                    "to go on as it was, give the folder as the recipe"
+                    "give what its recipe.toml has, or choose another --out"
                 )
         files.remove_partials(folder.path)
         folder.metrics.touch()  # First, since it marks the folder as a run.
@@ -100,7 +134,8 @@ def running(folder: RunFolder, recipe: Table, resume: bool) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            if not folder.metrics.stat().st_size:
+            left = {path.name for path in folder.path.iterdir()} - {LOCK, folder.recipe.name}
+            if left == {folder.metrics.name} and not folder.metrics.stat().st_size:
                 folder.abandon()
             raise
 
@@ -120,7 +155,7 @@ def fit(
     files.write_text(folder.metrics, "".join(lines[:done]))
     with Interrupts() as interrupts:
         for phase in phases:
-            optimizer = torch.optim.AdamW(weights.values(), weight_decay=phase.steps.weight_decay, fused=True)
+            optimizer = _begin(weights, phase)
             if done > before:
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": checkpoint.moments(phase.name)})
             display.stage(phase.name, done - before, phase.updates)
@@ -129,6 +164,7 @@ def fit(
                     metrics = _gradient(phase, update, optimizer)
                     interrupts.hold()
                     optimizer.step()
+                    phase.changed()
                     done += 1
                     with folder.metrics.open("a", encoding="utf-8") as file:
                         file.write(json.dumps({"update": done, "stage": phase.name, **metrics}) + "\n")
@@ -143,6 +179,21 @@ def fit(
                     log.info("Saved. To go on, run the same command with --resume")
                 raise
             before += phase.updates
+
+
+def descend(weights: Mapping[str, Tensor], phase: Phase) -> float:
+    """A phase too short for a checkpoint. Gives its last loss."""
+    optimizer, loss = _begin(weights, phase), math.nan
+    for update in range(phase.updates):
+        loss = _gradient(phase, update, optimizer)["loss"]
+        optimizer.step()
+        phase.changed()
+    return loss
+
+
+def _begin(weights: Mapping[str, Tensor], phase: Phase) -> torch.optim.Optimizer:
+    phase.changed()
+    return torch.optim.AdamW(weights.values(), weight_decay=phase.steps.weight_decay, fused=True)
 
 
 def _gradient(phase: Phase, update: int, optimizer: torch.optim.Optimizer) -> dict[str, float]:

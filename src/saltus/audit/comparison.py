@@ -14,10 +14,10 @@ import numpy as np
 
 from saltus import files
 from saltus.audit import noise
-from saltus.audit.plot import Curve, plot
 from saltus.audit.runs import Run, find_runs
 from saltus.credit.contract import Floats
 from saltus.errors import SaltusError
+from saltus.report.plot import Curve, plot
 from saltus.train.settings import METHOD_TABLES
 
 
@@ -47,7 +47,7 @@ class Comparison:
         lines = [f"{'variant':<{width}}  success  95% interval    episodes  seeds {seeds}"]
         for row in self.rows:
             (low, high), each = row.interval, " ".join(f"{success:.0%}" for success in row.by_seed)
-            used = max(row.curve.episodes, default=0)
+            used = max(row.curve.x, default=0)
             result = f"{row.success:7.1%}  {low:4.0%} to {high:4.0%}"
             lines.append(f"{row.variant:<{width}}  {result}  {used:10,.0f}  {each}")
         if kinds := sorted({kind for row in self.rows for kind in row.by_kind}):
@@ -65,7 +65,9 @@ class Comparison:
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / "comparison.json", dataclasses.asdict(self))
-        files.write_text(folder / "comparison.svg", plot({row.variant: row.curve for row in self.rows}))
+        curves = {row.variant: row.curve for row in self.rows}
+        title = "Success in training: the mean and the range over seeds"
+        files.write_text(folder / "comparison.svg", plot(curves, title, "episodes", (",.0f", ".0%"), top=1))
 
 
 def merge(folders: Iterable[str | Path]) -> Comparison:

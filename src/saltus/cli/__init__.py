@@ -18,10 +18,12 @@ from saltus.cli.diagnose import diagnose
 from saltus.cli.evaluate import evaluate
 from saltus.cli.evolve import evolve
 from saltus.cli.methods import methods
+from saltus.cli.personalize import personalize
 from saltus.cli.play import play
 from saltus.cli.retriever import retriever
 from saltus.cli.serve import serve
 from saltus.cli.train import train
+from saltus.cli.unlearn import unlearn
 from saltus.cli.view import view
 from saltus.errors import SaltusError
 
@@ -47,6 +49,8 @@ app.command(compare)
 app.command(credit)
 app.command(view)
 app.command(retriever)
+app.command(personalize)
+app.command(unlearn)
 app.command(methods)
 
 

@@ -201,7 +201,7 @@ def _encoder(path: Path, assignments: Iterable[str]) -> "Encoder":
     from saltus.retrieval.settings import find_retriever
 
     saved = {"encoder": find_retriever(path)[1].encoder.model_dump()}
-    from saltus.adapt.retriever_recipe import Use
+    from saltus.adapt.retriever.recipe import Use
     from saltus.retrieval.saved import load_retriever
     from saltus.train.recipe import load_tables
 

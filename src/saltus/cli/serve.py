@@ -1,5 +1,7 @@
 """`saltus serve`"""
 
+from pathlib import Path
+
 from saltus.cli.options import Assignments
 from saltus.parts import parse_assignments
 
@@ -20,6 +22,7 @@ def serve(
     ----------
     model_or_run
         A model's name or folder, or a run folder, for its trained weights. Requests give it as their model.
+        With a store of `saltus personalize`, they may give a user's id instead.
     host
         The address to listen on. Any but loopback needs --key-variable.
     port
@@ -31,6 +34,16 @@ def serve(
     assignments
         Change a key of the model or the engine, as in --set engine.device=cpu. May be repeated.
     """
+    from saltus.adapt.users.serving import open_users
+    from saltus.adapt.users.store import is_store
+    from saltus.serve.model import Served
     from saltus.train import serving
 
-    serving.serve(model_or_run, parse_assignments(assignments), checkpoint, host, port, key_variable)
+    changes = parse_assignments(assignments)
+
+    def load() -> Served:
+        if is_store(Path(model_or_run)):
+            return open_users(model_or_run, changes, checkpoint)
+        return Served(serving.open_engine(model_or_run, changes, checkpoint), model_or_run)
+
+    serving.serve(load, host, port, key_variable)

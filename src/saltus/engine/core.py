@@ -1,7 +1,8 @@
 """The engine: tokens in, samples and scores out."""
 
 import logging
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+import re
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from saltus.engine import loading, passes, probe, scoring, tiny, tree
+from saltus.engine.adapters import Adapter, Switch
 from saltus.engine.budgets import Budgets
 from saltus.engine.cache import TreeCache
 from saltus.engine.cores import THREADS
@@ -20,7 +22,7 @@ from saltus.engine.guidance import Guide
 from saltus.engine.network import Network
 from saltus.engine.passes import MicroBatch
 from saltus.engine.rows import RowCache
-from saltus.engine.sampler import Sampler
+from saltus.engine.sampler import Job, Sampler
 from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
@@ -78,7 +80,9 @@ class Engine:
             self.network.decoder.register_forward_pre_hook(lambda *_: THREADS.follow_load())
         self.budgets = Budgets.choose(self.settings, self.network)
         self.states = self._choose_states(trunk)
-        self._sampler = Sampler(self.states, lock_step=deterministic)
+        self._sampler = Sampler(
+            self.states, deterministic, Switch(self.parameters, self.states.weights_changed)
+        )
         longest = getattr(self.network.config, "max_position_embeddings", None) or self.budgets.cache_tokens
         self.context_length: int = min(longest, self.budgets.cache_tokens)
 
@@ -91,8 +95,12 @@ class Engine:
         seed: int = 0,
         deterministic: bool = False,
         tiny_tokenizer: Callable[[], Any] = tiny.tiny_tokenizer,
+        merge: bool = False,
     ) -> Self:
-        """Load the named model. The tiny one has no tokenizer of its own, and asks for one."""
+        """Load the named model. The tiny one has no tokenizer of its own, and asks for one.
+
+        With `merge`, the name may be an adapter's folder. The result is then only of use to `save_merged`.
+        """
         settings = settings or EngineSettings()
         device = loading.choose_device(settings.device)
         precision = loading.choose_precision(settings.dtype, device)
@@ -102,7 +110,7 @@ class Engine:
         else:
             stored_as = precision if model_settings.lora_rank else torch.float32
             model, tokenizer = loading.load_pretrained(
-                model_settings.name, stored_as, device, model_settings.quantize
+                model_settings.name, stored_as, device, model_settings.quantize, merge
             )
         vision, options = None, model_settings.image_options
         if takes_images(model.config):
@@ -175,6 +183,11 @@ class Engine:
         await self._sampler.complete(generation)
         return generation.call(self.version)
 
+    async def compute(self, function: Callable[[], T], stream: int = 0, adapter: Adapter | None = None) -> T:
+        """Inside `run`, call `function` on the model's thread, while no reply is being written."""
+        await self._sampler.complete(job := Job(Request((), 0, stream=stream, adapter=adapter), function))
+        return job.result
+
     def score(self, calls: Sequence[Call], *, entropy: bool = False) -> Scores:
         """Score the calls, each under its own temperature and choices. With gradients on, it is one pass."""
         calls = [call for call in calls if call.scored]
@@ -186,6 +199,10 @@ class Engine:
         # A group is held as keys and values alone. It must be large beside the path that it repeats.
         budget = max(4 * self.budgets.batch_tokens, 2 * max(len(call.prompt + call.reply) for call in calls))
         return scoring.in_order(calls, passes.score_in_groups(self.states, calls, entropy, budget))
+
+    def hidden(self, calls: Sequence[Call]) -> Tensor:
+        """The final hidden state before each scored token, from one pass."""
+        return scoring.states_before(calls, *passes.compute_at_once(self.states, calls))
 
     def micro_batches(self, calls: Sequence[Call], *, entropy: bool = False) -> Iterator[MicroBatch]:
         """Score calls for training, some at a time: their indices, and their scores.
@@ -256,11 +273,17 @@ class Engine:
         self.version += 1
         self.states.weights_changed()
 
-    def keep_reference(self, wanted: bool = True) -> None:
-        """Copy the present weights as the reference."""
+    def forget(self) -> None:
+        """Drop all that is cached of the text that has been read."""
+        self.states.clear()
+        self.template.forget()
+
+    def keep_reference(self, wanted: bool = True) -> Mapping[str, Tensor]:
+        """Copy the present weights as the reference, and give the copy."""
         self._reference = {
             name: weight.detach().clone() for name, weight in self.parameters.items() if wanted
         }
+        return self._reference
 
     def move_reference(self, share: float) -> None:
         """Towards the present weights."""
@@ -299,24 +322,43 @@ class Engine:
 
     def save(self, folder: Path) -> None:
         """Write the adapter or the model in the Hugging Face layout."""
-        with loading.quietly():
-            # Left to decide, peft asks the hub whether the vocabulary grew.
-            self.model.save_pretrained(
-                folder, **({"save_embedding_layers": False} if self.has_adapter else {})
-            )
+        self.save_weights(folder)
         if self.network.vision:
             self.network.vision.processor.save_pretrained(folder)
         self.template.tokenizer.save_pretrained(folder)
 
+    def save_weights(self, folder: Path) -> None:
+        # Left to decide, peft asks the hub whether the vocabulary grew.
+        options = {"save_embedding_layers": False} if self.has_adapter else {}
+        with loading.quietly():
+            self.model.save_pretrained(folder, **options)
+
+    def save_merged(self, folder: Path) -> None:
+        """Write a whole model, with any adapter merged into it. The engine cannot be used afterwards."""
+        if self.has_adapter:
+            self.model, self.has_adapter = self.model.merge_and_unload(), False
+        self.save(folder)
+
+    def load_adapter(self, folder: Path, name: str) -> Adapter:
+        """What `restore` would put in place, for a request to ask for. Any thread may call this."""
+        saved = load_file(folder / "adapter_model.safetensors")
+        # peft leaves the adapter's name out of what it saves.
+        keys = {
+            key: re.sub(r"(?<=_vector)\.weight$", "", key.replace(".default", "")) for key in self.parameters
+        }
+        shapes = {keys[key]: weight.shape for key, weight in self.parameters.items()}
+        if shapes != {key: weight.shape for key, weight in saved.items()}:
+            raise SaltusError(f"the adapter in {folder} does not fit this model")
+        return Adapter(
+            name, {key: saved[keys[key]].to(own, copy=True) for key, own in self.parameters.items()}
+        )
+
     def restore(self, folder: Path) -> None:
         """Take over the weights that `save` wrote."""
         if self.has_adapter:
-            from peft import set_peft_model_state_dict
-
-            saved = load_file(folder / "adapter_model.safetensors")
-            result: Any = set_peft_model_state_dict(self.model, saved)
-            if result.unexpected_keys or len(saved) != len(self.parameters):
-                raise SaltusError(f"the adapter in {folder} does not fit this model")
+            with torch.no_grad():
+                for name, weight in self.load_adapter(folder, "").weights.items():
+                    self.parameters[name].copy_(weight)
         else:
             with loading.quietly():
                 self.model.load_state_dict(

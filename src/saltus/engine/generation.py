@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from saltus.engine.adapters import Adapter
 from saltus.engine.choices import allowed_after, origins_of
 from saltus.engine.grammar import Grammar
 from saltus.engine.head import Head
@@ -32,6 +33,7 @@ class Request:
     """The episode that asks, from `Engine.stream`."""
     schema: Mapping[str, Any] | None = None
     """A JSON schema that the reply must fit. Training cannot score that, so its tokens count as forced."""
+    adapter: Adapter | None = None
 
     @property
     def longest_reply(self) -> int:
@@ -95,6 +97,7 @@ class Generation:
             temperature=request.temperature,
             choices=request.choices,
             cut_off=self.cut_off,
+            adapter=request.adapter.name if request.adapter else None,
             version=version,
         )
 

@@ -114,7 +114,8 @@ def accelerate(decoder: nn.Module) -> None:
     """Send a float32 model's large linear layers, with their adapters, through `linear`."""
     for module in decoder.modules():
         base = getattr(module, "base_layer", module)
-        if type(base) is nn.Linear and _suits(base.weight):
+        is_lora = hasattr(module, "lora_A") and not module.lora_magnitude_vector
+        if type(base) is nn.Linear and _suits(base.weight) and (base is module or is_lora):
             module.forward = partial(_plain if base is module else _adapted, module)
 
 

@@ -1,6 +1,7 @@
 """Loading a model and choosing which of its weights train."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from saltus.engine.settings import ModelSettings
 from saltus.engine.vision import takes_images
 from saltus.errors import SaltusError, describe
 from saltus.extras import require
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def choose_device(name: str) -> torch.device:
@@ -58,11 +61,15 @@ def _in_four_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": str(device)}}
 
 
-def load_pretrained(name: str, dtype: torch.dtype, device: torch.device, quantize: bool) -> tuple[Any, Any]:
-    """The model and its tokenizer, from the Hugging Face hub or a folder."""
+def load_pretrained(
+    name: str, dtype: torch.dtype, device: torch.device, quantize: bool, merge: bool = False
+) -> tuple[Any, Any]:
+    """The model and its tokenizer, from the hub or a folder, which with `merge` may be an adapter's."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    if (Path(name) / "adapter_config.json").is_file():
+    if (Path(name) / ADAPTER_CONFIG).is_file():
+        if merge:
+            return _merged(Path(name), dtype, device)
         raise SaltusError(
             f"model.name = {name!r} is an adapter; merge it into its model first (peft's merge_and_unload)"
         )
@@ -82,6 +89,23 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device, quantiz
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model, tokenizer
+
+
+def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    from peft import PeftModel
+
+    try:
+        base = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        model, tokenizer = load_pretrained(base, dtype, device, quantize=False)
+        (folder / "adapter_model.safetensors").stat()  # Or peft would look for a pickle, and on the hub.
+        if (folder / "tokenizer_config.json").is_file():
+            tokenizer = load_tokenizer(str(folder))
+        adapted: Any = PeftModel.from_pretrained(model, folder)
+        return adapted.merge_and_unload(), tokenizer
+    except SaltusError:
+        raise
+    except Exception as error:  # peft, safetensors and the parsers each have errors of their own.
+        raise SaltusError(f"{folder} is damaged ({describe(error):.200}); copy it again") from error
 
 
 def with_same_weights(model: Any, frozen_only: bool = False) -> Any:
@@ -106,7 +130,7 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
         trained.requires_grad_(True)
         return model, trunk
 
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
     from transformers.pytorch_utils import Conv1D
 
     inside = set(trained.modules()) - {model.get_output_embeddings()}
@@ -115,13 +139,23 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
         for name, m in model.named_modules()
         if m in inside and isinstance(m, torch.nn.Linear | Conv1D)
     }
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
-        target_modules=list(targets),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
-    )
+    config = _adapter_config(settings, list(targets), any(isinstance(m, Conv1D) for m in targets.values()))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return get_peft_model(model, config), trunk
+
+
+def _adapter_config(settings: ModelSettings, targets: list[str], transposed: bool) -> Any:
+    import peft
+
+    kind, rank = settings.adapter, settings.lora_rank
+    alpha: Any = settings.lora_alpha  # peft takes any number, though it declares an int.
+    common: dict[str, Any] = {"task_type": "CAUSAL_LM", "target_modules": targets}
+    if kind == "lokr":
+        if transposed or settings.quantize:
+            raise SaltusError("model.adapter = 'lokr' needs plain linear layers; for this model, use lora")
+        return peft.LoKrConfig(r=rank, alpha=alpha, **common)
+    common["fan_in_fan_out"] = transposed
+    if kind == "ia3":
+        return peft.IA3Config(feedforward_modules=[], **common)
+    return peft.LoraConfig(r=rank, use_dora=kind == "dora", lora_alpha=alpha, **common)

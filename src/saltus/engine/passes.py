@@ -1,6 +1,6 @@
 """Scoring and training passes over many calls, each within a budget of tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,22 +12,27 @@ from saltus.engine.cache import TreeCache
 from saltus.engine.rows import RowCache, compute_rows
 from saltus.engine.scoring import Scores
 from saltus.engine.seam import Seam
-from saltus.engine.tree import Chain, Slice
+from saltus.engine.tree import Chain, Nodes, Slice
 from saltus.records import Call, Ids
 
 MicroBatch = tuple[list[int], Scores]
 
 
 def score_at_once(states: TreeCache | RowCache, calls: Sequence[Call], entropy: bool) -> Scores:
+    return scoring.score(calls, states.network, *compute_at_once(states, calls), entropy)
+
+
+def compute_at_once(
+    states: TreeCache | RowCache, calls: Sequence[Call]
+) -> tuple[Tensor, Mapping[Ids, Nodes]]:
+    """Final hidden states, and each context's rows among them."""
     network, contexts = states.network, map(scoring.context_of, calls)
     if isinstance(states, RowCache):
-        hidden, paths = compute_rows(network, contexts)
-    else:
-        packed = tree.pack(contexts)
-        below = states.trunk_output(packed.tokens, packed.chains)
-        layers = None if below is None else network.layers[states.trunk :]
-        hidden, paths = _compute(states, packed, layers, below), packed.paths
-    return scoring.score(calls, network, hidden, paths, entropy)
+        return compute_rows(network, contexts)
+    packed = tree.pack(contexts)
+    below = states.trunk_output(packed.tokens, packed.chains)
+    layers = None if below is None else network.layers[states.trunk :]
+    return _compute(states, packed, layers, below), packed.paths
 
 
 def _compute(cache: TreeCache, packed: tree.Tree, layers: range | None, below: Tensor | None) -> Tensor:

@@ -65,8 +65,7 @@ def score(
 ) -> Scores:
     """Score `calls`, given hidden states and, for each call's context, its rows among them."""
     if network.value_head:
-        rows = [paths[context_of(call)][len(call.prompt) - 1 + np.array(call.scored)] for call in calls]
-        values = network.value_head(hidden[network.tensor(np.concatenate(rows))])
+        values = network.value_head(states_before(calls, hidden, paths))
         return Scores(values.new_zeros(len(values)), values=values)
     head, free, confined = network.head, _Uses(), _Uses()
     place = 0
@@ -84,6 +83,12 @@ def score(
     )
     logprobs, entropies = scores[:, torch.as_tensor(np.argsort(free.places + confined.places))]
     return Scores(logprobs, entropies if with_entropy else None)
+
+
+def states_before(calls: Sequence[Call], hidden: Tensor, paths: Mapping[Ids, Nodes]) -> Tensor:
+    """The hidden state from which each scored token is predicted."""
+    rows = [paths[context_of(call)][len(call.prompt) - 1 + np.array(call.scored)] for call in calls]
+    return hidden[torch.as_tensor(np.concatenate(rows), device=hidden.device)]
 
 
 def places_of(calls: Sequence[Call]) -> list[range]:

@@ -12,6 +12,7 @@ class ModelSettings(Table):
     """Which model, and which of its weights train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    adapter: Literal["lora", "dora", "ia3", "lokr"] = "lora"
     lora_rank: NonNegativeInt = 16
     """0 trains the weights themselves."""
     lora_alpha: PositiveFloat = 32.0

@@ -117,6 +117,11 @@ class Template:
             self._rendered[key] = self._with_images(text, images) if images else text
         return self._rendered[key]
 
+    def forget(self) -> None:
+        self._rendered.clear()
+        for cached in (self.encode, self.decode, self.encode_choices):
+            cached.cache_clear()
+
     def _with_images(self, text: str, images: Sequence[Image]) -> str:
         first, *rest = text.split(self._placeholder)
         if len(rest) != len(images):

@@ -1,11 +1,13 @@
-"""The rows of a user's data file: JSON Lines or a JSON list, plain or gzipped, or Parquet."""
+"""The rows of a user's data file: JSON Lines or a JSON list, plain or gzipped, CSV or Parquet."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from saltus.errors import SaltusError
 from saltus.logs.containers import TEXT, records
+from saltus.logs.fields import column_name
 from saltus.logs.inputs import Input
 from saltus.logs.options import Options
 from saltus.logs.scan import Scan
@@ -14,23 +16,37 @@ Reader = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 """From a row to a task's data. It raises `ValueError`, or `KeyError` for a missing field."""
 
 
-def read_rows(path: Path, read: Reader) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
-    """Each row's place, the row, and what `read` makes of it. A faulty row is refused by its place."""
+def read_rows(
+    path: Path, read: Reader, columns: Collection[str] = ()
+) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
+    """Each row's place, the row, and what `read` makes of it. A faulty row is refused by its place.
+
+    With the names of some `columns`, the file may be CSV, and a key such as `User ID` becomes `user_id`.
+    """
     if not path.is_file():
         raise SaltusError(f"there is no file {path}")
-    scan = Scan(Options(), {path})
+    scan = Scan(Options(), {path}, frozenset(columns))
     for record in records(Input(path), scan, lambda _: False):
-        try:
-            if not isinstance(row := record.value, Mapping) or row.keys() == {TEXT}:
-                raise ValueError("it should be a JSON object")
-            yield record.place, row, read(row)
-        except KeyError as missing:
-            present = ", ".join(key for key, value in row.items() if value is not None)
-            raise SaltusError(f"{record.place} has no {missing}, only {present}") from None
-        except ValueError as fault:
-            raise SaltusError(f"{record.place}: {fault}") from None
+        if not isinstance(row := record.value, Mapping) or row.keys() == {TEXT}:
+            raise SaltusError(f"{record.place}: it should be a JSON object")
+        if columns:
+            row = {column_name(str(key)): value for key, value in row.items()}
+        with faults_at(record.place, row):
+            data = read(row)
+        yield record.place, row, data
     for warning in scan.warnings:  # A log may be cut short, but no task is dropped.
         raise SaltusError(warning)
+
+
+@contextmanager
+def faults_at(place: str, row: Mapping[str, Any] | None = None) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as missing:
+        present = ", ".join(key for key, value in (row or {}).items() if value is not None)
+        raise SaltusError(f"{place} has no {missing}, only {present}") from None
+    except ValueError as fault:
+        raise SaltusError(f"{place}: {fault}") from None
 
 
 def text_field(row: Mapping[str, Any], *names: str) -> str:

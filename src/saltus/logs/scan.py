@@ -39,6 +39,8 @@ class Scan:
 
     options: Options
     inputs: set[Path]
+    columns: frozenset[str] = frozenset()
+    """Names by which a table's header is known, in place of a log's."""
     used: dict[str, dict[str, None]] = field(default_factory=dict)
     """For each thing that was looked for, such as the task, the places where it was found."""
     warnings: dict[str, None] = field(default_factory=dict)

@@ -12,8 +12,7 @@ from scipy import sparse
 from saltus import files
 from saltus.errors import SaltusError, describe
 from saltus.retrieval.index import Hit
-from saltus.retrieval.settings import read_versioned
-from saltus.settings import Table
+from saltus.settings import Table, read_versioned
 
 FORMAT = 1
 MANIFEST = "index.json"

@@ -10,12 +10,10 @@ import torch
 from saltus import files
 from saltus.engine import loading
 from saltus.engine.network import find_layers
-from saltus.errors import SaltusError, describe
 from saltus.extras import require
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.settings import CARD, Card, Compute, Encoding, find_retriever
 
-ADAPTER = "adapter_config.json"
 _SHAPING = {"variant", "margin", "document_tokens", "pieces", "document_terms", "bits"}
 """The settings that change a document's vector."""
 
@@ -38,22 +36,9 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
     if settings.bits:
         require("quantize", "bitsandbytes")
     device = loading.choose_device(compute.device)
-    precision, is_adapter = loading.choose_precision(compute.dtype, device), (folder / ADAPTER).is_file()
-    try:
-        base = (
-            json.loads((folder / ADAPTER).read_bytes())["base_model_name_or_path"] if is_adapter else folder
-        )
-        model, tokenizer = loading.load_pretrained(str(base), precision, device, quantize=False)
-        identity = _identity(folder, model, [card.frozen_layers, settings.model_dump(include=_SHAPING)])
-        if is_adapter:
-            from peft import PeftModel
-
-            (folder / "adapter_model.safetensors").stat()  # Or peft would look for a pickle, and on the hub.
-            model = PeftModel.from_pretrained(model, folder).merge_and_unload()
-    except SaltusError:
-        raise
-    except Exception as error:  # peft, safetensors and the parsers each have errors of their own.
-        raise SaltusError(f"{folder} is damaged ({describe(error):.200}); copy it again") from error
+    precision = loading.choose_precision(compute.dtype, device)
+    model, tokenizer = loading.load_pretrained(str(folder), precision, device, quantize=False, merge=True)
+    identity = _identity(folder, model, [card.frozen_layers, settings.model_dump(include=_SHAPING)])
     encoder = Encoder(model.requires_grad_(False), tokenizer, settings, compute, card.frozen_layers)
     encoder.identity = identity
     if settings.bits:
@@ -62,13 +47,13 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
 
 
 def _identity(folder: Path, model: Any, settings: object) -> str:
-    """The same wherever the folder is, and at either precision. A sample stands for an adapter's base."""
+    """The same wherever the folder is, and at either precision. Embeddings stand for an adapter's base."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for path in sorted(folder.glob("*.safetensors")):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    for _, weight in sorted(model.named_parameters()):
-        digest.update(weight.detach().flatten()[:256].bfloat16().float().numpy().tobytes())
+    sample = model.get_input_embeddings().weight.detach().flatten()[:: 2**10]
+    digest.update(sample.cpu().bfloat16().float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

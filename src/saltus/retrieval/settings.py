@@ -1,19 +1,17 @@
 """What a retriever's folder and recipe say about encoding. docs/retriever.md describes each key."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from saltus.errors import SaltusError, describe
-from saltus.settings import Table
+from saltus.errors import SaltusError
+from saltus.settings import Table, read_versioned
 
 FORMAT = 1
 CARD = "retriever.json"
 IN_RUN = "retriever"
 """The folder inside a run that holds its result."""
-T = TypeVar("T", bound=Table)
 
 
 class Encoding(Table):
@@ -65,13 +63,3 @@ def find_retriever(path: Path) -> tuple[Path, Card]:
         if (folder / CARD).is_file():
             return folder.resolve(), read_versioned(folder / CARD, Card, "train the retriever again")
     raise SaltusError(f"{path} has no {CARD}; give the folder of a finished `saltus retriever train`")
-
-
-def read_versioned(path: Path, kind: type[T], remedy: str) -> T:
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] > kind.model_fields["format"].default:
-            raise SaltusError(f"{path} has format {saved['format']}, from a newer Saltus; upgrade to read it")
-        return kind.model_validate(saved)
-    except (ValueError, TypeError, KeyError) as error:
-        raise SaltusError(f"{path} is damaged ({describe(error):.200}); {remedy}") from None

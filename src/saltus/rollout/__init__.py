@@ -1,6 +1,7 @@
 """Agents playing environments."""
 
 from saltus.parts import Part
+from saltus.rollout.adapting import rosa
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
 from saltus.rollout.game import Game
@@ -15,4 +16,10 @@ from saltus.rollout.teams.agent import in_teams
 
 __all__ = ["Arena", "Attempt", "Game", "Policy", "Reply", "RolloutSettings", "Tally", "chat"]
 
-BUILT_IN: dict[str, Part] = {"chat": chat, "recap": recap, "skills": with_skills, "teams": in_teams}
+BUILT_IN: dict[str, Part] = {
+    "chat": chat,
+    "recap": recap,
+    "rosa": rosa,
+    "skills": with_skills,
+    "teams": in_teams,
+}

@@ -41,6 +41,9 @@ class _Prompter:
     other: str
     advice: Callable[[str], str] | None
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
     async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
         seen, messages = self.env.observation, list(messages)
         if instruction := self.other if seen.actor else self.own:

@@ -8,6 +8,7 @@ from typing import Any, cast
 from saltus.endpoint import Unavailable
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.envs import Environment
+from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.episodes import play_all, play_one
@@ -69,6 +70,9 @@ class FrozenPolicy:
         for name, count in {"calls": 1, "tokens": answer.reply_tokens}.items():
             game.signals[name] = game.signals.get(name, 0) + count
         return reply
+
+    async def shift(self, change: Callable[[float], float]) -> None:
+        raise SaltusError("this agent changes its weights as it plays, and here they are frozen; use chat")
 
 
 @dataclass(frozen=True)

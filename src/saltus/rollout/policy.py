@@ -5,11 +5,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from saltus.engine import Engine, Request
+from saltus.engine.adapters import Adapter
 from saltus.engine.choices import origins_of
 from saltus.engine.template import CLOSE, OPEN, Transcript
 from saltus.engine.tool_syntax import Message, Tools
-from saltus.records import COPIED, DEMONSTRATED, FORCED, Call, Ids
+from saltus.records import COPIED, DEMONSTRATED, FORCED, SAMPLED, Call, Ids
 from saltus.rollout.game import Game
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
@@ -30,6 +33,7 @@ class Policy:
         seed = game.attempt.own_seed
         self._seeds = (wide(seed, number) for number in itertools.count())
         self._template, self._transcript = engine.template, Transcript(engine.template)
+        self._adapter: Adapter | None = None
 
     async def chat(
         self,
@@ -75,6 +79,24 @@ class Policy:
         chosen = texts.get(call.reply)
         return read_reply(thought + call.text, tools, len(messages), call.cut_off, opened, chosen)
 
+    async def shift(self, change: Callable[[float], float]) -> None:
+        """Give this episode weights of its own, moved as little as will change its last reply's probability.
+
+        `change` is given that reply's log-probability, and says by how much it should move, to first order.
+        """
+        engine, last = self._engine, self._game.all_steps()[-1].calls[-1]
+        call = replace(last, origins=origins_of(last.reply, last.choices, SAMPLED))
+
+        def shifted() -> Adapter:
+            logprob, weights = engine.score([call]).logprobs.sum(), engine.parameters
+            slopes = torch.autograd.grad(logprob, list(weights.values()), materialize_grads=True)
+            size = change(logprob.item()) / (sum(float(own.square().sum()) for own in slopes) + 1e-8)
+            moved = zip(weights.items(), slopes, strict=True)
+            return Adapter("conversation", {key: own.detach() + size * slope for (key, own), slope in moved})
+
+        if call.scored:
+            self._adapter = await engine.compute(shifted, self._stream, self._adapter)
+
     async def _reason(self, answer: Request, opened: bool, budget: int, role: str) -> tuple[Ids, str]:
         """The ids and text of a closed reasoning block. Tags that we add are prompt, and bear no loss."""
         template, text = self._template, "" if opened else OPEN
@@ -101,7 +123,7 @@ class Policy:
 
     async def _sample(self, request: Request) -> Call:
         if not (recorded := self._game.recorded):
-            return await self._engine.sample(request)
+            return await self._engine.sample(replace(request, adapter=self._adapter))
         for call in recorded.calls:
             if (call.prompt, call.choices) == (request.prompt, request.choices):
                 copied = replace(call, origins=COPIED * len(call.reply))

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from saltus.engine import Engine, Request
+from saltus.engine.adapters import Adapter
 from saltus.engine.template import CLOSE, OPEN, Template
+from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.records import Ids
 from saltus.serve.answers import Answer, settled, whole
@@ -20,23 +22,23 @@ COLDEST = 1e-4
 """A lower temperature could overflow, and is taken as 0."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Served:
     engine: Engine
     name: str
 
-    def find(self, model: str) -> Engine:
-        """The weights that a request's `model` stands for."""
-        if model != self.name:
-            message = f"there is no model {model!r} here, only {self.name!r}"
+    async def find(self, chat: Chat) -> tuple[Adapter | None, list[Message]]:
+        """The weights that a request's `model` stands for, and the messages that they are given."""
+        if chat.model != self.name:
+            message = f"there is no model {chat.model!r} here, only {self.name!r}"
             raise Refusal(message, "model", 404, "model_not_found")
-        return self.engine
+        return None, chat.history
 
     async def answer(self, chat: Chat, show: Callable[[Answer], None], retry: bool) -> Answer:
-        engine = self.find(chat.model)
+        engine, (adapter, messages) = self.engine, await self.find(chat)
         template = engine.template
         try:
-            text = template.render(chat.history, chat.schemas)
+            text = template.render(messages, chat.schemas)
             opened = text.rstrip().endswith(OPEN)
             start = (CLOSE + "\n\n") * opened + _start_of_call(template, chat) if chat.demands_call else ""
         except SaltusError as error:
@@ -61,7 +63,8 @@ class Served:
         heat = 1.0 if chat.temperature is None else chat.temperature * (chat.temperature >= COLDEST)
         most, stop = chat.reply_tokens or min(room, REPLY_TOKENS), tuple(chat.stop or ())
         with engine.stream() as stream:
-            call = await engine.sample(Request(prompt, seed, most, heat, stop=stop, stream=stream), watch)
+            request = Request(prompt, seed, most, heat, stop=stop, stream=stream, adapter=adapter)
+            call = await engine.sample(request, watch)
         return whole(chat, start + call.text, opened, call.cut_off, call)
 
 

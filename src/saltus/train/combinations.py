@@ -61,6 +61,11 @@ def check_stage(recipe: Recipe) -> None:
         raise SaltusError(f'the actions of {chosen} earn no reward; set credit.method = "critic_lead"')
     if check := getattr(critic, "check", None):
         check(recipe.critic)
+    if recipe.train.updates and getattr(slots.AGENT.load(recipe.agent)[0], "changes_weights", False):
+        raise SaltusError(
+            f"the agent {recipe.agent['name']} plays with weights of its own, so its episodes cannot train; "
+            "set train.updates = 0, or train with chat and give --set agent.name to saltus eval"
+        )
     _check_source(recipe, needs, guides)
 
 

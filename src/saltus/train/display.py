@@ -56,8 +56,8 @@ class Display:
     def update(self, metrics: Mapping[str, Any], done: int, total: int) -> None:
         self.advance(metrics["stage"], f"success {metrics['success']:4.0%}", done, total)
 
-    def advance(self, stage: str, news: str, done: int, total: int) -> None:
-        self._durations.append(time.monotonic() - self._last)
+    def advance(self, stage: str, news: str, done: int, total: int, steps: int = 1) -> None:
+        self._durations.append((time.monotonic() - self._last) / steps)
         self._last = time.monotonic()
         left = datetime.timedelta(seconds=round(fmean(self._durations) * (total - done)))
         detail = f"{news}  {left} left"

@@ -90,7 +90,7 @@ class RunFolder:
             lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise SaltusError(
-                f"{self.path} is in use by a run that is still going; choose another --out"
+                f"{self.path} is in use by a run that is still going; wait for it, or choose another folder"
             ) from None
         with lock:
             if self.metrics.exists() and not resume:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from saltus import parts
-from saltus.bundled import BUNDLED, RETRIEVERS
+from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.engine.loading import choose_device
 from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
@@ -30,7 +30,7 @@ T = TypeVar("T", bound=Table)
 
 def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
     """A bundled name; or a file or a run folder, read from `folder`."""
-    if isinstance(name, str) and name in (bundled := BUNDLED | RETRIEVERS):
+    if isinstance(name, str) and name in (bundled := BUNDLED | FOR_COMMANDS):
         return bundled[name]
     path = folder / name / "recipe.toml" if (folder / name).is_dir() else folder / name
     if path.is_file():
@@ -45,8 +45,6 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
 
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
-    if name in RETRIEVERS:
-        raise SaltusError(f"{name} trains a retriever; run saltus retriever train {name}")
     changes = dict(flatten(changes or {}))
     data, folders = _changed(name, changes)
     stages = _validate(data).stages
@@ -128,17 +126,25 @@ def load_tables(
     kind: type[T], name: str | Path | None, changes: Mapping[str, Any], paths: Collection[str] = ()
 ) -> T:
     """A recipe of another kind, whose tables are all fixed. The keys in `paths` name files."""
-    data, folders = _changed(name, dict(flatten(changes)))
+    command = field.default if (field := kind.model_fields.get("command")) else ""
+    data, folders = _changed(name, dict(flatten(changes)), command)
     for key, value in list(flatten(data)):
         if key in paths and isinstance(value, str):
             _assign(data, key, (folders[key] / Path(value).expanduser()).resolve())
     return _validate_as(kind, data)
 
 
-def _changed(name: str | Path | None, changes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
+def _changed(
+    name: str | Path | None, changes: Mapping[str, Any], command: str = "train"
+) -> tuple[dict[str, Any], dict[str, Path]]:
     """A recipe's tables with the changes made, and each value's folder."""
     folders: dict[str, Path] = {}
     data = {} if name is None else _read(find_recipe(name), folders)
+    if (
+        name is not None
+        and (meant := data.get("command", "train" if name in BUNDLED else command)) != command
+    ):
+        raise SaltusError(f"{name} is for `saltus {meant}`")
     if (method := changes.get("method")) is not None:
         data = _with_method(data, find_recipe(str(method)), folders)
     for key, value in changes.items():
@@ -238,14 +244,14 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         return [_anchored(item, folder, key) for item in value]
     if not isinstance(value, str | Path):
         return value
-    if key in ("agent.system", "agent.instruction", "agent.guide"):
+    if key in ("agent.system", "agent.instruction", "agent.guide", "prompt.instruction", "loss.refusal"):
         return value
     text = str(value)
     is_path = (
         key == "model.template"
         or (key == "warmup.teacher" and text not in TEACHERS)
         or (
-            key in ("model.name", "judge.model")
+            key in ("model.name", "judge.model", "profile.model")
             and not tiny_shape(text)
             and (folder / text / "config.json").is_file()
         )

@@ -1,7 +1,7 @@
 """Serving a model, or a run's weights. The run's environment is never imported, and need not be there."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +19,15 @@ from saltus.train.recipe import load_settings
 log = logging.getLogger("saltus")
 
 
-def serve(
-    name: str,
-    changes: Mapping[str, Any],
-    checkpoint: str | None,
-    host: str,
-    port: int,
-    key_variable: str | None,
-) -> None:
+def serve(load: Callable[[], Served], host: str, port: int, key_variable: str | None) -> None:
     extras.require("serve", "fastapi", "uvicorn")
     from saltus.serve.server import Server
 
     key = read_key(key_variable, host)
     with listen(host, port) as listener, Interrupts():  # First: a port in use should not wait for a model.
-        served = Served(open_engine(name, changes, checkpoint), name)
+        served = load()
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-        log.info("Serving the model %r at %s", name, url)
+        log.info("Serving the model %r at %s", served.name, url)
         served.engine.run(Server(lambda: served, key=key).run(listener))
 
 

@@ -14,9 +14,9 @@ from unicodedata import normalize
 
 from saltus.envs.documents import pdf, pictures
 from saltus.envs.documents.cache import LOCK, digest_of, kept
-from saltus.envs.taskfiles import read_rows, text_field
 from saltus.errors import SaltusError, unknown
 from saltus.logs.containers.text import decoded
+from saltus.logs.datafiles import read_rows, text_field
 from saltus.retrieval.choosing import index_of
 from saltus.retrieval.index import Index
 from saltus.retrieval.settings import trained_at

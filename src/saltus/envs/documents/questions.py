@@ -12,8 +12,8 @@ from saltus.envs.contract import Split, split_of
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, Library, whole_number, with_metadata
 from saltus.envs.documents.scoring import REFUSAL, is_refusal
-from saltus.envs.taskfiles import read_rows, text_field
 from saltus.errors import SaltusError
+from saltus.logs.datafiles import read_rows, text_field
 from saltus.records import Task
 from saltus.seeds import wide
 

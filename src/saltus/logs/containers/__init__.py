@@ -64,8 +64,10 @@ def _of_text(
     is_json = opening in ("{", "") or (opening == "[" and start.lstrip()[1:].lstrip()[:1] in "{[]")
     if suffix in _JSON or (is_json and suffix not in _CSV):
         yield from Document(texts, source, is_record).records(scan)
-    elif header := delimited.find_header(start[:_START], scan.options):
+    elif header := delimited.find_header(start[:_START], scan.options, scan.columns):
         yield from delimited.rows(text.lines(texts), header, source, scan)
+    elif opening and scan.columns:
+        raise SaltusError(f"{source.name} is not JSON, and no line of it names the columns; add a header")
     elif suffix in _CSV and opening and source.named:
         raise SaltusError(
             f"{source.name}: no line names the columns; add a header, or name them with --action-field "

@@ -26,10 +26,10 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def find_header(start: str, options: Options) -> Header | None:
+def find_header(start: str, options: Options, columns: frozenset[str]) -> Header | None:
     """The first line that names a column which Saltus knows, unless a later one is a fuller header."""
     given = (options.task_field, options.reward_field, options.action_field, options.messages_field)
-    known = _KNOWN | {fields.column_name(name) for name in given if name}
+    known = columns or _KNOWN | {fields.column_name(name) for name in given if name}
     best, most = None, 0
     for number, line in enumerate(start.split("\n")[:TITLE_LINES], start=1):
         for delimiter in ",;\t|":

@@ -1,15 +1,13 @@
 """What a retriever's recipe can say. docs/retriever.md describes each key."""
 
 from pathlib import Path
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from saltus.adapt.fitting import Output, Share, Steps
+from saltus.adapt.fitting import Fitting, Share, Steps
 from saltus.retrieval.settings import Compute, Encoding
 from saltus.settings import Table
-from saltus.train.settings import FORMAT, About
-
-PATHS = ("start", "data.folder", "data.text", "data.negatives")
 
 
 class Data(Table):
@@ -59,14 +57,13 @@ class Use(Table):
     engine: Compute = Compute()
 
 
-class RetrieverRecipe(Use):
-    format: int = FORMAT
-    about: About = About()
-    seed: int = 0
+class RetrieverRecipe(Fitting, Use):
+    paths: ClassVar = ("start", "data.folder", "data.text", "data.negatives")
+
+    command: Literal["retriever train"] = "retriever train"
     start: Path | None = None
     """An earlier run of the same `[model]`, whose weights this one begins with."""
     data: Data = Data()
     model: Backbone = Backbone()
     adaptation: Adaptation = Adaptation()
     train: Contrast = Contrast()
-    output: Output = Output()

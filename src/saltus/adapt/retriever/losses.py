@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from saltus.adapt.fitting import Phase, batch_at
-from saltus.adapt.retriever_recipe import Adaptation, Contrast
+from saltus.adapt.retriever.recipe import Adaptation, Contrast
 from saltus.errors import SaltusError
 from saltus.records import Ids
 from saltus.retrieval.beir import Collection

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from saltus.adapt.fitting import CHECKPOINT, fit, running
-from saltus.adapt.retriever_losses import adaptation, contrast
-from saltus.adapt.retriever_recipe import PATHS, RetrieverRecipe
-from saltus.bundled import BUNDLED, RETRIEVERS
+from saltus.adapt.fitting import CHECKPOINT, fit, read_recipe, running
+from saltus.adapt.retriever.losses import adaptation, contrast
+from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.engine import ModelSettings, loading, tiny
-from saltus.errors import SaltusError, unknown
+from saltus.errors import SaltusError
 from saltus.retrieval import beir
 from saltus.retrieval.encoder import Encoder, Trunks
 from saltus.retrieval.index import Hit
@@ -25,7 +24,6 @@ from saltus.seeds import derive
 from saltus.train.checkpoints import reading, writing
 from saltus.train.display import Display
 from saltus.train.folder import folder_for
-from saltus.train.recipe import load_tables
 
 
 def train_retriever(
@@ -41,7 +39,7 @@ def train_retriever(
 
     The arguments are those of `saltus.train.train`. Runs with the same frozen layers may share `trunks`.
     """
-    settings = read_recipe(recipe, changes or {})
+    settings = read_recipe(RetrieverRecipe, recipe, changes or {})
     if settings.data.folder is None:
         raise SaltusError("say what to train on: --data FOLDER, in BEIR's layout")
     data = beir.read_collection(settings.data.folder, settings.data.split)
@@ -65,12 +63,6 @@ def train_retriever(
         with writing(folder.path / IN_RUN):
             save_retriever(folder.path / IN_RUN, model, encoder)
     return folder.path / IN_RUN
-
-
-def read_recipe(name: str | Path, changes: Mapping[str, Any]) -> RetrieverRecipe:
-    if name in BUNDLED or not (name in RETRIEVERS or Path(name).suffix or Path(name).exists()):
-        raise unknown("retriever recipe", str(name), RETRIEVERS)
-    return load_tables(RetrieverRecipe, name, changes, PATHS)
 
 
 def _miner(settings: RetrieverRecipe, data: beir.Collection) -> Callable[[str, int], Sequence[Hit]]:
@@ -108,7 +100,7 @@ def _load(settings: RetrieverRecipe, texts: Iterable[str]) -> tuple[Any, Encoder
 def _start_from(run: Path, settings: RetrieverRecipe, weights: Mapping[str, torch.Tensor]) -> None:
     if not (run / CHECKPOINT).is_file():
         raise SaltusError(f"start: {run} has no {CHECKPOINT}; give the folder of `saltus retriever train`")
-    if read_recipe(run, {}).model != settings.model:
+    if read_recipe(RetrieverRecipe, run, {}).model != settings.model:
         raise SaltusError(f"start: {run} was trained with another [model]; use the same")
     with reading(run / CHECKPOINT):
         saved = load_file(run / CHECKPOINT)

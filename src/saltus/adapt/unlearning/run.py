@@ -1,0 +1,110 @@
+"""`saltus unlearn`"""
+
+import gc
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from saltus import files, parts
+from saltus.adapt import pairs
+from saltus.adapt.fitting import fit, read_recipe, running
+from saltus.adapt.unlearning.data import Sets, read_sets
+from saltus.adapt.unlearning.losses import first_stage
+from saltus.adapt.unlearning.recipe import UnlearningRecipe
+from saltus.adapt.unlearning.report import Unlearned, calls_of, examine, relearn, verdict
+from saltus.adapt.unlearning.sweep import Point, TaskVector, picture, sweep
+from saltus.engine import Engine
+from saltus.errors import SaltusError
+from saltus.seeds import derive, wide
+from saltus.train.checkpoints import writing
+from saltus.train.display import Display
+from saltus.train.folder import RunFolder, folder_for, run_named
+
+log = logging.getLogger("saltus")
+
+
+def unlearn(
+    recipe: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    progress: bool = False,
+) -> Unlearned:
+    """Train a task vector, choose its strength, and write a new model and a report.
+
+    The arguments are those of `saltus.train.train`. `model.name` may also be an adapter or a run.
+    """
+    settings, folder = read_recipe(UnlearningRecipe, recipe, changes or {}), folder_for(recipe, out, resume)
+    sets, source = read_sets(settings.data, settings.seed), _source(settings.model.name, folder)
+    classifier = parts.load(name, {}, "classifier") if (name := settings.report.classifier) else None
+    if classifier:  # Its faults should not wait for the training.
+        verdict(classifier, sets.forget[0].question, sets.forget[0].answer)
+    result, seed = folder.path / "model", derive(settings.seed, "weights")
+    with running(folder, settings, resume), Display(progress) as display:
+        display.say(f"Loading {source}")
+        model = settings.model.model_copy(update={"name": source})
+        engine = Engine.load(model, settings.engine, seed=seed, merge=True)
+        display.say("Examining the original")
+        before, said_before = examine(engine, sets, settings, classifier)
+        points, chosen = _train_and_choose(engine, sets, settings, folder, display)
+        files.remove(folder.path / "report.json")  # It would describe an earlier result.
+        with writing(result), files.atomic(result) as scratch:
+            engine.save_merged(scratch)
+        files.write_text(folder.path / "sweep.svg", picture(points, chosen, settings.choose.limit))
+        del engine
+        gc.collect()
+
+        display.say("Examining the saved model, and teaching it again")
+        engine = Engine.load(model.model_copy(update={"name": str(result)}), settings.engine, seed=seed)
+        after, said_after = examine(engine, sets, settings, classifier)
+        found = Unlearned(
+            str(result), chosen.strength, points, before, after, relearn(engine, sets, settings)
+        )
+        files.write_json(folder.path / "replies.json", {"before": said_before, "after": said_after})
+        files.write_json(folder.path / "report.json", asdict(found))
+    if not chosen.strength:
+        log.warning("no strength forgets anything within choose.limit, so the result equals the original")
+    elif chosen == points[-1]:
+        log.warning("the greatest strength is within the limit; choose.strengths could go higher")
+    return found
+
+
+def _train_and_choose(
+    engine: Engine, sets: Sets, settings: UnlearningRecipe, folder: RunFolder, display: Display
+) -> tuple[list[Point], Point]:
+    """It leaves the engine at the chosen strength."""
+    calls = calls_of(engine, sets.forget), calls_of(engine, sets.choosing)
+    original = [pairs.mean_loss(engine, own) for own in calls]
+    origin = engine.keep_reference()
+    phase = first_stage(engine, sets, settings.loss, settings.train, settings.seed)
+    fit(engine.parameters, [phase], folder, settings.output, display, f"{wide(sets):x}")
+    vector = TaskVector(engine, origin, settings.train.subtract)
+
+    def measure(strength: float) -> Point:
+        if not strength:
+            return Point(0.0, 0.0, 0.0)
+        vector.apply(strength)
+        rises = [pairs.mean_loss(engine, own) - was for own, was in zip(calls, original, strict=True)]
+        display.say(f"strength {strength:.3g}  forgetting {rises[0]:.3f}  utility lost {rises[1]:.3f}")
+        return Point(strength, *rises)
+
+    points, chosen = sweep(measure, settings.choose)
+    vector.apply(chosen.strength)
+    return points, chosen
+
+
+def _source(name: str, out: RunFolder) -> str:
+    """A model's name or folder, or an adapter's."""
+    if (path := Path(name)).exists():
+        ours, theirs = out.path.resolve(), path.resolve()
+        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+            raise SaltusError(f"--out {out.path} overlaps the source {name}; choose a folder apart from it")
+    if not run_named(name):
+        return name
+    for weights in (path / "adapter", path / "model"):
+        if weights.is_dir():
+            return str(weights)
+    raise SaltusError(f"{name} is a run with no adapter or model yet; finish it with --resume")

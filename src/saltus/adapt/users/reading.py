@@ -1,0 +1,193 @@
+"""Users from a file: a plain table, or LaMP's, as its authors or OPPU's publish it."""
+
+import logging
+import math
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from saltus.adapt.users import dates
+from saltus.adapt.users.recipe import Data
+from saltus.adapt.users.records import Item, User, by_date
+from saltus.adapt.users.tasks import TASKS, Task
+from saltus.errors import SaltusError
+from saltus.logs.datafiles import faults_at, read_rows, text_field
+
+log = logging.getLogger("saltus")
+
+USER = ("user", "user_id", "userid", "username", "user_name", "author")
+INPUT = ("input", "prompt", "question", "request")
+OUTPUT = ("output", "answer", "response", "completion", "reply", "label", "text")
+DATE = ("date", "timestamp", "time", "datetime", "created_at")
+SPLITS = {"": False, "train": False, "history": False, "test": True, "query": True}
+MOST_LABELS = 30
+Row = Mapping[str, Any]
+
+
+class Found(NamedTuple):
+    users: list[User]
+    task: str
+
+
+class _Entry(NamedTuple):
+    place: str
+    user: str
+    item: Item
+    """Its date is still as it was written."""
+    is_query: bool
+
+
+def read_users(path: Path, data: Data) -> Found:
+    rows = [(place, row) for place, row, _ in read_rows(path, dict, (*USER, *INPUT, *OUTPUT, *DATE))]
+    if not rows:
+        raise SaltusError(f"{path} has no rows")
+    if isinstance(rows[0][1].get("profile"), list):
+        task = data.task or _lamp_task(path, [row for _, row in rows])
+        names, entries = _from_lamp(path, rows, TASKS[task])
+    else:
+        entries = _from_table(path, rows)
+        names, task = list(dict.fromkeys(entry.user for entry in entries)), data.task or _table_task(entries)
+    _warn_of_look_alikes(names)
+    written = [entry.item.date for entry in entries if entry.item.date]
+    day_first = dates.is_day_first(written, path) if data.day_first is None else data.day_first
+    if 0 < len(written) < sum(not entry.is_query for entry in entries):
+        log.warning("some history in %s has no date, and counts as the newest", path)
+    items: dict[tuple[str, bool], list[Item]] = defaultdict(list)
+    for place, name, item, is_query in entries:
+        with faults_at(place):
+            if TASKS[task].kind == "rating" and not re.fullmatch(r"[1-5](\.\d+)?", item.output):
+                raise ValueError(f"a rating is from 1 to 5, not {item.output!r:.60}")
+            date = item.date and dates.sortable(item.date, day_first)
+        items[name, is_query].append(item.model_copy(update={"date": date}))
+    users = [User(id=n, history=by_date(items[n, False]), queries=by_date(items[n, True])) for n in names]
+    return Found([_held_out(user, data.held_out) for user in users], task)
+
+
+def _held_out(user: User, share: float) -> User:
+    if user.queries or not (count := math.floor(share * len(user.history) + 1e-9)):
+        return user
+    return User(id=user.id, history=user.history[:-count], queries=user.history[-count:])
+
+
+def _from_table(path: Path, rows: Sequence[tuple[str, Row]]) -> list[_Entry]:
+    present = {key for _, row in rows for key in row}
+    output = next((name for name in OUTPUT if name in present), OUTPUT[0])
+    inputs = [name for name in (*INPUT, "text") if name != output]
+    if unread := present - {*USER, *inputs, output, *DATE, "split", "id"}:
+        log.warning("these columns of %s are not read: %s", path, ", ".join(sorted(unread)))
+    entries, blank = [], []
+    for place, row in rows:
+        with faults_at(place, row):
+            if (split := _optional(row, "split").lower()) not in SPLITS:
+                raise ValueError(f"split is train or test, not {split!r:.60}")
+            if output not in present:
+                raise KeyError(output)
+            item = Item(
+                input=_optional(row, *inputs),
+                output=_optional(row, output),
+                date=_optional(row, *DATE) or None,
+                id=_optional(row, "id") or None,
+            )
+            entry = _Entry(place, _id(row, *USER), item, SPLITS[split])
+        entries += [entry] if item.output else []
+        blank += [] if item.output else [place]
+    if not entries:
+        raise SaltusError(f"every {output} in {path} is blank")
+    if blank:
+        log.warning("leaving out %d rows whose %s is blank. The first: %s", len(blank), output, blank[0])
+    return entries
+
+
+def _table_task(entries: Sequence[_Entry]) -> str:
+    outputs = {entry.item.output for entry in entries}
+    return "labels" if len(outputs) <= min(MOST_LABELS, len(entries) / 3) else "text"
+
+
+def _from_lamp(path: Path, rows: Sequence[tuple[str, Row]], task: Task) -> tuple[list[str], list[_Entry]]:
+    """LaMP's own files have an entry for each question, which then counts as a user."""
+    if not task.output:
+        raise SaltusError(f"{path} is in LaMP's layout, so data.task is one of LaMP's")
+    names: dict[str, None] = {}
+    entries, golds = [], {} if "query" in rows[0][1] else _golds(path)
+    for place, row in rows:
+        with faults_at(place, row):
+            if (name := _id(row, "user_id") if "query" in row else _id(row, "id")) in names:
+                raise ValueError(f"it repeats the id {name!r}")
+            names[name] = None
+            history = _objects(row, "profile")
+            queries = _objects(row, "query") if "query" in row else [{**row, "gold": golds.get(name)}]
+        for item in history:
+            with faults_at(f"an item of {place}", item):
+                entries.append(_Entry(place, name, _past(item, task), False))
+        for query in queries if golds or "query" in row else ():
+            with faults_at(f"a query of {place}", query):
+                asked = re.sub(rf"\A{task.opening}", "", text_field(query, "input"), flags=re.DOTALL).strip()
+                own = Item(input=asked, output=text_field(query, "gold").strip(), id=_id(query, "id"))
+            entries.append(_Entry(place, name, own, True))
+    return list(names), entries
+
+
+def _past(item: Row, task: Task) -> Item:
+    date = _optional(item, *DATE) or None
+    if task.output == "citation" and "citation" not in item:  # LaMP's own file has just the user's papers.
+        return Item(output=text_field(item, "title"), date=date)
+    given = (
+        _optional(item, task.input) if task.input in item or not task.input else text_field(item, task.input)
+    )
+    return Item(input=given, output=text_field(item, task.output).strip(), date=date)
+
+
+def _golds(questions: Path) -> dict[str, str]:
+    """From the file beside it: `dev_outputs.json` for `dev_questions.json`."""
+    path = questions.with_name(questions.name.replace("questions", "outputs"))
+    if path == questions or not path.is_file():
+        log.warning("%s has no file of outputs beside it, so only its history is read", questions)
+        return {}
+    golds: dict[str, str] = {}
+    for place, row, _ in read_rows(path, dict):
+        with faults_at(place, row):
+            golds |= {_id(gold, "id"): text_field(gold, "output") for gold in _objects(row, "golds")}
+    return golds
+
+
+def _lamp_task(path: Path, rows: Sequence[Row]) -> str:
+    fields = {
+        key for row in rows for item in row.get("profile") or () if isinstance(item, dict) for key in item
+    }
+    if "which reference is related" in str(rows[0].get("input")):
+        return "LaMP_1"
+    for name, task in TASKS.items():
+        if task.output and {task.input, task.output} - {""} <= fields:
+            return name
+    raise SaltusError(f"the history in {path} fits none of LaMP's tasks; set data.task")
+
+
+def _objects(row: Row, key: str) -> list[Row]:
+    if not isinstance(items := row[key], list) or not all(isinstance(item, Mapping) for item in items):
+        raise ValueError(f"{key} should be a list of objects")
+    return items
+
+
+def _id(row: Row, *names: str) -> str:
+    """As it is written, but a table with a gap in it may have turned 12 into 12.0."""
+    whole = {key: int(value) for key, value in row.items() if isinstance(value, float) and value.is_integer()}
+    if not (name := text_field({**row, **whole}, *names)).strip():
+        raise ValueError(f"its {names[0]} is blank")
+    return name
+
+
+def _optional(row: Row, *names: str) -> str:
+    given = [name for name in names if row.get(name) not in (None, "") and row[name] == row[name]]  # Not NaN.
+    if given and hasattr(row[given[0]], "isoformat"):  # Parquet has a type for dates.
+        return str(row[given[0]].isoformat())
+    return text_field(row, *given).strip() if given else ""
+
+
+def _warn_of_look_alikes(names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(unicodedata.normalize("NFC", name).strip().casefold(), name)) != name:
+            log.warning("%r and %r count as two users", other, name)

@@ -1,0 +1,78 @@
+"""What a recipe of `saltus personalize` can say. docs/personalize.md describes each key."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from saltus.adapt.fitting import Fitting
+from saltus.adapt.pairs import Epochs
+from saltus.adapt.users.tasks import TASKS
+from saltus.engine import EngineSettings, ModelSettings
+from saltus.errors import SaltusError, unknown
+from saltus.settings import Table
+from saltus.signals import JudgeSettings
+
+
+class Data(Table):
+    users: Path | None = None
+    others: Path | None = None
+    """Other people, on whom the shared adapter is trained."""
+    generated: NonNegativeInt = 0
+    """Make up this many users, in place of the two files."""
+    task: str | None = None
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The newest share of a history that becomes its queries, if the file gives none."""
+    day_first: bool | None = None
+
+
+class Prompt(Table):
+    instruction: str | None = None
+    retrieved: NonNegativeInt = 1
+    field_tokens: PositiveInt = 512
+    mixed: bool = True
+    """In training, show each example's profile and retrieved items only half of the time."""
+
+
+class Profile(JudgeSettings):
+    """Its model `policy` is `model.name`, without any adapter."""
+
+    items: NonNegativeInt = 10
+    item_words: PositiveInt = 200
+    reply_tokens: PositiveInt = 96
+    temperature: NonNegativeFloat = 0.6
+
+
+class Eval(Table):
+    reply_tokens: PositiveInt = 64
+
+
+class Serve(Table):
+    loaded: PositiveInt = 32
+    """The most users whose adapter and history are in memory."""
+
+
+class UsersRecipe(Fitting):
+    paths: ClassVar = ("data.users", "data.others")
+
+    command: Literal["personalize train"] = "personalize train"
+    data: Data = Data()
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    engine: EngineSettings = EngineSettings()
+    prompt: Prompt = Prompt()
+    profile: Profile = Profile()
+    shared: Epochs = Epochs()
+    user: Epochs = Epochs()
+    eval: Eval = Eval()
+    serve: Serve = Serve()
+
+    def check(self) -> None:
+        self.profile.check("profile")
+        if self.data.task not in (None, *TASKS):
+            raise unknown("data.task", str(self.data.task), TASKS)
+        if not self.model.lora_rank:
+            raise SaltusError("each user gets an adapter, so model.lora_rank cannot be 0")
+        if self.model.quantize and (self.data.others or self.data.generated):
+            raise SaltusError(
+                "the shared adapter cannot be merged into 4-bit weights; set model.quantize=false"
+            )

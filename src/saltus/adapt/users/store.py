@@ -1,0 +1,158 @@
+"""The folder that holds a shared model, and each user's history and adapter."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from saltus import files
+from saltus.adapt.fitting import read_recipe
+from saltus.adapt.users.export import export_adapter
+from saltus.adapt.users.recipe import UsersRecipe
+from saltus.adapt.users.records import User
+from saltus.engine import Engine
+from saltus.errors import SaltusError
+from saltus.seeds import derive
+from saltus.settings import Table, read_versioned
+from saltus.train.folder import RunFolder
+
+MODEL, SHARED = "model", "shared"
+CARD, USER, ADAPTER, TRAINED = "store.json", "user.json", "adapter", "trained.json"
+
+
+class Card(Table):
+    format: int = 1
+    task: str
+    deleted: tuple[str, ...] = ()
+    """Hashes of ids, so that resuming from the old file does not bring those users back."""
+
+
+class _Saved(User):
+    format: int = 1
+
+
+class Trained(Table):
+    format: int = 1
+    history: str
+    """A digest of what the adapter learned."""
+    seconds: float
+
+
+class Listed(NamedTuple):
+    id: str
+    items: int
+    queries: int
+    adapter: Path | None
+    """`None` until one has been trained on the present history."""
+    seconds: float
+    bytes: int
+
+
+def is_store(path: Path) -> bool:
+    return (path / CARD).is_file()
+
+
+class UserStore:
+    """What `personalize` made. `users`, `delete` and `export` are public."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not is_store(self.path):
+            raise SaltusError(f"{path} is no store of users; make one with `saltus personalize train`")
+        self.card = read_versioned(self.path / CARD, Card, "restore it from a copy")
+
+    def users(self) -> list[Listed]:
+        return sorted(map(self.listed, self.all()))
+
+    def delete(self, user: str) -> None:
+        """Remove all that the store holds of a user."""
+        with self.held():
+            self._refuse_unknown(user)
+            self.mark(user, deleted=True)
+            files.remove(self.folder(user))
+
+    def export(self, user: str, out: str | Path) -> None:
+        """Write a user's history, and an adapter that needs nothing from the store."""
+        self._refuse_unknown(user)
+        if not (adapter := self.listed(self._read(self.folder(user))).adapter):
+            raise SaltusError(f"{user!r} has no adapter: no history, or a training that is not finished")
+        if Path(out).exists():
+            raise SaltusError(f"{out} exists; give --out a new folder")
+        base = self.recipe({}).model.name
+        with files.atomic(Path(out)) as scratch:
+            export_adapter(adapter, self.path / SHARED, self.path / MODEL, base, scratch)
+            (scratch / USER).write_bytes((self.folder(user) / USER).read_bytes())
+
+    def recipe(self, changes: Mapping[str, Any], may_change: tuple[str, ...] = ()) -> UsersRecipe:
+        for key in (key for key in changes if not key.startswith(("engine.", *may_change))):
+            allowed = ", ".join(("engine.", *may_change))
+            raise SaltusError(f"{key} cannot be set here; only keys that start with {allowed}")
+        return read_recipe(UsersRecipe, self.path, changes)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with RunFolder(self.path).claim(resume=True):
+            files.remove_partials(self.path)
+            self.card = UserStore(self.path).card
+            yield
+
+    def folder(self, user: str) -> Path:
+        """The hash tells users apart on any file system. The start is only for people."""
+        start = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
+        return self.path / "users" / f"{start}-{_hash(user)}"
+
+    def _refuse_unknown(self, user: str) -> None:
+        if not self.folder(user).is_dir():
+            raise SaltusError(f"{self.path} has no user {user!r}; `saltus personalize list` names them")
+
+    def find(self, user: str) -> User | None:
+        return self._read(folder) if ((folder := self.folder(user)) / USER).is_file() else None
+
+    def all(self) -> Iterator[User]:
+        return (self._read(file.parent) for file in sorted(self.path.glob(f"users/[!.]*/{USER}")))
+
+    def _read(self, folder: Path) -> User:
+        saved = read_versioned(folder / USER, _Saved, "delete that user, and add their history again")
+        return User(id=saved.id, history=saved.history, queries=saved.queries, profile=saved.profile)
+
+    def write(self, user: User) -> None:
+        files.write_json(self.folder(user.id) / USER, _Saved(**dict(user)).model_dump(exclude_none=True))
+
+    def was_deleted(self, user: str) -> bool:
+        return _hash(user) in self.card.deleted
+
+    def mark(self, user: str, deleted: bool) -> None:
+        hashes = {*self.card.deleted} - {_hash(user)} | ({_hash(user)} if deleted else set())
+        if hashes != {*self.card.deleted}:
+            self.card = Card(task=self.card.task, deleted=tuple(sorted(hashes)))
+            files.write_json(self.path / CARD, self.card.model_dump())
+
+    def listed(self, user: User) -> Listed:
+        folder, found = self.folder(user.id) / ADAPTER, (user.id, len(user.history), len(user.queries))
+        if (folder / TRAINED).is_file():
+            trained = read_versioned(folder / TRAINED, Trained, "remove it, and --resume trains again")
+            if trained.history == digest_of(user):
+                return Listed(
+                    *found, folder, trained.seconds, sum(f.stat().st_size for f in folder.iterdir())
+                )
+        return Listed(*found, None, 0.0, 0)
+
+
+def load_engine(store: Path, recipe: UsersRecipe, deterministic: bool = False) -> Engine:
+    """The shared model, with a new adapter that changes nothing yet."""
+    model = recipe.model
+    if (merged := store / MODEL).is_dir():
+        model = model.model_copy(update={"name": str(merged.resolve()), "template": None})
+    elif recipe.data.others or recipe.data.generated:
+        raise SaltusError(f"{merged} is missing; restore it from a copy")
+    return Engine.load(model, recipe.engine, seed=derive(recipe.seed, "user"), deterministic=deterministic)
+
+
+def digest_of(user: User) -> str:
+    return _hash(repr([(item.input, item.output, item.date) for item in user.history]))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -1,0 +1,197 @@
+"""`saltus personalize train` and `add`."""
+
+import gc
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from saltus import files
+from saltus.adapt import pairs
+from saltus.adapt.fitting import CHECKPOINT, descend, fit, read_recipe, running
+from saltus.adapt.users.generated import generated_users
+from saltus.adapt.users.profiles import Profiler
+from saltus.adapt.users.prompts import Prompter
+from saltus.adapt.users.reading import Found, read_users
+from saltus.adapt.users.recipe import UsersRecipe
+from saltus.adapt.users.records import User
+from saltus.adapt.users.store import (
+    ADAPTER,
+    CARD,
+    MODEL,
+    SHARED,
+    TRAINED,
+    Card,
+    Trained,
+    UserStore,
+    digest_of,
+    is_store,
+    load_engine,
+)
+from saltus.adapt.users.tasks import TASKS
+from saltus.engine import Engine, tiny
+from saltus.errors import SaltusError
+from saltus.extras import require
+from saltus.seeds import derive, wide
+from saltus.train.checkpoints import writing
+from saltus.train.display import Display
+from saltus.train.folder import RunFolder, folder_for
+from saltus.train.interrupts import Interrupts
+
+log = logging.getLogger("saltus")
+
+
+def personalize(
+    recipe: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    progress: bool = False,
+) -> UserStore:
+    """Train a shared adapter, and then one for each user. The arguments are those of `saltus.train.train`."""
+    settings, folder = read_recipe(UsersRecipe, recipe, changes or {}), folder_for(recipe, out, resume)
+    if settings.prompt.retrieved:
+        require("search", "bm25s")
+    (users, task), others = _people(settings, needs_others=not (folder.path / MODEL).is_dir())
+    with running(folder, settings, resume), Display(progress) as display:
+        display.say(f"Training in {folder.path}, for the task {task}")
+        profiler = Profiler(settings)
+        if others or (tiny.tiny_shape(settings.model.name) and not (folder.path / MODEL).is_dir()):
+            _train_shared(settings, profiler, others, task, folder, display)
+            gc.collect()  # An engine has cycles, and the next needs its memory.
+        elif not (folder.path / MODEL).is_dir():
+            display.say("There are no other users to learn the task from, so there is no shared adapter.")
+        engine = load_engine(folder.path, settings, deterministic=True)
+        if not is_store(folder.path):
+            files.write_json(folder.path / CARD, Card(task=task).model_dump())
+        store = UserStore(folder.path)
+        if gone := sum(store.was_deleted(user.id) for user in users):
+            log.warning("leaving out %d deleted users; `saltus personalize add` takes one back", gone)
+        for user in (user for user in users if not store.was_deleted(user.id)):
+            _take_in(store, user)
+        _train_users(store, engine, settings, profiler, list(store.all()), display)
+    return store
+
+
+def add_history(
+    store: str | Path,
+    file: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    replace: bool = False,
+    progress: bool = False,
+) -> list[str]:
+    """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew."""
+    opened = UserStore(store)
+    settings = opened.recipe(changes or {}, ("data.day_first", "data.held_out", "profile.base_url"))
+    users, _ = read_users(Path(file), settings.data.model_copy(update={"task": opened.card.task}))
+    with opened.held(), Display(progress) as display:
+        engine = load_engine(opened.path, settings, deterministic=True)
+        stored = [_take_in(opened, user, replace) for user in users]
+        return _train_users(opened, engine, settings, Profiler(settings), stored, display)
+
+
+def _people(settings: UsersRecipe, needs_others: bool) -> tuple[Found, list[User]]:
+    data = settings.data
+    if data.generated and (data.users or data.others):
+        raise SaltusError("this recipe makes up its users; for your own, use the recipe oppu")
+    if data.generated:
+        users, others = (generated_users(data.generated, name, settings.seed) for name in ("user", "other"))
+        return Found(users, "labels"), others * needs_others
+    if not data.users:
+        raise SaltusError("say whose history to train on: --users FILE")
+    found = read_users(data.users, data)
+    if not (data.others and needs_others):
+        return found, []
+    others, _ = read_users(data.others, data.model_copy(update={"task": found.task, "held_out": 0}))
+    for name in {user.id for user in others} & {user.id for user in found.users}:
+        raise SaltusError(
+            f"{name!r} is among the others too, and could never be deleted from the shared adapter; "
+            f"take them out of {data.others}"
+        )
+    return found, others
+
+
+def _take_in(store: UserStore, user: User, replace: bool = False) -> User:
+    old = store.find(user.id)
+    if (new := old.with_more(user) if old and not replace else user) != old:
+        store.mark(user.id, deleted=False)
+        store.write(new)
+    return new
+
+
+def _train_shared(
+    settings: UsersRecipe,
+    profiler: Profiler,
+    others: list[User],
+    task: str,
+    folder: RunFolder,
+    display: Display,
+) -> None:
+    """A LoRA, which is then merged. The tiny model takes its words from the others, and trains whole."""
+    whole = {"lora_rank": 0, "top_layers": None} if tiny.tiny_shape(settings.model.name) else {}
+    texts = (text for u in others for i in u.history + u.queries for text in (i.input, i.output))
+    engine = Engine.load(
+        settings.model.model_copy(update={"adapter": "lora", **whole}),
+        settings.engine,
+        seed=derive(settings.seed, "shared"),
+        tiny_tokenizer=lambda: tiny.tiny_tokenizer(texts),
+    )
+    if others:
+        display.say(f"Preparing {len(others)} other users")
+        digest, has_queries = f"{wide(others):x}", any(user.queries for user in others)
+        calls = [
+            pairs.call_of(engine, *example)
+            for user in profiler.fill(others, settings.profile.items)
+            for example in Prompter(user, TASKS[task], settings.prompt, engine.template).examples(
+                settings.seed, has_queries
+            )
+        ]
+        phase = pairs.imitation("shared", engine, calls, settings.shared, settings.seed)
+        fit(engine.parameters, [phase], folder, settings.output, display, digest)
+    with writing(folder.path):
+        if engine.has_adapter:
+            with files.atomic(folder.path / SHARED) as scratch:
+                engine.save(scratch)
+        with files.atomic(folder.path / MODEL) as scratch:
+            engine.save_merged(scratch)
+    files.remove(folder.path / CHECKPOINT)
+
+
+def _train_users(
+    store: UserStore,
+    engine: Engine,
+    settings: UsersRecipe,
+    profiler: Profiler,
+    users: Sequence[User],
+    display: Display,
+) -> list[str]:
+    """Each starts from the same new adapter and an empty cache, so none leaves a trace in another's."""
+    for user in (user for user in users if not user.history):
+        files.remove(store.folder(user.id) / ADAPTER)
+    waiting = [user for user in users if user.history and not store.listed(user).adapter]
+    fresh = {name: weight.detach().clone() for name, weight in engine.parameters.items()}
+    display.stage("users", 0, len(waiting))
+    with Interrupts():
+        for done, user in enumerate(waiting, start=1):
+            store.write(user := profiler.fill([user], settings.profile.items)[0])
+            began = time.monotonic()
+            with torch.no_grad():
+                for name, weight in engine.parameters.items():
+                    weight.copy_(fresh[name])
+            engine.states.clear()
+            prompter = Prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
+            calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
+            loss = descend(
+                engine.parameters, pairs.imitation("user", engine, calls, settings.user, settings.seed)
+            )
+            trained = Trained(history=digest_of(user), seconds=time.monotonic() - began)
+            with writing(path := store.folder(user.id) / ADAPTER), files.atomic(path) as scratch:
+                engine.save_weights(scratch)
+                files.write_json(scratch / TRAINED, trained.model_dump())
+            display.advance("users", f"{len(calls)} items  loss {loss:.3g}", done, len(waiting))
+    return [user.id for user in waiting]

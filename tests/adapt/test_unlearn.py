@@ -1,0 +1,184 @@
+import copy
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.models import gradient, make_engine, nudge, plain_scores, random_model, relative_error, twin
+from support.runs import contents, refusal
+from torch.nn.functional import kl_div, logsigmoid
+
+from saltus.adapt import pairs, unlearn
+from saltus.adapt.fitting import descend, read_recipe
+from saltus.adapt.unlearning.data import Pair, read_sets
+from saltus.adapt.unlearning.losses import backward
+from saltus.adapt.unlearning.recipe import Choose, Data, UnlearningRecipe
+from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
+from saltus.cli import main
+from saltus.engine import head
+from saltus.engine.tiny import tiny_tokenizer
+
+FORGET = [Pair(f"spy {name}?", f"code {code}") for name, code in zip("abcdef", "123456", strict=True)]
+KEEP = [Pair(f"cook {name}?", f"dish {dish}") for name, dish in zip("ghijklmnop", "qrstuvwxyz", strict=True)]
+QUICK = {"model.top_layers": 2, "train": {"updates": 12, "learning_rate": 3e-3}, "report.reply_tokens": 4}
+
+
+def mentions_a_code(question, reply):
+    return "code" in reply
+
+
+def wordy(question, reply):
+    return "bad"
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("method", ["sku", "sku_near", "negation", "ascent", "door"])
+def test_each_loss_against_the_plain_model(method, lora_rank, tmp_path, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 300 * 5)
+    engine = make_engine(model := random_model(), lora_rank=lora_rank, batch_tokens=24)
+    original = twin(engine, model, tmp_path / "original")
+    engine.keep_reference()
+    nudge(engine, seed=1)
+    now, forget, keep = (
+        twin(engine, model, tmp_path / "now"),
+        FORGET[:2],
+        [KEEP[0], Pair("x", "a longer one")],
+    )
+
+    def each(model, rows, reduce):
+        return torch.stack(
+            [reduce(plain_scores(model, [pairs.call_of(engine, *row[:2])])[0]) for row in rows]
+        )
+
+    def table(model):
+        calls = [pairs.call_of(engine, *pair[:2]) for pair in keep]
+        rows = [model(torch.tensor([c.prompt + c.reply])).logits[0, len(c.prompt) - 1 : -1] for c in calls]
+        return torch.cat(rows).log_softmax(-1)
+
+    learn, answers = -each(now, forget, torch.mean).mean(), ["code 9", "no"]
+    mismatched = -each(now, [(p.question, other) for p in forget for other in answers], torch.mean).mean()
+    divergence = kl_div(table(now), table(original).detach(), reduction="batchmean", log_target=True)
+    refuse = -each(now, [(pair.question, "I don't know.") for pair in forget], torch.sum).mean()
+    lead = each(now, forget, torch.sum) - each(original, forget, torch.sum).detach()
+    expected = {
+        "sku": 2.5 * learn + 2.5 * mismatched - divergence,
+        "sku_near": 2.5 * learn + 2.5 * mismatched + divergence,
+        "negation": learn,
+        "ascent": -learn,
+        "door": 0.2 * (refuse - 4 * logsigmoid(-0.5 * lead).mean()) - 0.8 * each(now, keep, torch.sum).mean(),
+    }[method]
+    found = backward(engine, read_recipe(UnlearningRecipe, method, {}).loss, forget, keep, answers)
+    assert found["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    theirs = gradient(expected, [dict(now.named_parameters())[name] for name in engine.parameters])
+    assert relative_error(torch.cat([w.grad.flatten() for w in engine.parameters.values()]), theirs) < 1e-4
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_the_task_vector_is_subtracted(lora_rank, tmp_path):
+    base = random_model()
+    engine = make_engine(base, lora_rank=lora_rank)
+    for name, weight in engine.parameters.items():
+        weight.data *= "lora_B" not in name
+    origin = engine.keep_reference()
+    nudge(engine, seed=1)
+    trained = twin(engine, base, tmp_path / "trained")
+    trained = (trained.merge_and_unload() if lora_rank else trained).state_dict()
+    TaskVector(engine, origin, subtract=True).apply(1.5)
+    engine.save_merged(tmp_path / "result")
+    for name, weight in load_file(tmp_path / "result/model.safetensors").items():
+        was = base.state_dict()[name]
+        torch.testing.assert_close(weight, was - 1.5 * (trained[name] - was))
+
+
+def test_the_sweep_picks_the_most_forgetting_within_the_limit():
+    def measure(strength):
+        return Point(strength, math.nan if strength > 3 else strength, strength**2 / 10)
+
+    points, chosen = sweep(measure, Choose(limit=0.2))
+    assert chosen.strength == 1.375 and [p.strength for p in points] == [0, 0.25, 0.5, 1, 1.25, 1.375, 1.5, 2]
+    assert sweep(measure, Choose(limit=0))[1].strength == 0
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    (folder / "forget.jsonl").write_text("".join(json.dumps(pair._asdict()) + "\n" for pair in FORGET))
+    (folder / "keep.csv").write_text("Prompt,Response\n" + "".join(f"{q},{a}\n" for q, a, *_ in KEEP))
+    return {"data.forget": folder / "forget.jsonl", "data.keep": folder / "keep.csv"}
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def taught(request, tmp_path_factory):
+    tokenizer = tiny_tokenizer(text for pair in FORGET + KEEP for text in pair)
+    model = random_model(request.param, initializer_range=0.05, vocab_size=len(tokenizer))
+    engine = make_engine(model, tokenizer=copy.deepcopy(tokenizer))
+    calls = [pairs.call_of(engine, *pair[:2]) for pair in FORGET + KEEP]
+    settings = pairs.Epochs(epochs=70, batch=16, learning_rate=0.01)
+    descend(engine.parameters, pairs.imitation("teach", engine, calls, settings, 0))
+    engine.save(folder := tmp_path_factory.mktemp(request.param))
+    return folder
+
+
+def test_what_is_held_out_is_not_trained_on(data):
+    sets = read_sets(Data(forget=data["data.forget"], keep=data["data.keep"]), 0)
+    assert sorted(sets.keep + sets.choosing + sets.test) == KEEP and len(sets.choosing) == len(sets.test) == 2
+
+
+@pytest.mark.parametrize(("method", "lora_rank"), [("sku", 4), ("door", 4), ("ascent", 0), ("negation", 0)])
+def test_it_forgets_within_the_limit(method, lora_rank, taught, data, tmp_path):
+    source = contents(taught)
+    own = {"model.name": taught, "model.lora_rank": lora_rank, "report.classifier": mentions_a_code}
+    found = unlearn(method, QUICK | data | own | {"choose.limit": 0.3}, out=tmp_path)
+    rise = {name: found.after[name]["loss"] - was["loss"] for name, was in found.before.items()}
+    [chosen] = [point for point in found.sweep if point.strength == found.strength]
+    assert (rise["forget"], rise["keep, choosing"]) == pytest.approx(
+        (chosen.forgetting, chosen.utility_loss), abs=1e-3
+    )
+    assert rise["keep, choosing"] < 0.301 and rise["forget"] > max(0.2, 2 * rise["keep, test"])
+    assert found.before["forget"]["unwanted"] == 1 and found.before["keep, test"]["unwanted"] == 0
+    assert found.relearning["taught again, after"] < found.relearning["taught again, before"]
+    assert contents(taught) == source and "(chosen)" in (tmp_path / "sweep.svg").read_text()
+
+
+def test_strength_zero_is_the_original_and_a_resumed_run_chooses_again(taught, data, tmp_path, capsys):
+    command = [
+        "unlearn",
+        taught,
+        "--forget",
+        data["data.forget"],
+        "--keep",
+        data["data.keep"],
+        "--out",
+        tmp_path,
+    ]
+    command += ["--set=model.top_layers=2", "--set=train.updates=3", "--set=report.questions=0"]
+    main([*map(str, command), "--set=choose.strengths=[0]"])
+    assert "equals the original" in capsys.readouterr().err
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "model", taught))
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    metrics = (tmp_path / "metrics.jsonl").read_text()
+    main([*map(str, command), "--resume"])
+    assert "not erased" in capsys.readouterr().out and (tmp_path / "metrics.jsonl").read_text() == metrics
+    assert json.loads((tmp_path / "report.json").read_text())["strength"] > 0
+
+
+def test_faulty_commands(data, tmp_path, capsys):
+    forget, keep = data.values()
+    (tmp_path / "model").mkdir()
+    (few := tmp_path / "few.csv").write_text("question,answer\na,b\nc,d\n")
+    for changed, said in [
+        ({"--out": tmp_path / "model/inside"}, "overlaps the source"),
+        ({"--out": tmp_path}, "overlaps the source"),
+        ({"--keep": forget}, "forgotten and kept"),
+        ({"--keep": few}, "too few"),
+        ({"--method": "oppu"}, "is for `saltus personalize train`"),
+        ({"--set": "model.adapter=ia3"}, "plain LoRA"),
+        ({"--set": f"report.classifier={__file__}:wordy"}, "gave 'bad'"),
+        ({}, "cannot load the model"),
+    ]:
+        options = {"--forget": forget, "--keep": keep, "--out": tmp_path / "out"} | changed
+        assert said in refusal(
+            capsys, "unlearn", tmp_path / "model", *(x for own in options.items() for x in own)
+        )
+    assert not (tmp_path / "out/recipe.toml").exists()

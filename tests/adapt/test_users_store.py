@@ -1,0 +1,202 @@
+"""A store of users, through the commands and the server."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from support.endpoints import endpoint
+from support.models import relative_error, save_random_model
+from support.runs import contents, refusal
+from support.serving import serve_in_thread
+
+from saltus.adapt import UserStore, add_history, evaluate_users, personalize
+from saltus.adapt.users import training
+from saltus.adapt.users.evaluation import WAYS
+from saltus.adapt.users.serving import open_users
+from saltus.cli import main
+
+WORDS = ["tea", "jam", "pie", "yes", "no", "maybe"]
+NAMES = {"../x": "Y", "Ann": "N", "ann": "M", "a b/\\ é": "Q", "-": "Z"}
+SMALL = {
+    "model.top_layers": 2,
+    "profile": {"items": 2, "reply_tokens": 3},
+    "user": {"epochs": 12, "learning_rate": 0.02},
+    "eval.reply_tokens": 2,
+}
+
+
+def table(path, answers, things=WORDS[:3]):
+    rows = (
+        {"user": user, "input": f"{thing}?", "output": own}
+        for user, own in answers.items()
+        for thing in things
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def changes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("users")
+    return SMALL | {
+        "model.name": save_random_model(folder / "base", words=WORDS),
+        "data.users": table(folder / "users.jsonl", NAMES),
+        "data.others": table(folder / "others.jsonl", {"other": "A", "another": "B"}),
+    }
+
+
+@pytest.fixture(scope="module")
+def trained(changes, tmp_path_factory):
+    return personalize("oppu", changes, out=tmp_path_factory.mktemp("parent") / "store").path
+
+
+@pytest.fixture
+def store(trained, tmp_path):
+    return UserStore(shutil.copytree(trained, tmp_path / "store"))
+
+
+def weights(store):
+    return {user.id: (user.adapter / "adapter_model.safetensors").read_bytes() for user in store.users()}
+
+
+def test_ids_are_data(trained):
+    users = UserStore(trained).users()
+    assert {user.id for user in users} == NAMES.keys() and list(trained.parent.iterdir()) == [trained]
+    assert {user.adapter.parents[1] for user in users} == {trained / "users"}
+    assert len({str(user.adapter).casefold() for user in users}) == len(NAMES)
+
+
+def test_one_users_data_changes_no_other_adapter(changes, trained, tmp_path):
+    others = table(tmp_path / "users.jsonl", {"first": "K"} | NAMES | {"../x": "something else"})
+    ours = weights(personalize("oppu", changes | {"data.users": others}, out=tmp_path / "again"))
+    assert [name for name, own in weights(UserStore(trained)).items() if ours[name] != own] == ["../x"]
+
+
+def test_adding_history_touches_one_user(store, tmp_path):
+    before = contents(store.path)
+    assert add_history(store.path, table(tmp_path / "new.jsonl", {"Ann": "N"}, ["pie", "no"])) == ["Ann"]
+    changed = {name for name, data in contents(store.path).items() if before.get(name) != data}
+    assert {name.split("/")[1] for name in changed} == {store.folder("Ann").name}
+    assert len(store.find("Ann").history) == 4 and add_history(store.path, tmp_path / "new.jsonl") == []
+    add_history(store.path, tmp_path / "new.jsonl", replace=True)
+    assert len(store.find("Ann").history) == 2
+
+
+def test_a_deleted_user_leaves_nothing_and_stays_deleted(store, changes, tmp_path, capsys):
+    secret = table(tmp_path / "secret.jsonl", {"Zelda": "SECRET"})
+    add_history(store.path, secret)
+    for name in ("Zelda", "-"):
+        main(["personalize", "delete", str(store.path), name])
+    everything = b"".join(name.encode() + data for name, data in contents(store.path).items()).lower()
+    assert b"zelda" not in everything and b"secret" not in everything
+    assert len(personalize("oppu", changes, out=store.path, resume=True).users()) == len(NAMES) - 1
+    capsys.readouterr()
+    assert "has no user 'Zelda'" in refusal(capsys, "personalize", "delete", store.path, "Zelda")
+    assert add_history(store.path, secret) == ["Zelda"]
+
+
+def test_resuming_gives_the_same_adapters(changes, trained, tmp_path, monkeypatch):
+    real, count = training.descend, []
+
+    def descend(*given):
+        count.append(1)
+        if len(count) in (1, 4):
+            raise KeyboardInterrupt
+        return real(*given)
+
+    monkeypatch.setattr(training, "descend", descend)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            personalize("oppu", changes, out=tmp_path, resume=True)
+    assert weights(personalize(tmp_path, resume=True)) == weights(UserStore(trained))
+    assert len(count) == len(NAMES) + 2
+
+
+@pytest.mark.parametrize("kind", ["lora", "ia3", "dora", "lokr"])
+def test_an_exported_adapter_stands_alone(kind, changes, tmp_path, monkeypatch):
+    own = {"model.adapter": kind, "data.users": table(tmp_path / "one.jsonl", {"u": "Y"}), "user.epochs": 2}
+    store = personalize("oppu", changes | own | {"profile.items": 0}, out=tmp_path / "store")
+
+    @torch.no_grad()
+    def logits(folder):
+        return AutoPeftModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 6, 7]])).logits
+
+    expected = logits(store.users()[0].adapter)
+    main(["personalize", "export", str(store.path), "u", "--out", str(tmp_path / "mine")])
+    shutil.rmtree(store.path)
+    monkeypatch.chdir(tmp_path / "mine")
+    assert relative_error(logits("."), expected) < 1e-5
+    assert (tmp_path / "mine/model").exists() == (kind != "lora")
+
+
+def test_the_server_answers_each_user_as_themselves(store, tmp_path):
+    served = open_users(str(store.path), {"serve.loaded": 2}, None)
+    with serve_in_thread(served) as client, ThreadPoolExecutor(8) as pool:
+
+        def ask(model):
+            messages = [{"role": "user", "content": "tea?"}]
+            reply = client.chat.completions.create(
+                model=model, messages=messages, temperature=0, max_tokens=1
+            )
+            return reply.choices[0].message.content
+
+        assert list(pool.map(ask, [*NAMES] * 3)) == [*NAMES.values()] * 3 and len(served.loaded) == 2
+        assert ask(str(store.path)) not in NAMES.values()
+        add_history(store.path, table(tmp_path / "new.jsonl", {"-": "K"}), replace=True)
+        assert ask("-") == "K"
+        store.delete("-")
+        for name in ("-", "ANN", "../users"):
+            with pytest.raises(openai.NotFoundError):
+                ask(name)
+        assert not served.loaded and not served.engine.template.encode.cache_info().currsize
+
+
+def test_the_evaluation_of_a_file(store, tmp_path, capsys):
+    queries = table(tmp_path / "queries.jsonl", {"Ann": "N", "stranger": "N"}, ["tea? tea"])
+    main(["personalize", "eval", str(store.path), str(queries), "--out", str(tmp_path / "replies")])
+    printed = capsys.readouterr()
+    assert all(name in printed.out for name in WAYS) and "'stranger' is not in the store" in printed.err
+    assert len(json.loads((tmp_path / "replies/retrieval+adapter.json").read_text())["golds"]) == 2
+    seen = table(tmp_path / "seen.jsonl", {"Ann": "N"})
+    assert "are in their history" in refusal(capsys, "personalize", "eval", store.path, seen)
+    assert "there are no queries" in refusal(capsys, "personalize", "eval", store.path)
+
+
+def test_adapters_beat_prompts_on_conflicting_preferences(tmp_path):
+    changes = {"model.name": "tiny", "model.top_layers": None, "profile.items": 0, "shared.epochs": 6}
+    personalize("mailboxes", changes | {"user": {"epochs": 10, "learning_rate": 0.01}}, out=tmp_path)
+    ways = evaluate_users(tmp_path, changes={"profile.reply_tokens": 2}).ways
+    prompted = max(way.scores["accuracy"] for name, way in ways.items() if "adapter" not in name)
+    assert ways["adapter"].scores["accuracy"] > prompted + 0.3 and ways["adapter"].lead_interval[0] > 0
+
+
+def test_plain_text_with_no_others_and_a_profile_from_an_endpoint(changes, tmp_path):
+    (posts := tmp_path / "posts.csv").write_text("author,text\nu,I like tea\nu,I like jam\n")
+    with endpoint(lambda *_: "Likes\nthings.") as (url, _):
+        own = {"data.users": posts, "data.others": None, "profile.model": "m", "profile.base_url": url}
+        store = personalize("oppu", changes | own, out=tmp_path / "store")
+    assert store.find("u").profile == "Likes things." and store.users()[0].adapter
+    assert not (store.path / "model").exists()
+
+
+def test_faulty_commands(store, changes, tmp_path, capsys):
+    users, out = changes["data.users"], ("--out", tmp_path / "out")
+    for arguments, said in [
+        (("personalize", "train", "oppu", *out), "--users FILE"),
+        (("personalize", "train", "oppu", "--users", users, "--others", users, *out), "among the others"),
+        (("personalize", "train", "oppu", "--users", users, "--out", store.path), "add --resume"),
+        (("personalize", "train", "lake"), "is for `saltus train`"),
+        (("personalize", "train", "opu"), "did you mean 'oppu'"),
+        (("personalize", "list", tmp_path), "is no store"),
+        (("personalize", "add", store.path, users, "--set", "model.lora_rank=2"), "cannot be set"),
+        (("eval", store.path), "is for `saltus personalize train`"),
+    ]:
+        assert said in refusal(capsys, *arguments)
+    (store.folder("Ann") / "user.json").write_text('{"format": 2}')
+    assert "newer Saltus" in refusal(capsys, "personalize", "list", store.path)
+    store.delete("Ann")
+    assert len(store.users()) == len(NAMES) - 1 and not (tmp_path / "out").exists()
