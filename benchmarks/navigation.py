@@ -20,14 +20,14 @@ from saltus.parts import parse_assignments
 from saltus.train import train
 
 SMALL = {
-    "model.top_layers": 6,
+    "model.top_layers": 20,  # With 6, the model does not learn to copy a question's words.
     "env": {"results": 1, "max_steps": 3},
     "rollout.reply_tokens": 20,
-    "warmup": {"updates": 12, "episodes": 6, "learning_rate": 1e-3},
+    "warmup": {"updates": 20, "episodes": 4, "learning_rate": 1.5e-3},
     "eval.every": 0,
 }
-TEXT = {"env.page_chars": 160, "train.updates": 10, "eval.tasks": 100}
-VISION = {"rollout.tasks": 6, "warmup.episodes": 3, "train.updates": 8, "eval.tasks": 2}
+TEXT = {"env.page_chars": 160, "train.updates": 6, "eval.tasks": 80}
+VISION = {"rollout.tasks": 6, "warmup.updates": 14, "train.updates": 8, "eval.tasks": 2}
 UNANCHORED = 1e-12  # A weight of 0 would turn off the measurement too.
 PAGES = 10
 

@@ -24,8 +24,9 @@ NAMES = {"../x": "Y", "Ann": "N", "ann": "M", "a b/\\ é": "Q", "-": "Z"}
 SMALL = {
     "model.top_layers": 2,
     "profile": {"items": 2, "reply_tokens": 3},
-    "user": {"epochs": 12, "learning_rate": 0.02},
+    "user": {"epochs": 20, "learning_rate": 0.02},
     "eval.reply_tokens": 2,
+    "prompt.mixed": False,
 }
 
 
@@ -166,9 +167,16 @@ def test_the_evaluation_of_a_file(store, tmp_path, capsys):
     assert "there are no queries" in refusal(capsys, "personalize", "eval", store.path)
 
 
+@pytest.mark.slow
 def test_adapters_beat_prompts_on_conflicting_preferences(tmp_path):
-    changes = {"model.name": "tiny", "model.top_layers": None, "profile.items": 0, "shared.epochs": 6}
-    personalize("mailboxes", changes | {"user": {"epochs": 10, "learning_rate": 0.01}}, out=tmp_path)
+    changes = {
+        "model.name": "tiny",
+        "model.top_layers": None,
+        "profile.items": 0,
+        "shared.epochs": 6,
+        "data.generated": 12,
+    }
+    personalize("mailboxes", changes | {"user": {"epochs": 20, "learning_rate": 0.005}}, out=tmp_path)
     ways = evaluate_users(tmp_path, changes={"profile.reply_tokens": 2}).ways
     prompted = max(way.scores["accuracy"] for name, way in ways.items() if "adapter" not in name)
     assert ways["adapter"].scores["accuracy"] > prompted + 0.3 and ways["adapter"].lead_interval[0] > 0

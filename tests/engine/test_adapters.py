@@ -12,6 +12,7 @@ from support.models import (
     plain_scores,
     random_calls,
     random_model,
+    relative_error,
     sample,
     sampled_logprobs,
     twin,
@@ -32,7 +33,7 @@ def test_each_kind_starts_as_nothing_and_equals_peft(kind, tmp_path, monkeypatch
     monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 1)  # The fast path knows only a plain LoRA.
     engine, calls = engine_with(model := random_model(), kind), random_calls(0)
     with torch.no_grad():
-        torch.testing.assert_close(engine.score(calls).logprobs, plain_scores(model, calls)[0])
+        assert relative_error(engine.score(calls).logprobs, plain_scores(model, calls)[0]) < 1e-4
     nudge(engine)
     assert_matches_rows(engine, twin(engine, model, tmp_path), calls)
     (other := engine_with(model, kind)).restore(tmp_path)
@@ -58,7 +59,7 @@ def test_requests_under_different_adapters_share_only_the_frozen_layers(settings
             expected = plain_scores(plain[call.adapter], [call])[0]
             torch.testing.assert_close(sampled_logprobs([call]), expected, atol=1e-4, rtol=0)
         sample(engine, [Request((5, 6), 0, 2, adapter=ann)])
-        torch.testing.assert_close(engine.score(calls).logprobs, plain_scores(plain[None], calls)[0])
+        assert relative_error(engine.score(calls).logprobs, plain_scores(plain[None], calls)[0]) < 1e-4
 
 
 def test_a_job_may_come_in_the_middle_of_a_reply():

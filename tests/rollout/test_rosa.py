@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.games import Talk, calls_of, play
+from support.games import Talk, calls_of, dictate, play
 from support.models import make_engine
 from support.runs import refusal
 
@@ -41,10 +41,10 @@ def test_the_target():
 
 @pytest.mark.parametrize("feedback", [None, 2.0])
 @pytest.mark.parametrize("settings", [{"lora_rank": 2, "top_layers": 1}, {"deterministic": True}])
-def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings):
-    engine = make_engine(**settings)
+def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings, monkeypatch):
+    dictate(monkeypatch, engine := make_engine(**settings), *["blue"] * 6)
     before = [weight.detach().clone() for weight in engine.parameters.values()]
-    agent, options = partial(rosa, history=0, scale=0.01), {"max_turns": 2, "temperature": 0}
+    agent, options = partial(rosa, history=0, scale=0.01), {"max_turns": 2}
     episodes = play(engine, partial(Picky, feedback), 2, agent, **options)
     for episode in episodes:
         first, second = calls_of(episode)

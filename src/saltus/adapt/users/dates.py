@@ -47,7 +47,9 @@ def _parsed(text: str, day_first: bool) -> datetime:
             raise ValueError
         text = number[1]
     with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
-        date = parser.parse(text, datetime(4, 1, 1), dayfirst=day_first and bool(_NUMERIC.match(text)))
+        date = parser.parse(
+            text, default=datetime(4, 1, 1), dayfirst=day_first and bool(_NUMERIC.match(text))
+        )
     if date.year == 4:  # It gave none.
         raise ValueError
     return date
