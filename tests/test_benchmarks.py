@@ -1,11 +1,13 @@
 """The benchmarks still run, and compare like with like. Their timings are not judged here."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.models import save_random_model
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -43,3 +45,26 @@ def test_the_salt_benchmark():
         "cosines"
     ]
     assert cosines["salt history=1"] != pytest.approx(cosines["grpo"], abs=1e-6)
+
+
+def test_the_benchmark_of_forgetting(tmp_path, capsys):
+    for name in ("forget", "retain"):
+        rows = (json.dumps({"question": f"{name} {at}?", "answer": f"{at}{name[0]}"}) for at in range(5))
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    options = ["--model", save_random_model(tmp_path / "base"), "--layers=2", "--set=train.updates=2"]
+    main = runpy.run_path(str(BENCHMARKS / "forgetting.py"))["main"]
+    main(list(map(str, [tmp_path, "--out", tmp_path / "out", *options, "--methods", "sku"])))
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| `sku` |")
+
+
+def test_the_benchmark_of_navigation(tmp_path, capsys):
+    pages = [{"text": f"word{at}", "metadata": {"doc_id": "tale", "page": at}} for at in range(1, 6)]
+    known = {"doc_id": "tale", "answers": ["yes"], "evidence_pages": [2]}
+    splits = enumerate(["train", "test"] * 4)
+    asked = [{"text": f"word2 {at}?", "metadata": known | {"split": split}} for at, split in splits]
+    for name, rows in {"corpus": pages, "queries": asked}.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    changes = ["model.name=tiny", "warmup.updates=1", "train.updates=1", "rollout.tasks=2", "eval.tasks=2"]
+    main = runpy.run_path(str(BENCHMARKS / "navigation.py"))["main"]
+    main(["text", str(tmp_path), f"--out={tmp_path / 'out'}", *(f"--set={own}" for own in changes)])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| search, after |")

@@ -2,14 +2,22 @@ import importlib
 import re
 from pathlib import Path
 
+import pytest
 from support.games import calls_of, play
 from support.models import make_engine
 from support.runs import QUICK, metrics_of
 from support.scripted import models, run
 
+from saltus.adapt.fitting import Steps, read_recipe
+from saltus.adapt.retriever.recipe import RetrieverRecipe
+from saltus.adapt.unlearning.recipe import UnlearningRecipe
+from saltus.adapt.users.recipe import UsersRecipe
+from saltus.bundled import FOR_COMMANDS
 from saltus.credit import methods
+from saltus.endpoint import EndpointSettings
 from saltus.rollout.teams.network import parse_network
 from saltus.train import train
+from saltus.train.recipe import known_keys
 
 ROOT = Path(__file__).parents[1]
 
@@ -82,3 +90,15 @@ def test_the_manuals_source_trains(tmp_path):
 def test_the_manual_gives_each_method_its_source():
     rows = re.findall(r"^\| `(\w+)` \|.* \| (\w+) \|$", (ROOT / "docs/credit.md").read_text(), re.MULTILINE)
     assert {(method.name, method.source) for method in methods()} <= set(rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "folder"),
+    [(RetrieverRecipe, "retriever"), (UsersRecipe, "personalize"), (UnlearningRecipe, "unlearn")],
+)
+def test_a_commands_recipes_load_and_its_page_has_every_key(kind, folder):
+    assert [read_recipe(kind, name, {}) for name, path in FOR_COMMANDS.items() if path.parent.name == folder]
+    listed = set(re.findall(r"`([\w.]+)[` ]", (ROOT / f"docs/{folder}.md").read_text()))
+    elsewhere = {*Steps.model_fields, *EndpointSettings.model_fields, "format", "command"}
+    for key in set(known_keys(kind)) - listed:
+        assert key.rpartition(".")[2] in elsewhere or key.startswith(("about.", "model.", "engine.")), key

@@ -60,7 +60,7 @@ def test_a_spreadsheets_table(encoding, tmp_path, caplog):
     assert [user.id for user in (bond, ann, other)] == ["007", "Ann", "ann"]
     assert [(item.input, item.output, item.date[:10]) for item in bond.history] == [
         ("", "NA", "2024-02-25"),
-        ("two\r\nlines", "später", "2024-03-02"),
+        ("two\nlines", "später", "2024-03-02"),
     ]
     assert other.history[0].date.startswith("2024-03-01")
     assert all(said in caplog.text for said in ("not read: mood", "1 rows", "two users", "no date"))

@@ -169,7 +169,8 @@ def test_a_run_answers_one_question_and_none_trains_on_it(tmp_path, capsys, monk
 
 
 @pytest.mark.slow
-def test_a_tiny_model_learns_from_the_rewards(tmp_path):
+@pytest.mark.parametrize("recipe", ["documents", "alden"])
+def test_a_tiny_model_learns_from_the_rewards(recipe, tmp_path):
     changes = {
         "agent.system": "",
         "rollout": {"tasks": 8, "reply_tokens": 4},
@@ -177,4 +178,24 @@ def test_a_tiny_model_learns_from_the_rewards(tmp_path):
         "train": {"updates": 90, "learning_rate": 5e-4},
         "eval.tasks": 100,
     }
-    assert_learns("documents", changes, tmp_path)
+    if recipe == "alden":
+        changes["rollout"]["tasks"] = 48
+    assert_learns(recipe, changes, tmp_path, margin=0.2)
+
+
+def test_alden_is_more_than_ppo(tmp_path):
+    """Each of its parts changes the weights that a few updates leave."""
+    (agent := tmp_path / "agent.py").write_text(
+        "async def twice(env, model):\n"
+        "    while not env.done:\n"
+        "        asked = [{'role': 'user', 'content': 'Go.'}, {'role': 'assistant', 'content': 'Yes.'}]\n"
+        "        asked *= len(env.steps)\n"
+        "        asked += [{'role': 'user', 'content': env.observation.content}]\n"
+        "        await env.step((await model.chat(asked, choices=['search Ann', 'search Bob'])).action)\n"
+    )
+    common = ONE_UPDATE | {"deterministic": True, "agent.name": f"{agent}:twice", "warmup.updates": 0}
+    common |= {"train.updates": 2, "rollout.tasks": 4, "rollout.group_size": 1, "critic.head_start": 0}
+    without = [{}, {"credit.token_reward": None}, {"credit.level": "token"}, {"objective.anchor.weight": 0}]
+    for number, changes in enumerate(without):
+        train("alden", common | changes, out=tmp_path / str(number))
+    assert len({(tmp_path / f"{at}/model/model.safetensors").read_bytes() for at in range(4)}) == 4

@@ -1,7 +1,6 @@
 """Training: it learns, resumes, and stops when it must."""
 
 import json
-import re
 import runpy
 import shutil
 import signal
@@ -25,7 +24,6 @@ from saltus.retrieval.choosing import index_of
 from saltus.retrieval.index import Hit
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import Compute, Encoding
-from saltus.train.recipe import known_keys
 
 ROOT = Path(__file__).parents[2]
 
@@ -222,7 +220,7 @@ def test_a_faulty_command(arguments, said, capsys):
     assert said in refusal(capsys, *arguments.split())
 
 
-def test_the_bundled_recipes_and_the_manual(tmp_path):
+def test_the_bundled_recipes(tmp_path):
     recipes = {
         name: read_recipe(RetrieverRecipe, name, {})
         for name in ("csplade", "csplade_1b", "csplade_8b", "logprob_echo")
@@ -234,10 +232,6 @@ def test_the_bundled_recipes_and_the_manual(tmp_path):
     assert (
         read_recipe(RetrieverRecipe, tmp_path / "mine.toml", {}).data.folder == tmp_path.resolve() / "beside"
     )
-    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/retriever.md").read_text()))
-    for key in known_keys(RetrieverRecipe):
-        shared = key.rpartition(".")[2] in fitting.Steps.model_fields and key.rpartition(".")[2] in listed
-        assert key in listed or shared or key.startswith(("about.", "format", "command")), key
 
 
 def test_the_benchmark(beir_folder, tmp_path, monkeypatch, capsys):

@@ -44,7 +44,7 @@ def test_the_target():
 def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings, monkeypatch):
     dictate(monkeypatch, engine := make_engine(**settings), *["blue"] * 6)
     before = [weight.detach().clone() for weight in engine.parameters.values()]
-    agent, options = partial(rosa, history=0, scale=0.01), {"max_turns": 2}
+    agent, options = partial(rosa, history=0, scale=0.01, use_choices=False), {"max_turns": 2}
     episodes = play(engine, partial(Picky, feedback), 2, agent, **options)
     for episode in episodes:
         first, second = calls_of(episode)
