@@ -14,6 +14,7 @@ def train(
     out: Path | None = None,
     assignments: Assignments = (),
     resume: Flag = False,
+    dry_run: Flag = False,
 ) -> None:
     """Train a model as a recipe says.
 
@@ -29,10 +30,20 @@ def train(
         Change a recipe key, as in --set train.updates=20. May be repeated.
     resume
         Go on from the last checkpoint in the run folder.
+    dry_run
+        Check the recipe and estimate its memory, without loading any weights.
     """
     import saltus.train
 
     stored = {"env.name": "log", "env.file": str(data), "agent": None, "warmup": None} if data else {}
     changes = stored | parse_assignments(assignments)
+    if dry_run:
+        from saltus.train.cluster.checks import check_cluster
+        from saltus.train.estimate import estimate
+        from saltus.train.recipe import load_recipe
+
+        check_cluster(resolved := load_recipe(recipe, changes))
+        print(estimate(resolved))
+        return
     summary = saltus.train.train(recipe, changes, out=out, resume=resume, progress=True)
     print(summary)

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -14,7 +14,7 @@ log = logging.getLogger("saltus")
 
 CACHE_SHARE = 0.6
 """Of the memory that a GPU has left once the weights, their gradients and the optimiser are counted."""
-SMALLEST_BATCH = 64
+SMALLEST_BATCH, GPU_BATCH = 64, 8192
 
 
 @dataclass
@@ -29,7 +29,9 @@ class Budgets:
             batch_tokens = 256 if network.config.hidden_size > 256 else 4096
             return cls(settings.cache_tokens or 32768, settings.batch_tokens or batch_tokens)
         free = torch.cuda.mem_get_info(network.device)[0]
-        return cls(settings.cache_tokens or tokens_that_fit(network, free), settings.batch_tokens or 8192)
+        return cls(
+            settings.cache_tokens or tokens_that_fit(network, free), settings.batch_tokens or GPU_BATCH
+        )
 
     def lower(self, least_cache: int = 0) -> None:
         """Ask for less after running out of memory. A reply in progress needs `least_cache` tokens."""
@@ -48,13 +50,15 @@ class Budgets:
         )
 
 
-def tokens_that_fit(network: Network, free_bytes: int) -> int:
-    config = network.config
+def cache_bytes(config: Any, itemsize: int) -> int:
+    """For one token."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_token = (
-        2 * config.num_hidden_layers * heads * width + 2 * config.hidden_size
-    ) * network.precision.itemsize
+    return (2 * config.num_hidden_layers * heads * width + 2 * config.hidden_size) * itemsize
+
+
+def tokens_that_fit(network: Network, free_bytes: int) -> int:
+    per_token = cache_bytes(network.config, network.precision.itemsize)
     trained = sum(weight.nbytes for weight in network.model.parameters() if weight.requires_grad)
     # The cap keeps a small model from getting more nodes than any batch has.
     return min(2**20, max(1024, int(CACHE_SHARE * (free_bytes - 3 * trained)) // per_token))

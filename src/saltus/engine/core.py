@@ -1,14 +1,13 @@
 """The engine: tokens in, samples and scores out."""
 
 import logging
-import re
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from saltus.engine import loading, passes, probe, scoring, tiny, tree
@@ -21,6 +20,7 @@ from saltus.engine.grammar import Grammar
 from saltus.engine.guidance import Guide
 from saltus.engine.network import Network
 from saltus.engine.passes import MicroBatch
+from saltus.engine.remote import Samplers
 from saltus.engine.rows import RowCache
 from saltus.engine.sampler import Job, Sampler
 from saltus.engine.scoring import Scores
@@ -52,7 +52,8 @@ class Engine:
         model_settings, self.settings = model_settings or ModelSettings(), settings or EngineSettings()
         self.deterministic, self.model_settings = deterministic, model_settings
         self.guide: Guide | None = None
-        self._blank = loading.with_same_weights(model)
+        self.samplers: Samplers | None = None
+        self._blank: Any = loading.with_same_weights(model)
         self.version = 0
         """How many optimiser steps the weights have taken."""
         if model_settings.template:
@@ -68,7 +69,7 @@ class Engine:
         precision = loading.choose_precision(self.settings.dtype, device)
         self.has_adapter = bool(model_settings.lora_rank)
         self.model, trunk = loading.make_trainable(model, model_settings, seed)
-        self.model.to(device)
+        self._place(device)
         self.parameters = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
         }
@@ -127,6 +128,9 @@ class Engine:
         log.info("Loading %s", name)
         return cls.load(ModelSettings(name=name, lora_rank=1, top_layers=1), settings)
 
+    def _place(self, device: torch.device) -> None:
+        self.model.to(device)
+
     def _choose_states(self, trunk: int) -> TreeCache | RowCache:
         network, settings = self.network, self.settings
         probe.check_head(network)
@@ -153,7 +157,8 @@ class Engine:
         """Run `work`, which may call `sample` many times at once, and return its result."""
         if self.deterministic:
             self.states.clear()  # A cached value's last digits depend on the batch that computed it.
-        return self._sampler.run(work)
+        with self.samplers.ready() if self.samplers else nullcontext():
+            return self._sampler.run(work)
 
     def stream(self) -> AbstractContextManager[int]:
         """Mark an episode as live, so that its place in the cache is kept. Gives `Request.stream`."""
@@ -165,6 +170,8 @@ class Engine:
             raise SaltusError(
                 f"a prompt and its reply must each have a token, and fit in {self.context_length} tokens"
             )
+        if self.samplers:
+            return await self.samplers.sample(request)
         if self.guide and self.guide.beams and not request.schema:
             return await self.guide.search(request, self._sample)
         return await self._sample(request, None, watch)
@@ -218,6 +225,13 @@ class Engine:
         contexts = set(map(scoring.context_of, calls))
         size = len(tree.pack(contexts).tokens) if self.shares_prefixes else sum(map(len, contexts))
         return size <= self.budgets.batch_tokens
+
+    def summed(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Over all the micro-batches, of which other ranks may have had some."""
+        return dict(metrics)
+
+    def gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([w.grad for w in self.parameters.values() if w.grad is not None])
 
     def sibling(self, seed: int) -> "Engine":
         """An engine on these very frozen weights, and their cache, with its own copy of those that train."""
@@ -293,32 +307,36 @@ class Engine:
     @contextmanager
     def reference(self) -> Iterator[None]:
         """Inside, `score` asks the reference, without gradients."""
-
-        def swap() -> None:
-            for name, weight in self.parameters.items():
-                weight.data, self._reference[name] = self._reference[name], weight.data
-
         if not self._reference:
             raise RuntimeError("call keep_reference before training")
-        swap()
+        self._swap_reference()
         try:
             with torch.no_grad():
                 yield
         finally:
-            swap()
+            self._swap_reference()
 
-    def save_trained(self, path: Path, reference: bool = False) -> None:
-        """Only the weights that train, or their reference, if there is one."""
-        if weights := self._reference if reference else self.parameters:
-            save_file({name: weight.detach().contiguous() for name, weight in weights.items()}, path)
+    def _swap_reference(self) -> None:
+        for name, weight in self.parameters.items():
+            weight.data, self._reference[name] = self._reference[name], weight.data
+
+    @property
+    def kept_reference(self) -> Mapping[str, Tensor]:
+        return self._reference
+
+    def trained(self) -> dict[str, Tensor]:
+        """The weights that train, whole and in main memory."""
+        return {name: weight.detach().cpu().contiguous() for name, weight in self.parameters.items()}
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: weight.shape for name, weight in self.parameters.items()}
 
     @torch.no_grad()
-    def restore_trained(self, path: Path, reference: bool = False) -> None:
-        if weights := self._reference if reference else self.parameters:
-            saved = load_file(path)
-            for name, weight in weights.items():
-                weight.copy_(saved[name])
-            self.states.clear()
+    def take(self, weights: Mapping[str, Tensor]) -> None:
+        """New values for the weights that train."""
+        for name, weight in self.parameters.items():
+            weight.copy_(weights[name])
+        self.states.clear()
 
     def save(self, folder: Path) -> None:
         """Write the adapter or the model in the Hugging Face layout."""
@@ -327,9 +345,9 @@ class Engine:
             self.network.vision.processor.save_pretrained(folder)
         self.template.tokenizer.save_pretrained(folder)
 
-    def save_weights(self, folder: Path) -> None:
+    def save_weights(self, folder: Path, **options: Any) -> None:
         # Left to decide, peft asks the hub whether the vocabulary grew.
-        options = {"save_embedding_layers": False} if self.has_adapter else {}
+        options |= {"save_embedding_layers": False} if self.has_adapter else {}
         with loading.quietly():
             self.model.save_pretrained(folder, **options)
 
@@ -339,29 +357,29 @@ class Engine:
             self.model, self.has_adapter = self.model.merge_and_unload(), False
         self.save(folder)
 
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        """Those that train, from what `save` wrote."""
+        if self.has_adapter:
+            saved = load_file(folder / "adapter_model.safetensors")
+            # peft leaves the adapter's name out of what it saves.
+            keys = {
+                key: key.replace(".default", "").replace("_vector.weight", "_vector")
+                for key in self.parameters
+            }
+            if {keys[key]: shape for key, shape in self.shapes().items()} != {
+                k: w.shape for k, w in saved.items()
+            }:
+                raise SaltusError(f"the adapter in {folder} does not fit this model")
+            return {key: saved[own] for key, own in keys.items()}
+        with loading.quietly():
+            saved = type(self.model).from_pretrained(folder, dtype=torch.float32).state_dict()
+        return {key: saved[key] for key in self.parameters}
+
     def load_adapter(self, folder: Path, name: str) -> Adapter:
         """What `restore` would put in place, for a request to ask for. Any thread may call this."""
-        saved = load_file(folder / "adapter_model.safetensors")
-        # peft leaves the adapter's name out of what it saves.
-        keys = {
-            key: re.sub(r"(?<=_vector)\.weight$", "", key.replace(".default", "")) for key in self.parameters
-        }
-        shapes = {keys[key]: weight.shape for key, weight in self.parameters.items()}
-        if shapes != {key: weight.shape for key, weight in saved.items()}:
-            raise SaltusError(f"the adapter in {folder} does not fit this model")
-        return Adapter(
-            name, {key: saved[keys[key]].to(own, copy=True) for key, own in self.parameters.items()}
-        )
+        saved = self.read_weights(folder)
+        return Adapter(name, {key: saved[key].to(own, copy=True) for key, own in self.parameters.items()})
 
     def restore(self, folder: Path) -> None:
         """Take over the weights that `save` wrote."""
-        if self.has_adapter:
-            with torch.no_grad():
-                for name, weight in self.load_adapter(folder, "").weights.items():
-                    self.parameters[name].copy_(weight)
-        else:
-            with loading.quietly():
-                self.model.load_state_dict(
-                    type(self.model).from_pretrained(folder, dtype=torch.float32).state_dict()
-                )
-        self.states.clear()
+        self.take(self.read_weights(folder))

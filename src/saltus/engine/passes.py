@@ -49,21 +49,26 @@ def score_in_groups(
     states: TreeCache | RowCache, calls: Sequence[Call], entropy: bool, budget: int
 ) -> Iterator[MicroBatch]:
     """Neighbours in the tree go together. Each group is computed from the root."""
-    contexts = [scoring.context_of(call) for call in calls]
+    for group in neighbours(list(map(scoring.context_of, calls)), budget, isinstance(states, TreeCache)):
+        yield group, score_at_once(states, [calls[index] for index in group], entropy)
+
+
+def neighbours(contexts: Sequence[Ids], budget: int, as_tree: bool = True) -> list[list[int]]:
+    """The contexts' indices, in groups that each compute at most `budget` tokens, or one context."""
     groups: list[list[int]] = []
     previous: Ids = ()
     size = 0
-    for index in sorted(range(len(calls)), key=contexts.__getitem__):
+    for index in sorted(range(len(contexts)), key=contexts.__getitem__):
         context = contexts[index]
-        shares = isinstance(states, TreeCache) or context == previous
-        added = len(context) - (tree.shared_length(previous, context) if shares else 0)
+        added = len(context) - (
+            tree.shared_length(previous, context) if as_tree or context == previous else 0
+        )
         if not groups or (added and size + added > budget):
             groups.append([])
             size, added = 0, len(context)
         groups[-1].append(index)
         size, previous = size + added, context
-    for group in groups:
-        yield group, score_at_once(states, [calls[index] for index in group], entropy)
+    return groups
 
 
 def score_in_slices(

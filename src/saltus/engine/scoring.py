@@ -24,6 +24,9 @@ class Scores:
     values: Tensor | None = None
     """From an engine with a value head, a row for the state before each token. Its `logprobs` are 0."""
 
+    def to(self, device: torch.device) -> "Scores":
+        return Scores(*(own if own is None else own.to(device) for own in vars(self).values()))  # type: ignore[arg-type]
+
 
 def after(ids: Ids) -> Call:
     """A call whose one value is that of the state after `ids`."""

@@ -26,6 +26,7 @@ These members are optional:
 """
 
 import json
+import math
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
@@ -172,3 +173,11 @@ def as_details(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"details returns a dictionary, not {value!r:.80}")
     return json.loads(json.dumps(dict(value)))
+
+
+def as_verdict(given: Any) -> tuple[float, bool]:
+    """What `verify` returned: a reward, which is a success if it is above 0, or a reward and a success."""
+    reward, *success = given if isinstance(given, tuple) and len(given) == 2 else [given]
+    if isinstance(reward, str) or not math.isfinite(reward := float(reward)):
+        raise ValueError(f"it returns a finite reward, or (reward, success), not {given!r:.80}")
+    return reward, bool(success[0]) if success else reward > 0

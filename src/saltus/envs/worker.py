@@ -15,7 +15,7 @@ from saltus.errors import blame
 
 METHODS = (
     *("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek"),
-    *("preload", "request"),
+    *("preload", "request", "verify"),
 )
 ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
 

@@ -90,7 +90,7 @@ class Objective:
             stretches[kind] = range(start, sum(len(example.advantages) for example in together))
         calls = [call for example in together for call in example.calls]
         table, places = self._table(engine, episodes, together, calls), places_of(calls)
-        metrics: dict[str, float] = defaultdict(float, loss=0.0, scored_tokens=scored)
+        metrics: dict[str, float] = defaultdict(float, loss=0.0)
         for indices, scores in self._passes(engine, calls):
             rows = engine.network.tensor([place for index in indices for place in places[index]])
             part = 0 * scores.logprobs.sum()
@@ -108,7 +108,7 @@ class Objective:
                     metrics[f"observed_{name}" if kind else name] += values.sum().item() / len(stretch)
             part.backward()
             metrics["loss"] += part.item()
-        return dict(metrics)
+        return (dict(metrics) if self.needs("batch") else engine.summed(metrics)) | {"scored_tokens": scored}
 
     def _passes(self, engine: Engine, calls: Sequence[Call]) -> Iterator[tuple[list[int], Scores]]:
         if calls and self.needs("batch"):

@@ -37,7 +37,7 @@ def gradient_norm(engine: Engine, calls: Sequence[Call], logprobs: Tensor, loss:
         for weight in weights:
             weight.grad = None
         _carry(engine, calls, torch.autograd.grad(loss, logprobs, retain_graph=True)[0], None)
-        return float(torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None]))
+        return float(engine.gradient_norm())
     finally:
         for weight, gradient in zip(weights, kept, strict=True):
             weight.grad = gradient

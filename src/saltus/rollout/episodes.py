@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure, is_our_cancellation
@@ -11,6 +12,7 @@ from saltus.loop import side_by_side
 from saltus.records import Episode, Parent
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.game import EpisodeOver, Game
+from saltus.rollout.gates import Gates, Phase
 from saltus.rollout.settings import RolloutSettings
 
 
@@ -25,12 +27,30 @@ async def play_one(
     make_env: Callable[[], Environment],
     settings: RolloutSettings,
     player: Callable[[Game], Awaitable[None]],
+    gates: Gates | None = None,
+) -> Episode:
+    with (gates or Gates(settings)).passage() as enter:
+        await enter("setting_up")
+        return await _play(attempt, make_env, settings, player, enter)
+
+
+async def _play(
+    attempt: Attempt,
+    make_env: Callable[[], Environment],
+    settings: RolloutSettings,
+    player: Callable[[Game], Awaitable[None]],
+    enter: Callable[[Phase], Awaitable[None]],
 ) -> Episode:
     game, fork = Game(make_env, attempt, settings), attempt.fork
     try:
         async with asyncio.timeout(settings.episode_timeout) as timer, game.host:
             await game.start()
-            await player(game)
+            await enter("playing")
+            with suppress(EpisodeOver):
+                await player(game)
+            if game.awaits_verdict:
+                await enter("scoring")
+                await game.verify()
     except EpisodeOver:
         pass
     except EnvironmentFailure as failure:

@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-from saltus.envs.contract import Environment, Observation, Outcome, as_details, as_observation, as_outcome
+from saltus.envs.contract import (
+    Environment,
+    Observation,
+    Outcome,
+    as_details,
+    as_observation,
+    as_outcome,
+    as_verdict,
+)
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.mix import Mix, unlabelled
 from saltus.errors import SaltusError
@@ -120,6 +128,16 @@ class Game:
             self.ending = "turn_limit"
         await self._follow_parent()
         return outcome
+
+    @property
+    def awaits_verdict(self) -> bool:
+        cut_short = self.attempt.fork and self.attempt.fork.turns and self.ending == "turn_limit"
+        return self.host.has("verify") and bool(self.steps) and not self.error and not cut_short
+
+    async def verify(self) -> None:
+        """The environment's verdict on the whole episode is added to its last reward."""
+        reward, self.success = await self.ask(as_verdict, "verify")
+        self.steps[-1] = replace(last := self.steps[-1], reward=(last.reward or 0.0) + reward)
 
     def note_request(self, messages: Sequence[Mapping[str, Any]]) -> None:
         """The agent is about to ask its model."""

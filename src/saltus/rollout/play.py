@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from saltus.engine import Engine
 from saltus.envs import Environment
@@ -11,6 +12,7 @@ from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
 from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.game import Game
+from saltus.rollout.gates import Gates
 from saltus.rollout.policy import Policy, Teacher
 from saltus.rollout.settings import RolloutSettings
 
@@ -27,11 +29,17 @@ class Arena:
     settings: RolloutSettings = field(default_factory=RolloutSettings)
     teacher: Teacher | None = None
     on_progress: Callable[[int, int], None] = lambda done, total: None
+    gates: Gates | None = None
+    """For batches that are played at the same time to share."""
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         """An episode for each attempt, in order. A failure costs its episode, unless all fail."""
-        episodes = self.engine.run(
-            play_all(attempts, self._play, self.settings.concurrency, self.on_progress)
+        return self.engine.run(self.playing(attempts))
+
+    async def playing(self, attempts: Sequence[Attempt]) -> list[Episode]:
+        gates = self.gates or Gates(self.settings)
+        episodes = await play_all(
+            attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress
         )
         if episodes and all(e.ending == "context_length" and not e.steps for e in episodes):
             raise SaltusError(
@@ -40,10 +48,10 @@ class Arena:
             )
         return episodes
 
-    async def _play(self, attempt: Attempt) -> Episode:
+    async def _play(self, attempt: Attempt, gates: Gates) -> Episode:
         def player(game: Game) -> Awaitable[None]:
             return self.agent(game, Policy(self.engine, game, self.settings, stream, self.teacher))
 
         with self.engine.stream() as stream:
-            episode = await play_one(attempt, self.make_env, self.settings, player)
+            episode = await play_one(attempt, self.make_env, self.settings, player, gates)
         return replace(episode, tokenizer=self.engine.template.digest)

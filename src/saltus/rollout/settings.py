@@ -18,6 +18,9 @@ class RolloutSettings(Table):
     context_tokens: PositiveInt | None = None
     """By default, all that the model and the cache allow."""
     concurrency: PositiveInt = 256
+    setting_up: PositiveInt | None = None
+    scoring: PositiveInt | None = None
+    """How many more may be in `reset`, and in `verify`. By default those count toward `concurrency`."""
     step_timeout: PositiveFloat = 60.0
     """Seconds for any one call to the environment."""
     episode_timeout: PositiveFloat | None = None

@@ -2,7 +2,7 @@
 
 import inspect
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -60,18 +60,25 @@ class EnvSlot(Slot):
             resolved["of"] = {label: slot.resolve(own, folders) for label, slot, own in self._members(table)}
         return resolved
 
-    def bind(self, table: Mapping[str, Any]) -> Part:
+    def bind(self, table: Mapping[str, Any], place: Callable[..., Part] | None = None) -> Part:
+        """`place` puts it elsewhere, given its name, settings and Python, and whether it is isolated."""
         kind, given = self.load(table)
         if kind is _mix:
-            members = {label: slot.bind(own) for label, slot, own in self._members(table)}
+            members = {label: slot.bind(own, place) for label, slot, own in self._members(table)}
             return Mix(members, {label: own.get("weight", 1.0) for label, own in table["of"].items()})
-        if not self._isolated(table):
+        place = None if table[self.key] in (OUTSIDE, "log") else place
+        if not (place or self._isolated(table)):
             return super().bind(table)
-        if (python := table.get("python")) and not shutil.which(python):
+        if (python := table.get("python")) and not place and not shutil.which(python):
             raise SaltusError(f"{self.table}.python: there is no program {python}")
         # Our own Python checks the settings again, so that they need not be fit to send.
         settings = self._settings(kind, given) if python else self._own(given)
-        return Isolated(str(self.built_in.get(table[self.key], table[self.key])), settings, python)
+        name = str(self.built_in.get(table[self.key], table[self.key]))
+        return (
+            place(name, settings, python, self._isolated(table))
+            if place
+            else Isolated(name, settings, python)
+        )
 
     def concurrency(self, table: Mapping[str, Any]) -> int | None:
         """How many instances should live at once, if the environment has a limit."""

@@ -28,10 +28,10 @@ from saltus.train.settings import Recipe
 
 log = logging.getLogger("saltus")
 
-LOCK, REPLIES = ".lock", "replies.jsonl"
+LOCK, REPLIES, SERVED = ".lock", "replies.jsonl", "served"
 # What a resumed run may change, since its checkpoint and its earlier results still hold.
 ADJUSTABLE = re.compile(
-    r"train\.updates|eval\.every|(about|engine|output)\..*|rollout\.(concurrency|\w+_timeout)"
+    r"train\.updates|eval\.every|(about|cluster|engine|output)\..*|rollout\.(concurrency|setting_up|scoring|\w+_timeout)"
     r"|budget\..*|(judge|writer|endpoint)\.(base_url|key_variable|concurrency|timeout|retries)"
 )
 TRACKED = ("tensorboard", "wandb", "wandb-id")
@@ -61,7 +61,7 @@ def run_named(name: str | Path) -> "RunFolder | None":
 
 def _has_files(path: Path) -> bool:
     return path.exists() and any(
-        child.name != LOCK and child.suffix != files.PARTIAL for child in path.iterdir()
+        child.name not in (LOCK, SERVED) and child.suffix != files.PARTIAL for child in path.iterdir()
     )
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -12,17 +12,19 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from saltus.credit import Credit
 from saltus.engine import Engine
 from saltus.errors import SaltusError
 from saltus.records import Episode
+from saltus.train import shards
 from saltus.train.settings import TrainSettings
 
 if TYPE_CHECKING:
     from saltus.train.critics import Critic
 
-OPTIMIZER, REFERENCE, CRITIC = "optimizer.safetensors", "reference.safetensors", "critic"
+OPTIMIZER, CRITIC = "optimizer.safetensors", "critic"
 Batch = Sequence[tuple[Episode, Credit]]
 
 
@@ -83,8 +85,9 @@ class Learner:
         self.optimizer.param_groups[0]["lr"] = rate
         for weight in self.weights:  # So that skipping steps without a loss cannot change what Adam does.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        norm = float(torch.nn.utils.clip_grad_norm_(self.weights, self.settings.max_grad_norm))
-        if not math.isfinite(norm + metrics["loss"]):
+        norm = self.engine.gradient_norm()
+        torch.nn.utils.clip_grads_with_norm_(self.weights, self.settings.max_grad_norm, norm)
+        if not math.isfinite(float(norm) + metrics["loss"]):
             raise SaltusError(
                 "the loss or its gradient is not finite, and was not applied; lower train.learning_rate"
             )
@@ -92,7 +95,7 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.engine.weights_changed()
-        return metrics | {"grad_norm": norm, "learning_rate": rate}
+        return metrics | {"grad_norm": float(norm), "learning_rate": rate}
 
     def _backward(self, minibatch: Batch, progress: float) -> dict[str, float]:
         while True:
@@ -103,24 +106,51 @@ class Learner:
             self.engine.lower_budgets(max((len(call.prompt + call.reply) for call in calls), default=1))
 
     def save(self, folder: Path) -> None:
-        state = self.optimizer.state_dict()["state"]
-        save_file(
-            {f"{index}.{name}": value for index, slots in state.items() for name, value in slots.items()},
-            folder / OPTIMIZER,
-        )
-        self.engine.save_trained(folder / REFERENCE, reference=True)
+        self.save_state(folder)
         if self.critic:
             self.critic.save(folder / CRITIC)
 
     def restore(self, folder: Path) -> None:
-        state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, value in load_file(folder / OPTIMIZER).items():
-            index, name = key.split(".")
-            state[int(index)][name] = value.clone()
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
-        self.engine.restore_trained(folder / REFERENCE, reference=True)
+        self.restore_state(folder)
         if self.critic:
             self.critic.restore(folder / CRITIC)
+
+    def save_state(self, folder: Path) -> None:
+        save_file({key: own.contiguous() for key, own in self.state().items()}, folder / OPTIMIZER)
+
+    def restore_state(self, folder: Path) -> None:
+        self.take_state(self.read_state(folder))
+
+    def state(self) -> dict[str, Tensor]:
+        """The optimiser's and the reference's tensors, each named `kind/weight`."""
+        found = {f"reference/{name}": own for name, own in self.engine.kept_reference.items()}
+        for name, weight in self.engine.parameters.items():
+            found |= {f"{kind}/{name}": own for kind, own in self.optimizer.state.get(weight, {}).items()}
+        return found
+
+    def blank_state(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        kinds = {key: key.partition("/") for key in keys}
+        return {
+            key: torch.zeros(()) if kind == "step" else torch.zeros_like(self.engine.parameters[name])
+            for key, (kind, _, name) in kinds.items()
+        }
+
+    def read_state(self, folder: Path) -> dict[str, Tensor]:
+        if not (folder / shards.FOLDER).is_dir():
+            return load_file(folder / OPTIMIZER)
+        shards.load(state := self.blank_state(shards.keys_in(folder / shards.FOLDER)), folder / shards.FOLDER)
+        return state
+
+    def take_state(self, state: dict[str, Tensor]) -> None:
+        for name, own in self.engine.kept_reference.items():
+            own.copy_(state[f"reference/{name}"])
+        places = {name: at for at, name in enumerate(self.engine.parameters)}
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in state.items():
+            kind, _, name = key.partition("/")
+            if kind != "reference":
+                moments[places[name]][kind] = value.clone()
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 
 
 def _minibatches(batch: Batch, count: int, shuffler: random.Random, in_pairs: bool) -> list[Batch]:

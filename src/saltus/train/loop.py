@@ -5,6 +5,7 @@ import logging
 import shlex
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from saltus.rollout.tally import tally
 from saltus.seeds import derive
 from saltus.train.advice import Adviser
 from saltus.train.checkpoints import State, read_state, reading, writing
+from saltus.train.cluster.checks import check_cluster
+from saltus.train.cluster.placing import Cluster, follow_if_launched
 from saltus.train.display import Display
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder, folder_for
@@ -43,7 +46,8 @@ def train(
 
     `changes` maps dotted keys to values, as `--set` does.
     """
-    resolved = load_recipe(recipe, changes)
+    follow_if_launched()
+    check_cluster(resolved := load_recipe(recipe, changes))
     check_trackers(resolved.output)
     resolved.judge.key()
     if resolved.evolve:
@@ -51,9 +55,12 @@ def train(
             f"{recipe} has an evolve.method, which changes no weights; run it with saltus evolve"
         )
     out = (folder := folder_for(recipe, out, resume)).path
-    with folder.claim(resume), children.dismissed(), Interrupts() as interrupts, Display(progress) as display:
+    with folder.claim(resume), children.dismissed(), Display(progress) as display, ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(resolved, out))
+        cluster.start()
+        interrupts = stack.enter_context(Interrupts())  # After Ray, which has handlers of its own.
         if folder.recipe.exists():
-            resolved = folder.reconcile(resolved)
+            resolved = cluster.recipe = folder.reconcile(resolved)
         state = read_state(last) if (last := folder.checkpoints.last()) else State()
         summary = read_summary(folder.summary) if folder.summary.exists() else None
         if summary and summary.updates >= max(state.update, resolved.updates):
@@ -64,23 +71,29 @@ def train(
                 f"{out} has trained weights but no checkpoint to go on from; choose another --out"
             )
         display.say(f"Resuming {out} after update {state.update}" if last else f"Starting a run in {out}")
-        return Run(resolved, folder, state, interrupts, display).run()
+        return Run(resolved, folder, state, interrupts, display, cluster).run()
 
 
 class Run:
     """`state` describes the weights after a whole update, and is replaced only when the next is whole."""
 
     def __init__(
-        self, recipe: Recipe, folder: RunFolder, state: State, interrupts: Interrupts, display: Display
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        state: State,
+        interrupts: Interrupts,
+        display: Display,
+        cluster: Cluster,
     ) -> None:
         self.recipe, self.folder, self.state = recipe, folder, state
         self.interrupts, self.display = interrupts, display
         self.started, self.code = time.monotonic() - state.seconds, code_of(recipe)
-        arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last(), training=True)
+        arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last(), cluster)
         self.engine, self.adviser = arena.engine, Adviser()
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)
-        stages = make_stages(recipe, arena, tasks, folder.path)
+        stages = make_stages(recipe, arena, tasks, folder.path, cluster)
         self.examiner = Examiner(stages[-1].source, recipe.eval, folder, display)
         self.stages = [stage for stage in stages if state.update <= stage.end] or stages[-1:]
         if checkpoint:
@@ -157,6 +170,7 @@ class Run:
             **observed,
             **credit.metrics,
             **learned,
+            **({"sampler_gap": self.engine.samplers.gap} if self.engine.samplers else {}),
             "computed_tokens": self.engine.network.computed - computed,
             "sampling_seconds": sampled - start,
             "training_seconds": time.monotonic() - sampled,

@@ -13,6 +13,7 @@ from saltus.objectives.examples import Aggregation
 from saltus.rollout import RolloutSettings
 from saltus.settings import Table
 from saltus.signals import JudgeSettings
+from saltus.train.cluster.settings import ClusterSettings
 
 FORMAT = 1
 MAIN = "train"
@@ -107,6 +108,7 @@ class Recipe(Table):
     deterministic: bool = False
     model: ModelSettings = Field(default_factory=ModelSettings)
     engine: EngineSettings = EngineSettings()
+    cluster: ClusterSettings = ClusterSettings()
     env: dict[str, Any] = Field(default_factory=dict)
     agent: dict[str, Any] = Field(default_factory=dict)
     source: dict[str, Any] = Field(default_factory=dict)

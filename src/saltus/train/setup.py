@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -23,6 +24,7 @@ from saltus.rollout.speakers import RemoteSpeaker, Speaker
 from saltus.seeds import derive
 from saltus.train import slots
 from saltus.train.checkpoints import reading
+from saltus.train.cluster.placing import Cluster
 from saltus.train.combinations import check_supplies
 from saltus.train.display import Display
 from saltus.train.environments import ENV
@@ -33,16 +35,19 @@ VOCABULARY_EPISODES = 128
 
 
 def make_arena(
-    recipe: Recipe, display: Display, saved: Path | None = None, training: bool = False
+    recipe: Recipe, display: Display, saved: Path | None = None, cluster: Cluster | None = None
 ) -> tuple[Arena, Tasks]:
-    """The untrained model in its environment. `saved` has the weights that it is going to be given."""
+    """The untrained model in its environment. `saved` has the weights that it is going to be given.
+
+    Only training has a `cluster`.
+    """
     if recipe.endpoint.base_url:
         raise SaltusError("this needs a model's own weights, and the recipe has an endpoint.base_url")
-    make_env = ENV.bind(recipe.env)
+    make_env = cluster.environments() if cluster else ENV.bind(recipe.env)
     tasks = load_tasks(make_env, recipe.rollout.step_timeout)  # Its faults should not wait for a model.
-    if training and tasks.is_request:
+    if cluster and tasks.is_request:
         raise SaltusError("a single request has no known answer to train on; give it to saltus eval")
-    if training:
+    if cluster:
         check_supplies(recipe, tasks)
     remark = ", which is random, so all its weights train" if tiny_shape(recipe.model.name) else ""
     display.say(f"Loading {recipe.model.name}{remark}")
@@ -53,12 +58,15 @@ def make_arena(
                 return load_tokenizer(str(saved))
         return tiny_tokenizer(_sample_texts(make_env, tasks.splits["train"], recipe))
 
-    seed = derive(recipe.seed, "weights")
-    engine = Engine.load(
-        recipe.model, recipe.engine, seed=seed, deterministic=recipe.deterministic, tiny_tokenizer=tokenizer
-    )
+    load = partial(_load, recipe, tokenizer() if tiny_shape(recipe.model.name) else None)
+    engine = cluster.engine(load) if cluster else load(Engine)
     agent = slots.AGENT.bind(recipe.agent)
     return Arena(engine, make_env, agent, recipe.rollout, on_progress=display.played), tasks
+
+
+def _load(recipe: Recipe, tiny_words: Any, kind: type[Engine]) -> Engine:
+    options: dict[str, Any] = {"seed": derive(recipe.seed, "weights"), "deterministic": recipe.deterministic}
+    return kind.load(recipe.model, recipe.engine, tiny_tokenizer=lambda: tiny_words, **options)
 
 
 def make_frozen_arena(recipe: Recipe, display: Display) -> tuple[FrozenArena, Tasks]:

@@ -11,8 +11,7 @@ from saltus.credit import Estimator
 from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
-from saltus.objectives import Objective, Term
-from saltus.objectives.terms import imitation
+from saltus.objectives import Objective
 from saltus.parts import Part
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
@@ -24,9 +23,10 @@ from saltus.seeds import derive
 from saltus.signals import Judge, Means
 from saltus.signals.stage import Signals, counting
 from saltus.train import slots
+from saltus.train.cluster.placing import Cluster
 from saltus.train.critics import Critic
 from saltus.train.learner import Learner
-from saltus.train.settings import MAIN, Recipe, TrainSettings
+from saltus.train.settings import MAIN, ObjectiveSettings, Recipe, TrainSettings
 from saltus.train.sources import Source
 from saltus.train.sources.rollouts import Memory, Supplies
 from saltus.train.speaking import check_writer, ledger_in, make_writer
@@ -59,7 +59,13 @@ class Stage:
         engine = self.signals.means.arena.engine
         engine.keep_reference(self.objective.needs("reference_logprobs"))
         self.critic = slots.make_critic(self.recipe, engine, before_step)
-        return Learner(engine, self.objective, self.settings, before_step, self.critic)
+        if self.recipe.cluster.ranks == 1:
+            return Learner(engine, self.objective, self.settings, before_step, self.critic)
+        from saltus.train.cluster.trainers import Leader  # Only this needs FSDP.
+
+        leader = Leader(engine, self.objective, self.settings, before_step, self.critic)
+        leader.begin(self.recipe.objective)
+        return leader
 
     def prepare(
         self, played: list[Episode], update: int, memory: Memory
@@ -134,7 +140,7 @@ def make_source(
     return source
 
 
-def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path) -> list[Stage]:
+def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path, cluster: Cluster) -> list[Stage]:
     stages: list[Stage] = []
     ledger = ledger_in(folder, recipe)  # One for all stages, since they share its file and the budget.
     for name, own in recipe.staged().items():
@@ -144,6 +150,7 @@ def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path) -> lis
             slots.make_estimator(own.credit),
         )
         start = stages[-1].end if stages else recipe.warmup.updates
+        source = cluster.ahead(source, start + own.train.updates)
         stages.append(
             Stage(name, own, source, signals, estimator, slots.make_objective(own.objective), start)
         )
@@ -176,8 +183,8 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         "epochs": 1,
         "minibatches": 1,
     }
-    own = recipe.model_copy(
-        update={"train": recipe.train.model_copy(update=plain), "select": {}, "critic": {}}
-    )
-    credit, objective = slots.make_estimator({"method": "uniform"}), Objective([Term(imitation)])
+    imitation = ObjectiveSettings.model_validate({"invalid_penalty": 0, "imitation": {"weight": 1.0}})
+    tables = {"train": recipe.train.model_copy(update=plain), "objective": imitation}
+    own = recipe.model_copy(update=tables | {"select": {}, "critic": {}})
+    credit, objective = slots.make_estimator({"method": "uniform"}), slots.make_objective(imitation)
     return Stage("warmup", own, source, make_signals(recipe, arena, [], {}), credit, objective)

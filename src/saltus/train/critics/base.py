@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from saltus.engine import Engine, ModelSettings
@@ -97,11 +98,11 @@ class Critic:
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
-        self.engine.save_trained(folder / "weights.safetensors")
+        save_file(self.engine.trained(), folder / "weights.safetensors")
         self.learner.save(folder)
 
     def restore(self, folder: Path) -> None:
-        self.engine.restore_trained(folder / "weights.safetensors")
+        self.engine.take(load_file(folder / "weights.safetensors"))
         self.learner.restore(folder)
 
 

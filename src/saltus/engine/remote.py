@@ -1,0 +1,85 @@
+"""Samplers outside this process, which are kept in step with the engine's weights."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from saltus.engine.generation import Request
+from saltus.errors import SaltusError
+from saltus.loop import on_loop, side_by_side
+from saltus.records import Call
+from saltus.seeds import derive
+
+if TYPE_CHECKING:
+    from saltus.engine.core import Engine
+
+PROBE = [{"role": "user", "content": "Say anything."}]
+REMEMBERED_STREAMS = 2**14
+
+
+class Samplers(ABC):
+    """`count` of them. `max_gap` is how far their log-probabilities may be from the trainer's."""
+
+    def __init__(self, engine: "Engine", count: int, temperature: float, max_gap: float) -> None:
+        self.engine, self.count, self._max_gap = engine, count, max_gap
+        self.version: int | None = None
+        """That of the weights which they have."""
+        self.gap = 0.0
+        prompt = engine.template.encode(engine.template.render(PROBE), opening=True)
+        self._probe = Request(prompt, 0, 4, temperature)
+        self._probed: dict[int, tuple[Call, float]] = {}
+        self._places: OrderedDict[int, int] = OrderedDict()
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Give them the engine's weights, and set `version`. Replies may be in progress."""
+
+    @abstractmethod
+    async def ask(self, place: int, request: Request) -> Call: ...
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        with self.awake():
+            if self.version != self.engine.version:
+                self.publish()
+                self._check()
+            yield
+
+    async def sample(self, request: Request) -> Call:
+        """Episodes that begin alike go to one sampler, and stay there, since it has their prefix."""
+        if request.adapter or min(request.prompt) < 0:
+            raise SaltusError(
+                "images and an episode's own weights need the local sampler; leave out [cluster]"
+            )
+        place = self._places.setdefault(request.stream, derive(request.prompt) % self.count)
+        if len(self._places) > REMEMBERED_STREAMS:
+            self._places.popitem(last=False)
+        return await self.ask(place, request)
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        """Each answers one fixed request, which the trainer then scores."""
+        calls = on_loop(side_by_side(self.ask(place, self._probe) for place in range(self.count)))
+        for place, call in enumerate(calls):
+            gap = float((self.engine.score([call]).logprobs.cpu() - torch.tensor(call.logprobs)).abs().mean())
+            before, was = self._probed.get(place, (None, 0.0))
+            # A small step hides in the rounding between two engines, but not in an answer that never moved.
+            unmoved = before and before.logprobs == call.logprobs and gap > 2 * was + 1e-4
+            if unmoved or not gap <= self._max_gap:
+                cause = (
+                    "so the update did not arrive; look at its log, and then --resume"
+                    if before
+                    else "so it has another model, or ignores the temperature (vLLM needs "
+                    "--logprobs-mode processed_logprobs); or raise cluster.max_gap"
+                )
+                raise SaltusError(f"sampler {place + 1} is {gap:.2g} nats a token from the trainer, {cause}")
+            self._probed[place] = call, was if before and before.logprobs == call.logprobs else gap
+            self.gap = max(self.gap, gap) if place else gap

@@ -1,0 +1,175 @@
+"""vLLM or SGLang as the sampler. New weights reach it through a folder that it can read."""
+
+import asyncio
+import math
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import httpx
+import torch
+
+from saltus import files
+from saltus.engine.dialects import DIALECTS, Post, Written
+from saltus.engine.generation import Request
+from saltus.engine.remote import Samplers
+from saltus.errors import SaltusError, describe
+from saltus.loop import on_loop, side_by_side
+from saltus.records import SAMPLED, Call
+
+if TYPE_CHECKING:
+    from saltus.engine.core import Engine
+
+PAUSE = 0.5
+"""Seconds before a request is sent again."""
+
+
+class Servers(Samplers):
+    """With `sleeps`, they give up their GPU's memory whenever nothing is being sampled."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        kind: str,
+        urls: Sequence[str],
+        folder: Path,
+        temperature: float,
+        max_gap: float,
+        key: str = "",
+        sleeps: bool = False,
+        patience: float = 120.0,
+    ) -> None:
+        super().__init__(engine, len(urls), temperature, max_gap)
+        self._dialect, self._urls, self._folder = DIALECTS[kind], [url.rstrip("/") for url in urls], folder
+        self._key, self._sleeps, self._patience = key, sleeps, patience
+        self._client = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(None, connect=patience),
+            limits=httpx.Limits(max_connections=None),
+        )
+        self._name, self._asleep = "", False
+        self._replies = Counter[str]()
+        """How many are in progress, under each name that the servers have."""
+        self._open = asyncio.Event()
+
+    def publish(self) -> None:
+        # A name is never used twice, by this run or another, so nothing cached under it can be stale.
+        name = f"saltus-{secrets.token_hex(4)}-{self.engine.version}"
+        save = self.engine.save_weights if self.engine.has_adapter else self.engine.save
+        save(self._folder / name)
+        on_loop(self._switch(name, str((self._folder / name).resolve())))
+
+    async def _switch(self, name: str, path: str) -> None:
+        if self.engine.has_adapter:
+            await self._tell(
+                (f"{self._dialect.prefix}/load_lora_adapter", {"lora_name": name, "lora_path": path})
+            )
+        else:
+            self._open.clear()
+            while self._replies.total():  # They finish under the weights that began them.
+                await asyncio.sleep(0.01)
+            await self._tell(self._dialect.load_model(name, path))
+        self._name, self.version, self._replies[name] = name, self.engine.version, 0
+        self._open.set()
+        for old in [old for old, count in self._replies.items() if not count and old != name]:
+            await self._drop(old)
+
+    async def _drop(self, name: str) -> None:
+        del self._replies[name]
+        if self.engine.has_adapter:
+            await self._tell((f"{self._dialect.prefix}/unload_lora_adapter", {"lora_name": name}))
+        files.remove(self._folder / name)
+
+    async def ask(self, place: int, request: Request) -> Call:
+        if request.choices or request.schema:
+            raise SaltusError(
+                "a server cannot confine a reply to choices or a schema and give its exact probabilities; "
+                "set agent.use_choices = false, or use cluster.samplers in place of cluster.server"
+            )
+        template, began = self.engine.template, time.monotonic()
+        while True:
+            await self._open.wait()
+            name, version = self._name, self.version or 0
+            self._replies[name] += 1
+            try:
+                post = self._dialect.generate(request, template.end_tokens, name, self.engine.has_adapter)
+                ids, logprobs, ending = self._read(place, await self._post(place, post))
+            finally:
+                self._replies[name] -= 1
+            if ending != "abort":
+                break
+            if time.monotonic() - began > self._patience:
+                raise SaltusError(f"{self._urls[place]} keeps aborting a request; look at its log")
+            await asyncio.sleep(PAUSE)
+        reply = tuple(ids)
+        return Call(
+            request.prompt,
+            reply,
+            SAMPLED * len(reply),
+            tuple(logprobs),
+            template.decode(template.without_end(reply)),
+            request.temperature,
+            cut_off=ending == "length" and reply[-1] not in template.end_tokens,
+            version=version,
+        )
+
+    def _read(self, place: int, response: httpx.Response) -> Written:
+        with suppress(ValueError, LookupError, TypeError):
+            ids, logprobs, ending = written = self._dialect.read(response.json())
+            if ending == "abort" or (0 < len(ids) == len(logprobs) and math.isfinite(sum(logprobs))):
+                return written
+        raise SaltusError(
+            f"{self._urls[place]} sent no token ids with their log-probabilities, but {response.text:.200}; "
+            "check cluster.server and the server's version"
+        )
+
+    async def _tell(self, post: Post) -> None:
+        await side_by_side(self._post(place, post) for place in range(self.count))
+
+    async def _post(self, place: int, post: Post) -> httpx.Response:
+        """A server that is busy, paused or out of reach is asked again, for `patience` seconds."""
+        url, since = self._urls[place] + post[0], math.inf
+        while True:
+            try:
+                response = await self._client.post(url, json=post[1])
+            except httpx.RequestError as error:
+                trouble, final = f"gave no answer ({describe(error)})", False
+            else:
+                if response.is_success:
+                    return response
+                trouble = f"answered {response.status_code}: {' '.join(response.text.split())}"
+                final = response.status_code not in (429, 502, 503)
+            since = min(since, time.monotonic())
+            if final or time.monotonic() - since > self._patience:
+                trouble = trouble.replace(self._key, "<key>") if self._key else trouble
+                raise SaltusError(f"{url} {trouble:.300}; docs/scaling.md has the flags to start it with")
+            await asyncio.sleep(PAUSE)
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        self._wake()
+        yield
+        if self._sleeps:
+            on_loop(self._tell(self._dialect.sleep))
+            self._asleep = True
+
+    def _wake(self) -> None:
+        if self._asleep:
+            self.engine.states.clear()
+            torch.cuda.empty_cache()
+            on_loop(self._tell(self._dialect.wake))
+            self._asleep = False
+
+    def close(self) -> None:
+        """Leave the servers awake, and without our adapters, if they are still there."""
+        self._patience = 0
+        with suppress(SaltusError):
+            self._wake()
+            for name in list(self._replies):
+                on_loop(self._drop(name))
+        on_loop(self._client.aclose())
+        files.remove(self._folder)

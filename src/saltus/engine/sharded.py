@@ -1,0 +1,185 @@
+"""An engine whose layers are sharded over the ranks by FSDP2. Embeddings and the head are on every rank."""
+
+import bisect
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from saltus.engine import passes, scoring
+from saltus.engine.core import Engine
+from saltus.engine.network import find_layers
+from saltus.engine.passes import MicroBatch
+from saltus.engine.ranks import Ranks, Wish
+from saltus.engine.scoring import Scores
+from saltus.engine.tree import Chain
+from saltus.errors import SaltusError
+from saltus.records import Call
+
+
+def shares_of(calls: Sequence[Call], count: int) -> list[list[int]]:
+    """Cut the tree so that the largest share computes as few tokens as it can. Some may be empty."""
+    contexts = list(map(scoring.context_of, calls))
+    budgets = range(sum(map(len, contexts)) + 1)
+    least = bisect.bisect_left(budgets, True, key=lambda own: len(passes.neighbours(contexts, own)) <= count)
+    return [*passes.neighbours(contexts, least), *([] for _ in range(count))][:count]
+
+
+class ShardedEngine(Engine):
+    """Every rank makes one at the same time. Its `parameters` are this rank's shards, as plain tensors."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if not self.shares_prefixes or self.network.vision:
+            raise SaltusError("several trainers need a text model that runs on the token tree")
+        self._whole = dict(self.parameters)
+        self.parameters |= {name: nn.Parameter(_local(own.detach())) for name, own in self._whole.items()}
+        self.ranks, self._tree = Ranks(self._fill), self.network.tree
+        self.network.tree = self._voted_tree  # type: ignore[method-assign]
+        self.ranks.commands |= {
+            "keep_reference": super().keep_reference,
+            "swap": self._swap_shards,
+            "score": self._score_shares,
+            "gather": self._gather,
+            "restore": self._restore,
+        }
+
+    def _place(self, device: torch.device) -> None:
+        """A layer goes to the device only as its shard."""
+        self._blank = None
+        self.settings = self.settings.model_copy(update={"attention": "blocks"})
+        layers, mesh = find_layers(self.model), init_device_mesh(device.type, (distributed.get_world_size(),))
+        for layer in layers:
+            sharded = fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+            sharded.set_force_sum_reduction_for_comms(True)  # gloo has no other.
+        decoder = self.model.get_decoder()
+        fully_shard(decoder, mesh=mesh, ignored_params=set(decoder.parameters()) - set(layers.parameters()))
+        self.model.to(device)
+
+    def _voted_tree(self, *arguments: Any, **options: Any) -> Tensor:
+        with self.ranks.guarded():
+            self.ranks.wait_for(Wish.TRAIN if torch.is_grad_enabled() else Wish.READ)
+            return self._tree(*arguments, **options)
+
+    def _fill(self, wish: Wish) -> None:
+        node = np.zeros(1, np.int64)
+        with torch.set_grad_enabled(wish is Wish.TRAIN):
+            hidden = self._tree(node, [Chain(node, 0)])
+        self.network.computed -= 1
+        if wish is Wish.TRAIN:
+            hidden.backward(torch.zeros_like(hidden))
+
+    def score(self, calls: Sequence[Call], *, entropy: bool = False) -> Scores:
+        """Never with gradients."""
+        return self.ranks.call("score", [call for call in calls if call.scored], entropy)
+
+    @torch.no_grad()
+    def _score_shares(self, calls: Sequence[Call], entropy: bool) -> Scores:
+        shares = shares_of(calls, self.ranks.count)
+        ours = super().score([calls[at] for at in shares[self.ranks.rank]], entropy=entropy)
+        self.ranks.wait_for(Wish.NOTHING)
+        if not calls:
+            return ours
+        found = self.ranks.gather(ours.to(torch.device("cpu")))
+        return scoring.in_order(calls, zip(shares, found, strict=True)).to(self.network.device)
+
+    def micro_batches(self, calls: Sequence[Call], *, entropy: bool = False) -> Iterator[MicroBatch]:
+        """Every rank is given all the calls, and yields its share."""
+        if share := shares_of(calls, self.ranks.count)[self.ranks.rank]:
+            for indices, scores in super().micro_batches([calls[at] for at in share], entropy=entropy):
+                yield [share[at] for at in indices], scores
+        self.ranks.wait_for(Wish.NOTHING)
+        for name, whole in self._whole.items():
+            found, whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad, None
+            if isinstance(found, DTensor):
+                found = found.to_local() * self.ranks.count  # FSDP takes the mean, and shares must add up.
+            else:
+                distributed.all_reduce(found)
+            own = self.parameters[name]
+            own.grad = found if own.grad is None else own.grad + found
+
+    def fits_one_pass(self, calls: Sequence[Call]) -> bool:
+        return False
+
+    def summed(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        total = Counter[str]()
+        for own in self.ranks.gather(dict(metrics)):
+            total.update(own)
+        return dict(total)
+
+    def gradient_norm(self) -> Tensor:
+        ours = [
+            own.grad
+            for name, own in self.parameters.items()
+            if own.grad is not None and (isinstance(self._whole[name], DTensor) or not self.ranks.rank)
+        ]
+        squares = self.ranks.gather(float(torch.nn.utils.get_total_norm(ours)) ** 2)
+        return torch.tensor(sum(squares)).sqrt()
+
+    def lower_budgets(self, longest: int) -> None:
+        raise SaltusError("a trainer ran out of memory; lower engine.batch_tokens, and add --resume")
+
+    def keep_reference(self, wanted: bool = True) -> Mapping[str, Tensor]:
+        return self.ranks.call("keep_reference", wanted)
+
+    def _swap_reference(self) -> None:
+        self.ranks.call("swap")
+
+    @torch.no_grad()
+    def _swap_shards(self) -> None:
+        """In place, since FSDP holds the same memory."""
+        for name, own in self.parameters.items():
+            kept, self._reference[name] = self._reference[name], own.clone()
+            own.copy_(kept)
+
+    def spread(self, name: str, shard: Tensor) -> Tensor:
+        """A tensor that goes with this rank's shard of a weight, as part of the whole. They share memory."""
+        if not isinstance(whole := self._whole[name], DTensor):
+            return shard
+        layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
+        return DTensor.from_local(shard.detach(), whole.device_mesh, whole.placements, **layout)
+
+    def shard_of(self, name: str, tensor: Tensor) -> Tensor:
+        """The reverse, for a tensor that every rank has whole."""
+        if not isinstance(whole := self._whole[name], DTensor):
+            return tensor
+        return distribute_tensor(tensor, whole.device_mesh, whole.placements, src_data_rank=None).to_local()
+
+    def trained(self) -> dict[str, Tensor]:
+        return self.ranks.call("gather", False)
+
+    def _gather(self, frozen_too: bool) -> dict[str, Tensor]:
+        """Only the leader keeps them."""
+        found = {}
+        for name, own in (self.model.state_dict() if frozen_too else self._whole).items():
+            whole = own.full_tensor() if isinstance(own, DTensor) else own
+            if not self.ranks.rank:
+                found[name] = whole.detach().cpu()
+        return found
+
+    def save_weights(self, folder: Path, **options: Any) -> None:
+        super().save_weights(folder, state_dict=self.ranks.call("gather", not self.has_adapter))
+
+    def restore(self, folder: Path) -> None:
+        self.read_weights(folder)  # A damaged file should be met before the others are told.
+        self.ranks.call("restore", folder.resolve())
+
+    @torch.no_grad()
+    def _restore(self, folder: Path) -> None:
+        for name, whole in self.read_weights(folder).items():
+            self.parameters[name].copy_(self.shard_of(name, whole))
+        self.states.clear()
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: whole.shape for name, whole in self._whole.items()}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,1 @@
+"""Where things run: Ray, several trainers, inference servers, and sampling ahead of the update."""

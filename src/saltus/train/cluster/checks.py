@@ -1,0 +1,69 @@
+"""Refusing a `[cluster]` that the recipe cannot run on, before any model loads."""
+
+from saltus.endpoint import EndpointSettings
+from saltus.engine.tiny import tiny_shape
+from saltus.errors import SaltusError
+from saltus.train import slots
+from saltus.train.cluster.settings import launched_ranks
+from saltus.train.critics.base import SHARED
+from saltus.train.settings import Recipe
+from saltus.train.sources import Source
+
+
+def check_cluster(recipe: Recipe) -> None:
+    for own in recipe.staged().values():
+        _check_stage(own)
+
+
+def _check_stage(recipe: Recipe) -> None:
+    cluster, model, rollout = recipe.cluster, recipe.model, recipe.rollout
+    for url in cluster.urls:
+        EndpointSettings(model="", base_url=url).check("cluster")
+    source = slots.SOURCE.load(recipe.source)[0]
+    is_plain = all(getattr(source, own, None) is getattr(Source, own) for own in ("next_batch", "observe"))
+    adapts = getattr(slots.AGENT.load(recipe.agent)[0], "changes_weights", False)
+    elsewhere, sharded = cluster.samples_elsewhere, cluster.ranks > 1
+    faults = {
+        "cluster.server and cluster.urls go together; give both or neither": (
+            bool(cluster.server) != bool(cluster.urls)
+        ),
+        "cluster.samplers and cluster.server are two ways to sample; choose one": (
+            cluster.server and cluster.samplers
+        ),
+        "cluster.address is for Ray, and nothing is placed there; set env_workers, samplers or trainers": (
+            cluster.address and not cluster.needs_ray
+        ),
+        f"torchrun started {launched_ranks()} processes; leave out cluster.trainers": (
+            launched_ranks() and cluster.trainers not in (1, launched_ranks())
+        ),
+        "cluster.sleep is for a server that shares the GPU, and cannot go with cluster.staleness": (
+            cluster.sleep and (cluster.staleness or not cluster.server)
+        ),
+        "a server takes a plain LoRA or whole weights; leave out model.adapter": (
+            cluster.server and model.lora_rank and model.adapter != "lora"
+        ),
+        "a server cannot be told the words of the tiny model; use cluster.samplers": (
+            cluster.server and tiny_shape(model.name)
+        ),
+        "an agent or a critic that steers the sampler needs it in this process, on one trainer": (
+            (elsewhere or sharded) and (adapts or recipe.critic_guides)
+        ),
+        "deterministic needs one sampler in this process, and no rollout.setting_up or rollout.scoring": (
+            recipe.deterministic and (elsewhere or rollout.setting_up or rollout.scoring)
+        ),
+        "4-bit weights cannot be sharded; set model.quantize = false": sharded and model.quantize,
+        "with several trainers, a critic is a model of its own, on the first; set critic.model": (
+            sharded and recipe.critic and slots.critic_settings(recipe.critic).model == SHARED
+        ),
+        "sampling during the update needs cluster.samplers or cluster.server": (
+            cluster.staleness and not elsewhere
+        ),
+        f"the source {recipe.source['name']} waits for each result, so it needs cluster.staleness = 0": (
+            cluster.staleness and not is_plain
+        ),
+        "only the term clipped corrects for stale episodes; give it a weight, or set cluster.staleness = 0": (
+            cluster.staleness and not (recipe.objective.model_extra or {})["clipped"]["weight"]
+        ),
+    }
+    for message in (message for message, holds in faults.items() if holds):
+        raise SaltusError(message)

@@ -1,0 +1,58 @@
+"""Ray actors of one kind, any of which can stand in for another."""
+
+import asyncio
+import itertools
+import math
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+
+from saltus.errors import SaltusError
+from saltus.train.cluster.settings import ClusterSettings
+
+CALLS_AT_ONCE = 100_000
+
+
+class Pool:
+    """They are spread over the nodes. Ray starts one again if it dies."""
+
+    def __init__(
+        self, kind: type, count: int, arguments: tuple[Any, ...], settings: ClusterSettings, **options: Any
+    ) -> None:
+        self._name, self._patience = kind.__name__, settings.patience
+        usual = {"max_restarts": -1, "max_concurrency": CALLS_AT_ONCE, "scheduling_strategy": "SPREAD"}
+        made: Any = ray.remote(**usual | {"num_cpus": settings.cpus} | options)(kind)
+        self.actors = [made.remote(*arguments) for _ in range(count)]
+
+    def wait(self) -> None:
+        try:
+            ray.get([actor.__ray_ready__.remote() for actor in self.actors], timeout=self._patience)
+        except GetTimeoutError:
+            raise SaltusError(
+                f"Ray did not start {len(self.actors)} of {self._name} within cluster.patience; ask for fewer. "
+                f"It has free: {ray.available_resources()}"
+            ) from None
+        except RayActorError as error:
+            raise SaltusError(f"a {self._name} could not start: {str(error).splitlines()[-1]}") from None
+
+    async def call(self, place: int, method: str, *arguments: Any) -> tuple[Any, Any]:
+        """The actor that answered, which is the one at `place` if it lives, and its answer."""
+        since = math.inf
+        for turn in itertools.count(place):
+            actor = self.actors[turn % len(self.actors)]
+            try:
+                return actor, await getattr(actor, method).remote(*arguments)
+            except RayTaskError as error:
+                raise error.cause from None
+            except RayActorError:
+                since = min(since, time.monotonic())
+            if time.monotonic() - since > self._patience:
+                break
+            await asyncio.sleep(0.5 if (turn - place + 1) % len(self.actors) == 0 else 0)
+        raise SaltusError(f"no {self._name} has answered within cluster.patience; look at Ray's logs")
+
+    def close(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
