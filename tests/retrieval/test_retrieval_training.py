@@ -15,8 +15,9 @@ from support.models import relative_error
 from support.runs import metrics_of, refusal
 
 from saltus import SaltusError
-from saltus.adapt import fitting, retriever_losses, train_retriever
+from saltus.adapt import fitting, train_retriever
 from saltus.adapt.fitting import read_recipe
+from saltus.adapt.retriever import losses
 from saltus.adapt.retriever.recipe import Contrast, RetrieverRecipe
 from saltus.bundled import described
 from saltus.retrieval import beir, metrics
@@ -72,9 +73,7 @@ def test_the_loss_and_its_gradient_in_one_pass_or_several(retriever_run):
     for tokens in (None, 8):
         encoder = load_retriever(retriever_run, compute=Compute(batch_tokens=tokens))
         model = encoder.network.model.requires_grad_(True)
-        phase = retriever_losses.contrast(
-            encoder, data, lambda q, k: [Hit(n, 1) for n in mined[q]], settings, 0
-        )
+        phase = losses.contrast(encoder, data, lambda q, k: [Hit(n, 1) for n in mined[q]], settings, 0)
         found = phase.backward(0)
         gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
     assert relative_error(*gradients) < 1e-4
@@ -82,8 +81,8 @@ def test_the_loss_and_its_gradient_in_one_pass_or_several(retriever_run):
     documents = torch.tensor(encoder.documents([corpus[name] for name in "abcd"]).toarray())
     p, q = queries @ documents.T / 9
     # Whichever of its two answers the first query drew, the other is not among its negatives.
-    losses = [float(-p[[own, 2, 3]].log_softmax(0)[0] - q.log_softmax(0)[2]) / 2 for own in (0, 1)]
-    assert found["ranking"] in [pytest.approx(loss, rel=1e-3) for loss in losses]
+    either = [float(-p[[own, 2, 3]].log_softmax(0)[0] - q.log_softmax(0)[2]) / 2 for own in (0, 1)]
+    assert found["ranking"] in [pytest.approx(loss, rel=1e-3) for loss in either]
     penalty = (0.4 * queries.mean(0).square().sum() + 0.8 * documents.mean(0).square().sum()) / 4
     assert found["penalty"] == pytest.approx(float(penalty), rel=1e-4)
 
@@ -137,7 +136,7 @@ def test_a_run_is_not_overwritten_or_resumed_as_another(train, beir_folder, tmp_
 
 
 def test_a_loss_that_is_not_finite_is_not_applied(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(retriever_losses, "flops", lambda vectors: vectors.sum() * torch.nan)
+    monkeypatch.setattr(losses, "flops", lambda vectors: vectors.sum() * torch.nan)
     with pytest.raises(SaltusError, match=r"not finite.*train\.learning_rate"):
         train({"adaptation.updates": 0})
     assert [path.name for path in (tmp_path / "run").iterdir() if path.name != ".lock"] == []
