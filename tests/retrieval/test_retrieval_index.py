@@ -71,6 +71,20 @@ def test_building_goes_on_after_a_stop_and_overwrites_only_an_index(tmp_path):
         write_index(tmp_path, ids, vectors, "mine", "texts")
 
 
+def test_building_deletes_no_file_of_the_users(tmp_path, monkeypatch):
+    built(tmp_path / "index", [[1]])
+    (tmp_path / "site").mkdir()
+    for file in (tmp_path / "index/run.trec", tmp_path / "site/index.json"):
+        file.write_text("mine")
+        with pytest.raises(SaltusError, match=f"other than an index .{file.name}"):
+            built(file.parent, [[2]])
+        assert file.read_text() == "mine"
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    with pytest.raises(SaltusError, match="current folder"):
+        built(Path(), [[2]])
+
+
 @pytest.mark.parametrize(
     ("name", "change", "said"),
     [

@@ -20,6 +20,8 @@ SCALE = 100
 """A weight is stored as the whole number nearest to this many times itself."""
 BLOCK = 2048
 """Documents whose vectors are in memory together, and the most work that a crash can lose."""
+_ARRAYS = ("terms", "offsets", "documents", "weights")
+_FILES = {MANIFEST, "ids.json", *(f"{name}.npy" for name in _ARRAYS)}
 _REMEDY = "build the index again"
 
 
@@ -37,8 +39,7 @@ def write_index(
     path: Path, ids: Sequence[str], vectors: Callable[[slice], sparse.csr_array], encoder: str, corpus: str
 ) -> None:
     """`vectors` gives the weights of a run of `ids`. Those that an earlier try saved are not asked for."""
-    if path.exists() and not (path / MANIFEST).is_file() and (path.is_file() or any(path.iterdir())):
-        raise SaltusError(f"{path} holds something other than an index; choose another --out")
+    _check_replaceable(path)
     saved = path.with_name(f".{path.name}.{encoder}.{corpus}.blocks")
     blocks = {first: saved / f"{first}.npz" for first in range(0, len(ids), BLOCK)}
     for first, file in blocks.items():
@@ -74,6 +75,16 @@ def write_index(
     files.remove(saved)
 
 
+def _check_replaceable(path: Path) -> None:
+    """All that is at `path` will be deleted, and other programs too write an index.json."""
+    held = {own.name for own in path.iterdir()} - {".DS_Store"} if path.is_dir() else set()
+    if path.is_file() or held - _FILES or (held and not {MANIFEST} < held):
+        stranger = min(held - _FILES or held, default="it is a file")
+        raise SaltusError(f"{path} holds something other than an index ({stranger}); choose another --out")
+    if path.resolve() == Path.cwd():
+        raise SaltusError("an index cannot replace the current folder; choose another --out")
+
+
 def read_manifest(path: Path) -> Manifest:
     if not (path / MANIFEST).is_file():
         raise SaltusError(f"there is no index at {path}; make one with `saltus retriever index`")
@@ -93,8 +104,7 @@ class Inverted:
         try:
             self.ids: list[str] = json.loads((path / "ids.json").read_bytes())
             self.terms, self.offsets, self.documents, self.weights = (
-                np.asarray(np.load(path / f"{name}.npy", mmap_mode="r"))
-                for name in ("terms", "offsets", "documents", "weights")
+                np.asarray(np.load(path / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS
             )
         except (OSError, ValueError, EOFError) as error:
             raise self._damaged(f"{describe(error):.200}") from None
