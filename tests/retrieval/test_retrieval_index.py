@@ -34,8 +34,9 @@ def vector(weights):
 
 
 @pytest.mark.parametrize("values", [[0, 0, 0, 0.004, 0.5, 1.234], [0] * 30 + [1], [0, 80, 88]])
-def test_the_best_equal_brute_force(values, tmp_path):
+def test_the_best_equal_brute_force(values, tmp_path, monkeypatch):
     """With weights that round to 0, with many ties, and with scores past 32 bits."""
+    monkeypatch.setattr(inverted, "MAPPED_BYTES", 0)
     draw = np.random.default_rng(0)
     index = built(tmp_path / "index", documents := draw.choice(values, (300, 90)))
     assert isinstance(index.documents.base, np.memmap) and index.weights.dtype == np.uint16
@@ -43,6 +44,11 @@ def test_the_best_equal_brute_force(values, tmp_path):
         scores = np.rint(documents * 100) @ np.rint(query * 100)
         best = [Hit(str(at), scores[at] / 1e4) for at in np.argsort(-scores, kind="stable") if scores[at]]
         assert all(index.top(vector(query), k) == best[:k] for k in (1, 5, 18, 1000))
+
+
+def test_a_small_index_holds_no_file_open(tmp_path):
+    arrays = [own for own in vars(built(tmp_path / "index", [[1, 2]])).values() if hasattr(own, "base")]
+    assert len(arrays) == 4 and not any(isinstance(own.base, np.memmap) for own in arrays)
 
 
 def test_rarity_and_nothing(tmp_path):

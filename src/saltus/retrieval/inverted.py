@@ -20,6 +20,8 @@ SCALE = 100
 """A weight is stored as the whole number nearest to this many times itself."""
 BLOCK = 2048
 """Documents whose vectors are in memory together, and the most work that a crash can lose."""
+MAPPED_BYTES = 2**20
+"""A smaller array is read whole. A map holds its file open, and a run may have an index for each document."""
 _ARRAYS = ("terms", "offsets", "documents", "weights")
 _FILES = {MANIFEST, "ids.json", *(f"{name}.npy" for name in _ARRAYS)}
 _REMEDY = "build the index again"
@@ -91,6 +93,10 @@ def read_manifest(path: Path) -> Manifest:
     return read_versioned(path / MANIFEST, Manifest, _REMEDY)
 
 
+def _array(file: Path) -> NDArray[Any]:
+    return np.asarray(np.load(file, mmap_mode="r" if file.stat().st_size >= MAPPED_BYTES else None))
+
+
 class Inverted:
     """The index at `path`, which the encoder whose digest is `encoder` must have built."""
 
@@ -104,7 +110,7 @@ class Inverted:
         try:
             self.ids: list[str] = json.loads((path / "ids.json").read_bytes())
             self.terms, self.offsets, self.documents, self.weights = (
-                np.asarray(np.load(path / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS
+                _array(path / f"{name}.npy") for name in _ARRAYS
             )
         except (OSError, ValueError, EOFError) as error:
             raise self._damaged(f"{describe(error):.200}") from None
