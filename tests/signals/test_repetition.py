@@ -36,3 +36,15 @@ def test_only_a_repeated_query_pays(monkeypatch):
     [[first, second, third]] = repeats([episode], Means(Arena(engine, Talk), None, {}))
     assert not first.any() and not second.any() and not np.any(third[:-4])
     assert third[-4:].tolist() == pytest.approx([-0.075, -0.075, 0, 0])
+
+
+def test_the_query_ends_with_its_line(monkeypatch):
+    """The environment reads no further, so more lines neither thin the penalty nor take it."""
+    replies = ["search red fox\nold den", "search red fox\nanswer red fox", "search hen\nold den"]
+    tokenizer = tiny_tokenizer(replies)
+    engine = make_engine(random_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)
+    dictate(monkeypatch, engine, *replies)
+    [episode] = play(engine)
+    [[_, second, third]] = repeats([episode], Means(Arena(engine, Talk), None, {}))
+    assert second[:3].tolist() == pytest.approx([0, -0.15, -0.15]) and not second[3:].any()
+    assert not third.any()

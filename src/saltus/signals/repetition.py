@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 
 from saltus.credit.contract import Floats
 from saltus.engine.editing import span_of
-from saltus.engine.template import Template
+from saltus.engine.template import CLOSE, Template
 from saltus.records import Episode, Ids, Step
 from saltus.signals.stage import Means
 
@@ -19,7 +19,7 @@ def repeats(
 ) -> list[list[Floats]]:
     """A reward for each token: minus `penalty` times the query's overlap, shared among its repeated parts.
 
-    A query is what follows `command` in an action.
+    A query is what follows `command` on an action's first line.
     """
     found: list[list[Floats]] = []
     for episode in episodes:
@@ -52,12 +52,14 @@ def _grams(ids: Ids, n: int) -> list[Ids]:
 
 def _query(template: Template, step: Step, command: str) -> tuple[int, Ids] | None:
     """Its ids, and where they start among the step's reply tokens."""
-    action = step.action.strip()
+    action = step.action.strip().partition("\n")[0].rstrip()
     words = action[len(command) :].lstrip(":").strip()
     if not (step.valid and step.calls and words and action.lower().startswith(command.lower())):
         return None
-    reply = step.calls[-1].reply
-    if (at := step.calls[-1].text.rfind(words)) < 0:  # The agent wrote it, and not the model.
+    reply, text = step.calls[-1].reply, step.calls[-1].text
+    begins = text.find(action, text.find(CLOSE) + 1)
+    at = begins + len(action) - len(words) if begins >= 0 else text.rfind(words)
+    if at < 0:  # The agent wrote it, and not the model.
         return None
     span = span_of(template, reply, at, at + len(words))
     return sum(len(call.reply) for call in step.calls[:-1]) + span.start, reply[span]
