@@ -162,6 +162,11 @@ def test_aldens_rows_count_pages_from_zero(tmp_path):
     )
 
 
+@pytest.mark.parametrize("evidence", [["4"], "Ada Vell built the mill."])
+def test_a_field_named_evidence_is_not_pages(tmp_path, evidence):
+    assert begun(tmp_path, {"evidence": evidence}).details()["evidence_pages"] == [2]
+
+
 def test_mmlongbenchs_samples(tmp_path, caplog):
     odd = [
         ("[]", "[2]", "List"),

@@ -68,7 +68,7 @@ def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
     if (split := _optional(row, "split").lower()) and split not in _SPLITS:
         raise ValueError(f"split is train, validation or test, not {row['split']!r}")
     answers = _answers(row)
-    pages = {whole_number(page) for key in ("evidence_pages", "evidence") for page in _items(row, key)}
+    pages = {whole_number(page) for page in _items(row, "evidence_pages")}
     pages |= {whole_number(at) + 1 for at in _items(row, "answer_page_idx")}  # ALDEN counts from 0.
     data = {
         "question": question,
