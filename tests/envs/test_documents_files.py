@@ -125,6 +125,10 @@ def test_a_folder_holds_documents_of_every_kind(tmp_path):
         begun(tmp_path, corpus=scans, show="image", image_size=32)
 
 
+def test_a_folders_only_document_needs_no_name(tmp_path):
+    assert begun(tmp_path, corpus=write_pdf(tmp_path / "pdfs/a.pdf").parent).step("search mill").reward == 1
+
+
 def test_beirs_rows(tmp_path):
     pages = [{"_id": "x", "text": t, "metadata": {"doc_id": "d", "page": n}} for n, t in enumerate(PAGES, 1)]
     about = {"doc_id": "d", "split": "val", "evidence_pages": [2], "answers": ["Ada", "Vell"]}

@@ -64,6 +64,8 @@ class Library:
         spellings = [name, *(name + ending for ending in FILES), name.removesuffix(".pdf")]
         spellings += [normalize(form, each) for form in ("NFC", "NFD") for each in spellings]  # Accents.
         if not name:
+            if self._has_many and len(inside := _listed(self.path)) == 1:
+                return self[inside[0].name]
             if self._has_many or len(self._documents) > 1:
                 raise SaltusError(f"{self.path} may hold several documents; name one")
             return next(iter(self._documents.values()))
