@@ -66,8 +66,9 @@ def test_the_last_turn_must_answer_and_the_reading_is_measured(tmp_path):
     assert last.signals == {**reading, "f1": 0, "exact_match": 0}
 
 
-def test_what_is_shown(tmp_path):
+def test_what_is_shown(tmp_path, caplog):
     env = begun(tmp_path, page_chars=23, results=2)
+    assert "whose end is never shown: 2" in caplog.text
     assert env.opening.content == "The document has 5 pages. Who built the mill?"
     seen = env.step("search bridge report tolls").observation
     assert (

@@ -112,15 +112,21 @@ class Documents:
                     f"{document.name} has no text, as with a scan; add text by OCR, or set env.show=image "
                     "and env.fetch=true, so that its pages can be fetched though not searched"
                 )
-        if bare := [(own.name, at) for own in documents for at, text in enumerate(own.texts, 1) if not text]:
+        pages = [(own, at, text) for own in documents for at, text in enumerate(own.texts, 1)]
+        if bare := [(own.name, at) for own, at, text in pages if not text]:
             log.warning(
                 "pages with no text, which no search finds: %d. The first: %s, page %d", len(bare), *bare[0]
+            )
+        cut = [(own.name, at) for own, at, text in pages if len(text) > self.page_chars]
+        if cut and self.show == "text":
+            log.warning(
+                "pages longer than env.page_chars, whose end is never shown: %d. The first: %s, page %d",
+                *(len(cut), *cut[0]),
             )
         for document in progress(documents, "Indexing documents"):
             document.index(self.retriever, self.fuse)
         if draw and self.show != "text":
-            pages = [(own, at + 1) for own in documents for at in range(len(own.texts))]
-            for document, number in progress(pages, "Rendering pages"):
+            for document, number, _ in progress(pages, "Rendering pages"):
                 document.picture(number, self.image_size or IMAGE_SIZE)
 
     def request(self) -> Task | None:
