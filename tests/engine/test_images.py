@@ -149,10 +149,15 @@ def test_text_cannot_pose_as_an_image(folders):
     assert engine.network.vision.placeholder not in prompt
 
 
-def test_a_clear_background_is_white(folders):
+@pytest.mark.parametrize(
+    "alike",
+    [[("RGBA", (0, 0, 0, 0)), ("RGBA", (255, 255, 255, 255))], [("I;16", 60 * 257), ("L", 60)]],
+    ids=["clear is white", "16 bits are not clipped"],
+)
+def test_pictures_that_look_alike_score_alike(folders, alike):
     engine, scores = load(folders["qwen2_5_vl"]), []
-    for colour in ((0, 0, 0, 0), (255, 255, 255, 255)):
-        PIL.Image.new("RGBA", (16, 16), colour).save(file := io.BytesIO(), "PNG")
+    for mode, colour in alike:
+        PIL.Image.new(mode, (16, 16), colour).save(file := io.BytesIO(), "PNG")
         scores.append(
             engine.score([Call(prompt_of(engine, said((Image(file.getvalue()),))), (7,), "s")]).logprobs
         )

@@ -134,6 +134,7 @@ def _on_white(picture: Any) -> Any:
     """Some processors just drop transparency, which turns black ink on a clear page all black."""
     from PIL import Image
 
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(
-        "RGB"
-    )
+    if picture.mode.startswith("I"):  # A 16-bit scan, which converting would clip to white.
+        picture = picture.convert("I").point(lambda level: level / 257)
+    paper = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(paper, picture.convert("RGBA")).convert("RGB")
