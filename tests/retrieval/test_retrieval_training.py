@@ -71,7 +71,7 @@ def test_the_loss_and_its_gradient_in_one_pass_or_several(retriever_run):
     mined = {"p": "abd", "q": "cabe"}
     gradients = []
     for tokens in (None, 8):
-        encoder = load_retriever(retriever_run, compute=Compute(batch_tokens=tokens))
+        encoder = load_retriever(retriever_run, Encoding(variant="echo"), Compute(batch_tokens=tokens))
         model = encoder.network.model.requires_grad_(True)
         phase = losses.contrast(encoder, data, lambda q, k: [Hit(n, 1) for n in mined[q]], settings, 0)
         found = phase.backward(0)
@@ -166,7 +166,8 @@ def test_own_text_own_negatives_and_a_start(train, tmp_path):
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
 def test_the_result_is_a_standard_adapter(kind, train, tmp_path):
     base = save_model(tmp_path / "base", kind)
-    run = train({"model.name": str(base), "model.top_layers": 1, "encoder.variant": "plain"})
+    whole = {"encoder.variant": "plain", "encoder.query_terms": None}
+    run = train({"model.name": str(base), "model.top_layers": 1} | whole)
     assert {path.suffix for path in run.rglob("*.*")} <= {
         ".json",
         ".jsonl",
@@ -208,11 +209,11 @@ def test_quantised_weights(kind, train, tmp_path):
     [
         ("retriever train csplade", "--data FOLDER"),
         ("retriever train csplad", "did you mean 'csplade'"),
-        ("retriever train lake", "choose from csplade"),
+        ("retriever train lake", "is for `saltus train`"),
         ("retriever train csplade --data nowhere", "not a BEIR folder"),
         ("retriever train csplade --set encoder.varient=echo", "did you mean 'encoder.variant'"),
         ("retriever train csplade --set encoder.bits=3", "4 or 8"),
-        ("train csplade", "run saltus retriever train csplade"),
+        ("train csplade", "is for `saltus retriever train`"),
     ],
 )
 def test_a_faulty_command(arguments, said, capsys):
