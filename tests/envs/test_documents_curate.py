@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support.endpoints import endpoint
-from support.papers import MILL, files_in
+from support.papers import MILL, files_in, write_pdf
 from support.runs import refusal
 
 from saltus.cli import main
@@ -74,3 +74,10 @@ def test_nothing_is_overwritten_and_nothing_empty_is_written(tmp_path, capsys):
     assert '"short_document": 10' in refusal(capsys, *command, out, "--min-pages=6")
     assert "from 0 to 1" in refusal(capsys, *command, out, "--rewrite=30")
     assert own["file"].read_bytes() == before and not out.exists()
+
+
+def test_a_scan_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    own = files_in(tmp_path, corpus=write_pdf(tmp_path / "scan.pdf", [""] * 5))
+    main(["curate", str(own["file"]), f"--corpus={own['corpus']}", f"--out={tmp_path / 'out.jsonl'}"])
+    assert f"no search can check: 1. The first: {own['corpus']}" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Making a set of questions that takes navigation: drop those that do not, and have some refer to pages."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ from saltus.envs.documents.questions import Question
 from saltus.envs.documents.scoring import REFUSAL, answer_scores
 from saltus.envs.documents.wording import named_pages
 from saltus.seeds import wide
+
+log = logging.getLogger("saltus")
 
 Model = Callable[[Sequence[str]], Sequence[str | None]]
 """From prompts to replies, with `None` for one that could not be read."""
@@ -35,6 +38,11 @@ def curated(
     questions: Sequence[Question], min_pages: int, top: int, share: float, seed: int, model: Model | None
 ) -> Curated:
     result, asked = Curated(), set[tuple[str, str]]()
+    if top and (scans := sorted({own.document.name for own in questions if not any(own.document.texts)})):
+        log.warning(
+            "documents with no text, whose questions no search can check: %d. The first: %s",
+            *(len(scans), scans[0]),
+        )
     for own in progress(questions, "Checking questions"):
         key = own.document.name, own.task.data["question"].lower()
         if reason := _why_drop(own, min_pages, top) or ("repeated" if key in asked else None):
