@@ -12,8 +12,8 @@ test: lint
 	$(BIN)/pytest --numprocesses 2
 
 # Needs Chromium, Java and bubblewrap on the PATH, and CMake and a C++ compiler for ALFWorld's planner.
-test-slow: .venv/.installed-extras .venv-other/.installed
-	$(BIN)/pytest -m slow --numprocesses 2
+test-slow: .venv/.installed-extras .venv-other/.installed .venv-servers/.installed
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 # verl needs an older transformers, and Python 3.11 or 3.12. No GPU is used, and Ray is not started.
 test-verl: .venv-verl/.installed
@@ -45,7 +45,7 @@ lint: .venv/.installed-dev
 
 # BFCL's own dependencies are for its model handlers, which Saltus never imports.
 .venv/.installed-extras: .venv/.installed-dev
-	$(PIP) --no-compile --editable '.[quantize,tensorboard,wandb,alfworld,minigrid,scienceworld,textarena,textworld-express]'
+	$(PIP) --no-compile --editable '.[quantize,ray,tensorboard,wandb,alfworld,minigrid,scienceworld,textarena,textworld-express]'
 	$(PIP) --no-compile --no-deps bfcl-eval
 	touch $@
 
@@ -53,6 +53,11 @@ lint: .venv/.installed-dev
 .venv-other/.installed:
 	test -x .venv-other/bin/python || $(PYTHON) -m venv .venv-other
 	.venv-other/bin/python -m pip install --quiet --no-compile openenv==0.10.0 gem-llm==0.1.0
+	touch $@
+
+# The tests read the request schemas in vLLM's and SGLang's source. Neither is imported.
+.venv-servers/.installed: .venv/.installed
+	$(PIP) --no-compile --no-deps --upgrade --target .venv-servers vllm==0.35.0 sglang==1.0.1
 	touch $@
 
 # Most of what verl installs is never imported here, so it is not compiled.

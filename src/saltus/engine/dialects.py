@@ -1,4 +1,4 @@
-"""What vLLM and SGLang are sent, and what they answer. Every default that would bend a sample is overridden."""
+"""What vLLM and SGLang are sent, and what they answer. No default is left to bend a sample."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple

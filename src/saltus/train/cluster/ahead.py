@@ -23,7 +23,8 @@ class Ahead(Source):
 
     def __init__(self, source: Source, staleness: int, last: int) -> None:
         super().__init__(source.supplies)
-        assert isinstance(arena := source.supplies.arena, Arena)
+        arena = source.supplies.arena
+        assert isinstance(arena, Arena)
         self._source, self._staleness, self._last = source, staleness, last
         self._arena = replace(arena, gates=Gates(arena.settings), on_progress=lambda done, total: None)
         self._playing: deque[asyncio.Task[list[Episode]]] = deque()

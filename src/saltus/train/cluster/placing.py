@@ -113,6 +113,7 @@ class Cluster(ExitStack):
             options = {"num_gpus": self._gpus, "max_restarts": 0, "max_concurrency": 1}
             pool = self._pool(trainers.Trainer, count - 1, (self._home,), **options)
             pool.wait()
+            trainers.stay_on_loopback(host)
             listener = socket.create_server((host, 0))  # Left to itself, the store listens on every address.
             port = listener.getsockname()[1]
             store = torch.distributed.TCPStore(

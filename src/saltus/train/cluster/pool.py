@@ -31,8 +31,8 @@ class Pool:
             ray.get([actor.__ray_ready__.remote() for actor in self.actors], timeout=self._patience)
         except GetTimeoutError:
             raise SaltusError(
-                f"Ray did not start {len(self.actors)} of {self._name} within cluster.patience; ask for fewer. "
-                f"It has free: {ray.available_resources()}"
+                f"Ray did not start {len(self.actors)} of {self._name} within cluster.patience; "
+                f"ask for fewer. It has free: {ray.available_resources()}"
             ) from None
         except RayActorError as error:
             raise SaltusError(f"a {self._name} could not start: {str(error).splitlines()[-1]}") from None

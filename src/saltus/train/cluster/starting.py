@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 def private_settings(home: Path) -> dict[str, str]:
     """The variables under which Ray stays on loopback. Opting out of its statistics is not enough."""
-    # Without this file in its home, Ray asks cloud metadata services where it is, before it reads the opt-out.
+    # Without this file in its home, Ray asks cloud metadata services where it is, opted out or not.
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return {

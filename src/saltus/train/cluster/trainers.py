@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +15,7 @@ from torch import Tensor, distributed
 from saltus.engine import Engine
 from saltus.engine.sharded import ShardedEngine
 from saltus.train import shards, slots
+from saltus.train.cluster.starting import LOOPBACK
 from saltus.train.learner import Batch, Learner
 from saltus.train.settings import ObjectiveSettings, TrainSettings
 
@@ -32,6 +34,12 @@ def process_group(**place: Any) -> Iterator[None]:
         yield
     finally:
         distributed.destroy_process_group()
+
+
+def stay_on_loopback(host: str) -> None:
+    """If that is where Ray is. gloo would listen on the address of the machine's name."""
+    if host == LOOPBACK:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def share(load: Load | None) -> Load | None:
@@ -72,6 +80,7 @@ class Trainer:
         os.environ.update({"HOME": home} if home else {})
 
     def follow(self, host: str, port: int, rank: int, count: int) -> None:
+        stay_on_loopback(host)
         follow(store=distributed.TCPStore(host, port), rank=rank, world_size=count)
 
 

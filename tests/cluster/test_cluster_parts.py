@@ -1,0 +1,89 @@
+import asyncio
+from collections import Counter
+
+import pytest
+from support.games import play
+from support.models import make_engine, random_model
+from support.runs import refusal
+
+from saltus import Call
+from saltus.cli import main
+from saltus.engine import Engine
+from saltus.engine.sharded import shares_of
+from saltus.engine.tree import pack
+from saltus.train.estimate import estimate
+from saltus.train.recipe import load_recipe
+
+
+def test_shares_are_balanced_by_computed_tokens_and_not_by_calls():
+    stem = tuple(range(100, 130))
+    calls = [Call((*stem, at), (0,), "s") for at in range(10)] + [Call((7,) * 40, (0,), "s")]
+    shares = shares_of(calls, 2)
+    assert [len(pack([calls[at].prompt for at in own]).tokens) for own in shares] == [40, 40]
+    assert sorted(map(len, shares)) == [1, 10] and shares_of(calls[:1], 3) == [[0], [], []]
+
+
+def test_a_stuck_verifier_does_not_stop_others_from_playing():
+    now, most, everyone_played = Counter(), Counter(), asyncio.Event()
+
+    async def spend(phase, wait):
+        now[phase] += 1
+        most[phase] = max(most[phase], now[phase])
+        await wait
+        now[phase] -= 1
+
+    class Slow:
+        async def reset(self, task, seed):
+            await spend("reset", asyncio.sleep(0.01))
+            return "go"
+
+        async def step(self, action):
+            await spend("step", asyncio.sleep(0.03))
+            now["played"] += 1
+            if now["played"] == 6:
+                everyone_played.set()
+            return "over", 0.25, True
+
+        async def verify(self):
+            await spend("verify", everyone_played.wait())
+            return 0.5, False
+
+    limits = {"setting_up": 1, "concurrency": 2, "scoring": 4, "reply_tokens": 1, "step_timeout": 20}
+    episodes = play(make_engine(), Slow, 9, step_anything, **limits)
+    assert [(episode.reward, episode.success) for episode in episodes] == [(0.75, False)] * 9
+    assert (most["reset"], most["verify"]) == (1, 4) and most["step"] <= 2
+
+
+async def step_anything(env, model):
+    await env.step("x")
+
+
+def test_the_estimate_counts_the_weights_that_an_engine_has(tmp_path, capsys):
+    random_model().save_pretrained(tmp_path)
+    changes = {"model": {"name": tmp_path, "top_layers": 2}, "engine.dtype": "float32"}
+    found, recipe = estimate(load_recipe("lake", changes)), load_recipe("lake", changes)
+    engine = Engine(random_model(), make_engine().template.tokenizer, recipe.model)
+    assert found.trainer["weights"] == sum(own.nbytes for own in engine.model.parameters())
+    assert found.trainer["gradients and optimiser"] == 3 * sum(
+        own.nbytes for own in engine.parameters.values()
+    )
+    split = estimate(load_recipe("lake", changes | {"cluster": {"trainers": 2, "samplers": 1}}))
+    assert split.trainer["gradients and optimiser"] == found.trainer["gradients and optimiser"] / 2
+    assert split.sampler["weights"] == found.trainer["weights"]
+    main(["train", "lake", "--dry-run", f"--set=model.name={tmp_path}", "--set=model.top_layers=1"])
+    assert "Each trainer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "said"),
+    [
+        ("lake", "staleness=1", "needs cluster.samplers"),
+        ("lake", "server=vllm", "go together"),
+        ("lake", "address=127.0.0.1:1", "nothing is placed there"),
+        ("dapo", "staleness=1 samplers=1", "waits for each result"),
+        ("ppo", "trainers=2", "set critic.model"),
+        ("rosa", "samplers=1", "in this process"),
+    ],
+)
+def test_a_cluster_that_cannot_work(recipe, changes, said, capsys):
+    assert said in refusal(capsys, "train", recipe, *(f"--set=cluster.{own}" for own in changes.split()))

@@ -1,0 +1,159 @@
+"""Inference servers as samplers, and sampling ahead of the update."""
+
+import ast
+import builtins
+import typing
+from collections import defaultdict
+from pathlib import Path
+
+import pydantic
+import pytest
+from support.models import save_random_model
+from support.runs import QUICK, metrics_of
+from support.servers import StandIn, served
+
+from saltus import SaltusError, Task, logs
+from saltus.engine import ModelSettings, servers
+from saltus.train import train
+from saltus.train.learner import Learner
+
+SOURCES = Path(__file__).parents[2] / ".venv-servers"
+"""The servers' own packages, which `make test-slow` unpacks. They are read, and never imported."""
+VLLM, SGLANG = "vllm/entrypoints/", "sglang/srt/managers/io_struct.py"
+SCHEMAS = {
+    "/v1/completions": (VLLM + "openai/completion/protocol.py", "CompletionRequest"),
+    "/v1/load_lora_adapter": (VLLM + "serve/lora/protocol.py", "LoadLoRAAdapterRequest"),
+    "/v1/unload_lora_adapter": (VLLM + "serve/lora/protocol.py", "UnloadLoRAAdapterRequest"),
+    "/generate": (SGLANG, "GenerateReqInput"),
+    "sampling_params": ("sglang/srt/sampling/sampling_params.py", "SamplingParams"),
+    "/load_lora_adapter": (SGLANG, "LoadLoRAAdapterReqInput"),
+    "/unload_lora_adapter": (SGLANG, "UnloadLoRAAdapterReqInput"),
+    "/update_weights_from_disk": (SGLANG, "UpdateWeightFromDiskReqInput"),
+    "/release_memory_occupation": (SGLANG, "ReleaseMemoryOccupationReqInput"),
+    "/resume_memory_occupation": (SGLANG, "ResumeMemoryOccupationReqInput"),
+}
+
+
+class Chatter:
+    """Free text, in episodes of one to three turns."""
+
+    def tasks(self, split):
+        return [Task(f"{split} {number}") for number in range(9)]
+
+    def reset(self, task, seed):
+        self.left = int(task.id[-1]) % 3 + 1
+        return task.id
+
+    def step(self, action):
+        self.left -= 1
+        return "more", float(len(action) % 2), not self.left
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("servers")
+    (recipe := folder / "quick.toml").write_text(QUICK)
+    base = str(save_random_model(folder / "base"))
+
+    def run(out, kind="vllm", changes=None, lora_rank=2, resume=False, **faults):
+        stand_in = StandIn(model := ModelSettings(name=base, lora_rank=lora_rank), **faults)
+        stand_in.aborts = 1
+        own = {"model": model.model_dump(include={"name", "lora_rank"}), "deterministic": False}
+        own |= {"env.name": Chatter, "agent.cut_off": "send", "warmup.updates": 0, "credit.method": "grpo"}
+        own |= {"rollout": {"reply_tokens": 3, "group_size": 2}, "train.updates": 3, "eval.tasks": 1}
+        with served(stand_in) as url, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(servers, "PAUSE", 0)
+            own |= {"cluster.server": kind, "cluster.urls": [url], "eval.every": 0, "train.minibatches": 1}
+            train(recipe, own | (changes or {}), out=out, resume=resume)
+        return stand_in
+
+    return run
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_each_update_arrives_and_the_server_sleeps_through_it(kind, lora_rank, run, tmp_path):
+    server = run(tmp_path, kind, {"cluster.sleep": True, "rollout.temperature": 0.7}, lora_rank)
+    rows = metrics_of(tmp_path)
+    assert len(rows) == 3 and all(
+        max(row["logprob_gap"], row["sampler_gap"]) < 1e-4 < row["grad_norm"] for row in rows
+    )
+    last = logs.read(tmp_path / "episodes/update-000003.jsonl")
+    assert {call.version for episode in last for step in episode.steps for call in step.calls} == {2}
+    assert sum("sleep" in route or "release" in route for route in server.routes) == 5
+    assert not (server.asleep or server.adapters or (tmp_path / "served").exists())
+
+
+@pytest.mark.parametrize(
+    ("changes", "faults", "said"),
+    [
+        ({"train.learning_rate": 1e-4}, {"deaf": True}, "the update did not arrive"),
+        ({"rollout.temperature": 0.5}, {"raw": True}, "processed_logprobs"),
+        ({"env.name": "support.runs:Doors"}, {}, "cannot confine a reply"),
+        ({"cluster.sleep": True, "cluster.staleness": 1}, {}, "cannot go with cluster.staleness"),
+    ],
+)
+def test_what_would_train_on_wrong_probabilities_is_stopped(changes, faults, said, run, tmp_path):
+    with pytest.raises(SaltusError, match=said):
+        run(tmp_path, changes=changes, **faults)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_sampling_ahead_trains_the_same_groups_whole_and_resumes(lora_rank, run, tmp_path, monkeypatch):
+    run(tmp_path / "sync", changes={"train.updates": 6})
+    changes, learn, calls = {"train.updates": 6, "cluster.staleness": 2}, Learner.learn, []
+
+    def interrupted(*given):
+        calls.append(1)
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        return learn(*given)
+
+    monkeypatch.setattr(Learner, "learn", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "ahead", "sglang", changes, lora_rank)
+    run(tmp_path / "ahead", "sglang", changes, lora_rank, resume=True)
+
+    def played(run):
+        files = sorted(run.glob("episodes/*.jsonl"))
+        return [(e.id, e.task_id, e.seed, len(e.steps)) for file in files for e in logs.read(file)]
+
+    assert played(tmp_path / "ahead") == played(tmp_path / "sync")
+    rows = metrics_of(tmp_path / "ahead")
+    assert 0 < max(row["policy_lag"] for row in rows) <= 2 and max(row["logprob_gap"] for row in rows) > 1e-3
+
+
+def schema_of(file, name):
+    """The class's fields, types and bounds. A type that is the server's own counts as any."""
+    [found] = [
+        own for own in ast.parse((SOURCES / file).read_text()).body if getattr(own, "name", "") == name
+    ]
+    names = defaultdict(lambda: typing.Any, vars(builtins) | vars(typing) | {"Field": pydantic.Field})
+    names |= {"_INT64_MIN": -(2**63), "_INT64_MAX": 2**63 - 1}
+    fields = {}
+    for line in (line for line in found.body if isinstance(line, ast.AnnAssign)):
+        text = ast.unparse(line.annotation)
+        plain = not any(isinstance(own, ast.Attribute) for own in ast.walk(line.annotation))
+        if plain and "ClassVar" not in text and not line.target.id.startswith("_"):
+            bounded = line.target.id == "seed" and line.value
+            default = eval(ast.unparse(line.value), {}, names) if bounded else None if line.value else ...
+            fields[line.target.id] = eval(text, {}, names), default
+    return pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
+
+
+@pytest.mark.slow
+def test_every_request_fits_the_servers_own_schema(run, tmp_path):
+    schemas, seen = {route: schema_of(*place) for route, place in SCHEMAS.items()}, set()
+
+    def validate(route, body):
+        for name, own in {route: body, "sampling_params": body.get("sampling_params")}.items():
+            if name in schemas and own is not None:
+                schemas[name].model_validate(own)
+                seen.add(name)
+
+    for number, (kind, lora_rank) in enumerate([("vllm", 2), ("sglang", 2), ("sglang", 0)]):
+        run(tmp_path / str(number), kind, {"cluster.sleep": True}, lora_rank, validate=validate)
+    assert seen == SCHEMAS.keys()
+    for wrong in ({"seed": 2**64}, {"return_ids": True}, {"max_tokens": "many"}):
+        with pytest.raises(pydantic.ValidationError):
+            validate("/v1/completions", wrong)

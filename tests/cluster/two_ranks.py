@@ -1,0 +1,97 @@
+"""Under torchrun: sharded steps against those of one process. It fails if they differ."""
+
+import copy
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from support.models import make_engine, nudge, random_calls, random_model, relative_error, sample
+
+from saltus import Episode, Step
+from saltus.credit import Credit
+from saltus.engine import EngineSettings, ModelSettings, Request
+from saltus.engine.sharded import shares_of
+from saltus.train import slots
+from saltus.train.cluster import trainers
+from saltus.train.learner import Learner
+from saltus.train.settings import ObjectiveSettings, TrainSettings
+
+PER_TOKEN = {"clipped": {}, "kl": {"weight": 0.5}, "entropy": {"weight": 0.1}}
+CASES = {
+    "a trunk": ({"lora_rank": 3, "top_layers": 2}, {}, PER_TOKEN),
+    "whole weights": ({"lora_rank": 0}, {"checkpoint_activations": True}, PER_TOKEN),
+    "a loss over the batch": ({"lora_rank": 1}, {}, {"clipped": {"span": "episode", "calm_above": 0.01}}),
+    "bfloat16": ({"lora_rank": 2}, {"dtype": "bfloat16"}, PER_TOKEN),
+}
+
+
+def load(model, settings, kind):
+    base = random_model(tie_word_embeddings=True)
+    base = base.bfloat16() if "dtype" in settings else base
+    own = EngineSettings(device="cpu", batch_tokens=16, **settings)
+    return kind(copy.deepcopy(base), make_engine().template.tokenizer, ModelSettings(**model), own)
+
+
+def batch_of(calls):
+    draw = np.random.default_rng(0)
+    calls = [replace(call, logprobs=tuple(-6 * draw.random(len(call.reply)))) for call in calls]
+    return [(Episode("t", (Step("", "", calls=(call,)),)), Credit(draw.normal(size=1))) for call in calls]
+
+
+def flat(tensors):
+    return torch.cat([own.flatten() for _, own in sorted(tensors.items())])
+
+
+def compare(name, folder):
+    model, settings, terms = CASES[name]
+    trainers.share(loader := partial(load, model, settings))
+    sharded, plain = trainers.join(loader), loader(trainers.Engine)
+    nudge(plain)
+    plain.save(folder / "start")
+    sharded.restore(folder / "start")
+    objective = ObjectiveSettings(**slots.resolve_terms(terms))
+    # With no decay, Adam's first moment is the gradient.
+    train = TrainSettings(learning_rate=0.01, betas=(0, 0.9), max_grad_norm=0.1)
+    ours = trainers.Leader(sharded, slots.make_objective(objective), train)
+    ours.begin(objective)
+    theirs, tolerance = Learner(plain, ours.objective, train), 0.1 if "dtype" in settings else 2e-4
+    for engine in (sharded, plain):
+        engine.keep_reference()
+    uneven, lone = random_calls(1), random_calls(2)[:1]
+    assert all(shares_of(uneven, 2)) and shares_of(lone, 2) == [[0], []]
+    for number, calls in enumerate([uneven, lone, uneven]):
+        found, expected = (learner.learn(batch_of(calls)) for learner in (ours, theirs))
+        assert found.keys() == expected.keys()
+        for key in found if "dtype" not in settings else ["grad_norm"]:
+            assert abs(found[key] - expected[key]) <= 10 * tolerance * (1e-2 + abs(expected[key])), (
+                name,
+                key,
+            )
+        (saved := folder / str(number)).mkdir()
+        ours.save(saved)
+        state, wanted = theirs.read_state(saved), theirs.state()
+        gradients = (
+            flat({k: v for k, v in own.items() if k.startswith("exp_avg/")}) for own in (state, wanted)
+        )
+        assert state.keys() == wanted.keys() and relative_error(*gradients) < tolerance * (1 + 4 * number), (
+            name
+        )
+        assert relative_error(flat(sharded.trained()), flat(plain.trained())) < tolerance, name
+    sharded.save(folder / "end")
+    assert torch.equal(flat(plain.read_weights(folder / "end")), flat(sharded.trained()))
+    if "dtype" not in settings:
+        assert len({sample(engine, [Request((5, 6), 0, 4)])[0].reply for engine in (sharded, plain)}) == 1
+    sharded.ranks.dismiss()
+    print("agreed:", name)
+
+
+if __name__ == "__main__":
+    with trainers.process_group():
+        for name in CASES:
+            if torch.distributed.get_rank():
+                trainers.join(trainers.share(None)).ranks.follow()
+            else:
+                compare(name, Path(sys.argv[1]) / name)
