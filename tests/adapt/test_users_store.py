@@ -208,3 +208,9 @@ def test_faulty_commands(store, changes, tmp_path, capsys):
     assert "newer Saltus" in refusal(capsys, "personalize", "list", store.path)
     store.delete("Ann")
     assert len(store.users()) == len(NAMES) - 1 and not (tmp_path / "out").exists()
+
+
+def test_resuming_does_not_bring_dropped_history_back(store, tmp_path, caplog):
+    add_history(store.path, table(tmp_path / "new.jsonl", {"Ann": "K"}, ["no"]), replace=True)
+    assert len(personalize(store.path, resume=True).find("Ann").history) == 1
+    assert "more rows of 1 stored users" in caplog.text

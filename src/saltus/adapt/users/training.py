@@ -71,8 +71,7 @@ def personalize(
         store = UserStore(folder.path)
         if gone := sum(store.was_deleted(user.id) for user in users):
             log.warning("leaving out %d deleted users; `saltus personalize add` takes one back", gone)
-        for user in (user for user in users if not store.was_deleted(user.id)):
-            _take_in(store, user)
+        _take_in_missing(store, [user for user in users if not store.was_deleted(user.id)])
         _train_users(store, engine, settings, profiler, list(store.all()), display)
     return store
 
@@ -114,6 +113,18 @@ def _people(settings: UsersRecipe, needs_others: bool) -> tuple[Found, list[User
             f"take them out of {data.others}"
         )
     return found, others
+
+
+def _take_in_missing(store: UserStore, users: Sequence[User]) -> None:
+    """A stored history stands, since the file may have rows that were dropped from it on purpose."""
+    differing = 0
+    for user in users:
+        if old := store.find(user.id):
+            differing += old.with_more(user) != old
+        else:
+            store.write(user)
+    if differing:
+        log.warning("leaving out more rows of %d stored users; `saltus personalize add` reads them", differing)
 
 
 def _take_in(store: UserStore, user: User, replace: bool = False) -> User:
