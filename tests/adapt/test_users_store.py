@@ -214,3 +214,9 @@ def test_resuming_does_not_bring_dropped_history_back(store, tmp_path, caplog):
     add_history(store.path, table(tmp_path / "new.jsonl", {"Ann": "K"}, ["no"]), replace=True)
     assert len(personalize(store.path, resume=True).find("Ann").history) == 1
     assert "more rows of 1 stored users" in caplog.text
+
+
+def test_replacing_a_history_by_itself_keeps_the_profile(store, changes):
+    before = contents(store.path)
+    assert add_history(store.path, changes["data.users"], replace=True) == []
+    assert contents(store.path) == before

@@ -129,7 +129,10 @@ def _take_in_missing(store: UserStore, users: Sequence[User]) -> None:
 
 def _take_in(store: UserStore, user: User, replace: bool = False) -> User:
     old = store.find(user.id)
-    if (new := old.with_more(user) if old and not replace else user) != old:
+    new = old.with_more(user) if old and not replace else user
+    if old and new.history == old.history:  # It is not trained anew, so nothing would write another.
+        new = new.model_copy(update={"profile": old.profile})
+    if new != old:
         store.mark(user.id, deleted=False)
         store.write(new)
     return new
