@@ -220,3 +220,10 @@ def test_replacing_a_history_by_itself_keeps_the_profile(store, changes):
     before = contents(store.path)
     assert add_history(store.path, changes["data.users"], replace=True) == []
     assert contents(store.path) == before
+
+
+def test_added_rows_are_learned_and_not_held_out(changes, tmp_path):
+    own = {"data.users": table(tmp_path / "u.jsonl", {"u": "Y"}), "data.others": None, "data.held_out": 0.4}
+    store = personalize("oppu", changes | own | {"user.epochs": 1}, out=tmp_path / "store")
+    assert add_history(store.path, table(tmp_path / "u.jsonl", {"u": "Y"}, WORDS[:4])) == ["u"]
+    assert (len(store.find("u").history), len(store.find("u").queries)) == (3, 1)

@@ -86,7 +86,8 @@ def add_history(
 ) -> list[str]:
     """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew."""
     opened = UserStore(store)
-    settings = opened.recipe(changes or {}, ("data.day_first", "data.held_out", "profile.base_url"))
+    changes = {"data.held_out": 0, **(changes or {})}  # Or the newest rows would never be learned.
+    settings = opened.recipe(changes, ("data.day_first", "data.held_out", "profile.base_url"))
     users, _ = read_users(Path(file), settings.data.model_copy(update={"task": opened.card.task}))
     with opened.held(), Display(progress) as display:
         engine = load_engine(opened.path, settings, deterministic=True)
