@@ -199,6 +199,7 @@ def test_faulty_commands(store, changes, tmp_path, capsys):
         (("personalize", "train", "oppu", "--users", users, "--out", store.path), "add --resume"),
         (("personalize", "train", "lake"), "is for `saltus train`"),
         (("personalize", "train", "opu"), "did you mean 'oppu'"),
+        (("personalize", "add", store.path, changes["data.others"]), "among the others"),
         (("personalize", "list", tmp_path), "is no store"),
         (("personalize", "add", store.path, users, "--set", "model.lora_rank=2"), "cannot be set"),
         (("eval", store.path), "is for `saltus personalize train`"),

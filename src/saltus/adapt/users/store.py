@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from saltus.seeds import derive
 from saltus.settings import Table, read_versioned
 from saltus.train.folder import RunFolder
 
-MODEL, SHARED = "model", "shared"
+MODEL, SHARED, OTHERS = "model", "shared", "others.json"
 CARD, USER, ADAPTER, TRAINED = "store.json", "user.json", "adapter", "trained.json"
 
 
@@ -27,6 +27,11 @@ class Card(Table):
     task: str
     deleted: tuple[str, ...] = ()
     """Hashes of ids, so that resuming from the old file does not bring those users back."""
+
+
+class _Others(Table):
+    format: int = 1
+    hashes: frozenset[str]
 
 
 class _Saved(User):
@@ -148,6 +153,20 @@ def load_engine(store: Path, recipe: UsersRecipe, deterministic: bool = False) -
     elif recipe.data.others or recipe.data.generated:
         raise SaltusError(f"{merged} is missing; restore it from a copy")
     return Engine.load(model, recipe.engine, seed=derive(recipe.seed, "user"), deterministic=deterministic)
+
+
+def note_others(store: Path, others: Iterable[User]) -> None:
+    files.write_json(store / OTHERS, {"format": 1, "hashes": sorted(_hash(user.id) for user in others)})
+
+
+def refuse_others(store: Path, users: Iterable[User]) -> None:
+    if (store / OTHERS).is_file():
+        hashes = read_versioned(store / OTHERS, _Others, "restore it from a copy").hashes
+        for user in (user for user in users if _hash(user.id) in hashes):
+            raise SaltusError(
+                f"{user.id!r} is among the others, and could never be deleted from the shared adapter; "
+                "take them out of this file, or make a new store"
+            )
 
 
 def digest_of(user: User) -> str:

@@ -30,6 +30,8 @@ from saltus.adapt.users.store import (
     digest_of,
     is_store,
     load_engine,
+    note_others,
+    refuse_others,
 )
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine import Engine, tiny
@@ -57,6 +59,7 @@ def personalize(
     if settings.prompt.retrieved:
         require("search", "bm25s")
     (users, task), others = _people(settings, needs_others=not (folder.path / MODEL).is_dir())
+    refuse_others(folder.path, users if resume else ())
     with running(folder, settings, resume), Display(progress) as display:
         display.say(f"Training in {folder.path}, for the task {task}")
         profiler = Profiler(settings)
@@ -89,6 +92,7 @@ def add_history(
     changes = {"data.held_out": 0, **(changes or {})}  # Or the newest rows would never be learned.
     settings = opened.recipe(changes, ("data.day_first", "data.held_out", "profile.base_url"))
     users, _ = read_users(Path(file), settings.data.model_copy(update={"task": opened.card.task}))
+    refuse_others(opened.path, users)
     with opened.held(), Display(progress) as display:
         engine = load_engine(opened.path, settings, deterministic=True)
         stored = [_take_in(opened, user, replace) for user in users]
@@ -169,6 +173,7 @@ def _train_shared(
         phase = pairs.imitation("shared", engine, calls, settings.shared, settings.seed)
         fit(engine.parameters, [phase], folder, settings.output, display, digest)
     with writing(folder.path):
+        note_others(folder.path, others)
         if engine.has_adapter:
             with files.atomic(folder.path / SHARED) as scratch:
                 engine.save(scratch)
