@@ -97,7 +97,8 @@ def test_a_deleted_user_leaves_nothing_and_stays_deleted(store, changes, tmp_pat
     assert len(personalize("oppu", changes, out=store.path, resume=True).users()) == len(NAMES) - 1
     capsys.readouterr()
     assert "has no user 'Zelda'" in refusal(capsys, "personalize", "delete", store.path, "Zelda")
-    assert add_history(store.path, secret) == ["Zelda"]
+    main(["personalize", "add", str(store.path), str(secret)])
+    assert "'Zelda' was deleted" in capsys.readouterr().err and store.find("Zelda")
 
 
 def test_resuming_gives_the_same_adapters(changes, trained, tmp_path, monkeypatch):

@@ -95,6 +95,8 @@ def add_history(
     refuse_others(opened.path, users)
     with opened.held(), Display(progress) as display:
         engine = load_engine(opened.path, settings, deterministic=True)
+        for user in (user for user in users if opened.was_deleted(user.id)):
+            log.warning("%r was deleted, and this file brings them back", user.id)
         stored = [_take_in(opened, user, replace) for user in users]
         return _train_users(opened, engine, settings, Profiler(settings), stored, display)
 
