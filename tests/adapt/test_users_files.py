@@ -107,6 +107,7 @@ def test_training_retrieves_only_what_is_older():
         "Do.\ndogs bark loudly now"
     )
     assert "output: D" in prompter.ask("now", 1, False) and prompter.ask("now", 0, False) == "Do.\nnow"
+    assert prompter.ask("", 1, False) == FREE
 
 
 def scores(task, replies, golds):

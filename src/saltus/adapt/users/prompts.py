@@ -25,7 +25,8 @@ class Prompter:
 
     def ask(self, text: str, retrieved: int, profile: bool, before: int | None = None) -> str:
         """With `before`, only what is older than that item of the history can be retrieved."""
-        return _lines(self.context(text, retrieved, profile, before), self.instruction, self.cut(text))
+        task = _lines(self.instruction, self.cut(text)) if text else FREE
+        return _lines(self.context(text, retrieved, profile, before), task)
 
     def context(self, text: str, retrieved: int, profile: bool, before: int | None = None) -> str:
         parts = [f"About the user: {self.user.profile}"] if profile and self.user.profile else []
