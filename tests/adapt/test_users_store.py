@@ -165,6 +165,8 @@ def test_the_evaluation_of_a_file(store, tmp_path, capsys):
     assert len(json.loads((tmp_path / "replies/retrieval+adapter.json").read_text())["golds"]) == 2
     seen = table(tmp_path / "seen.jsonl", {"Ann": "N"})
     assert "are in their history" in refusal(capsys, "personalize", "eval", store.path, seen)
+    seen.write_text('{"id": 1, "user": "Ann", "input": "tea?", "output": "N", "date": 2024}')
+    assert "are in their history" in refusal(capsys, "personalize", "eval", store.path, seen)
     assert "there are no queries" in refusal(capsys, "personalize", "eval", store.path)
 
 

@@ -107,7 +107,7 @@ def _asked_in(file: Path, store: UserStore, settings: UsersRecipe) -> Iterator[U
             log.warning("%r is not in the store, and gets the shared model", user.id)
         stored = stored or User(id=user.id)
         queries = user.queries if marked else user.history
-        if trained := sum(query in stored.history for query in queries):
+        if trained := sum(any(map(query.may_be, stored.history)) for query in queries):
             raise SaltusError(
                 f"{trained} queries of {user.id!r} are in their history; take them out of {file}"
             )

@@ -14,6 +14,11 @@ class Item(Table):
     """In UTC, written so that it sorts."""
     id: str | None = None
 
+    def may_be(self, other: "Item") -> bool:
+        """The same text, and no dates that tell the two apart."""
+        alike = (self.input, self.output) == (other.input, other.output)
+        return alike and (self.date == other.date or None in (self.date, other.date))
+
 
 class User(Table):
     id: str
