@@ -1,5 +1,6 @@
 """A store of users, through the commands and the server."""
 
+import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from saltus.adapt.users import training
 from saltus.adapt.users.evaluation import WAYS
 from saltus.adapt.users.serving import open_users
 from saltus.cli import main
+from saltus.serve.protocol import Chat, Refusal
 
 WORDS = ["tea", "jam", "pie", "yes", "no", "maybe"]
 NAMES = {"../x": "Y", "Ann": "N", "ann": "M", "a b/\\ é": "Q", "-": "Z"}
@@ -231,3 +233,24 @@ def test_added_rows_are_learned_and_not_held_out(changes, tmp_path):
     store = personalize("oppu", changes | own | {"user.epochs": 1}, out=tmp_path / "store")
     assert add_history(store.path, table(tmp_path / "u.jsonl", {"u": "Y"}, WORDS[:4])) == ["u"]
     assert (len(store.find("u").history), len(store.find("u").queries)) == (3, 1)
+
+
+def test_a_client_that_leaves_does_not_save_a_deleted_user(store, monkeypatch):
+    served, forgotten = open_users(str(store.path), {}, None), []
+    monkeypatch.setattr(served.engine, "forget", lambda: forgotten.append(1))
+
+    def find(name):
+        return served.find(Chat(model=name, messages=[{"role": "user", "content": "tea?"}]))
+
+    async def work():
+        await find("Ann")
+        forgotten.clear()
+        store.mark("Ann", deleted=True)  # The first half of a deletion.
+        leaving = asyncio.create_task(find("ann"))
+        await asyncio.sleep(0)
+        leaving.cancel()
+        with pytest.raises(Refusal):
+            await find("Ann")
+
+    served.engine.run(work())
+    assert forgotten and not served.loaded

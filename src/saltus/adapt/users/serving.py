@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
-from saltus.adapt.users.store import ADAPTER, TRAINED, USER, UserStore, load_engine
+from saltus.adapt.users.store import ADAPTER, CARD, TRAINED, USER, UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine.adapters import Adapter
 from saltus.engine.tool_syntax import Message
@@ -30,16 +30,19 @@ class ServedUsers(Served):
     recipe: UsersRecipe
     loaded: dict[str, _Loaded] = field(default_factory=dict)
     """The one used longest ago comes first."""
-    _deleted: tuple[str, ...] = ()
+    _card: object = None
     _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def find(self, chat: Chat) -> tuple[Adapter | None, list[Message]]:
         async with self._loading:
             await self._forget_deleted()
-            if chat.model == self.name:
-                own = self._load(User(id=self.name), None)
-            else:
-                own = await asyncio.to_thread(self._user, chat.model)
+            if (name := chat.model) == self.name:
+                own = self._load(User(id=name), None)
+            else:  # The thread may outlive a request whose client left, so it changes nothing here.
+                own = await asyncio.to_thread(self._user, name, self.loaded.pop(name, None))
+                self.loaded[name] = own
+                if len(self.loaded) > self.recipe.serve.loaded:
+                    del self.loaded[next(iter(self.loaded))]
         *earlier, last = chat.history
         if last["role"] == "user":
             context = own.prompter.context(last["content"], self.recipe.prompt.retrieved, profile=True)
@@ -48,24 +51,22 @@ class ServedUsers(Served):
         return own.adapter, [*earlier, last]
 
     async def _forget_deleted(self) -> None:
-        if (deleted := UserStore(self.store.path).card.deleted) != self._deleted:
-            self._deleted = deleted
+        if (card := _stamp(self.store.path / CARD)) != self._card:
+            self.store = UserStore(self.store.path)
             self.loaded.clear()
             await self.engine.compute(self.engine.forget)
+            self._card = card  # Last, since the wait may be cancelled.
 
-    def _user(self, name: str) -> _Loaded:
-        folder, own = self.store.folder(name), self.loaded.pop(name, None)
+    def _user(self, name: str, own: _Loaded | None) -> _Loaded:
+        folder = self.store.folder(name)
         stamp = [_stamp(folder / USER), _stamp(folder / ADAPTER / TRAINED)]
-        if not own or own.stamp != stamp:
-            if not (user := self.store.find(name)):
-                raise Refusal(f"there is no model or user {name!r} here", "model", 404, "model_not_found")
-            if user.history and not stamp[1]:
-                raise Refusal(f"the adapter of {name!r} is not trained yet", "model", 503)
-            own = self._load(user, stamp)
-        self.loaded[name] = own
-        while len(self.loaded) > self.recipe.serve.loaded:
-            del self.loaded[next(iter(self.loaded))]
-        return own
+        if own and own.stamp == stamp:
+            return own
+        if self.store.was_deleted(name) or not (user := self.store.find(name)):
+            raise Refusal(f"there is no model or user {name!r} here", "model", 404, "model_not_found")
+        if user.history and not stamp[1]:
+            raise Refusal(f"the adapter of {name!r} is not trained yet", "model", 503)
+        return self._load(user, stamp)
 
     def _load(self, user: User, stamp: object) -> _Loaded:
         prompter = Prompter(user, TASKS[self.store.card.task], self.recipe.prompt, self.engine.template)
