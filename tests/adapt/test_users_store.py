@@ -254,3 +254,9 @@ def test_a_client_that_leaves_does_not_save_a_deleted_user(store, monkeypatch):
 
     served.engine.run(work())
     assert forgotten and not served.loaded
+
+
+def test_a_user_cannot_have_the_served_name(store, monkeypatch, capsys):
+    monkeypatch.chdir(store.path.parent)
+    store.path.rename("Ann")
+    assert "both the store and a user" in refusal(capsys, "serve", "Ann", "--port", 0)

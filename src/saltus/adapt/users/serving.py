@@ -14,6 +14,7 @@ from saltus.adapt.users.tasks import TASKS
 from saltus.engine.adapters import Adapter
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
+from saltus.extras import require
 from saltus.serve.model import Served
 from saltus.serve.protocol import Chat, Refusal
 
@@ -79,6 +80,10 @@ def open_users(name: str, changes: Mapping[str, Any], checkpoint: str | None) ->
         raise SaltusError(f"{name} is a store of users, and has no checkpoints")
     store = UserStore(name)
     recipe = store.recipe(changes, ("serve.", "prompt."))
+    if store.find(name):
+        raise SaltusError(f"{name!r} names both the store and a user; give the store by another path")
+    if recipe.prompt.retrieved:
+        require("search", "bm25s")
     return ServedUsers(load_engine(store.path, recipe), name, store, recipe)
 
 
