@@ -78,6 +78,7 @@ def test_dates_sort_as_times(tmp_path):
     ("text", "said"),
     [
         ("user,output,date\na,b,01/02/2024", "set data.day_first"),
+        ("user,output,date\na,b,Wed 03/04/2024", "set data.day_first"),
         ("user,output,date\na,b,13/02/2024\na,b,02/13/2024", "write them one way"),
         ("user,output,date\na,b,soon", "line 2: 'soon' is not a date"),
         ("user,output,date\na,b,March", "not a date"),

@@ -9,13 +9,13 @@ from dateutil import parser
 
 from saltus.errors import SaltusError
 
-_NUMERIC = re.compile(r"(\d\d?)([/.-])(\d\d?)\2\d\d(\d\d)?\b")
+_NUMERIC = re.compile(r"(?<![\d/.-])(\d\d?)([/.-])(\d\d?)\2\d\d(\d\d)?\b")
 _SPREADSHEET_ZERO = datetime(1899, 12, 30)
 
 
 def is_day_first(dates: Iterable[str], file: object) -> bool:
     """Whether 03/04/2024 is in April, by the file's other dates."""
-    found = [match for date in dates if (match := _NUMERIC.match(date))]
+    found = [match for date in dates if (match := _NUMERIC.search(date))]
     day_first = any(int(match[1]) > 12 or match[2] == "." for match in found)
     month_first = any(int(match[3]) > 12 for match in found)
     if day_first and month_first:
@@ -48,7 +48,7 @@ def _parsed(text: str, day_first: bool) -> datetime:
         text = number[1]
     with warnings.catch_warnings(action="ignore", category=parser.UnknownTimezoneWarning):
         date = parser.parse(
-            text, default=datetime(4, 1, 1), dayfirst=day_first and bool(_NUMERIC.match(text))
+            text, default=datetime(4, 1, 1), dayfirst=day_first and bool(_NUMERIC.search(text))
         )
     if date.year == 4:  # It gave none.
         raise ValueError
