@@ -95,6 +95,19 @@ def test_a_faulty_table(text, said, tmp_path):
         read(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("text", "task", "said"),
+    [
+        ('{"user": NaN, "output": "a"}', None, "its user is blank"),
+        ('{"user": "a", "output": 5.5}', "rating", "from 1 to 5"),
+        ('{"id": 1, "profile": [{"text": "a"}]}\n{"id": 2, "profile": 5}', None, "a list of objects"),
+    ],
+)
+def test_faulty_json(text, task, said, tmp_path):
+    with pytest.raises(SaltusError, match=said):
+        read(tmp_path, text, "users.jsonl", task=task)
+
+
 def test_training_retrieves_only_what_is_older():
     rows = [("cats purr", "A", "1"), ("dogs bark", "B", "2"), ("dogs bark loudly", "C", "2")]
     rows += [("dogs bark loudly now", "D", "3"), ("", "E", "4")]

@@ -58,7 +58,7 @@ def read_users(path: Path, data: Data) -> Found:
     items: dict[tuple[str, bool], list[Item]] = defaultdict(list)
     for place, name, item, is_query in entries:
         with faults_at(place):
-            if TASKS[task].kind == "rating" and not re.fullmatch(r"[1-5](\.\d+)?", item.output):
+            if TASKS[task].kind == "rating" and not re.fullmatch(r"[1-4](\.\d+)?|5(\.0+)?", item.output):
                 raise ValueError(f"a rating is from 1 to 5, not {item.output!r:.60}")
             date = item.date and dates.sortable(item.date, day_first)
         items[name, is_query].append(item.model_copy(update={"date": date}))
@@ -154,9 +154,8 @@ def _golds(questions: Path) -> dict[str, str]:
 
 
 def _lamp_task(path: Path, rows: Sequence[Row]) -> str:
-    fields = {
-        key for row in rows for item in row.get("profile") or () if isinstance(item, dict) for key in item
-    }
+    profiles = (row["profile"] for row in rows if isinstance(row.get("profile"), list))
+    fields = {key for profile in profiles for item in profile if isinstance(item, dict) for key in item}
     if "which reference is related" in str(rows[0].get("input")):
         return "LaMP_1"
     for name, task in TASKS.items():
@@ -174,7 +173,8 @@ def _objects(row: Row, key: str) -> list[Row]:
 def _id(row: Row, *names: str) -> str:
     """As it is written, but a table with a gap in it may have turned 12 into 12.0."""
     whole = {key: int(value) for key, value in row.items() if isinstance(value, float) and value.is_integer()}
-    if not (name := text_field({**row, **whole}, *names)).strip():
+    gaps = {key: "" for key in names if row.get(key) != row.get(key)}  # NaN.
+    if not (name := text_field({**row, **whole, **gaps}, *names)).strip():
         raise ValueError(f"its {names[0]} is blank")
     return name
 
