@@ -11,7 +11,7 @@ from torch.nn.functional import kl_div, logsigmoid
 
 from saltus.adapt import pairs, unlearn
 from saltus.adapt.fitting import descend, read_recipe
-from saltus.adapt.unlearning.data import Pair, read_sets
+from saltus.adapt.unlearning.data import Pair, read_pairs, read_sets
 from saltus.adapt.unlearning.losses import backward
 from saltus.adapt.unlearning.recipe import Choose, Data, UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
@@ -182,3 +182,9 @@ def test_faulty_commands(data, tmp_path, capsys):
             capsys, "unlearn", tmp_path / "model", *(x for own in options.items() for x in own)
         )
     assert not (tmp_path / "out/recipe.toml").exists()
+
+
+def test_gaps_and_unread_columns(tmp_path, caplog):
+    file = tmp_path / "pairs.jsonl"
+    file.write_text('{"instruction": "i", "input": "q", "output": "a", "safe": NaN}')
+    assert read_pairs(file) == [Pair("q", "a")] and "not read: instruction" in caplog.text

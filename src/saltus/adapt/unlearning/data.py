@@ -1,5 +1,6 @@
 """The pairs to forget and to keep."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from saltus.adapt.unlearning.recipe import Data
 from saltus.errors import SaltusError
 from saltus.logs.datafiles import read_rows, text_field
+
+log = logging.getLogger("saltus")
 
 QUESTION = ("question", "prompt", "input")
 ANSWER = ("answer", "response", "completion", "output")
@@ -63,12 +66,15 @@ def read_sets(data: Data, seed: int) -> Sets:
 
 
 def read_pairs(path: Path) -> list[Pair]:
-    if not (pairs := [Pair(**own) for _, _, own in read_rows(path, _fields, (*QUESTION, *ANSWER))]):
+    if not (rows := list(read_rows(path, _fields, (*QUESTION, *ANSWER)))):
         raise SaltusError(f"{path} has no pairs")
-    return pairs
+    if unread := {key for _, row, _ in rows for key in row} - {*QUESTION, *ANSWER, *REWORDED, "safe", "id"}:
+        log.warning("these columns of %s are not read: %s", path, ", ".join(sorted(unread)))
+    return [Pair(**own) for _, _, own in rows]
 
 
 def _fields(row: Mapping[str, Any]) -> dict[str, str]:
+    row = {key: value if value == value else "" for key, value in row.items()}  # NaN is a gap.
     found = {"question": text_field(row, *QUESTION).strip(), "answer": text_field(row, *ANSWER).strip()}
     for name in (name for name, text in found.items() if not text):
         raise ValueError(f"its {name} is blank")
