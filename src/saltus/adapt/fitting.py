@@ -151,6 +151,8 @@ def fit(
     """Train `weights`, from the folder's checkpoint if it has one. `data` is a digest of what they learn."""
     checkpoint = _Checkpoint(folder, weights, data)
     done, before = checkpoint.restore(), 0
+    if done > (total := sum(phase.updates for phase in phases)):
+        raise SaltusError(f"{folder.path} has done {done} updates, more than {total}; choose another --out")
     lines = folder.metrics.read_text(encoding="utf-8").splitlines(keepends=True)
     files.write_text(folder.metrics, "".join(lines[:done]))
     with Interrupts() as interrupts:
