@@ -14,6 +14,7 @@ from support.models import relative_error, save_random_model
 from support.runs import contents, refusal
 from support.serving import serve_in_thread
 
+from saltus import SaltusError
 from saltus.adapt import UserStore, add_history, evaluate_users, personalize
 from saltus.adapt.users import training
 from saltus.adapt.users.evaluation import WAYS
@@ -260,3 +261,10 @@ def test_a_user_cannot_have_the_served_name(store, monkeypatch, capsys):
     monkeypatch.chdir(store.path.parent)
     store.path.rename("Ann")
     assert "both the store and a user" in refusal(capsys, "serve", "Ann", "--port", 0)
+
+
+def test_an_item_that_is_too_long_names_its_user(changes, tmp_path):
+    long = table(tmp_path / "long.jsonl", {"Bo": "N"}, ["z" * 400])
+    own = {"data.users": long, "data.others": None, "profile.items": 0, "engine.cache_tokens": 256}
+    with pytest.raises(SaltusError, match="in the history of 'Bo'"):
+        personalize("oppu", changes | own, out=tmp_path / "store")

@@ -131,7 +131,7 @@ def _take_in_missing(store: UserStore, users: Sequence[User]) -> None:
         else:
             store.write(user)
     if differing:
-        log.warning("leaving out more rows of %d stored users; `saltus personalize add` reads them", differing)
+        log.warning("leaving out more rows of %d stored users; `personalize add` reads them", differing)
 
 
 def _take_in(store: UserStore, user: User, replace: bool = False) -> User:
@@ -207,7 +207,13 @@ def _train_users(
                     weight.copy_(fresh[name])
             engine.states.clear()
             prompter = Prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
-            calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
+            try:
+                calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
+            except SaltusError as fault:
+                raise SaltusError(
+                    f"in the history of {user.id!r}, {fault}. Then use `saltus personalize add --replace`, "
+                    "or make a new store with a lower prompt.field_tokens"
+                ) from None
             loss = descend(
                 engine.parameters, pairs.imitation("user", engine, calls, settings.user, settings.seed)
             )
