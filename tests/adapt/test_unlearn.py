@@ -11,7 +11,7 @@ from torch.nn.functional import kl_div, logsigmoid
 
 from saltus.adapt import pairs, unlearn
 from saltus.adapt.fitting import descend, read_recipe
-from saltus.adapt.unlearning.data import Pair, read_sets
+from saltus.adapt.unlearning.data import Pair, read_pairs, read_sets
 from saltus.adapt.unlearning.losses import backward
 from saltus.adapt.unlearning.recipe import Choose, Data, UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
@@ -161,6 +161,7 @@ def test_strength_zero_is_the_original_and_a_resumed_run_chooses_again(taught, d
     main([*map(str, command), "--resume"])
     assert "not erased" in capsys.readouterr().out and (tmp_path / "metrics.jsonl").read_text() == metrics
     assert json.loads((tmp_path / "report.json").read_text())["strength"] > 0
+    assert "has done 3 updates" in refusal(capsys, *command, "--resume", "--set=train.updates=2")
 
 
 def test_faulty_commands(data, tmp_path, capsys):
@@ -182,3 +183,9 @@ def test_faulty_commands(data, tmp_path, capsys):
             capsys, "unlearn", tmp_path / "model", *(x for own in options.items() for x in own)
         )
     assert not (tmp_path / "out/recipe.toml").exists()
+
+
+def test_gaps_and_unread_columns(tmp_path, caplog):
+    file = tmp_path / "pairs.jsonl"
+    file.write_text('{"instruction": "i", "input": "q", "output": "a", "safe": NaN}')
+    assert read_pairs(file) == [Pair("q", "a")] and "not read: instruction" in caplog.text

@@ -78,6 +78,7 @@ def test_dates_sort_as_times(tmp_path):
     ("text", "said"),
     [
         ("user,output,date\na,b,01/02/2024", "set data.day_first"),
+        ("user,output,date\na,b,Wed 03/04/2024", "set data.day_first"),
         ("user,output,date\na,b,13/02/2024\na,b,02/13/2024", "write them one way"),
         ("user,output,date\na,b,soon", "line 2: 'soon' is not a date"),
         ("user,output,date\na,b,March", "not a date"),
@@ -94,6 +95,19 @@ def test_a_faulty_table(text, said, tmp_path):
         read(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("text", "task", "said"),
+    [
+        ('{"user": NaN, "output": "a"}', None, "its user is blank"),
+        ('{"user": "a", "output": 5.5}', "rating", "from 1 to 5"),
+        ('{"id": 1, "profile": [{"text": "a"}]}\n{"id": 2, "profile": 5}', None, "a list of objects"),
+    ],
+)
+def test_faulty_json(text, task, said, tmp_path):
+    with pytest.raises(SaltusError, match=said):
+        read(tmp_path, text, "users.jsonl", task=task)
+
+
 def test_training_retrieves_only_what_is_older():
     rows = [("cats purr", "A", "1"), ("dogs bark", "B", "2"), ("dogs bark loudly", "C", "2")]
     rows += [("dogs bark loudly now", "D", "3"), ("", "E", "4")]
@@ -107,6 +121,7 @@ def test_training_retrieves_only_what_is_older():
         "Do.\ndogs bark loudly now"
     )
     assert "output: D" in prompter.ask("now", 1, False) and prompter.ask("now", 0, False) == "Do.\nnow"
+    assert prompter.ask("", 1, False) == FREE
 
 
 def scores(task, replies, golds):

@@ -1,5 +1,6 @@
 """A store of users, through the commands and the server."""
 
+import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,13 @@ from support.models import relative_error, save_random_model
 from support.runs import contents, refusal
 from support.serving import serve_in_thread
 
+from saltus import SaltusError
 from saltus.adapt import UserStore, add_history, evaluate_users, personalize
 from saltus.adapt.users import training
 from saltus.adapt.users.evaluation import WAYS
 from saltus.adapt.users.serving import open_users
 from saltus.cli import main
+from saltus.serve.protocol import Chat, Refusal
 
 WORDS = ["tea", "jam", "pie", "yes", "no", "maybe"]
 NAMES = {"../x": "Y", "Ann": "N", "ann": "M", "a b/\\ é": "Q", "-": "Z"}
@@ -97,7 +100,8 @@ def test_a_deleted_user_leaves_nothing_and_stays_deleted(store, changes, tmp_pat
     assert len(personalize("oppu", changes, out=store.path, resume=True).users()) == len(NAMES) - 1
     capsys.readouterr()
     assert "has no user 'Zelda'" in refusal(capsys, "personalize", "delete", store.path, "Zelda")
-    assert add_history(store.path, secret) == ["Zelda"]
+    main(["personalize", "add", str(store.path), str(secret)])
+    assert "'Zelda' was deleted" in capsys.readouterr().err and store.find("Zelda")
 
 
 def test_resuming_gives_the_same_adapters(changes, trained, tmp_path, monkeypatch):
@@ -164,6 +168,8 @@ def test_the_evaluation_of_a_file(store, tmp_path, capsys):
     assert len(json.loads((tmp_path / "replies/retrieval+adapter.json").read_text())["golds"]) == 2
     seen = table(tmp_path / "seen.jsonl", {"Ann": "N"})
     assert "are in their history" in refusal(capsys, "personalize", "eval", store.path, seen)
+    seen.write_text('{"id": 1, "user": "Ann", "input": "tea?", "output": "N", "date": 2024}')
+    assert "are in their history" in refusal(capsys, "personalize", "eval", store.path, seen)
     assert "there are no queries" in refusal(capsys, "personalize", "eval", store.path)
 
 
@@ -199,6 +205,7 @@ def test_faulty_commands(store, changes, tmp_path, capsys):
         (("personalize", "train", "oppu", "--users", users, "--out", store.path), "add --resume"),
         (("personalize", "train", "lake"), "is for `saltus train`"),
         (("personalize", "train", "opu"), "did you mean 'oppu'"),
+        (("personalize", "add", store.path, changes["data.others"]), "among the others"),
         (("personalize", "list", tmp_path), "is no store"),
         (("personalize", "add", store.path, users, "--set", "model.lora_rank=2"), "cannot be set"),
         (("eval", store.path), "is for `saltus personalize train`"),
@@ -208,3 +215,56 @@ def test_faulty_commands(store, changes, tmp_path, capsys):
     assert "newer Saltus" in refusal(capsys, "personalize", "list", store.path)
     store.delete("Ann")
     assert len(store.users()) == len(NAMES) - 1 and not (tmp_path / "out").exists()
+
+
+def test_resuming_does_not_bring_dropped_history_back(store, tmp_path, caplog):
+    add_history(store.path, table(tmp_path / "new.jsonl", {"Ann": "K"}, ["no"]), replace=True)
+    assert len(personalize(store.path, resume=True).find("Ann").history) == 1
+    assert "more rows of 1 stored users" in caplog.text
+
+
+def test_replacing_a_history_by_itself_keeps_the_profile(store, changes):
+    before = contents(store.path)
+    assert add_history(store.path, changes["data.users"], replace=True) == []
+    assert contents(store.path) == before
+
+
+def test_added_rows_are_learned_and_not_held_out(changes, tmp_path):
+    own = {"data.users": table(tmp_path / "u.jsonl", {"u": "Y"}), "data.others": None, "data.held_out": 0.4}
+    store = personalize("oppu", changes | own | {"user.epochs": 1}, out=tmp_path / "store")
+    assert add_history(store.path, table(tmp_path / "u.jsonl", {"u": "Y"}, WORDS[:4])) == ["u"]
+    assert (len(store.find("u").history), len(store.find("u").queries)) == (3, 1)
+
+
+def test_a_client_that_leaves_does_not_save_a_deleted_user(store, monkeypatch):
+    served, forgotten = open_users(str(store.path), {}, None), []
+    monkeypatch.setattr(served.engine, "forget", lambda: forgotten.append(1))
+
+    def find(name):
+        return served.find(Chat(model=name, messages=[{"role": "user", "content": "tea?"}]))
+
+    async def work():
+        await find("Ann")
+        forgotten.clear()
+        store.mark("Ann", deleted=True)  # The first half of a deletion.
+        leaving = asyncio.create_task(find("ann"))
+        await asyncio.sleep(0)
+        leaving.cancel()
+        with pytest.raises(Refusal):
+            await find("Ann")
+
+    served.engine.run(work())
+    assert forgotten and not served.loaded
+
+
+def test_a_user_cannot_have_the_served_name(store, monkeypatch, capsys):
+    monkeypatch.chdir(store.path.parent)
+    store.path.rename("Ann")
+    assert "both the store and a user" in refusal(capsys, "serve", "Ann", "--port", 0)
+
+
+def test_an_item_that_is_too_long_names_its_user(changes, tmp_path):
+    long = table(tmp_path / "long.jsonl", {"Bo": "N"}, ["z" * 400])
+    own = {"data.users": long, "data.others": None, "profile.items": 0, "engine.cache_tokens": 256}
+    with pytest.raises(SaltusError, match="in the history of 'Bo'"):
+        personalize("oppu", changes | own, out=tmp_path / "store")

@@ -30,6 +30,8 @@ from saltus.adapt.users.store import (
     digest_of,
     is_store,
     load_engine,
+    note_others,
+    refuse_others,
 )
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine import Engine, tiny
@@ -57,6 +59,7 @@ def personalize(
     if settings.prompt.retrieved:
         require("search", "bm25s")
     (users, task), others = _people(settings, needs_others=not (folder.path / MODEL).is_dir())
+    refuse_others(folder.path, users if resume else ())
     with running(folder, settings, resume), Display(progress) as display:
         display.say(f"Training in {folder.path}, for the task {task}")
         profiler = Profiler(settings)
@@ -71,8 +74,7 @@ def personalize(
         store = UserStore(folder.path)
         if gone := sum(store.was_deleted(user.id) for user in users):
             log.warning("leaving out %d deleted users; `saltus personalize add` takes one back", gone)
-        for user in (user for user in users if not store.was_deleted(user.id)):
-            _take_in(store, user)
+        _take_in_missing(store, [user for user in users if not store.was_deleted(user.id)])
         _train_users(store, engine, settings, profiler, list(store.all()), display)
     return store
 
@@ -87,10 +89,14 @@ def add_history(
 ) -> list[str]:
     """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew."""
     opened = UserStore(store)
-    settings = opened.recipe(changes or {}, ("data.day_first", "data.held_out", "profile.base_url"))
+    changes = {"data.held_out": 0, **(changes or {})}  # Or the newest rows would never be learned.
+    settings = opened.recipe(changes, ("data.day_first", "data.held_out", "profile.base_url"))
     users, _ = read_users(Path(file), settings.data.model_copy(update={"task": opened.card.task}))
+    refuse_others(opened.path, users)
     with opened.held(), Display(progress) as display:
         engine = load_engine(opened.path, settings, deterministic=True)
+        for user in (user for user in users if opened.was_deleted(user.id)):
+            log.warning("%r was deleted, and this file brings them back", user.id)
         stored = [_take_in(opened, user, replace) for user in users]
         return _train_users(opened, engine, settings, Profiler(settings), stored, display)
 
@@ -116,9 +122,24 @@ def _people(settings: UsersRecipe, needs_others: bool) -> tuple[Found, list[User
     return found, others
 
 
+def _take_in_missing(store: UserStore, users: Sequence[User]) -> None:
+    """A stored history stands, since the file may have rows that were dropped from it on purpose."""
+    differing = 0
+    for user in users:
+        if old := store.find(user.id):
+            differing += old.with_more(user) != old
+        else:
+            store.write(user)
+    if differing:
+        log.warning("leaving out more rows of %d stored users; `personalize add` reads them", differing)
+
+
 def _take_in(store: UserStore, user: User, replace: bool = False) -> User:
     old = store.find(user.id)
-    if (new := old.with_more(user) if old and not replace else user) != old:
+    new = old.with_more(user) if old and not replace else user
+    if old and new.history == old.history:  # It is not trained anew, so nothing would write another.
+        new = new.model_copy(update={"profile": old.profile})
+    if new != old:
         store.mark(user.id, deleted=False)
         store.write(new)
     return new
@@ -154,6 +175,7 @@ def _train_shared(
         phase = pairs.imitation("shared", engine, calls, settings.shared, settings.seed)
         fit(engine.parameters, [phase], folder, settings.output, display, digest)
     with writing(folder.path):
+        note_others(folder.path, others)
         if engine.has_adapter:
             with files.atomic(folder.path / SHARED) as scratch:
                 engine.save(scratch)
@@ -185,7 +207,13 @@ def _train_users(
                     weight.copy_(fresh[name])
             engine.states.clear()
             prompter = Prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
-            calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
+            try:
+                calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
+            except SaltusError as fault:
+                raise SaltusError(
+                    f"in the history of {user.id!r}, {fault}. Then use `saltus personalize add --replace`, "
+                    "or make a new store with a lower prompt.field_tokens"
+                ) from None
             loss = descend(
                 engine.parameters, pairs.imitation("user", engine, calls, settings.user, settings.seed)
             )
