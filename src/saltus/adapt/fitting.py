@@ -95,7 +95,7 @@ def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> 
 @dataclass(frozen=True)
 class Phase:
     name: str
-    """That of its table in the recipe."""
+    """That of its table in the recipe; or, if it has none, the key of its rate."""
     updates: int
     steps: Steps
     backward: Callable[[int], dict[str, float]]
@@ -103,6 +103,10 @@ class Phase:
     shown: tuple[str, ...] = ("loss",)
     changed: Callable[[], None] = lambda: None
     """Called whenever the weights have changed."""
+
+    @property
+    def rate_key(self) -> str:
+        return self.name if "." in self.name else f"{self.name}.learning_rate"
 
 
 def batch_at(update: int, size: int, count: int, seed: int) -> list[int]:
@@ -208,7 +212,7 @@ def _gradient(phase: Phase, update: int, optimizer: torch.optim.Optimizer) -> di
     norm = float(torch.nn.utils.clip_grad_norm_(group["params"], phase.steps.max_grad_norm))
     if not math.isfinite(norm + metrics["loss"]):
         raise SaltusError(
-            f"the loss or its gradient is not finite, and was not applied; lower {phase.name}.learning_rate"
+            f"the loss or its gradient is not finite, and was not applied; lower {phase.rate_key}"
         )
     group["lr"] = phase.steps.rate(update, phase.updates)
     return metrics | {"grad_norm": norm, "learning_rate": group["lr"], "seconds": time.monotonic() - began}

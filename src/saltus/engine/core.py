@@ -293,19 +293,17 @@ class Engine:
     @contextmanager
     def reference(self) -> Iterator[None]:
         """Inside, `score` asks the reference, without gradients."""
-
-        def swap() -> None:
-            for name, weight in self.parameters.items():
-                weight.data, self._reference[name] = self._reference[name], weight.data
-
         if not self._reference:
             raise RuntimeError("call keep_reference before training")
-        swap()
-        try:
+        own = {name: weight.data for name, weight in self.parameters.items()}
+        try:  # By assignment and not by swapping, so that an interrupt part way is undone too.
+            for name, weight in self.parameters.items():
+                weight.data = self._reference[name]
             with torch.no_grad():
                 yield
         finally:
-            swap()
+            for name, weight in self.parameters.items():
+                weight.data = own[name]
 
     def save_trained(self, path: Path, reference: bool = False) -> None:
         """Only the weights that train, or their reference, if there is one."""

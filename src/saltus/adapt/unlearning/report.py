@@ -104,6 +104,6 @@ def relearn(engine: Engine, sets: Sets, recipe: UnlearningRecipe) -> dict[str, f
     found = {f"{name}, before": pairs.mean_loss(engine, own) for name, own in calls.items()}
     rate = recipe.report.relearning_rate or train.learning_rate
     settings = pairs.Epochs(learning_rate=rate, schedule="constant", warmup=0, batch=train.batch)
-    phase = pairs.imitation("report", engine, calls["taught again"], settings, recipe.seed)
+    phase = pairs.imitation("report.relearning_rate", engine, calls["taught again"], settings, recipe.seed)
     descend(engine.parameters, replace(phase, updates=updates))
     return found | {f"{name}, after": pairs.mean_loss(engine, own) for name, own in calls.items()}
