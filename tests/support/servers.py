@@ -27,7 +27,8 @@ class StandIn:
             return {}
         assert not self.asleep, "asleep"
         if route.endswith("/load_lora_adapter"):
-            assert (name := body["lora_name"]) not in self.adapters, "name in use"
+            name = body["lora_name"]
+            assert name not in self.adapters, "name in use"
             self.adapters[name] = (
                 None if self.deaf else self.engine.load_adapter(Path(body["lora_path"]), name)
             )

@@ -309,16 +309,15 @@ class Engine:
         """Inside, `score` asks the reference, without gradients."""
         if not self._reference:
             raise RuntimeError("call keep_reference before training")
-        self._swap_reference()
-        try:
+        own = {name: weight.data for name, weight in self.parameters.items()}
+        try:  # By assignment and not by swapping, so that an interrupt part way is undone too.
+            for name, weight in self.parameters.items():
+                weight.data = self._reference[name]
             with torch.no_grad():
                 yield
         finally:
-            self._swap_reference()
-
-    def _swap_reference(self) -> None:
-        for name, weight in self.parameters.items():
-            weight.data, self._reference[name] = self._reference[name], weight.data
+            for name, weight in self.parameters.items():
+                weight.data = own[name]
 
     @property
     def kept_reference(self) -> Mapping[str, Tensor]:

@@ -3,6 +3,7 @@
 import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -129,8 +130,14 @@ class ShardedEngine(Engine):
     def keep_reference(self, wanted: bool = True) -> Mapping[str, Tensor]:
         return self.ranks.call("keep_reference", wanted)
 
-    def _swap_reference(self) -> None:
+    @contextmanager
+    def reference(self) -> Iterator[None]:
         self.ranks.call("swap")
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.ranks.call("swap")
 
     @torch.no_grad()
     def _swap_shards(self) -> None:
