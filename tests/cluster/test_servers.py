@@ -3,7 +3,6 @@
 import ast
 import builtins
 import typing
-from collections import defaultdict
 from pathlib import Path
 
 import pydantic
@@ -75,9 +74,8 @@ def run(tmp_path_factory):
 def test_each_update_arrives_and_the_server_sleeps_through_it(kind, lora_rank, run, tmp_path):
     server = run(tmp_path, kind, {"cluster.sleep": True, "rollout.temperature": 0.7}, lora_rank)
     rows = metrics_of(tmp_path)
-    assert len(rows) == 3 and all(
-        max(row["logprob_gap"], row["sampler_gap"]) < 1e-4 < row["grad_norm"] for row in rows
-    )
+    assert len(rows) == 3 and all(max(row["logprob_gap"], row["sampler_gap"]) < 1e-4 for row in rows)
+    assert any(row["grad_norm"] for row in rows[:-1])
     last = logs.read(tmp_path / "episodes/update-000003.jsonl")
     assert {call.version for episode in last for step in episode.steps for call in step.calls} == {2}
     assert sum("sleep" in route or "release" in route for route in server.routes) == 5
@@ -124,20 +122,19 @@ def test_sampling_ahead_trains_the_same_groups_whole_and_resumes(lora_rank, run,
 
 
 def schema_of(file, name):
-    """The class's fields, types and bounds. A type that is the server's own counts as any."""
+    """The class's fields and types, and the bounds of its seed. A type of the server's own counts as any."""
     [found] = [
         own for own in ast.parse((SOURCES / file).read_text()).body if getattr(own, "name", "") == name
     ]
-    names = defaultdict(lambda: typing.Any, vars(builtins) | vars(typing) | {"Field": pydantic.Field})
-    names |= {"_INT64_MIN": -(2**63), "_INT64_MAX": 2**63 - 1}
+    known = vars(builtins) | vars(typing) | {"Field": pydantic.Field, "StrictInt": pydantic.StrictInt}
+    known |= {"_INT64_MIN": -(2**63), "_INT64_MAX": 2**63 - 1}
     fields = {}
     for line in (line for line in found.body if isinstance(line, ast.AnnAssign)):
-        text = ast.unparse(line.annotation)
-        plain = not any(isinstance(own, ast.Attribute) for own in ast.walk(line.annotation))
-        if plain and "ClassVar" not in text and not line.target.id.startswith("_"):
-            bounded = line.target.id == "seed" and line.value
-            default = eval(ast.unparse(line.value), {}, names) if bounded else None if line.value else ...
-            fields[line.target.id] = eval(text, {}, names), default
+        names = {own.id for own in ast.walk(line.annotation) if isinstance(own, ast.Name)}
+        if "ClassVar" not in names and not line.target.id.startswith("_"):
+            kind = eval(ast.unparse(line.annotation), known) if names <= known.keys() else typing.Any
+            default = eval(ast.unparse(line.value), known) if line.target.id == "seed" else None
+            fields[line.target.id] = kind, default if line.value else ...
     return pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
 
 

@@ -24,7 +24,7 @@ CASES = {
     "a trunk": ({"lora_rank": 3, "top_layers": 2}, {}, PER_TOKEN),
     "whole weights": ({"lora_rank": 0}, {"checkpoint_activations": True}, PER_TOKEN),
     "a loss over the batch": ({"lora_rank": 1}, {}, {"clipped": {"span": "episode", "calm_above": 0.01}}),
-    "bfloat16": ({"lora_rank": 2}, {"dtype": "bfloat16"}, PER_TOKEN),
+    "bfloat16": ({"lora_rank": 2}, {"dtype": "bfloat16"}, {"clipped": {"weight": 0}, "imitation": {}}),
 }
 
 
@@ -35,9 +35,14 @@ def load(model, settings, kind):
     return kind(copy.deepcopy(base), make_engine().template.tokenizer, ModelSettings(**model), own)
 
 
-def batch_of(calls):
-    draw = np.random.default_rng(0)
-    calls = [replace(call, logprobs=tuple(-6 * draw.random(len(call.reply)))) for call in calls]
+@torch.no_grad()
+def batch_of(calls, engine):
+    """A little off-policy, so that some tokens are clipped, and the first call's are not."""
+    draw, calls = np.random.default_rng(0), list(calls)
+    for at, call in enumerate(calls):
+        logprobs = np.zeros(len(call.reply))
+        logprobs[call.scored] = engine.score([call]).logprobs.numpy() + (at > 0) * draw.normal(0, 0.3)
+        calls[at] = replace(call, logprobs=tuple(logprobs.tolist()))
     return [(Episode("t", (Step("", "", calls=(call,)),)), Credit(draw.normal(size=1))) for call in calls]
 
 
@@ -63,7 +68,8 @@ def compare(name, folder):
     uneven, lone = random_calls(1), random_calls(2)[:1]
     assert all(shares_of(uneven, 2)) and shares_of(lone, 2) == [[0], []]
     for number, calls in enumerate([uneven, lone, uneven]):
-        found, expected = (learner.learn(batch_of(calls)) for learner in (ours, theirs))
+        batch = batch_of(calls, plain)
+        found, expected = (learner.learn(batch) for learner in (ours, theirs))
         assert found.keys() == expected.keys()
         for key in found if "dtype" not in settings else ["grad_norm"]:
             assert abs(found[key] - expected[key]) <= 10 * tolerance * (1e-2 + abs(expected[key])), (

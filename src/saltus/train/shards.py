@@ -3,6 +3,7 @@
 This is PyTorch's distributed checkpoint in its safetensors layout, since its default one holds a pickle.
 """
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,17 @@ def load(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
     if tensors:
         reader = checkpoint.HuggingFaceStorageReader(str(folder))
         try:
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # One rank needs no group.
             checkpoint.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)  # type: ignore[attr-defined]
         except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]
             raise RuntimeError(str(error).splitlines()[-1]) from None
 
 
 def keys_in(folder: Path) -> list[str]:
-    keys = set()
-    for file in folder.glob("*.safetensors"):
+    keys, found = set(), sorted(folder.glob("shard-*.safetensors"))
+    if not found or int(found[-1].name.split("-")[1]) != len(found):  # The reader would leave a gap at 0.
+        raise ValueError(f"{folder} lacks a shard")
+    for file in found:
         with safe_open(file, "pt") as saved:
             keys |= set(saved.keys())
     return sorted(keys)
