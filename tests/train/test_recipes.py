@@ -129,7 +129,11 @@ def test_values_on_the_command_line():
 
 def test_the_manual_lists_every_key():
     listed = re.findall(
-        r"(?:^\| |`, )`([\w.]+)(?=`)", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.M
+        r"(?:^\| |`, )`([\w.]+)(?=`)",
+        "".join(
+            (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("recipes", "scaling")
+        ),
+        re.M,
     )
     assert set(known_keys(Recipe)) - {
         "env",

@@ -22,7 +22,8 @@ log = logging.getLogger("saltus")
 
 # Keys that differ between machines and days, and change a result by rounding at most.
 _INCIDENTAL = re.compile(
-    r"seed|deterministic|model\.date|about\.(?!method).*|(engine|output)\..*|rollout\.concurrency"
+    r"seed|deterministic|model\.date|about\.(?!method).*|(engine|output)\..*|rollout\.(concurrency|setting_up|scoring)"
+    r"|cluster\.(?!staleness).*"
 )
 _PLAYED = re.compile("ended_|replays")
 
