@@ -97,6 +97,7 @@ def test_the_sweep_picks_the_most_forgetting_within_the_limit():
 
     points, chosen = sweep(measure, Choose(limit=0.2))
     assert chosen.strength == 1.375 and [p.strength for p in points] == [0, 0.25, 0.5, 1, 1.25, 1.375, 1.5, 2]
+    assert sweep(measure, Choose(limit=5, bisections=0))[1].strength == 2
     assert sweep(measure, Choose(limit=0))[1].strength == 0
 
 

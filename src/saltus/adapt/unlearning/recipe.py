@@ -44,7 +44,8 @@ class Training(Steps):
 class Choose(Table):
     limit: NonNegativeFloat = 0.1
     """The most that the loss on held-out pairs to keep may rise, in nats a token."""
-    strengths: tuple[NonNegativeFloat, ...] = (0.25, 0.5, 1.0, 2.0, 4.0)
+    strengths: tuple[NonNegativeFloat, ...] = (0.25, 0.5, 1.0)
+    doublings: NonNegativeInt = 6
     bisections: NonNegativeInt = 3
 
 

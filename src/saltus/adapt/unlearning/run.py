@@ -68,7 +68,7 @@ def unlearn(
     if not chosen.strength:
         log.warning("no strength forgets anything within choose.limit, so the result equals the original")
     elif chosen == points[-1]:
-        log.warning("the greatest strength is within the limit; choose.strengths could go higher")
+        log.warning("the greatest strength is within the limit; choose.doublings could go higher")
     return found
 
 

@@ -47,6 +47,9 @@ def sweep(measure: Callable[[float], Point], settings: Choose) -> tuple[list[Poi
         allowed = (p for p in points.values() if p.utility_loss <= settings.limit or not p.strength)
         return max((p for p in allowed if math.isfinite(p.forgetting)), key=lambda point: point.forgetting)
 
+    for _ in range(settings.doublings):
+        if (strength := 2 * best().strength) and best().strength == max(points):
+            points[strength] = measure(strength)
     for _ in range(settings.bisections):
         if (higher := min((own for own in points if own > best().strength), default=None)) is not None:
             between = (best().strength + higher) / 2
