@@ -7,6 +7,7 @@ from support.models import make_engine, random_model
 from support.runs import refusal
 
 from saltus import Call
+from saltus.batches import Answering, Line, Lost
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.engine.sharded import shares_of
@@ -87,3 +88,30 @@ def test_the_estimate_counts_the_weights_that_an_engine_has(tmp_path, capsys):
 )
 def test_a_cluster_that_cannot_work(recipe, changes, said, capsys):
     assert said in refusal(capsys, "train", recipe, *(f"--set=cluster.{own}" for own in changes.split()))
+
+
+def test_a_slow_call_holds_up_no_other_of_its_batch():
+    class Worker(Answering):
+        async def divide(self, number, wait=None):
+            await (wait.wait() if wait else asyncio.sleep(0))
+            return 6 / number
+
+    async def ask():
+        worker, sent, released = Worker(), [], asyncio.Event()
+        line = Line(lambda key, asked: sent.append(len(asked)) or worker.exchange(key, asked), OSError)
+        slow = asyncio.create_task(line.call("divide", 1, released))
+        quick = await asyncio.gather(*(line.call("divide", n) for n in (2, 0, 3)), return_exceptions=True)
+        assert (quick[0], type(quick[1]), quick[2], sent[0]) == (
+            3,
+            ZeroDivisionError,
+            2,
+            4,
+        ) and not slow.done()
+        released.set()
+        assert await slow == 6
+        stuck = asyncio.create_task(line.call("divide", 1, asyncio.Event()))
+        line._exchange = lambda key, asked: Worker().exchange(key, [])  # As after a restart.
+        with pytest.raises(Lost):
+            await stuck
+
+    asyncio.run(ask())

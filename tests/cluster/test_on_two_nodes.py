@@ -23,11 +23,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.xdist_group("cl
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=29517"]
 LAKE = {
     "model.name": "tiny",
-    "env": {"p": 0.85, "max_steps": 6},
+    "env": {"p": 0.85, "max_steps": 10},
     "rollout": {"tasks": 8, "group_size": 8},
     "objective.entropy.weight": 0.05,
     "warmup": {"teacher": "expert", "updates": 3, "learning_rate": 1e-3},
-    "train": {"updates": 50, "learning_rate": 1e-3, "schedule": "constant"},
+    "train": {"updates": 80, "learning_rate": 1e-3, "schedule": "constant"},
     "eval.every": 0,
 }
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from saltus import children, parts
+from saltus.batches import Answering
 from saltus.envs import wire
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.processes import Isolated
@@ -23,10 +24,11 @@ class Kind(NamedTuple):
     isolated: bool
 
 
-class EnvWorker:
+class EnvWorker(Answering):
     """Each answer is a result, a failure's ending and message, and the instance's attributes."""
 
     def __init__(self, deadline: float, home: str | None) -> None:
+        super().__init__()
         os.environ.update({"HOME": home} if home else {})
         self._deadline = deadline
         self._makers: dict[str, Any] = {}

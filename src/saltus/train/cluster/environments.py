@@ -7,8 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ray.exceptions import RayError
-
+from saltus.batches import Line, Lost
 from saltus.envs import wire
 from saltus.envs.host import EnvironmentFailure, Pooled
 from saltus.envs.hosting import Kind
@@ -25,29 +24,29 @@ class Placed(Pooled):
 
     async def reserve(self) -> Callable[[], "_StandIn"]:
         key = secrets.token_hex(8)
-        actor, answer = await self._workers.call(next(self._turns), "make", key, self._kind)
-        return partial(_StandIn, actor, key, *_read(answer))
+        line, answer = await self._workers.call(next(self._turns), "make", key, self._kind)
+        return partial(_StandIn, line, key, *_read(answer))
 
     async def __call__(self) -> "_StandIn":
         return (await self.reserve())()
 
 
 class _StandIn:
-    def __init__(self, actor: Any, key: str, methods: list[str], attributes: dict[str, Any]) -> None:
-        self._actor, self._key = actor, key
+    def __init__(self, line: Line, key: str, methods: list[str], attributes: dict[str, Any]) -> None:
+        self._line, self._key = line, key
         vars(self).update({method: partial(self._call, method) for method in methods} | attributes)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            result, attributes = _read(await self._actor.call.remote(self._key, method, *arguments))
-        except RayError:
+            result, attributes = _read(await self._line.call("call", self._key, method, *arguments))
+        except Lost:
             raise EnvironmentFailure("error", f"the environment's worker died in {method}") from None
         vars(self).update(attributes)
         return result
 
     async def close(self) -> None:
-        with suppress(RayError):
-            await self._actor.close.remote(self._key)
+        with suppress(Lost):
+            await self._line.call("close", self._key)
 
 
 def _read(answer: bytes) -> tuple[Any, dict[str, Any]]:

@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import math
 import time
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError
 
+from saltus.batches import Line, Lost
 from saltus.errors import SaltusError
 from saltus.train.cluster.settings import ClusterSettings
 
@@ -25,6 +27,7 @@ class Pool:
         usual = {"max_restarts": -1, "max_concurrency": CALLS_AT_ONCE, "scheduling_strategy": "SPREAD"}
         made: Any = ray.remote(**usual | {"num_cpus": settings.cpus} | options)(kind)
         self.actors = [made.remote(*arguments) for _ in range(count)]
+        self._lines = [Line(partial(_exchange, actor), RayActorError) for actor in self.actors]
 
     def wait(self) -> None:
         try:
@@ -37,16 +40,14 @@ class Pool:
         except RayActorError as error:
             raise SaltusError(f"a {self._name} could not start: {str(error).splitlines()[-1]}") from None
 
-    async def call(self, place: int, method: str, *arguments: Any) -> tuple[Any, Any]:
-        """The actor that answered, which is the one at `place` if it lives, and its answer."""
+    async def call(self, place: int, method: str, *arguments: Any) -> tuple[Line, Any]:
+        """The line to the actor that answered, which is the one at `place` if it lives, and its answer."""
         since = math.inf
         for turn in itertools.count(place):
-            actor = self.actors[turn % len(self.actors)]
+            line = self._lines[turn % len(self._lines)]
             try:
-                return actor, await getattr(actor, method).remote(*arguments)
-            except RayTaskError as error:
-                raise error.cause from None
-            except RayActorError:
+                return line, await line.call(method, *arguments)
+            except Lost:
                 since = min(since, time.monotonic())
             if time.monotonic() - since > self._patience:
                 break
@@ -56,3 +57,7 @@ class Pool:
     def close(self) -> None:
         for actor in self.actors:
             ray.kill(actor)
+
+
+def _exchange(actor: Any, *arguments: Any) -> Any:
+    return actor.exchange.remote(*arguments)

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 import torch
 
+from saltus.batches import Answering
 from saltus.engine import Engine, Request
 from saltus.engine.remote import Samplers
 from saltus.loop import event_loop
@@ -18,10 +19,11 @@ from saltus.records import Call
 from saltus.train.cluster.pool import Pool
 
 
-class SamplerWorker:
+class SamplerWorker(Answering):
     """Each request says which weights are current, so one that has been started again catches up unasked."""
 
     def __init__(self, load: Callable[[], Engine], home: str | None) -> None:
+        super().__init__()
         os.environ.update({"HOME": home} if home else {})
         self._engine, self._updating = load(), asyncio.Lock()
         self._engine.version = -1
@@ -42,11 +44,11 @@ class SamplerWorker:
         self._asked: set[Future[Call]] = set()
         self._stopped.add_done_callback(lambda _: [asked.cancel() for asked in list(self._asked)])
 
-    async def sample(self, request: Request, version: int, weights: list[Any]) -> Call:
-        """`weights` holds a reference, which Ray would fetch for every request if it were bare."""
+    async def sample(self, request: Request, version: int, weights: Any) -> Call:
+        """`weights` is a reference, which is fetched only if they are new."""
         if self._stopped.done():
             self._stopped.result()
-        asked = asyncio.run_coroutine_threadsafe(self._sample(request, version, weights[0]), event_loop())
+        asked = asyncio.run_coroutine_threadsafe(self._sample(request, version, weights), event_loop())
         self._asked.add(asked)
         try:
             return await asyncio.wrap_future(asked)
@@ -81,7 +83,7 @@ class RaySamplers(Samplers):
     def publish(self) -> None:
         # Ray passes NumPy's arrays through shared memory.
         weights = ray.put({name: own.numpy() for name, own in self.engine.trained().items()})
-        self._current = self.engine.version, [weights]
+        self._current = self.engine.version, weights
         self.version = self.engine.version
 
     async def ask(self, place: int, request: Request) -> Call:
