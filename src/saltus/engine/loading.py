@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -100,8 +100,7 @@ def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any
         (folder / "adapter_model.safetensors").stat()  # Or peft would look for a pickle, and on the hub.
         if (folder / "tokenizer_config.json").is_file():
             tokenizer = load_tokenizer(str(folder))
-        adapted: Any = PeftModel.from_pretrained(model, folder)
-        return adapted.merge_and_unload(), tokenizer
+        return cast(Any, PeftModel.from_pretrained(model, folder)).merge_and_unload(), tokenizer
     except SaltusError:
         raise
     except Exception as error:  # peft, safetensors and the parsers each have errors of their own.

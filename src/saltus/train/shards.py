@@ -17,7 +17,7 @@ def save(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
     from torch.distributed import checkpoint
 
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-    checkpoint.save(tensors, storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
+    checkpoint.save(tensors, storage_writer=writer, process_group=group)
 
 
 def load(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
@@ -28,8 +28,8 @@ def load(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
         reader = checkpoint.HuggingFaceStorageReader(str(folder))
         try:
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # One rank needs no group.
-            checkpoint.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)  # type: ignore[attr-defined]
-        except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]
+            checkpoint.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)
+        except checkpoint.CheckpointException as error:
             raise RuntimeError(str(error).splitlines()[-1]) from None
 
 
