@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -100,7 +100,8 @@ def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any
         (folder / "adapter_model.safetensors").stat()  # Or peft would look for a pickle, and on the hub.
         if (folder / "tokenizer_config.json").is_file():
             tokenizer = load_tokenizer(str(folder))
-        return cast(Any, PeftModel.from_pretrained(model, folder)).merge_and_unload(), tokenizer
+        adapted: Any = PeftModel.from_pretrained(model, folder)
+        return adapted.merge_and_unload(), tokenizer
     except SaltusError:
         raise
     except Exception as error:  # peft, safetensors and the parsers each have errors of their own.
@@ -121,8 +122,10 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
             f"model.top_layers = {settings.top_layers}, but the model has only {len(layers)} layers"
         )
     trunk = len(layers) - settings.top_layers if settings.top_layers else 0
-    trained = layers[trunk:] if settings.top_layers or (settings.lora_rank and layers) else model
-    if trained is model and takes_images(model.config):  # The vision tower never trains.
+    trained = model
+    if settings.top_layers or (settings.lora_rank and layers):
+        trained = layers[trunk:]
+    elif takes_images(model.config):  # The vision tower never trains.
         trained = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
     if not settings.lora_rank:
         model.requires_grad_(False)
