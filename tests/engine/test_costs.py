@@ -95,7 +95,7 @@ def test_the_frozen_trunk_sees_each_token_once_for_sampling_training_reference_a
 
 
 def test_episodes_that_do_not_fit_at_once_take_turns_without_thrashing():
-    engine = make_engine(cache_tokens=600)
+    engine = make_engine(cache_tokens=600, deterministic=True)  # Or the count depends on timing.
     episodes = talk(engine, count=32)
     assert distinct_tokens(episodes) > 5 * 600
     read_afresh_each_turn = sum(len(context_of(call)) for call in calls_of(*episodes))
@@ -108,7 +108,7 @@ def with_little_memory(monkeypatch, most):
 
     def limited(network, tokens, chains, layers=None, hidden=None, store=None, seam=None):
         result = forward(network, tokens, chains, layers, hidden, store, seam)
-        if len(tokens) > most or (store and store.capacity > 10 * most and len(chains[0].path) > 60):
+        if len(result) > most or (store and store.capacity > 10 * most and len(chains[0].path) > 60):
             raise torch.OutOfMemoryError
         return result
 

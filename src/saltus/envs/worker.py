@@ -23,6 +23,9 @@ ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
 class Worker:
     """Holds one instance at a time."""
 
+    serves_this_process = False
+    """Whether this process exists for nothing else."""
+
     def __init__(self) -> None:
         self.env: Any = None
         self.loop = asyncio.new_event_loop()
@@ -66,6 +69,7 @@ class Worker:
 
 
 def main(descriptor: int) -> None:
+    Worker.serves_this_process = True
     worker, line = Worker(), socket.socket(fileno=descriptor)
     line.set_inheritable(False)
     logging.getLogger("saltus").addHandler(logging.StreamHandler())  # For the progress of `preload`.

@@ -2,11 +2,11 @@
 
 import hashlib
 import re
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from saltus.envs import worker
 from saltus.envs.contract import Split
 from saltus.errors import SaltusError
 from saltus.records import Task
@@ -22,7 +22,7 @@ def at_least_one(**settings: int | None) -> None:
 
 
 def in_own_process() -> bool:
-    return "saltus.envs.worker" in sys.modules
+    return worker.Worker.serves_this_process
 
 
 def seeded(split: Split, count: int) -> list[Task]:
