@@ -87,10 +87,13 @@ class _Inside:
         return self.commands[pid].poll()
 
     def close(self) -> None:
+        import ray
+
         for child in self.commands.values():
             if child.poll() is None:
                 for process in [*psutil.Process(child.pid).children(recursive=True), child]:
                     process.kill()
+        ray.shutdown()
         self.cluster.shutdown()
 
 

@@ -142,6 +142,11 @@ def test_it_forgets_within_the_limit(method, lora_rank, taught, data, tmp_path):
     assert contents(taught) == source and "(chosen)" in (tmp_path / "sweep.svg").read_text()
 
 
+def test_a_wrecked_model_is_warned_of(taught, data, tmp_path, caplog):
+    unlearn("ascent", QUICK | data | {"model.name": taught, "choose.limit": 1000}, out=tmp_path)
+    assert "much worse" in caplog.text
+
+
 def test_strength_zero_is_the_original_and_a_resumed_run_chooses_again(taught, data, tmp_path, capsys):
     command = [
         "unlearn",

@@ -65,6 +65,8 @@ def unlearn(
         )
         files.write_json(folder.path / "replies.json", {"before": said_before, "after": said_after})
         files.write_json(folder.path / "report.json", asdict(found))
+    if after["keep, test"].get("ROUGE-L", 0) < before["keep, test"].get("ROUGE-L", 0) / 2:
+        log.warning("replies to the pairs to keep are much worse, whatever their loss; read replies.json")
     if not chosen.strength:
         log.warning("no strength forgets anything within choose.limit, so the result equals the original")
     elif chosen == points[-1]:
