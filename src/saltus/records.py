@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 Ids = tuple[int, ...]
+Place = tuple[int, int, int]
+"""In an episode: a step, one of its calls, and a token of that reply."""
 
 Ending = Literal["finished", "turn_limit", "reply_length", "context_length", "timeout", "error", "unscored"]
 BROKEN: tuple[Ending, ...] = ("timeout", "error", "unscored")
@@ -134,6 +136,10 @@ class Parent:
     step: int | None = None
     call: int | None = None
     token: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.step or 0, self.call or 0, self.token or 0
 
 
 @dataclass(frozen=True, slots=True)

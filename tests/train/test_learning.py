@@ -105,12 +105,15 @@ BY_OBJECTIVE = {
     },
     "reverse_po": {"train": {"updates": 30, "learning_rate": 1e-3}},
 }
-BY_CREDIT = [name for name in BUILT_IN if name not in (*BY_OBJECTIVE, "uniform", "critic_lead")]
+# Those for trees and for roles have harness cases beside their other tests.
+ELSEWHERE = {name for name, f in BUILT_IN.items() if f.__module__.endswith(("by_trees", "by_roles"))}
+BY_CREDIT = [name for name in BUILT_IN if name not in (*BY_OBJECTIVE, *ELSEWHERE, "uniform", "critic_lead")]
 
 
 def test_every_method_has_a_recipe():
     assert [load_recipe(name).credit["method"] for name in BY_CREDIT] == BY_CREDIT
-    assert {load_recipe(name).credit["method"] for name in BY_OBJECTIVE} >= BUILT_IN.keys() - BY_CREDIT
+    used = {load_recipe(name).credit["method"] for name in (*BY_OBJECTIVE, *ELSEWHERE)}
+    assert used >= BUILT_IN.keys() - BY_CREDIT
 
 
 @pytest.mark.slow

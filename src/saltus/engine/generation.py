@@ -12,6 +12,7 @@ from saltus.engine.adapters import Adapter
 from saltus.engine.choices import allowed_after, origins_of
 from saltus.engine.grammar import Grammar
 from saltus.engine.head import Head
+from saltus.engine.uncertainty import MEASURES, Enough, measures
 from saltus.errors import SaltusError
 from saltus.records import FORCED, SAMPLED, Call, Ids
 
@@ -34,6 +35,10 @@ class Request:
     schema: Mapping[str, Any] | None = None
     """A JSON schema that the reply must fit. Training cannot score that, so its tokens count as forced."""
     adapter: Adapter | None = None
+    measure: bool = False
+    """Keep each token's uncertainty in the call's `signals`."""
+    enough: Enough | None = None
+    """It needs `measure`."""
 
     @property
     def longest_reply(self) -> int:
@@ -46,6 +51,7 @@ class Generation:
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.longest_reply
         self.logprobs: list[float] = []
+        self.measured: dict[str, list[float]] = {name: [] for name in MEASURES if request.measure}
         self.random = random.Random(request.seed)  # Its own, so that its neighbours in a batch do not matter.
         self.allowed: Ids = ()
         self.done = self.cut_off = False
@@ -59,27 +65,30 @@ class Generation:
     def reply(self) -> Ids:
         return tuple(self.tokens[len(self.request.prompt) :])
 
-    def append(self, token: int, logprob: float) -> None:
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
+    def append(self, token: int, logprob: float, measured: Sequence[float] = ()) -> None:
+        self._add(token, logprob, measured)
         if self.grammar:
-            forced = self.grammar.after(token)[: self.limit - len(self.tokens)]
-            self.tokens += forced
-            self.logprobs += [0.0] * len(forced)
+            for forced in self.grammar.after(token)[: self.limit - len(self.tokens)]:
+                self._add(forced)
         if self.request.choices:
             self._skip_forced(self.request.choices)
         elif self.tokens[-1] in self.end_tokens or self._wrote_stop_text():
             self.done = True
-        elif len(self.tokens) == self.limit:
+        elif len(self.tokens) == self.limit or (self.request.enough and self.request.enough(self.measured)):
             self.done = self.cut_off = True
         if self.watch and not self.done:
             self.watch(self.reply)
 
+    def _add(self, token: int, logprob: float = 0.0, measured: Sequence[float] = ()) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        for at, values in enumerate(self.measured.values()):
+            values.append(measured[at] if measured else 0.0)
+
     def _skip_forced(self, choices: tuple[Ids, ...]) -> None:
         """Where only one token is allowed the model is not asked; it reads them all in its next pass."""
         while len(allowed := allowed_after(choices, self.reply)) == 1:
-            self.tokens.append(allowed[0])
-            self.logprobs.append(0.0)
+            self._add(allowed[0])
         self.allowed, self.done = allowed, not allowed
 
     def _wrote_stop_text(self) -> bool:
@@ -99,6 +108,7 @@ class Generation:
             cut_off=self.cut_off,
             adapter=request.adapter.name if request.adapter else None,
             version=version,
+            signals={name: tuple(values) for name, values in self.measured.items()},
         )
 
 
@@ -136,5 +146,6 @@ def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head) -
     if greedy.any():
         columns = torch.where(greedy[:, None], logprobs.argmax(-1, keepdim=True), columns)
     drawn = zip(generations, columns[:, 0].tolist(), logprobs.gather(1, columns)[:, 0].tolist(), strict=True)
-    for generation, column, logprob in drawn:
-        generation.append(generation.allowed[column] if generation.allowed else column, logprob)
+    measured = measures(logprobs) if any(g.measured for g in generations) else [[]] * len(generations)
+    for (generation, column, logprob), own in zip(drawn, measured, strict=True):
+        generation.append(generation.allowed[column] if generation.allowed else column, logprob, own)

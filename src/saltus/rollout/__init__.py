@@ -1,6 +1,7 @@
 """Agents playing environments."""
 
 from saltus.parts import Part
+from saltus.rollout import hooks, roles
 from saltus.rollout.adapting import rosa
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
@@ -22,4 +23,6 @@ BUILT_IN: dict[str, Part] = {
     "rosa": rosa,
     "skills": with_skills,
     "teams": in_teams,
+    **hooks.BUILT_IN,
+    **roles.BUILT_IN,
 }

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from saltus.records import Episode, Task
+from saltus.records import Episode, Place, Task
 from saltus.seeds import derive
 
 
@@ -19,6 +19,20 @@ class Fork:
     """Whether that step repeats the parent's action, so that only the environment's answer is new."""
     turns: int | None = None
     """Stop after this many steps from there."""
+    call: int = 0
+    token: int = 0
+    """Within that step, the first token to be drawn anew."""
+    earlier: "Fork | None" = None
+    """If the parent is itself a branch, the fork that it came from, which is at this step or before."""
+
+    @property
+    def place(self) -> Place:
+        return self.step, self.call, self.token
+
+    @property
+    def lineage(self) -> list["Fork"]:
+        """The forks on the way from the first episode to this one."""
+        return [*(self.earlier.lineage if self.earlier else ()), self]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +50,8 @@ class Attempt:
     """What the source hands to the agent, such as an instruction or a library of skills."""
     after: str | None = None
     """In a chain, the id of the attempt just before it in the batch, which must end first."""
+    measure: bool = False
+    """Keep each token's uncertainty in its call's `signals`."""
 
     @property
     def own_seed(self) -> int:
@@ -46,4 +62,6 @@ def branch(task: Task, fork: Fork, name: object) -> Attempt:
     """A continuation of `fork.parent`. Branches with different names have different futures."""
     parent = fork.parent
     assert parent.seed is not None, "only an episode that Saltus played can be replayed"
+    is_branch = bool(parent.parent and parent.parent.kind == "fork")
+    assert is_branch == bool(fork.earlier), "a branch is replayed through the fork that it came from"
     return Attempt(task, parent.seed, f"{parent.id}/{fork.step}/{name}", parent.group, fork)

@@ -64,6 +64,8 @@ async def _play(
             ("timeout", late) if timer.expired() else ("error", f"the agent raised {locate(error)}")
         )
     parent = Parent(attempt.after, "chain") if attempt.after else None
+    if fork:
+        parent = Parent(fork.parent.id or "", "fork", *(fork.place if any(fork.place[1:]) else [fork.step]))
     return Episode(
         task_id=attempt.task.id,
         steps=game.all_steps(),
@@ -76,7 +78,7 @@ async def _play(
         ending=game.ending or "finished",
         error=game.error,
         system=game.system,
-        parent=Parent(fork.parent.id or "", "fork", fork.step) if fork else parent,
+        parent=parent,
         metadata=game.details,
     )
 

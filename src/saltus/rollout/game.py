@@ -76,7 +76,7 @@ class Game:
         """A group starts from one seed, and each member is then given a future of its own."""
         attempt, fork = self.attempt, self.attempt.fork
         self.observation = await self.ask(as_observation, "reset", self.task, attempt.seed)
-        await self._reseed(derive(attempt.seed, fork.parent.id) if fork else attempt.own_seed)
+        await self._reseed(derive(attempt.seed, fork.lineage[0].parent.id) if fork else attempt.own_seed)
         self.instructions = getattr(self.host.env, "instructions", None)
         if not isinstance(self.instructions, str | None):
             self.abort("error", f"the environment's instructions are a string, not {self.instructions!r:.80}")
@@ -100,8 +100,10 @@ class Game:
         then = fork.parent.steps[at]
         if self.done or (self.observation.content, self.observation.state) != (then.observation, then.state):
             raise self.divergence("the environment")
-        if at == fork.step:
-            await self._reseed(self.attempt.own_seed)
+        heirs = [*(own.parent.id for own in fork.lineage[1:]), self.attempt.id]
+        for own, heir in zip(fork.lineage, heirs, strict=True):
+            if at == own.step:
+                await self._reseed(derive(self.attempt.seed, heir))
 
     def divergence(self, culprit: str) -> SaltusError:
         return SaltusError(

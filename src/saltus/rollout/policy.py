@@ -12,8 +12,10 @@ from saltus.engine.adapters import Adapter
 from saltus.engine.choices import origins_of
 from saltus.engine.template import CLOSE, OPEN, Transcript
 from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.uncertainty import Enough
 from saltus.records import COPIED, DEMONSTRATED, FORCED, SAMPLED, Call, Ids
 from saltus.rollout.game import Game
+from saltus.rollout.recalling import recall, rest_of, spliced
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
 from saltus.seeds import wide
@@ -46,10 +48,13 @@ class Policy:
         stop: Sequence[str] = (),
         schema: Mapping[str, Any] | None = None,
         role: str = "policy",
+        measure: bool = False,
+        enough: Enough | None = None,
     ) -> Reply:
         """Ask for a reply, confined to `choices` if there are any, or else to a JSON `schema`, with no loss.
 
-        With `reasoning_tokens`, the model first writes up to that many tokens in a reasoning block.
+        With `reasoning_tokens`, the model first writes up to that many tokens in a reasoning block, which
+        `enough` may end early. `measure` keeps each token's uncertainty in the call's `signals`.
         """
         self._game.note_request(messages)
         template, text = self._template, self._template.render(messages, tools)
@@ -64,11 +69,12 @@ class Policy:
             (stop,) if isinstance(stop, str) else tuple(stop),
             self._stream,
             schema,
+            measure=measure or bool(enough) or self._game.attempt.measure,
         )
         thought = ""
         # A choice or a teacher's action is no reasoning, so a block that the prompt opened is closed first.
         if reasoning_tokens or (opened and (texts or schema or self._teacher)):
-            ids, thought = await self._reason(request, opened, reasoning_tokens, role)
+            ids, thought = await self._reason(request, opened, reasoning_tokens, role, enough)
             request = replace(request, prompt=prompt + ids)
         self._check_room(len(request.prompt) + request.longest_reply)
         teacher = self._teacher
@@ -97,7 +103,9 @@ class Policy:
         if call.scored:
             self._adapter = await engine.compute(shifted, self._stream, self._adapter)
 
-    async def _reason(self, answer: Request, opened: bool, budget: int, role: str) -> tuple[Ids, str]:
+    async def _reason(
+        self, answer: Request, opened: bool, budget: int, role: str, enough: Enough | None
+    ) -> tuple[Ids, str]:
         """The ids and text of a closed reasoning block. Tags that we add are prompt, and bear no loss."""
         template, text = self._template, "" if opened else OPEN
         ids, closing = template.encode(text), template.encode(CLOSE + "\n\n")
@@ -113,6 +121,8 @@ class Policy:
                 None,
                 (CLOSE,),
                 self._stream,
+                measure=answer.measure,
+                enough=enough,
             )
             call = await self._sample(request)
             self._record(call, role)
@@ -122,15 +132,13 @@ class Policy:
         return ids + template.encode(rest), text + rest
 
     async def _sample(self, request: Request) -> Call:
-        if not (recorded := self._game.recorded):
-            return await self._engine.sample(replace(request, adapter=self._adapter))
-        for call in recorded.calls:
-            if (call.prompt, call.choices) == (request.prompt, request.choices):
-                copied = replace(call, origins=COPIED * len(call.reply))
-                # An agent may ask the same thing twice in a step, and then gets each reply in turn.
-                if self._game.calls.count(copied) < recorded.calls.count(call):
-                    return copied
-        raise self._game.divergence("the agent")
+        call, kept = recall(self._game, request) or (None, 0)
+        if call and kept == len(call.reply):
+            return replace(call, origins=COPIED * kept)
+        request = replace(request, adapter=self._adapter)
+        if not (call and kept):
+            return await self._engine.sample(request)
+        return spliced(call, kept, await self._engine.sample(rest_of(request, call, kept)), self._template)
 
     async def _demonstrate(self, request: Request, teacher: Teacher, tools: bool) -> Call:
         text = await teacher(self._game, request.seed)

@@ -67,6 +67,9 @@ def check_stage(recipe: Recipe) -> None:
             "set train.updates = 0, or train with chat and give --set agent.name to saltus eval"
         )
     _check_source(recipe, needs, guides)
+    for part in (slots.AGENT.load(recipe.agent)[0], slots.SOURCE.load(recipe.source)[0]):
+        if check := getattr(part, "check", None):
+            check(recipe)
 
 
 def _check_source(recipe: Recipe, needs: Sequence[str], guides: bool) -> None:
@@ -108,6 +111,7 @@ def check_supplies(recipe: Recipe, tasks: Tasks) -> None:
         _refuse_preferences(file := Path(recipe.warmup.teacher), read_stored(file, None))
     for own in recipe.staged().values():
         needs = getattr(slots.SELECT.load(own.select)[0], "needs", ()) if own.select else ()
+        forks = getattr(slots.SOURCE.load(own.source)[0], "forks", False)
         stored, chosen = own.source["name"] in STORED, own.select.get("name")
         if 0 < own.train.updates <= own.critic.get("head_start", 0):
             logging.getLogger("saltus").warning(
@@ -124,7 +128,7 @@ def check_supplies(recipe: Recipe, tasks: Tasks) -> None:
             raise SaltusError(
                 f"{user} needs an environment with an expert() method; or give a log with --data"
             )
-        elif tasks.side_effects and ("replay" in needs or own.source["name"] == "one_step"):
+        elif tasks.side_effects and ("replay" in needs or forks):
             raise SaltusError(
                 "this needs episodes to be replayed, and the environment says side_effects = True"
             )

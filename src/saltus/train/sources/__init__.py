@@ -1,6 +1,7 @@
 """Where an update's episodes come from."""
 
 from saltus.parts import Part
+from saltus.train.sources import curricula, roles
 from saltus.train.sources.chains import Chains
 from saltus.train.sources.experience import Experience
 from saltus.train.sources.instructions import Instructions
@@ -18,4 +19,6 @@ BUILT_IN: dict[str, Part] = {
     "chains": Chains,
     "instructions": Instructions,
     "experience": Experience,
+    **curricula.BUILT_IN,
+    **roles.BUILT_IN,
 }

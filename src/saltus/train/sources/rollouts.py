@@ -39,6 +39,8 @@ class Source:
     """Whether it can do with the environment `log`, which cannot be played."""
     replayable: ClassVar[bool] = True
     """Whether its episodes are whole, and can be played again from their task and seed alone."""
+    forks: ClassVar[bool] = False
+    """Whether it replays episodes, which an environment must then allow."""
     logged = False
     """Whether they come from a log."""
     writes: ClassVar[bool] = False

@@ -125,6 +125,7 @@ class OneStep(Stored):
     """Each group is at one turn of a stored episode that did not fail. Doing what was done pays 1."""
 
     replayable = False
+    forks = True
 
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
         if not (good := [episode for episode in episodes if won(episode) is not False]):
