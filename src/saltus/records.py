@@ -126,6 +126,12 @@ class Step:
     tools: tuple[Mapping[str, Any], ...] | None = field(default=None, hash=False)
     """The schemas of the tools on offer, on the first step and wherever they change."""
 
+    @property
+    def surprise(self) -> float:
+        """The mean of -log p over the tokens that were sampled; 0 if none was."""
+        drawn = [call.logprobs[at] for call in self.calls if call.logprobs for at in call.scored]
+        return -math.fsum(drawn) / max(1, len(drawn))
+
 
 @dataclass(frozen=True, slots=True)
 class Parent:
@@ -166,6 +172,11 @@ class Episode:
     @property
     def group_key(self) -> tuple[str, str | None]:
         return self.task_id, self.group
+
+    @property
+    def fork(self) -> Parent | None:
+        """Where it parts from another episode, if it is a branch."""
+        return self.parent if self.parent and self.parent.kind == "fork" else None
 
     @property
     def broken(self) -> bool:

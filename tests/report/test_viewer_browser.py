@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from test_viewer_cases import mazes, path_of
 
 from saltus import Episode, Step
 from saltus.credit import estimator
-from saltus.records import Image
+from saltus.records import Image, Parent
 from saltus.report import view
 from saltus.train import train
 
@@ -239,3 +240,15 @@ def test_the_benchmark_runs():
     script = Path(__file__).parents[2] / "benchmarks/large_report.py"
     printed = subprocess.check_output([sys.executable, script, "--episodes", "80", "--json"])
     assert json.loads(printed.splitlines()[-1])["shown"] == 80
+
+
+def test_a_group_with_branches_is_drawn_as_a_tree(show):
+    first, second, third, fourth = (replace(episode, id=str(at)) for at, episode in enumerate(SALT))
+    page = show([first, third, replace(second, parent=Parent("0", "fork", 1)), fourth], "tab=group")
+    expect(page.locator(".tree .cell")).to_have_count(4 + 4 + 1 + 4)
+    expect(page.locator(".tree path.branch")).to_have_count(1)
+    parent, branch = (page.locator(f'.tree .cell[href*="episode={e}&step=1"]') for e in (0, 2))
+    above, below = parent.bounding_box(), branch.bounding_box()
+    assert below["x"] == above["x"] and below["y"] - above["y"] == 21
+    branch.click()
+    expect(page.locator(".tree .cell.chosen")).to_have_attribute("title", re.compile("Step 2: d"))

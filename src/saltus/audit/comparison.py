@@ -14,6 +14,7 @@ import numpy as np
 
 from saltus import files
 from saltus.audit import noise
+from saltus.audit.costs import Spending, spending
 from saltus.audit.runs import Run, find_runs
 from saltus.credit.contract import Floats
 from saltus.errors import SaltusError
@@ -40,6 +41,7 @@ class Comparison:
     seeds: list[int]
     winner: str | None
     notes: list[str]
+    spending: Sequence[Spending] = ()
 
     def __str__(self) -> str:
         width = max(len("variant"), *(len(row.variant) for row in self.rows))
@@ -56,6 +58,7 @@ class Comparison:
             for kind in kinds:
                 cells = (f"  {r.by_kind.get(kind, math.nan):{max(6, len(r.variant))}.1%}" for r in self.rows)
                 lines.append(f"{kind:<{left}}" + "".join(cells))
+        lines += [f"\n{own}" for own in self.spending]
         verdict = (
             f"{self.winner} is ahead of every other, beyond the noise."
             if self.winner
@@ -89,7 +92,13 @@ def side_by_side(runs: Sequence[Run]) -> Comparison:
     clear = others and not notes and all(noise.beats(best, other, level) for other in others)
     if spare := sorted({run.seed for run in runs} - set(seeds)):
         notes.append(f"Seeds that not every variant has are left out: {', '.join(map(str, spare))}.")
-    return Comparison(rows, seeds, rows[0].variant if clear else None, notes)
+    return Comparison(
+        rows,
+        seeds,
+        rows[0].variant if clear else None,
+        notes,
+        spending({row.variant: kept[row.variant] for row in rows}),
+    )
 
 
 def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:

@@ -6,7 +6,7 @@ import logging
 import re
 import tomllib
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,6 +26,7 @@ _INCIDENTAL = re.compile(
     r"|cluster\.(?!staleness).*"
 )
 _PLAYED = re.compile("ended_|replays")
+COSTS = ("computed_tokens", "environment_steps")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Run:
     episodes: list[int]
     successes: list[float]
     """For each update after the warm-up: the episodes played so far, and the success of its own."""
+    costs: dict[str, list[int]] = field(default_factory=dict)
+    """Likewise, each of `COSTS` so far."""
+    branched: bool = False
+    """Whether it played branches or retries, which do not count in `successes`."""
 
 
 def find_runs(folders: Iterable[Path], varied: Container[str] = ()) -> list[Run]:
@@ -83,10 +88,20 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             {e.task_id: fmean(wins[e.task_id]) if e.task_id in wins else None for e in tested},
             {kind: own["success"] for kind, own in summary.after.by.items()},
             list(itertools.accumulate(played)),
-            [row["success"] for row in trained],
+            _fresh_successes(trained),
+            {cost: list(itertools.accumulate(row.get(cost, 0) for row in trained)) for cost in COSTS},
+            any("fresh_success" in row for row in trained),
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SaltusError(f"cannot read the run in {path} ({describe(error)})") from error
+
+
+def _fresh_successes(rows: list[dict[str, Any]]) -> list[float]:
+    """An update that played nothing but branches keeps the figure of the one before."""
+    found: list[float] = []
+    for row in rows:
+        found.append(row.get("fresh_success", found[-1] if found and "branches" in row else row["success"]))
+    return found
 
 
 def _portable(value: Any) -> Any:

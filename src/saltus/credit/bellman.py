@@ -5,12 +5,12 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from saltus.credit import steps
+from saltus.credit import steps, tree
 from saltus.credit.calling import groups
 from saltus.credit.contract import Context, Credit, Floats, Fraction, Ints, Positive, method
 from saltus.credit.graph import Graph, graph_of
 from saltus.credit.matching import match, states
-from saltus.credit.pooling import GUARD, mean, normalise, spread, tied
+from saltus.credit.pooling import GUARD, highest, mean, normalise, spread, tied
 from saltus.records import Episode
 
 
@@ -37,14 +37,11 @@ def bellman(
     group_of = np.arange(len(sizes)).repeat(sizes)
     groups_by_step, (returns, magnitudes) = group_of.repeat(lengths), steps.returns(batch, gamma)
 
-    # An episode that was cut short goes on as others did from that state, if any did.
-    cut_short = np.array([episode.ending == "turn_limit" for episode in batch]).repeat(lengths)
-    visits = np.bincount(sources, minlength=graph.nodes)
-    onward = gamma * (~graph.is_last | (cut_short & (visits[graph.targets] > 0)))
+    copies, visits, onward = tree.copies(batch), graph.node_sums(), gamma * _goes_on(batch, graph)
 
     # Imagined visits keep a rare state near the group's mean, and give cycles a solution at any gamma.
     imagined, imagined_sum = np.full(graph.nodes, prior), np.zeros(graph.nodes)
-    imagined_sum[sources] = prior * mean(returns, groups_by_step)
+    imagined_sum[sources] = prior * mean(returns, groups_by_step, copies)
     if memory:
         names = _names(batch, graph)
         weight, value = np.array([context.state.get(name, (0, 0)) for name in names], np.float64).T
@@ -53,30 +50,55 @@ def bellman(
     moves = sources * len(sources) + match(step.action for episode in batch for step in episode.steps)
     same_move = np.unique(moves, return_inverse=True)[1]
 
-    values = graph.solve(visits + imagined, onward, np.bincount(sources, rewards, graph.nodes) + imagined_sum)
-    gains = mean(rewards + onward * values[graph.targets], same_move) - values[sources]
+    values = graph.solve(visits + imagined, onward, graph.node_sums(rewards) + imagined_sum)
+    gains = mean(rewards + onward * values[graph.targets], same_move, copies) - values[sources]
     if memory:
         kept = zip(names, (visits + imagined - prior).tolist(), values.tolist(), strict=True)
         context.state.update({name: [weight, value] for name, weight, value in kept if name})
 
     starts = lengths.cumsum() - lengths
     gains[tied(returns[starts], group_of, magnitudes[starts]).repeat(lengths)] = 0
-    gains /= np.sqrt(mean(gains**2, groups_by_step)) + GUARD
+    gains /= np.sqrt(mean(gains**2, groups_by_step, copies)) + GUARD
     totals, sizes_of_totals = steps.totals(batch)
     base = normalise(totals, group_of, sizes_of_totals, divide_by_std=True).repeat(lengths)
-    doubt = _unshared(graph, steps.owners(batch), steps.turns(batch) > 0, groups_by_step) ** 2
+    doubt = _unshared(graph, steps.owners(batch), steps.turns(batch) > 0, groups_by_step, copies) ** 2
     credits = steps.split(batch, (1 - doubt) * gains + doubt * base, base=base, matches=sources)
     return [credits[place] for place in np.argsort(order)]
 
 
-def _unshared(graph: Graph, owners: Ints, later: NDArray[np.bool_], groups_by_step: Ints) -> Floats:
+def _goes_on(batch: list[Episode], graph: Graph) -> NDArray[np.bool_]:
+    """An episode that was cut short goes on as others did from that state, if any did."""
+    cut_short = np.array([episode.ending == "turn_limit" for episode in batch]).repeat(steps.lengths(batch))
+    return ~graph.is_last | (cut_short & (graph.node_sums()[graph.targets] > 0))
+
+
+def doubts(group: list[Episode], gamma: float, prior: float) -> tuple[Floats, Floats]:
+    """For each node, the variance of r + gamma * V(s') over the steps from it, and their number.
+
+    Both take in the `prior` imagined steps, which have the variance of the group's returns, or 1 if none.
+    """
+    graph, rewards, returns = graph_of(group), steps.rewards(group), steps.returns(group, gamma)[0]
+    usual = np.average(returns, weights=graph.weights)
+    scatter = np.average((returns - usual) ** 2, weights=graph.weights)
+    visits, onward = graph.node_sums() + prior, gamma * _goes_on(group, graph)
+    values = graph.solve(visits, onward, graph.node_sums(rewards) + prior * usual)
+    errors = rewards + onward * values[graph.targets] - values[graph.sources]
+    return (graph.node_sums(errors**2) + prior * (scatter if scatter > GUARD**2 else 1)) / visits, visits
+
+
+def _unshared(
+    graph: Graph, owners: Ints, later: NDArray[np.bool_], groups_by_step: Ints, copies: Ints | None
+) -> Floats:
     """For each step, the share of its group's steps taken in a state that no other episode was in.
 
     First steps do not count, since a group always starts alike.
     """
-    alone = spread(owners.astype(np.float64), graph.sources) == 0
+    whose = owners.astype(np.float64)
+    alone = spread(whose if copies is None else -highest(-whose, copies), graph.sources) == 0
     counted = later | alone
-    return mean(1.0 * alone, groups_by_step) / np.maximum(mean(1.0 * counted, groups_by_step), 1e-12)
+    return mean(1.0 * alone, groups_by_step, copies) / np.maximum(
+        mean(1.0 * counted, groups_by_step, copies), 1e-12
+    )
 
 
 def _names(batch: list[Episode], graph: Graph) -> list[str]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from saltus.credit import steps
+from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.graph import distances_to, graph_of
@@ -30,7 +30,9 @@ def graphgpo(
     targets = np.where(graph.is_last & steps.won(group).repeat(steps.lengths(group)), goal, graph.targets)
     nearness = goal_reward * gamma ** distances_to(goal, graph.sources, targets)[targets]
     base = episode_weight * episode_term(group, pool, divide_by_std)
-    step_term = normalise(nearness, graph.sources, nearness, divide_by_std=divide_by_std)
+    step_term = normalise(
+        nearness, graph.sources, nearness, divide_by_std=divide_by_std, copies=tree.copies(group)
+    )
     return steps.split(group, base + step_weight * step_term, base=base, matches=graph.sources)
 
 
@@ -53,10 +55,14 @@ def g2po(
     won = steps.won(group) if success_reward is None else rewards == success_reward
     values = graph.node_means(gamma ** steps.left(group) * rewards.repeat(lengths))
     reached = np.where(graph.is_last, (rewards * won).repeat(lengths), values[graph.targets])
-    scale = np.full(len(reached), magnitudes.max())
-    node_term = normalise(reached, graph.sources, scale, divide_by_std=divide_by_std)
+    scale, copies = np.full(len(reached), magnitudes.max()), tree.copies(group)
+    node_term = normalise(reached, graph.sources, scale, divide_by_std=divide_by_std, copies=copies)
     edge_term = normalise(
-        reached - values[graph.sources], steps.as_one(group), scale, divide_by_std=divide_by_std
+        reached - values[graph.sources],
+        steps.as_one(group),
+        scale,
+        divide_by_std=divide_by_std,
+        copies=copies,
     )
     base = episode_term(group, pool, divide_by_std)
     return steps.split(group, base + step_weight * (node_term + edge_term), base=base, matches=graph.sources)
@@ -79,7 +85,9 @@ def gagpo(
         - values[graph.sources]
     )
     estimates = steps.discount(surprises, steps.lengths(group), gamma * lam)
-    advantages = normalise(estimates, steps.as_one(group), magnitudes, divide_by_std=divide_by_std)
+    advantages = normalise(
+        estimates, steps.as_one(group), magnitudes, divide_by_std=divide_by_std, copies=tree.copies(group)
+    )
     return steps.split(
         group, advantages, base=episode_term(group, "episodes", divide_by_std), matches=graph.sources
     )

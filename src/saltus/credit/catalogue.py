@@ -11,6 +11,7 @@ from saltus.credit.by_refinement import gtpo, tcpo
 from saltus.credit.by_returns import dapo, g_ra, kevin, mapo, mt_grpo, planpo, stepo
 from saltus.credit.by_roles import BY_ROLES
 from saltus.credit.by_signals import a2tgpo, cpo, iapo, igpo, infopo
+from saltus.credit.by_trees import BY_TREES
 from saltus.credit.by_values import critic_lead, gae
 from saltus.credit.calling import inputs_of
 from saltus.credit.contract import provenance_of
@@ -27,7 +28,7 @@ _BY_RETURNS = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage, dapo
 _BY_SIGNALS = (igpo, a2tgpo, infopo, iapo, cpo, gae, critic_lead)
 BUILT_IN: dict[str, parts.Part] = EPISODE_LEVEL | {
     function.__name__: function
-    for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS, *BY_ROLES, uniform, drift)
+    for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS, *BY_TREES, *BY_ROLES, uniform, drift)
 }
 
 

@@ -1,6 +1,6 @@
 """GiGPO: a group of episodes, and within it a group of steps for each state."""
 
-from saltus.credit import steps
+from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.matching import by_characters, match, states
@@ -26,5 +26,7 @@ def gigpo(
     same_state = match(keys, similar)
     returns, magnitudes = steps.returns(group, gamma)
     base = episode_term(group, pool, divide_by_std)
-    step_term = normalise(returns, same_state, magnitudes, divide_by_std=divide_by_std)
+    step_term = normalise(
+        returns, same_state, magnitudes, divide_by_std=divide_by_std, copies=tree.copies(group)
+    )
     return steps.split(group, base + step_weight * step_term, base=base, matches=same_state)

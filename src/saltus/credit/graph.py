@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from saltus.credit import steps
+from saltus.credit import steps, tree
 from saltus.credit.contract import Floats, Ints
 from saltus.credit.matching import match, states
+from saltus.credit.pooling import shares
 from saltus.records import Episode
 
 
@@ -22,6 +23,8 @@ class Graph:
     targets: Ints
     is_last: NDArray[np.bool_]
     nodes: int
+    weights: Floats
+    """What a step counts for: less than 1 if branches hold copies of it."""
 
     @classmethod
     def union(cls, graphs: Sequence[Self]) -> Self:
@@ -33,6 +36,7 @@ class Graph:
             np.concatenate([graph.targets for graph in graphs]) + shifts,
             np.concatenate([graph.is_last for graph in graphs]),
             int(offsets[-1]),
+            np.concatenate([graph.weights for graph in graphs]),
         )
 
     def solve(self, diagonal: Floats, weights: Floats, totals: Floats) -> Floats:
@@ -40,13 +44,18 @@ class Graph:
         from scipy import sparse  # Half a second that the other methods need not pay.
         from scipy.sparse.linalg import spsolve
 
-        edges = sparse.csc_array((weights, (self.sources, self.targets)), shape=(self.nodes, self.nodes))
+        edges = sparse.csc_array(
+            (weights * self.weights, (self.sources, self.targets)), shape=(self.nodes, self.nodes)
+        )
         return spsolve(sparse.diags_array(diagonal, format="csc") - edges, totals)
+
+    def node_sums(self, values: Floats | float = 1.0) -> Floats:
+        """For each node, the sum of `values` over the steps taken there; by default, their number."""
+        return np.bincount(self.sources, values * self.weights, self.nodes).astype(np.float64)
 
     def node_means(self, values: Floats) -> Floats:
         """For each node, the mean of `values` over the steps taken there; 0 if none was."""
-        visits = np.bincount(self.sources, minlength=self.nodes)
-        return np.bincount(self.sources, values, self.nodes) / np.maximum(visits, 1)
+        return self.node_sums(values) / np.maximum(self.node_sums(), 1)
 
 
 def graph_of(group: list[Episode]) -> Graph:
@@ -54,7 +63,9 @@ def graph_of(group: list[Episode]) -> Graph:
     # Sources come first, so that their ids are dense, as the functions of `pooling` need.
     ids = match([*(key for path in paths for key in path[:-1]), *(key for path in paths for key in path[1:])])
     sources, targets = ids.reshape(2, -1)
-    return Graph(sources, targets, steps.left(group) == 1, int(ids.max()) + 1)
+    return Graph(
+        sources, targets, steps.left(group) == 1, int(ids.max()) + 1, shares(sources, tree.copies(group))
+    )
 
 
 def distances_to(goal: int, sources: Ints, targets: Ints) -> Floats:

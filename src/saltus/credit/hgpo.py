@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from saltus.credit import steps
+from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.matching import match, states
@@ -29,6 +29,8 @@ def hgpo(
     z_k = Z(G_t; the steps whose last k states are this step's), with the population deviation
     """
     returns, magnitudes = steps.returns(group, gamma)
+    if (copies := tree.copies(group)) is not None:
+        returns = mean(returns, copies)
     paths = [states(episode)[:-1] for episode in group]
     base = episode_term(group, pool, divide_by_std)
     levels = {0: base} if with_episode_term else {}
@@ -39,9 +41,11 @@ def hgpo(
             tuple(path[t - k : t]) if t >= k else object() for path in paths for t in range(1, len(path) + 1)
         )
         sets = matches[k] = match(keys)
-        levels[k] = normalise(returns, sets, magnitudes, divide_by_std=divide_by_std, population=True)
+        levels[k] = normalise(
+            returns, sets, magnitudes, divide_by_std=divide_by_std, population=True, copies=copies
+        )
         # Whether a level counts at all must not hang on rounding.
-        levels[k][np.abs(returns - mean(returns, sets)) <= ROUNDING * magnitudes] = 0
+        levels[k][np.abs(returns - mean(returns, sets, copies)) <= ROUNDING * magnitudes] = 0
     scores = np.array(list(levels.values()))
     weights = (np.array(list(levels))[:, None] + 1.0) ** alpha * (scores != 0)
     return steps.split(

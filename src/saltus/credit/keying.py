@@ -77,6 +77,8 @@ def _without_skipped(before: Keyed, episode: Episode) -> Keyed:
     steps: list[Step] = [episode.steps[at] for at in kept]
     steps = steps or [replace(before.episode.steps[-1], observation="", action="", state=None)]
     rewarded = tuple(replace(step, reward=reward) for step, reward in zip(steps, paid, strict=True))
+    if fork := episode.fork:
+        episode = replace(episode, parent=replace(fork, step=sum(at < fork.place[0] for at in kept)))
     return Keyed(replace(episode, steps=rewarded), [before.places[at] for at in kept if before.places])
 
 

@@ -1,6 +1,7 @@
 """Statistics over sets of values. `sets` gives each value the id of its set, counted from 0.
 
-One call handles all the sets at once, so that a method costs no NumPy call per set.
+One call handles all the sets at once, so that a method costs no NumPy call per set. Values that share an id
+in `copies` are of one step that several branches hold: they count once, with their mean.
 """
 
 import numpy as np
@@ -14,9 +15,15 @@ GUARD = 1e-6  # Added to a standard deviation before dividing by it.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
-def mean(values: Floats, sets: Ints) -> Floats:
+def shares(values: Floats | Ints, copies: Ints | None) -> Floats:
+    """What each value counts for."""
+    return np.ones(len(values)) if copies is None else 1 / np.bincount(copies)[copies]
+
+
+def mean(values: Floats, sets: Ints, copies: Ints | None = None) -> Floats:
     """For each value, the mean of its set."""
-    return np.bincount(sets, values)[sets] / np.bincount(sets)[sets]
+    weights = shares(values, copies)
+    return np.bincount(sets, values * weights)[sets] / np.bincount(sets, weights)[sets]
 
 
 def highest(values: Floats, sets: Ints) -> Floats:
@@ -49,14 +56,17 @@ def normalise(
     population: bool = False,
     guard: float = GUARD,
     floor: float = 0.0,
+    copies: Ints | None = None,
 ) -> Floats:
     """(x - mean) / (deviation + guard) within each set. Ties and lone values get exactly 0.
 
     The deviation is the sample's, with n - 1, unless `population`. `floor` is added to its variance.
     """
-    centred = values - mean(values, sets)
+    values = values if copies is None else mean(values, copies)
+    centred, weights = values - mean(values, sets, copies), shares(values, copies)
     centred[tied(values, sets, magnitudes)] = 0
     if not divide_by_std:
         return centred
-    variance = np.bincount(sets, centred**2) / np.maximum(np.bincount(sets) - (not population), 1)
+    counts = np.maximum(np.bincount(sets, weights) - (not population), 1)
+    variance = np.bincount(sets, weights * centred**2) / counts
     return centred / (np.sqrt(variance + floor)[sets] + guard)

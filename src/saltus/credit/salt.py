@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from saltus import parts
-from saltus.credit import steps
+from saltus.credit import steps, tree
 from saltus.credit.calling import by_group, call, inputs_of
 from saltus.credit.contract import Context, Credit, Fraction, Pool, method
 from saltus.credit.embeddings import Encoder, by_embedding, load_encoder
@@ -86,7 +86,7 @@ def salt(
         keys = [key for episode in group for key in edges(episode, history, as_seen=similar is not None)]
         same_edge = match(keys, similar)
         before = np.concatenate([bases[at].advantages for at in members])
-        after = mean(before, same_edge)
+        after = mean(before, same_edge, tree.copies(group))
         after[np.abs(after) < 1e-12 * np.abs(before)] = 0  # Advantages that cancel leave no crumbs.
         return steps.split(group, after, base=before, matches=same_edge)
 

@@ -1,5 +1,6 @@
 """Losses: a sum of small terms over scored tokens."""
 
+from saltus.objectives.for_branches import entropy_clipped, future_clipped
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.pairs import odds_ratio, preference, regression, turn_ranking
 from saltus.objectives.terms import (
@@ -17,4 +18,5 @@ from saltus.objectives.tokens import Tokens, needs
 __all__ = ["Objective", "Term", "Tokens", "needs"]
 
 _OVER_TOKENS = (anchor, clipped, corridor, distil, entropy, fading_imitation, imitation, kl)
-BUILT_IN = {term.__name__: term for term in (*_OVER_TOKENS, odds_ratio, preference, regression, turn_ranking)}
+_OVER_PAIRS = (odds_ratio, preference, regression, turn_ranking)
+BUILT_IN = {term.__name__: term for term in (*_OVER_TOKENS, entropy_clipped, future_clipped, *_OVER_PAIRS)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from saltus.records import Episode, Place, Task
+from saltus.rollout.trails import Trail
 from saltus.seeds import derive
 
 
@@ -24,6 +25,8 @@ class Fork:
     """Within that step, the first token to be drawn anew."""
     earlier: "Fork | None" = None
     """If the parent is itself a branch, the fork that it came from, which is at this step or before."""
+    trail: Trail | None = field(default=None, compare=False)
+    """The parent's. If it has a copy of the environment, only the agent goes through those steps."""
 
     @property
     def place(self) -> Place:
@@ -52,6 +55,18 @@ class Attempt:
     """In a chain, the id of the attempt just before it in the batch, which must end first."""
     measure: bool = False
     """Keep each token's uncertainty in its call's `signals`."""
+    trail: Trail | None = field(default=None, compare=False)
+    """To fill in, if the environment can `fork()`."""
+
+    @property
+    def restored_from(self) -> Trail | None:
+        fork = self.fork
+        return fork.trail if fork and fork.trail and fork.step in fork.trail.copies else None
+
+    @property
+    def steps_restored(self) -> int:
+        """How many of its first steps never reach the environment."""
+        return self.fork.step if self.fork and self.restored_from else 0
 
     @property
     def own_seed(self) -> int:
@@ -62,6 +77,5 @@ def branch(task: Task, fork: Fork, name: object) -> Attempt:
     """A continuation of `fork.parent`. Branches with different names have different futures."""
     parent = fork.parent
     assert parent.seed is not None, "only an episode that Saltus played can be replayed"
-    is_branch = bool(parent.parent and parent.parent.kind == "fork")
-    assert is_branch == bool(fork.earlier), "a branch is replayed through the fork that it came from"
+    assert bool(parent.fork) == bool(fork.earlier), "a branch is replayed through the fork that it came from"
     return Attempt(task, parent.seed, f"{parent.id}/{fork.step}/{name}", parent.group, fork)

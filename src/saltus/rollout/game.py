@@ -20,6 +20,7 @@ from saltus.errors import SaltusError
 from saltus.records import Call, Ending, Step, Task
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.settings import RolloutSettings
+from saltus.rollout.trails import CopyOf
 from saltus.seeds import derive
 
 T = TypeVar("T")
@@ -44,6 +45,9 @@ class Game:
         if isinstance(make_env, Mix):
             self.details["env"], self.task = unlabelled(self.task)
             make_env = make_env.members[self.details["env"]]
+        self._restored = attempt.restored_from
+        if fork and self._restored:
+            make_env = CopyOf(self._restored.copies[fork.step])
         self.host = Host(make_env, settings.step_timeout)
         self.system: str | None = None
         """The first system prompt that the model was given."""
@@ -75,14 +79,30 @@ class Game:
     async def start(self) -> None:
         """A group starts from one seed, and each member is then given a future of its own."""
         attempt, fork = self.attempt, self.attempt.fork
-        self.observation = await self.ask(as_observation, "reset", self.task, attempt.seed)
-        await self._reseed(derive(attempt.seed, fork.lineage[0].parent.id) if fork else attempt.own_seed)
+        if trail := self._restored:
+            self.observation, self.instructions = trail.opening, trail.instructions
+            self.details = copy.deepcopy(trail.details)
+        else:
+            await self._reset(derive(attempt.seed, fork.lineage[0].parent.id) if fork else attempt.own_seed)
+        if trail := attempt.trail:
+            trail.opening, trail.instructions = self.observation, self.instructions
+            trail.details = copy.deepcopy(self.details)
+        await self._follow_parent()
+        await self._leave_copy()
+
+    async def _reset(self, future: int) -> None:
+        self.observation = await self.ask(as_observation, "reset", self.task, self.attempt.seed)
+        await self._reseed(future)
         self.instructions = getattr(self.host.env, "instructions", None)
         if not isinstance(self.instructions, str | None):
             self.abort("error", f"the environment's instructions are a string, not {self.instructions!r:.80}")
         if self.host.has("details"):
             self.details |= await self.ask(as_details, "details")
-        await self._follow_parent()
+
+    async def _leave_copy(self) -> None:
+        trail, at = self.attempt.trail, len(self.steps)
+        if trail and at >= self.attempt.steps_restored and not self.done and self.host.has("fork"):
+            trail.copies[at] = await self.ask(lambda env: env, "fork")
 
     async def _reseed(self, seed: int) -> None:
         if self.host.has("reseed"):
@@ -93,7 +113,7 @@ class Game:
         fork, at = self.attempt.fork, len(self.steps)
         if not fork or at > fork.step:
             return
-        if getattr(self.host.env, "side_effects", False):
+        if not self._restored and getattr(self.host.env, "side_effects", False):
             raise SaltusError(
                 "this needs episodes to be replayed, and the environment says side_effects = True"
             )
@@ -116,7 +136,12 @@ class Game:
             raise EpisodeOver
         if (recorded := self.recorded) and action != recorded.action:
             raise self.divergence("the agent")
-        outcome = await self.ask(as_outcome, "step", action)
+        if self._restored and len(self.steps) < self.attempt.steps_restored:
+            outcome = self._restored.outcomes[len(self.steps)]
+        else:
+            outcome = await self.ask(as_outcome, "step", action)
+        if self.attempt.trail:
+            self.attempt.trail.outcomes.append(outcome)
         self._record(action, outcome)
         assert isinstance(outcome.observation, Observation)
         self.observation = outcome.observation
@@ -129,6 +154,7 @@ class Game:
         elif outcome.truncated or len(self.steps) >= self.max_turns:
             self.ending = "turn_limit"
         await self._follow_parent()
+        await self._leave_copy()
         return outcome
 
     @property

@@ -1,5 +1,6 @@
 """A model playing many episodes at once."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,6 +32,8 @@ class Arena:
     on_progress: Callable[[int, int], None] = lambda done, total: None
     gates: Gates | None = None
     """For batches that are played at the same time to share."""
+    spent: Counter[str] = field(default_factory=Counter)
+    """The `environment_steps` of all that it has played, those of replays included."""
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         """An episode for each attempt, in order. A failure costs its episode, unless all fail."""
@@ -54,4 +57,5 @@ class Arena:
 
         with self.engine.stream() as stream:
             episode = await play_one(attempt, self.make_env, self.settings, player, gates)
+        self.spent["environment_steps"] += max(0, len(episode.steps) - attempt.steps_restored)
         return replace(episode, tokenizer=self.engine.template.digest)

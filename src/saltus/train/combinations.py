@@ -111,7 +111,8 @@ def check_supplies(recipe: Recipe, tasks: Tasks) -> None:
         _refuse_preferences(file := Path(recipe.warmup.teacher), read_stored(file, None))
     for own in recipe.staged().values():
         needs = getattr(slots.SELECT.load(own.select)[0], "needs", ()) if own.select else ()
-        forks = getattr(slots.SOURCE.load(own.source)[0], "forks", False)
+        # A source that may start from copies finds out for itself whether it can.
+        forks = getattr(slots.SOURCE.load(own.source)[0], "forks", False) and not own.source.get("copies")
         stored, chosen = own.source["name"] in STORED, own.select.get("name")
         if 0 < own.train.updates <= own.critic.get("head_start", 0):
             logging.getLogger("saltus").warning(

@@ -90,7 +90,7 @@ class Run:
         self.interrupts, self.display = interrupts, display
         self.started, self.code = time.monotonic() - state.seconds, code_of(recipe)
         arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last(), cluster)
-        self.engine, self.adviser = arena.engine, Adviser()
+        self.engine, self.spent, self.adviser = arena.engine, arena.spent, Adviser()
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)
         stages = make_stages(recipe, arena, tasks, folder.path, cluster)
@@ -144,6 +144,7 @@ class Run:
         progress = (state.update - stage.start) / stage.settings.updates
         state.update += 1
         start, computed = time.monotonic(), self.engine.network.computed
+        self.spent.clear()
 
         self.display.doing("playing")
         source_state = state.sources.setdefault(stage.name, {})
@@ -172,6 +173,7 @@ class Run:
             **learned,
             **({"sampler_gap": self.engine.samplers.gap} if self.engine.samplers else {}),
             "computed_tokens": self.engine.network.computed - computed,
+            **self.spent,
             "sampling_seconds": sampled - start,
             "training_seconds": time.monotonic() - sampled,
         }

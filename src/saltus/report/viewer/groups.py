@@ -34,6 +34,10 @@ class Describer:
             self._episode(episode) | {"nodes": path, "credit": list(map(_credit, own))}
             for episode, path, own in zip(members, paths(members, self.keys), credits, strict=True)
         ]
+        places = {episode.id: at for at, episode in enumerate(members)}
+        for described, episode in zip(episodes, members, strict=True):
+            if (fork := episode.fork) and fork.episode in places:
+                described["fork"] = {"parent": places[fork.episode], "step": fork.place[0]}
         return {"task": members[0].task_id, "name": members[0].group, "episodes": episodes}
 
     def _episode(self, episode: Episode) -> Json:

@@ -16,7 +16,7 @@ MARK = b'<!doctype html>\n<meta name="generator" content="Saltus report">'
 
 # They are joined into one script, which `app` starts.
 SCRIPTS = (
-    "dom data colours table arithmetic bellman explanation tokens conversation layout graph group "
+    "dom data colours table arithmetic bellman explanation tokens conversation layout graph tree group "
     "curves tasks decisions diagnosis app"
 )
 STYLES = "page charts group"

@@ -2,10 +2,13 @@
 
 from saltus.parts import Part
 from saltus.train.sources import curricula, roles
+from saltus.train.sources.branching import Branching
 from saltus.train.sources.chains import Chains
 from saltus.train.sources.experience import Experience
 from saltus.train.sources.instructions import Instructions
 from saltus.train.sources.refill import Refill
+from saltus.train.sources.retries import Retries
+from saltus.train.sources.reverse import ReverseTurns
 from saltus.train.sources.rollouts import Source
 from saltus.train.sources.stored import OneStep, Stored
 
@@ -19,6 +22,9 @@ BUILT_IN: dict[str, Part] = {
     "chains": Chains,
     "instructions": Instructions,
     "experience": Experience,
+    "branching": Branching,
+    "reverse_turns": ReverseTurns,
+    "retries": Retries,
     **curricula.BUILT_IN,
     **roles.BUILT_IN,
 }

@@ -42,23 +42,27 @@ function strips(view) {
       style: { backgroundColor: scale.colour(advantage, advantage == null ? 0.4 : 1) },
     });
 
-  const strip = ([e, episode]) =>
+  const name = (e) =>
+    html(
+      "a",
+      { class: "name", href: linkToStep(group.index, e, null) },
+      outcomeMark(group.episodes[e]),
+      ` ${e + 1}`,
+      html("small", {}, `R ${number(group.episodes[e].reward, 2)}`),
+    );
+  if (group.episodes.some((episode) => episode.fork)) return tree(view, name, cell);
+
+  const strip = (e) =>
     html(
       "div",
       { class: ["strip", e === view.episode && "chosen"] },
-      html(
-        "a",
-        { class: "name", href: linkToStep(group.index, e, null) },
-        outcomeMark(episode),
-        ` ${e + 1}`,
-        html("small", {}, `R ${number(episode.reward, 2)}`),
-      ),
+      name(e),
       html("div", { class: "cells" }, (byEpisode.get(e) ?? []).map(cell)),
     );
 
   const wide = highest(group.episodes.map((episode) => episode.actions.length)) > 14;
   const attributes = { class: ["strips", wide && "wide"], "data-scroll": `strips ${group.index}` };
-  return html("div", attributes, firstOf([...group.episodes.entries()], 64, strip));
+  return html("div", attributes, firstOf([...group.episodes.keys()], 64, strip));
 }
 
 function groupTab(place) {

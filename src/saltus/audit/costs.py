@@ -1,0 +1,63 @@
+"""Success at equal cost, for variants whose episodes are not alike, as when some of them branch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from saltus.audit.runs import COSTS, Run
+
+WINDOW = 5
+"""Updates over which success is averaged."""
+SHARE_OF_BEST = 0.8
+
+
+@dataclass(frozen=True)
+class Spending:
+    """One kind of cost. Success is that of the training episodes that were neither branches nor retries."""
+
+    cost: str
+    budget: float
+    """The most that every run spent."""
+    success: dict[str, list[float]]
+    """For each variant and seed, at that budget."""
+    target: float
+    needed: dict[str, float | None]
+    """What a variant had spent when its mean over seeds first reached the target."""
+
+    def __str__(self) -> str:
+        width = max(map(len, self.success))
+        lines = [
+            f"Training success after {self.budget:,.0f} {self.cost.replace('_', ' ')}, "
+            f"and how many it took to reach {self.target:.0%}"
+        ]
+        for name, seeds in self.success.items():
+            needed = "never" if self.needed[name] is None else f"{self.needed[name]:,.0f}"
+            each = " ".join(f"{own:.0%}" for own in seeds)
+            lines.append(f"{name:<{width}}  {np.mean(seeds):7.1%}  {needed:>12}  {each}")
+        return "\n".join(lines)
+
+
+def spending(variants: Mapping[str, Sequence[Run]]) -> list[Spending]:
+    runs = [run for repeats in variants.values() for run in repeats]
+    if not any(run.branched for run in runs):
+        return []
+    return [_spending(cost, variants) for cost in COSTS if all(run.costs.get(cost) for run in runs)]
+
+
+def _spending(cost: str, variants: Mapping[str, Sequence[Run]]) -> Spending:
+    def success(repeats: Sequence[Run], spent: float) -> list[float]:
+        done = [max(1, np.searchsorted(run.costs[cost], spent, "right")) for run in repeats]
+        return [
+            float(np.mean(r.successes[max(0, n - WINDOW) : n])) for r, n in zip(repeats, done, strict=True)
+        ]
+
+    def needed(repeats: Sequence[Run]) -> float | None:
+        begin, end = max(r.costs[cost][:WINDOW][-1] for r in repeats), min(r.costs[cost][-1] for r in repeats)
+        marks = sorted(spent for run in repeats for spent in run.costs[cost] if begin <= spent <= end)
+        return next((spent for spent in marks if np.mean(success(repeats, spent)) >= target), None)
+
+    budget = min(run.costs[cost][-1] for repeats in variants.values() for run in repeats)
+    at_budget = {name: success(repeats, budget) for name, repeats in variants.items()}
+    target = SHARE_OF_BEST * max(float(np.mean(own)) for own in at_budget.values())
+    return Spending(cost, budget, at_budget, target, {name: needed(own) for name, own in variants.items()})

@@ -1,0 +1,97 @@
+"""Forks that go by rewards, and not by the model's uncertainty."""
+
+import itertools
+import math
+from statistics import fmean
+
+import numpy as np
+from pydantic import PositiveInt
+
+from saltus.credit import steps
+from saltus.credit.bellman import doubts
+from saltus.credit.by_trees import SPLIT
+from saltus.credit.contract import Fraction, Positive
+from saltus.credit.graph import graph_of
+from saltus.records import Episode
+from saltus.rollout.branching.tree import Plans, Tree, is_sound
+
+
+def _won(episode: Episode) -> bool:
+    return bool(steps.won([episode])[0])
+
+
+def _depths(episode: Episode, rate: float, usual_turns: float) -> list[int]:
+    """How many last turns to draw again, for each try."""
+    if episode.ending in ("reply_length", "context_length") or not episode.steps[-1].valid:
+        return []
+    if 0.5 < rate < 1 and _won(episode) and len(episode.steps) - usual_turns >= 0.1:
+        return [2] * 5
+    if rate == 1:
+        return [1]
+    if rate < 0.5 and not _won(episode):
+        return [1, 1, 2, 2, 3, 3]
+    return [1, 1, 2, 2] if rate <= 0.75 or not _won(episode) else []
+
+
+def _is_contrast(one: Episode, other: Episode, rate: float) -> bool:
+    if _won(one) != _won(other):
+        return True
+    return 0.5 < rate < 1 and _won(one) and one.reward == other.reward and len(one.steps) != len(other.steps)
+
+
+def contrasts(tree: Tree) -> Plans:
+    """BranPO: play the last turns again, ever further back, until they end otherwise. Keep only that try."""
+    yield tree.fresh(tree.roots)
+    sound = tree.sound
+    turns = [len(episode.steps) for episode in sound if _won(episode)]
+    rate = len(turns) / max(1, len(sound))
+    searches = [(episode, _depths(episode, rate, fmean(turns or [0]))) for episode in sound]
+    while tried := [(episode, depths) for episode, depths in searches if depths][: tree.room]:
+        splits = [max(0, len(episode.steps) - depths.pop(0)) for episode, depths in tried]
+        yield [tree.fork(episode, split) for (episode, _), split in zip(tried, splits, strict=True)]
+        for (episode, depths), split, other in zip(tried, splits, tree.latest, strict=True):
+            tree.note(episode, **{SPLIT: split})
+            if is_sound(other) and _is_contrast(episode, other, rate):
+                depths.clear()
+            else:
+                tree.discard(other)
+
+
+vars(contrasts)["fills"] = False  # An episode that it has not searched from would be out of place.
+
+
+def failed_attempts(tree: Tree, width: PositiveInt = 4, score: str = "") -> Plans:
+    """MURPHY: level by level, give a failed attempt `width` next attempts, the most promising first."""
+    yield tree.fresh(tree.roots)
+    for turn in itertools.count(1):
+        if not (failed := [episode for episode, own in tree.own_turns() if own == turn]):
+            return
+        last = [episode.steps[turn - 1] for episode in failed]
+        promise = [(step.signals.get(score) if score else step.reward) or 0.0 for step in last]
+        levels = max(len(episode.steps) for episode in failed) - turn
+        order = np.argsort(np.negative(promise), kind="stable")
+        wanted = [failed[at] for at in order for _ in range(width - 1)]
+        yield [tree.fork(episode, turn) for episode in wanted[: math.ceil(tree.room / levels)]]
+
+
+def least_certain(tree: Tree, rounds: PositiveInt = 2, gamma: Fraction = 0.9, prior: Positive = 0.7) -> Plans:
+    """Ours: fork in the states where one more try would most reduce the variance of `bellman`'s value.
+
+    A state is entered by the shortest way that any episode found, which leaves the most turns.
+    """
+    yield tree.fresh(tree.roots)
+    for left in range(rounds, 0, -1):
+        if not (sound := tree.sound):
+            return
+        spreads, visits = doubts(sound, gamma, prior)
+        places = [(episode.id, turn) for episode in sound for turn in range(len(episode.steps))]
+        state = dict(zip(places, graph_of(sound).sources.tolist(), strict=True))
+        ways_in: dict[int, tuple[Episode, int]] = {}
+        for episode, turn in sorted(tree.own_turns(), key=lambda own: own[1]):
+            ways_in.setdefault(state[episode.id, turn], (episode, turn))
+        states, plans = tree.draw.sample(list(ways_in), len(ways_in)), []  # Ties fall by chance.
+        for _ in range(math.ceil(tree.room / left) if states else 0):
+            best = states[np.argmax((spreads / (visits * (visits + 1)))[states].round(9))]
+            visits[best] += 1
+            plans.append(tree.fork(*ways_in[best]))
+        yield plans

@@ -1,0 +1,38 @@
+"""Finding out, before training, whether an environment's episodes can be branched."""
+
+from collections.abc import Callable
+from random import Random
+
+from saltus.envs import Environment
+from saltus.errors import SaltusError
+from saltus.loop import on_loop
+from saltus.records import Task
+from saltus.rollout.attempts import Attempt, Fork, branch
+from saltus.rollout.episodes import play_one
+from saltus.rollout.game import Game
+from saltus.rollout.settings import RolloutSettings
+
+TURNS = 4
+
+
+def check_forks(
+    make_env: Callable[[], Environment], task: Task, settings: RolloutSettings, copies: bool
+) -> None:
+    """Unless it can `fork()` and `copies` allows that, a short walk must go the same way twice."""
+
+    async def wander(game: Game) -> None:
+        if copies and game.host.has("fork"):
+            return
+        if getattr(game.host.env, "side_effects", False):
+            raise SaltusError("it says side_effects = True")
+        while not game.done and len(game.steps) < TURNS:
+            await game.step(Random(len(game.steps)).choice(game.observation.choices or ["look"]))
+
+    try:
+        walk = on_loop(play_one(Attempt(task, 0, "probe"), make_env, settings, wander))
+        if walk.steps and not walk.broken:  # Training meets the same faults, and reports them.
+            on_loop(play_one(branch(task, Fork(walk, len(walk.steps) - 1), 0), make_env, settings, wander))
+    except SaltusError as error:
+        raise SaltusError(
+            f"branches need an environment that has fork() or can be replayed, but {error}"
+        ) from None

@@ -1,0 +1,36 @@
+"""Where an environment can `fork()`, a branch starts from a copy, and none of its steps is taken twice."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from saltus.envs.contract import Observation, Outcome
+from saltus.envs.host import Host
+
+
+@dataclass
+class Trail:
+    """What an episode leaves for its branches, as it is played."""
+
+    opening: Observation = field(default_factory=lambda: Observation(""))
+    instructions: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
+    copies: dict[int, Any] = field(default_factory=dict)
+    """The environment, as it was before each step."""
+
+
+class CopyOf:
+    """Makes instances for a `Host`."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.instant = env, getattr(env, "instant", False)
+
+    def __call__(self) -> Any:
+        return self.env.fork()
+
+
+async def close_copies(trails: Iterable[Trail], deadline: float) -> None:
+    for env in (env for trail in trails for env in trail.copies.values() if hasattr(env, "close")):
+        async with Host(lambda own=env: own, deadline):  # type: ignore[misc]
+            pass

@@ -1,0 +1,166 @@
+"""Groups that grow as trees: a budget, and a rule for where to fork."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from saltus.credit import Assignment
+from saltus.errors import SaltusError, locate
+from saltus.loop import on_loop
+from saltus.records import COPIED, FORCED, Episode, Step
+from saltus.rollout import Arena, Attempt, branching
+from saltus.rollout.branching import Plans, Tree
+from saltus.rollout.branching.probe import check_forks
+from saltus.rollout.episodes import AllBroken
+from saltus.rollout.trails import Trail, close_copies
+from saltus.train.settings import Recipe
+from saltus.train.slot import Slot
+from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
+
+FORKS = Slot("source.forks", "rule", branching.BUILT_IN, lambda part: 1, default="least_certain")
+
+
+class Forking(Source):
+    """What the sources that fork have in common."""
+
+    forks = True
+    replayable = False
+
+    def __init__(self, supplies: Supplies, copies: bool = False) -> None:
+        super().__init__(supplies)
+        self._fresh: list[Episode] = []
+        self._spare = 0
+        if supplies.scratch:
+            check_forks(supplies.arena.make_env, supplies.order[0], supplies.arena.settings, copies)
+
+    def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
+        """A late round may be one episode, whose failure should not end the run."""
+        try:
+            played = self.supplies.arena.play(attempts) if attempts else []
+        except AllBroken as broken:
+            if not self._fresh:
+                raise
+            played = broken.episodes
+        self._fresh += [episode for episode in played if not episode.fork and not episode.broken]
+        return played
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        """Branches are no fair sample of the policy, so the success of the others is given apart."""
+        found = {"branches": sum(bool(episode.fork) for episode in episodes), "replays": self._spare}
+        fresh, self._fresh, self._spare = self._fresh, [], 0
+        return found | ({"fresh_success": fmean(bool(e.success) for e in fresh)} if fresh else {})
+
+
+class Branching(Forking):
+    """`rollout.group_size` is the budget. `roots` of it, by default half, start from the beginning.
+
+    `loss_on` says which tokens train: each once, every path from the start with its copies, or the roots'.
+    With `copies`, a branch starts from the environment's `fork()` if it has one, and not by a replay.
+    """
+
+    def __init__(
+        self,
+        supplies: Supplies,
+        forks: dict[str, Any] | None = None,
+        roots: PositiveInt | None = None,
+        loss_on: Literal["own", "paths", "roots"] = "own",
+        copies: bool = True,
+    ) -> None:
+        super().__init__(supplies, copies)
+        self._table, self._roots, self._loss_on, self._copies = forks or {}, roots, loss_on, copies
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        FORKS.resolve(table := recipe.source.get("forks", {}))
+        if not inspect.isgeneratorfunction(rule := FORKS.load(table)[0]):
+            raise SaltusError("source.forks must name a generator, which yields lists of what to play")
+        if recipe.cluster.server and getattr(rule, "reads_entropy", False):
+            raise SaltusError("this rule for forks needs entropies, which a server does not give")
+        if recipe.source.get("roots", 1) >= recipe.rollout.group_size:
+            raise SaltusError("source.roots leaves no room for a branch; raise rollout.group_size")
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        arena, rule = self.supplies.arena, FORKS.load(self._table)[0]
+        assert isinstance(arena, Arena)
+        template, budget = arena.engine.template, arena.settings.group_size
+        tree_of = partial(
+            Tree,
+            budget=budget,
+            roots=self._roots or budget // 2,
+            vocabulary=len(template.tokenizer),
+            decode=template.decode,
+        )
+        kind = {"measure": getattr(rule, "reads_entropy", False), "trail": Trail() if self._copies else None}
+        firsts = grouped(self.supplies.order, draw(memory, arena.settings.tasks), 1, update)
+        trees = [tree_of(replace(own, **kind), draw=Random(own.own_seed)) for own in firsts]  # type: ignore[arg-type]
+        growing = [(tree, self._plans(tree, getattr(rule, "fills", True))) for tree in trees]
+        try:
+            # All groups' plans are played together, so that the sampler's batches stay full.
+            while planned := [(tree, own) for tree, plans in growing if (own := next(plans, None))]:
+                played = iter(self.play([attempt for _, own in planned for attempt in own]))
+                for tree, own in planned:
+                    tree.grow([next(played) for _ in own])
+        finally:
+            trails = [own.trail for tree in trees for own in tree.attempts.values() if own.trail]
+            on_loop(close_copies(trails, arena.settings.step_timeout))
+        self._spare = sum(len(tree.discarded) for tree in trees)
+        return [episode for tree in trees for episode in self._with_losses(tree)]
+
+    def _plans(self, tree: Tree, fills: bool) -> Plans:
+        name = self._table.get("name", FORKS.default)
+        try:
+            for plans in FORKS.bind(self._table)(tree):
+                if not isinstance(plans, list) or not all(isinstance(own, Attempt) for own in plans):
+                    raise SaltusError(
+                        f"the rule {name} must yield lists of tree.fork(...) and tree.fresh(...)"
+                    )
+                if len(plans) > tree.room:
+                    raise SaltusError(
+                        f"the rule {name} asked for {len(plans)} episodes, with room for {tree.room}"
+                    )
+                tree.latest = []
+                yield from filter(None, [plans])
+        except SaltusError:
+            raise
+        except Exception as error:
+            raise SaltusError(f"the rule {name} raised {locate(error)}") from error
+        if fills and tree.room:
+            yield tree.fresh(tree.room)
+
+    def _with_losses(self, tree: Tree) -> list[Episode]:
+        if self._loss_on == "roots":
+            return [
+                replace(e, steps=tuple(map(without_loss, e.steps))) if e.fork else e for e in tree.episodes
+            ]
+        if self._loss_on == "paths":
+            return [_as_drawn(episode, tree) for episode in tree.episodes]
+        return tree.episodes
+
+
+def without_loss(step: Step) -> Step:
+    def origins(old: str) -> str:
+        return "".join(origin if origin == COPIED else FORCED for origin in old)
+
+    return replace(step, calls=tuple(replace(call, origins=origins(call.origins)) for call in step.calls))
+
+
+def _as_drawn(episode: Episode, tree: Tree) -> Episode:
+    """Its copied tokens get back the origins that they had where they were drawn."""
+    if not (fork := tree.attempts[episode.id].fork):
+        return episode
+    steps = list(episode.steps)
+    for turn, (step, original) in enumerate(zip(steps, _as_drawn(fork.parent, tree).steps, strict=False)):
+        calls = list(step.calls)
+        for at, (call, drawn) in enumerate(zip(step.calls, original.calls, strict=False)):
+            kept = call.origins.count(COPIED)
+            calls[at] = replace(call, origins=drawn.origins[:kept] + call.origins[kept:])
+        steps[turn] = replace(step, calls=tuple(calls))
+    return replace(episode, steps=tuple(steps))

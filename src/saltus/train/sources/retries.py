@@ -1,0 +1,86 @@
+"""Where a whole group fails, it tries again with a word on what went wrong."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
+from typing import Literal
+
+from pydantic import BaseModel, PositiveInt
+
+from saltus.credit import Assignment
+from saltus.credit.by_trees import RETRY
+from saltus.credit.calling import groups
+from saltus.evolve.prompts import excerpt, sections
+from saltus.records import Episode, as_text
+from saltus.rollout.branching.tree import is_sound
+from saltus.rollout.coaching import ADVICE
+from saltus.rollout.forms import Text
+from saltus.train.sources.rollouts import Memory, Source, Supplies
+
+REVIEW = "This attempt at a task failed. Say briefly what went wrong, and what to do in the next."
+
+
+class Feedback(BaseModel):
+    feedback: Text
+
+
+class Retries(Source):
+    """Up to `rounds` more times. The feedback is the best failure's record, or the writer's review of it."""
+
+    replayable = False
+
+    def __init__(
+        self, supplies: Supplies, rounds: PositiveInt = 1, feedback: Literal["record", "writer"] = "record"
+    ) -> None:
+        super().__init__(supplies)
+        self._rounds = rounds
+        vars(self)["writes"] = feedback == "writer"
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        arena, attempts = self.supplies.arena, self.attempts(update, memory)
+        played = list(latest := arena.play(attempts))
+        for number in range(1, self._rounds + 1):
+            tries = [[latest[at] for at in own if is_sound(latest[at])] for own in groups(latest)]
+            lost = [
+                max(own, key=lambda e: e.reward or 0)
+                for own in tries
+                if own and not any(e.success for e in own)
+            ]
+            if not (said := self._feedback(lost, (update, number))):
+                break
+            again = [
+                replace(
+                    own,
+                    id=f"{own.id}/retry {number}",
+                    given={ADVICE: lambda seen, text=said[own.group]: text},
+                )
+                for own in attempts
+                if own.group in said
+            ]
+            latest = [
+                replace(e, metadata={**e.metadata, RETRY: number, "feedback": said[e.group]})
+                for e in arena.play(again)
+            ]
+            played += latest
+        return played
+
+    def _feedback(self, lost: list[Episode], occasion: object) -> dict[str | None, str]:
+        """For each group. One whose review was invalid, or not affordable, gets no other try."""
+        writer = self.supplies.writer
+        if not self.writes:
+            return {episode.group: _record(episode, writer.settings.text_chars) for episode in lost}
+        prompts = [sections(REVIEW, Attempt=excerpt(own, writer.settings.excerpt_chars)) for own in lost]
+        reviews = zip(lost, writer.write_while_affordable(prompts, Feedback, occasion), strict=False)
+        return {episode.group: f"Feedback: {review.feedback}" for episode, review in reviews if review}
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        first = [bool(e.success) for e in episodes if RETRY not in e.metadata and not e.broken]
+        found = {"retries": sum(RETRY in episode.metadata for episode in episodes)}
+        return found | ({"fresh_success": fmean(first)} if first else {})
+
+
+def _record(episode: Episode, most: int) -> str:
+    told = f"{'; '.join(step.action for step in episode.steps)}\n{as_text(episode.final_observation or '')}"
+    return f"This failed: {told if len(told) <= most else '...' + told[-most:]}"
