@@ -1,19 +1,24 @@
 import asyncio
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from support.games import play
 from support.models import make_engine, random_model
 from support.runs import refusal
 
-from saltus import Call
+from saltus import Call, Episode, Step
 from saltus.batches import Answering, Line, Lost
 from saltus.cli import main
-from saltus.engine import Engine
+from saltus.engine import Engine, Request
+from saltus.engine.remote import SLACK, Samplers
 from saltus.engine.sharded import shares_of
 from saltus.engine.tree import pack
+from saltus.rollout import Arena
+from saltus.train.cluster.ahead import Ahead
 from saltus.train.estimate import estimate
 from saltus.train.recipe import load_recipe
+from saltus.train.sources import Source
 
 
 def test_shares_are_balanced_by_computed_tokens_and_not_by_calls():
@@ -22,6 +27,32 @@ def test_shares_are_balanced_by_computed_tokens_and_not_by_calls():
     shares = shares_of(calls, 2)
     assert [len(pack([calls[at].prompt for at in own]).tokens) for own in shares] == [40, 40]
     assert sorted(map(len, shares)) == [1, 10] and shares_of(calls[:1], 3) == [[0], [], []]
+
+
+def test_episodes_that_begin_alike_share_a_sampler_until_it_is_crowded():
+    class Counting(Samplers):
+        def publish(self):
+            pass
+
+        async def ask(self, place, request):
+            await asyncio.sleep(0)
+            return place
+
+    async def places(streams):
+        return await asyncio.gather(*(samplers.sample(Request((5, 6), 0, stream=own)) for own in streams))
+
+    samplers = Counting(make_engine(), 3, 1.0, 0.2)
+    crowd = asyncio.run(places(range(1, 121)))
+    assert len(set(crowd)) == 3 and max(Counter(crowd).values()) <= 40 + SLACK
+    assert asyncio.run(places(range(120, 0, -1))) == crowd[::-1]
+    assert len(set(asyncio.run(places(range(200, 200 + SLACK))))) == 1
+
+
+def test_a_demonstration_does_not_count_toward_the_lag():
+    (engine := make_engine()).version = 9
+    ahead = Ahead(Source(SimpleNamespace(arena=Arena(engine, object))), 1, 1)
+    calls = Call((1,), (2,), "s", (-1.0,), version=8), Call((1,), (2,), "d")
+    assert ahead.observe(1, [Episode("t", (Step("", "", calls=calls),))], None, {}) == {"policy_lag": 1}
 
 
 def test_a_stuck_verifier_does_not_stop_others_from_playing():
@@ -81,6 +112,8 @@ def test_the_estimate_counts_the_weights_that_an_engine_has(tmp_path, capsys):
         ("lake", "staleness=1", "needs cluster.samplers"),
         ("lake", "server=vllm", "go together"),
         ("lake", "address=127.0.0.1:1", "nothing is placed there"),
+        ("lake", 'server=vllm urls=["http://127.0.0.1:1/v1/"]', "leave /v1 off"),
+        ("lake", 'server=vllm urls=["http://me:hush@127.0.0.1:1"]', "cluster.urls should be like"),
         ("dapo", "staleness=1 samplers=1", "waits for each result"),
         ("ppo", "trainers=2", "set critic.model"),
         ("rosa", "samplers=1", "in this process"),
@@ -88,6 +121,22 @@ def test_the_estimate_counts_the_weights_that_an_engine_has(tmp_path, capsys):
 )
 def test_a_cluster_that_cannot_work(recipe, changes, said, capsys):
     assert said in refusal(capsys, "train", recipe, *(f"--set=cluster.{own}" for own in changes.split()))
+
+
+@pytest.mark.parametrize(
+    ("change", "said"), [("device=cpu:0", "leave the number off"), ("share_prefixes=false", "token tree")]
+)
+def test_an_engine_that_several_trainers_cannot_share(change, said, capsys):
+    changes = "--set=cluster.trainers=2", f"--set=engine.{change}"
+    assert said in refusal(capsys, "train", "lake", "--dry-run", *changes)
+
+
+def test_a_missing_key_is_met_before_the_model_loads(tmp_path, capsys):
+    changes = "server=vllm", 'urls=["http://127.0.0.1:1"]', "key_variable=SALTUS_NO_SUCH_KEY"
+    arguments = f"--out={tmp_path / 'run'}", f"--set=model.name={tmp_path}"  # Which holds no model.
+    assert "key_variable" in refusal(
+        capsys, "train", "lake", *arguments, *(f"--set=cluster.{c}" for c in changes)
+    )
 
 
 def test_a_slow_call_holds_up_no_other_of_its_batch():

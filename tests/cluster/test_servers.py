@@ -5,14 +5,15 @@ import builtins
 import typing
 from pathlib import Path
 
+import httpx
 import pydantic
 import pytest
-from support.models import save_random_model
-from support.runs import QUICK, metrics_of
+from support.models import make_engine, sample, save_random_model
+from support.runs import QUICK, Doors, metrics_of
 from support.servers import StandIn, served
 
 from saltus import SaltusError, Task, logs
-from saltus.engine import ModelSettings, servers
+from saltus.engine import ModelSettings, Request, servers
 from saltus.train import train
 from saltus.train.learner import Learner
 
@@ -48,15 +49,20 @@ class Chatter:
         return "more", float(len(action) % 2), not self.left
 
 
+class Scenes(Doors):
+    def tasks(self, split):
+        return [Task(task.id, {"scenario": split}) for task in super().tasks(split)]
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("servers")
     (recipe := folder / "quick.toml").write_text(QUICK)
     base = str(save_random_model(folder / "base"))
 
-    def run(out, kind="vllm", changes=None, lora_rank=2, resume=False, **faults):
+    def run(out, kind="vllm", changes=None, lora_rank=2, resume=False, asleep=False, **faults):
         stand_in = StandIn(model := ModelSettings(name=base, lora_rank=lora_rank), **faults)
-        stand_in.aborts = 1
+        stand_in.aborts, stand_in.asleep = 1, asleep
         own = {"model": model.model_dump(include={"name", "lora_rank"}), "deterministic": False}
         own |= {"env.name": Chatter, "agent.cut_off": "send", "warmup.updates": 0, "credit.method": "grpo"}
         own |= {"rollout": {"reply_tokens": 3, "group_size": 2}, "train.updates": 3, "eval.tasks": 1}
@@ -72,7 +78,8 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 def test_each_update_arrives_and_the_server_sleeps_through_it(kind, lora_rank, run, tmp_path):
-    server = run(tmp_path, kind, {"cluster.sleep": True, "rollout.temperature": 0.7}, lora_rank)
+    changes = {"cluster.sleep": True, "rollout.temperature": 0.7}
+    server = run(tmp_path, kind, changes, lora_rank, asleep=True)  # As a killed run leaves it.
     rows = metrics_of(tmp_path)
     assert len(rows) == 3 and all(max(row["logprob_gap"], row["sampler_gap"]) < 1e-4 for row in rows)
     assert any(row["grad_norm"] for row in rows[:-1])
@@ -119,6 +126,38 @@ def test_sampling_ahead_trains_the_same_groups_whole_and_resumes(lora_rank, run,
     assert played(tmp_path / "ahead") == played(tmp_path / "sync")
     rows = metrics_of(tmp_path / "ahead")
     assert 0 < max(row["policy_lag"] for row in rows) <= 2 and max(row["logprob_gap"] for row in rows) > 1e-3
+
+
+def test_a_warm_up_is_drawn_in_its_sources_way_when_sampling_ahead(run, tmp_path):
+    changes = {"source.name": "chains", "cluster.staleness": 1, "warmup.updates": 1, "train.updates": 1}
+    run(tmp_path, changes=changes | {"env.name": Scenes, "agent.use_choices": False})
+    assert any(episode.parent for episode in logs.read(tmp_path / "episodes/update-000001.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("troubles", "said", "warnings"),
+    [
+        ([httpx.ConnectError("refused")], "has gone", 0),
+        ([httpx.Response(503, text="hush-hush")] * 3 + [httpx.Response(200, text="hush-hush")], "<key>", 1),
+    ],
+)
+def test_trouble_with_a_server_that_had_whole_weights(
+    troubles, said, warnings, tmp_path, monkeypatch, caplog
+):
+    engine, troubles = make_engine(), iter(troubles)
+    engine.samplers = own = servers.Servers(engine, "vllm", ["http://127.0.0.1"], tmp_path, 1, 1, "hush-hush")
+
+    def answer(request):
+        found = next(troubles) if request.url.path == "/v1/completions" else httpx.Response(200)
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    monkeypatch.setattr(servers, "PAUSE", 0)
+    monkeypatch.setattr(own, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
+    with pytest.raises(SaltusError, match=said):
+        sample(engine, [Request((5,), 0, 1)])
+    assert caplog.text.count("trying again") == warnings and "hush-hush" not in caplog.text
 
 
 def schema_of(file, name):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 PROBE = [{"role": "user", "content": "Say anything."}]
 REMEMBERED_STREAMS = 2**14
+SLACK = 16
+"""How many more replies than the idlest a sampler may have in progress, and still be given a new episode."""
 
 
 class Samplers(ABC):
@@ -33,6 +35,7 @@ class Samplers(ABC):
         self._probe = Request(prompt, 0, 4, temperature)
         self._probed: dict[int, tuple[Call, float]] = {}
         self._places: OrderedDict[int, int] = OrderedDict()
+        self._busy = [0] * count
 
     @abstractmethod
     def publish(self) -> None:
@@ -59,10 +62,18 @@ class Samplers(ABC):
             raise SaltusError(
                 "images and an episode's own weights need the local sampler; leave out [cluster]"
             )
-        place = self._places.setdefault(request.stream, derive(request.prompt) % self.count)
+        if (place := self._places.get(request.stream)) is None:
+            place, least = derive(request.prompt) % self.count, min(self._busy)
+            if self._busy[place] >= least + SLACK:  # In many games, every task begins alike.
+                place = self._busy.index(least)
+            self._places[request.stream] = place
         if len(self._places) > REMEMBERED_STREAMS:
             self._places.popitem(last=False)
-        return await self.ask(place, request)
+        self._busy[place] += 1
+        try:
+            return await self.ask(place, request)
+        finally:
+            self._busy[place] -= 1
 
     @torch.no_grad()
     def _check(self) -> None:

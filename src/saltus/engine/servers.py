@@ -1,6 +1,7 @@
 """vLLM or SGLang as the sampler. New weights reach it through a folder that it can read."""
 
 import asyncio
+import logging
 import math
 import secrets
 import time
@@ -23,6 +24,8 @@ from saltus.records import SAMPLED, Call
 
 if TYPE_CHECKING:
     from saltus.engine.core import Engine
+
+log = logging.getLogger("saltus")
 
 PAUSE = 0.5
 """Seconds before a request is sent again."""
@@ -51,7 +54,8 @@ class Servers(Samplers):
             timeout=httpx.Timeout(None, connect=patience),
             limits=httpx.Limits(max_connections=None),
         )
-        self._name, self._asleep = "", False
+        self._name, self._asleep = "", sleeps  # A run that was killed may have left them asleep.
+        self._awaited: set[int] = set()
         self._replies = Counter[str]()
         """How many are in progress, under each name that the servers have."""
         self._open = asyncio.Event()
@@ -97,7 +101,8 @@ class Servers(Samplers):
             self._replies[name] += 1
             try:
                 post = self._dialect.generate(request, template.end_tokens, name, self.engine.has_adapter)
-                ids, logprobs, ending = self._read(place, await self._post(place, post))
+                response = await self._post(place, post, may_restart=self.engine.has_adapter)
+                ids, logprobs, ending = self._read(place, response)
             finally:
                 self._replies[name] -= 1
             if ending != "abort":
@@ -122,31 +127,44 @@ class Servers(Samplers):
             ids, logprobs, ending = written = self._dialect.read(response.json())
             if ending == "abort" or (0 < len(ids) == len(logprobs) and math.isfinite(sum(logprobs))):
                 return written
+        text = self._without_key(response.text)
         raise SaltusError(
-            f"{self._urls[place]} sent no token ids with their log-probabilities, but {response.text:.200}; "
+            f"{self._urls[place]} sent no token ids with their log-probabilities, but {text:.200}; "
             "check cluster.server and the server's version"
         )
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "<key>") if self._key else text
 
     async def _tell(self, post: Post) -> None:
         await side_by_side(self._post(place, post) for place in range(self.count))
 
-    async def _post(self, place: int, post: Post) -> httpx.Response:
+    async def _post(self, place: int, post: Post, may_restart: bool = True) -> httpx.Response:
         """A server that is busy, paused or out of reach is asked again, for `patience` seconds."""
         url, since = self._urls[place] + post[0], math.inf
         while True:
             try:
                 response = await self._client.post(url, json=post[1])
             except httpx.RequestError as error:
+                # Started again, it would refuse a lost adapter, but answer from its first whole weights.
+                if isinstance(error, httpx.ConnectError) and not may_restart:
+                    raise SaltusError(
+                        f"{self._urls[place]} has gone, and with it the run's weights ({describe(error)}); "
+                        "start it again, and then --resume"
+                    ) from None
                 trouble, final = f"gave no answer ({describe(error)})", False
             else:
                 if response.is_success:
+                    self._awaited.discard(place)
                     return response
                 trouble = f"answered {response.status_code}: {' '.join(response.text.split())}"
                 final = response.status_code not in (429, 502, 503)
-            since = min(since, time.monotonic())
+            since, trouble = min(since, time.monotonic()), self._without_key(trouble)
             if final or time.monotonic() - since > self._patience:
-                trouble = trouble.replace(self._key, "<key>") if self._key else trouble
                 raise SaltusError(f"{url} {trouble:.300}; docs/scaling.md has the flags to start it with")
+            if place not in self._awaited:
+                self._awaited.add(place)
+                log.warning("%s %.300s; trying again for %g s", url, trouble, self._patience)
             await asyncio.sleep(PAUSE)
 
     @contextmanager
@@ -154,8 +172,8 @@ class Servers(Samplers):
         self._wake()
         yield
         if self._sleeps:
+            self._asleep = True  # First, so that they are woken even if this is cut short.
             on_loop(self._tell(self._dialect.sleep))
-            self._asleep = True
 
     def _wake(self) -> None:
         if self._asleep:

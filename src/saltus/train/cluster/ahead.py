@@ -29,7 +29,7 @@ class Ahead(Source):
         self._arena = replace(arena, gates=Gates(arena.settings), on_progress=lambda done, total: None)
         self._playing: deque[asyncio.Task[list[Episode]]] = deque()
         self._foreseen: Memory = {}
-        vars(self).update(held_out=source.held_out, export=source.export)
+        vars(self).update(held_out=source.held_out, export=source.export, warms_up=source.warms_up)
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         if not self._playing:
@@ -48,7 +48,8 @@ class Ahead(Source):
     def observe(
         self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
     ) -> Mapping[str, float]:
-        versions = [call.version for episode in episodes for step in episode.steps for call in step.calls]
+        calls = (call for episode in episodes for step in episode.steps for call in step.calls)
+        versions = [call.version for call in calls if call.logprobs]  # A demonstration has no version.
         return {"policy_lag": self._arena.engine.version - min(versions)} if versions else {}
 
     def close(self) -> None:

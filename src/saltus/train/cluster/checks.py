@@ -18,7 +18,12 @@ def check_cluster(recipe: Recipe) -> None:
 def _check_stage(recipe: Recipe) -> None:
     cluster, model, rollout = recipe.cluster, recipe.model, recipe.rollout
     for url in cluster.urls:
-        EndpointSettings(model="", base_url=url).check("cluster")
+        try:
+            EndpointSettings(model="", base_url=url).check("cluster")
+        except SaltusError:  # The address is not repeated, in case it holds a password.
+            raise SaltusError(
+                "cluster.urls should be like http://127.0.0.1:8000; give any key by cluster.key_variable"
+            ) from None
     source = slots.SOURCE.load(recipe.source)[0]
     is_plain = all(getattr(source, own, None) is getattr(Source, own) for own in ("next_batch", "observe"))
     adapts = getattr(slots.AGENT.load(recipe.agent)[0], "changes_weights", False)
@@ -26,6 +31,9 @@ def _check_stage(recipe: Recipe) -> None:
     faults = {
         "cluster.server and cluster.urls go together; give both or neither": (
             bool(cluster.server) != bool(cluster.urls)
+        ),
+        "leave /v1 off cluster.urls, since the server's other routes are outside it": (
+            any(url.rstrip("/").endswith("/v1") for url in cluster.urls)
         ),
         "cluster.samplers and cluster.server are two ways to sample; choose one": (
             cluster.server and cluster.samplers
@@ -50,6 +58,12 @@ def _check_stage(recipe: Recipe) -> None:
         ),
         "deterministic needs one sampler in this process, and no rollout.setting_up or rollout.scoring": (
             recipe.deterministic and (elsewhere or rollout.setting_up or rollout.scoring)
+        ),
+        "each trainer and sampler is given a device of its own; leave the number off engine.device": (
+            (sharded or cluster.samplers) and ":" in recipe.engine.device
+        ),
+        "several trainers need the token tree; leave out engine.share_prefixes": (
+            sharded and not recipe.engine.share_prefixes
         ),
         "4-bit weights cannot be sharded; set model.quantize = false": sharded and model.quantize,
         "with several trainers, a critic is a model of its own, on the first; set critic.model": (

@@ -75,6 +75,7 @@ class Cluster(ExitStack):
         """`load` takes a class of engine, and can be sent to another process."""
         settings, pool = self.settings, None
         checks = self.recipe.rollout.temperature, settings.max_gap
+        key = EndpointSettings(model="", key_variable=settings.key_variable).key() if settings.server else ""
         if settings.samplers:  # First, so that they load beside the trainers.
             from saltus.train.cluster.samplers import RaySamplers, SamplerWorker
 
@@ -87,7 +88,6 @@ class Cluster(ExitStack):
         elif settings.server:
             from saltus.engine.servers import Servers
 
-            key = EndpointSettings(model="", key_variable=settings.key_variable).key()
             files.remove(self._folder / SERVED)  # A killed run may have left it.
             where = settings.server, settings.urls, self._folder / SERVED
             engine.samplers = servers = Servers(
