@@ -167,7 +167,7 @@ def losses(episode):
         ("branpo", {}, [False, True]),
         ("appo", {}, [False, False]),
         ("cbpo", {"source.forks.alpha": 0.9}, [False, True]),
-        ("murphy", {"credit.score": "", "source.forks.score": ""}, [False, True]),
+        ("murphy", {}, [False, True]),
         ("bellman_forks", {}, [False, True]),
     ],
 )
@@ -263,8 +263,6 @@ def test_variants_are_compared_at_the_cost_that_all_reached():
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_beats_a_scrambled_environment(name, tmp_path):
     changes = {"method": name, "seed": 0, "objective.entropy.weight": 0.2, "train.updates": 30}
-    changes |= {
-        "murphy": {"credit.score": "", "source.forks.score": ""},
-        "rtpo": {"rollout.group_size": 4, "objective.entropy.weight": 0.05},
-    }.get(name, {})
+    if name == "rtpo":  # An update trains only one of the three turns.
+        changes |= {"rollout.group_size": 4, "train.updates": 75}
     assert_learns(ROOT / "benchmarks/small_quiz.toml", changes, tmp_path, margin=0.2, control=scrambled)

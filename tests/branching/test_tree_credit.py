@@ -42,6 +42,11 @@ def test_murphy_credits_an_attempt_with_its_best_child():
     )
 
 
+def test_murphy_can_go_by_a_signal():
+    group = [root(name, [turn(0.0, signals={"score": score})]) for name, score in (("a", 0.5), ("b", 0))]
+    assert_advantages(group, "murphy", [[0.5**0.5], [-(0.5**0.5)]], score="score")
+
+
 def test_branpo_judges_prefixes_and_suffixes_apart_and_masks_the_longer():
     a, c = root("a", 3, 1), root("c", 2, 0, metadata={"suffix_from": 1})
     group = [a, grown("b", a, 1, 1, 1), c]

@@ -80,7 +80,11 @@ class Lake:
         return Transitions(situations, self.max_steps)
 
     def fork(self) -> Self:
-        return copy.deepcopy(self)
+        twin = copy.copy(self)
+        twin.game = copy.copy(self.game)  # Its table of transitions never changes.
+        if self.slippery:
+            twin.game.np_random = copy.deepcopy(self.game.np_random)
+        return twin
 
     def reseed(self, seed: int) -> None:
         if self.slippery:
