@@ -1,4 +1,4 @@
-"""Text that is slipped into any agent's prompts: an instruction, and advice for the present step."""
+"""What is slipped between any agent and its model: an instruction, advice for the step, and a hook."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, cast
 from saltus.engine.tool_syntax import Message
 from saltus.records import as_text, joined
 from saltus.rollout.game import Game
+from saltus.rollout.hooks import hooked
 from saltus.rollout.play import Agent
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
@@ -18,6 +19,8 @@ OPPONENT = "opponent"
 """Opens the system prompt of the other side, which otherwise has no instruction."""
 ADVICE = "advice"
 """A function from the observation to text that goes before it."""
+HOOK = "hook"
+"""Settles each of the agent's turns."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Coached:
         own, other = given.get(INSTRUCTION, self.instruction), given.get(OPPONENT, "")
         if own or other or ADVICE in given:
             model = cast(Policy, _Prompter(env, model, own, other, given.get(ADVICE)))
-        await self.agent(env, model)
+        await self.agent(env, hooked(env, model, given[HOOK]) if HOOK in given else model)
 
 
 @dataclass(frozen=True)

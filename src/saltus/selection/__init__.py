@@ -9,6 +9,7 @@ from saltus.selection.filters import mixed, successes, varied
 from saltus.selection.forking import resampled, segments
 from saltus.selection.privileged import against_expert, traced
 from saltus.selection.ranking import best_and_worst, contrast, voted
+from saltus.selection.remembering import past_successes
 from saltus.selection.rewriting import flows, reversed_constraints
 from saltus.selection.sampling import by_critic, replayed
 
@@ -26,5 +27,5 @@ _PAIRS = (
     by_critic,
 )
 BUILT_IN: dict[str, Part] = {
-    part.__name__: part for part in (successes, mixed, varied, traced, replayed, *_PAIRS)
+    part.__name__: part for part in (successes, mixed, varied, traced, replayed, past_successes, *_PAIRS)
 }

@@ -110,9 +110,11 @@ class Stored(Source):
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         batch = [episode for group in self.draw_groups(update, memory) for episode in group]
-        if self.logged:
-            batch = rendered(self.arena, batch, self.thoughts)
-            self.dropped.note("steps", sum(not step.calls for own in batch for step in own.steps), UNFIT)
+        return self.render(self.arena, batch) if self.logged else batch
+
+    def render(self, arena: Arena, episodes: Sequence[Episode]) -> list[Episode]:
+        batch = rendered(arena, episodes, self.thoughts)
+        self.dropped.note("steps", sum(not step.calls for own in batch for step in own.steps), UNFIT)
         return batch
 
     def observe(

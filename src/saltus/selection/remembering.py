@@ -1,0 +1,67 @@
+"""A task's earlier successes, brought back when a whole group fails at it."""
+
+import json
+from dataclasses import replace
+from statistics import fmean, pstdev
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from saltus.engine import album
+from saltus.logs.decoding import decode
+from saltus.logs.encoding import encode
+from saltus.logs.writing import as_line
+from saltus.records import Call, Episode
+from saltus.selection.building import gives, in_groups, reward_of, rewarded
+from saltus.signals import Means
+from saltus.signals.for_objectives import edited, rescored
+
+BUFFERS = "past_successes"
+"""In the memory: each task's episodes, oldest first. They are lines of a log, which cost little to copy."""
+MAY_REPLAY = "may_replay"
+"""A source sets this to false in the metadata of a group that must stay as it is."""
+REPLAYED = "replayed"
+"""In the metadata of an episode that was brought back: its first id."""
+
+
+@gives("episodes", needs=["groups"])
+def past_successes(
+    episodes: list[Episode],
+    means: Means,
+    size: PositiveInt = 8,
+    above: float = 0.1,
+    below: float = 0.2,
+    spread: NonNegativeFloat = 0.05,
+) -> list[Episode]:
+    """Replay ARPO: a group that failed throughout has its first episode replaced by an earlier success.
+
+    It failed if its rewards average `below` that, with a deviation under `spread`. Each task keeps its last
+    `size` episodes that earned `above` that.
+    """
+    buffers: dict[str, list[str]] = means.memory.setdefault(BUFFERS, {})
+    places, found = [], []
+    for group in in_groups(rewarded(episodes)):
+        first, rewards = group[0], list(map(reward_of, group))
+        failed = len(group) > 1 and fmean(rewards) < below and pstdev(rewards) < spread
+        if failed and first.metadata.get(MAY_REPLAY, True) and (lines := buffers.get(first.task_id)):
+            past = decode(json.loads(means.draw.choice(lines)), set())
+            metadata = {**past.metadata, REPLAYED: past.id}
+            places.append(id(first))
+            found.append(replace(past, id=f"{first.id}/replayed", group=first.group, metadata=metadata))
+    for episode in rewarded(episodes):
+        if reward_of(episode) > above:
+            buffers[episode.task_id] = [*buffers.get(episode.task_id, ()), as_line(encode(episode))][-size:]
+    replays = dict(zip(places, _as_if_fresh(found, means), strict=True))
+    return [replays.get(id(episode), episode) for episode in episodes]
+
+
+def _as_if_fresh(episodes: list[Episode], means: Means) -> list[Episode]:
+    """With the present policy's log-probabilities. Under the old ones, the clip would mute them."""
+    if not episodes:
+        return []
+    album.add_all(episodes)  # A resumed run has not met their images.
+    found = iter([value for episode in rescored(episodes, means) for step in episode for value in step])
+
+    def anchor(call: Call) -> Call:
+        return replace(call, logprobs=tuple(next(found) for _ in call.reply))
+
+    return [edited(episode, anchor) for episode in episodes]

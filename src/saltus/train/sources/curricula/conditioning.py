@@ -1,0 +1,113 @@
+"""RC-GRPO: teach the model to play well or badly on request, then ask for both within each group."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from statistics import fmean
+
+from saltus import files
+from saltus.credit import Assignment
+from saltus.credit.contract import Fraction
+from saltus.errors import SaltusError
+from saltus.records import Episode
+from saltus.rollout import Attempt
+from saltus.rollout.coaching import INSTRUCTION, Coached
+from saltus.seeds import derive
+from saltus.signals.for_objectives import won
+from saltus.train.settings import Recipe
+from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.stored import Stored
+
+GOALS = {"high": "Reward: high", "low": "Reward: low"}
+"""One of these opens the system prompt."""
+GOAL = "reward_goal"
+"""In an episode's metadata."""
+UNTAUGHT = (
+    'the source reward_conditioned follows a stage with source.name = "reward_labelled", as in the recipe '
+    "rc_grpo; for a model that has been through one already, set source.high_share"
+)
+
+
+def _share_file(supplies: Supplies) -> Path:
+    """Stages have no memory in common, so the first leaves its share of successes in the run folder."""
+    assert supplies.scratch
+    return supplies.scratch.with_name("high_share.json")
+
+
+def _marked(episode: Episode, goal: str) -> Episode:
+    return replace(episode, metadata={**episode.metadata, GOAL: goal})
+
+
+class RewardLabelled(Stored):
+    """Stored episodes, good and bad, each under a prompt that asks for the reward that it got."""
+
+    replayable = False
+
+    def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        if self.file:
+            self.supplies.tasks.refuse_held_out(episodes, "source.file")
+        known = [episode for episode in episodes if won(episode) is not None]
+        self.dropped.note("episodes", len(episodes) - len(known), "episodes whose outcome is not known")
+        if not 0 < (wins := sum(bool(won(episode)) for episode in known)) < len(known):
+            raise SaltusError(
+                f"reward_labelled needs both successes and failures, and {wins} of {len(known)} episodes "
+                "succeeded; change the warm-up or source.player, or give a source.file"
+            )
+        files.write_json(_share_file(self.supplies), wins / len(known))
+        return known
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        drawn, batch = [episode for group in self.draw_groups(update, memory) for episode in group], []
+        for goal, words in GOALS.items():
+            if alike := [_marked(own, goal) for own in drawn if won(own) == (goal == "high")]:
+                batch += self.render(replace(self.arena, agent=Coached(self.arena.agent, words)), alike)
+        return batch
+
+
+class RewardConditioned(Source):
+    """Each episode is asked for a high reward with chance `high_share`, and else for a low one.
+
+    By default that is the share of successes that `reward_labelled` had. Evaluation asks for high.
+    """
+
+    replayable = False
+
+    def __init__(self, supplies: Supplies, high_share: Fraction | None = None) -> None:
+        super().__init__(supplies)
+        self.high_share = high_share
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        if recipe.source.get("high_share") is None and not recipe.stages:
+            raise SaltusError(UNTAUGHT)
+
+    def _asked(self, attempt: Attempt, goal: str) -> Attempt:
+        instruction = "\n\n".join(filter(None, [GOALS[goal], self.supplies.instruction]))
+        return replace(attempt, given={INSTRUCTION: instruction})
+
+    def _share(self) -> float:
+        if self.high_share is not None:
+            return self.high_share
+        if not (path := _share_file(self.supplies)).exists():
+            raise SaltusError(UNTAUGHT)
+        return json.loads(path.read_bytes())
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        if "high_share" not in memory:
+            memory["high_share"] = self._share()
+        attempts, draw = self.attempts(update, memory), Random(derive(self.supplies.order.seed, GOAL, update))
+        goals = ["high" if draw.random() < memory["high_share"] else "low" for _ in attempts]
+        played = self.supplies.arena.play(list(map(self._asked, attempts, goals)))
+        return list(map(_marked, played, goals))
+
+    def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> list[Attempt]:
+        return [self._asked(attempt, "high") for attempt in attempts]
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        whole = [episode for episode in episodes if not episode.broken]
+        wins = {goal: [bool(won(own)) for own in whole if own.metadata.get(GOAL) == goal] for goal in GOALS}
+        return {f"success_{goal}": fmean(own) for goal, own in wins.items() if own}

@@ -1,0 +1,150 @@
+"""Sources that choose tasks by how hard the policy finds them. Both go with `past_successes`."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from statistics import fmean
+from typing import Literal, get_args
+
+from pydantic import PositiveFloat, PositiveInt
+
+from saltus.credit import Assignment
+from saltus.credit.contract import Fraction
+from saltus.errors import SaltusError
+from saltus.records import Episode, Task
+from saltus.rollout import Attempt
+from saltus.seeds import derive
+from saltus.selection.building import in_groups
+from saltus.selection.remembering import BUFFERS, MAY_REPLAY, REPLAYED
+from saltus.signals.for_objectives import won
+from saltus.train.settings import Recipe
+from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
+from saltus.train.tasks import TaskOrder
+
+Kind = Literal["learnable", "hard", "infeasible"]
+
+
+def _first_tasks(supplies: Supplies, count: int) -> dict[str, Task]:
+    places = range(min(count, len(supplies.tasks.splits["train"])))
+    return {(task := supplies.order[place]).id: task for place in places}
+
+
+def _replay_metrics(episodes: Sequence[Episode], memory: Memory) -> dict[str, float]:
+    return {
+        "replayed": sum(REPLAYED in episode.metadata for episode in episodes),
+        "buffered": sum(map(len, memory.get(BUFFERS, {}).values())),
+    }
+
+
+class Screened(Source):
+    """Replay ARPO's tasks: those, of `tasks`, that the starting policy solves at least once in `tries`."""
+
+    def __init__(self, supplies: Supplies, tasks: PositiveInt = 256, tries: PositiveInt = 16) -> None:
+        super().__init__(supplies)
+        self.pool, self.tries = _first_tasks(supplies, tasks), tries
+
+    def attempts(self, update: int, memory: Memory) -> list[Attempt]:
+        settings = self.supplies.arena.settings
+        order = TaskOrder([self.pool[name] for name in memory["solvable"]], self.supplies.order.seed)
+        return grouped(order, draw(memory, settings.tasks), settings.group_size, update)
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        if "solvable" not in memory:
+            memory["solvable"] = self._screen()
+        return super().next_batch(update, memory)
+
+    def _screen(self) -> list[str]:
+        order = TaskOrder(list(self.pool.values()), derive(self.supplies.order.seed, "screen"))
+        played = self.supplies.arena.play(grouped(order, range(len(self.pool)), self.tries, 0))
+        if not (solved := sorted({own.task_id for own in played if won(own) and not own.broken})):
+            raise SaltusError(
+                f"the policy solved none of {len(self.pool)} tasks in {self.tries} tries each; "
+                "give it a warm-up, or raise source.tries"
+            )
+        return solved
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        return {"solvable_tasks": len(memory["solvable"]), **_replay_metrics(episodes, memory)}
+
+
+class Dtac(Source):
+    """DTAC: mostly tasks that are passed about half the time, with a share of hard and of infeasible ones.
+
+    A task is hard if its pass rate is below `hard` and a success at it has been kept. It is infeasible if its
+    data has `infeasible = true`.
+    """
+
+    def __init__(
+        self,
+        supplies: Supplies,
+        tasks: PositiveInt = 256,
+        decay: Fraction = 0.8,
+        floor: PositiveFloat = 0.01,
+        hard: Fraction = 0.25,
+        hard_share: Fraction = 0.2,
+        infeasible_share: Fraction = 0.05,
+    ) -> None:
+        super().__init__(supplies)
+        self.decay, self.floor, self.hard = decay, floor, hard
+        self.hard_share, self.infeasible_share = hard_share, infeasible_share
+        pool = _first_tasks(supplies, tasks).values()
+        self.feasible = [task for task in pool if not task.data.get("infeasible")]
+        self.infeasible = [task for task in supplies.tasks.splits["train"] if task.data.get("infeasible")]
+        self._drawn = Counter[Kind]()
+        if not self.feasible:
+            raise SaltusError(f"all {len(pool)} tasks that dtac drew are infeasible; raise source.tasks")
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        hard, infeasible = (float(recipe.source[key]) for key in ("hard_share", "infeasible_share"))
+        if hard + infeasible > 1:
+            raise SaltusError("source.hard_share and source.infeasible_share come to more than 1")
+        if hard and recipe.select.get("name") != "past_successes":
+            raise SaltusError('dtac replays by select.name = "past_successes"; or set source.hard_share = 0')
+
+    def choose(self, places: range, memory: Memory) -> list[tuple[Task, Kind]]:
+        """A task for each place. A quota that finds no task goes to the learnable ones."""
+
+        def quota(share: float) -> int:
+            """Counted over the run, so that a share too small for one batch still gets its turn."""
+            return math.floor(share * places.stop + 1e-9) - math.floor(share * places.start + 1e-9)
+
+        dice = Random(derive(self.supplies.order.seed, "dtac", places.start))
+        rates = [memory.get("pass_rates", {}).get(task.id, 0.5) for task in self.feasible]
+        kept = memory.get(BUFFERS, {})
+        hard = [t for t, rate in zip(self.feasible, rates, strict=True) if rate < self.hard and t.id in kept]
+        drawn: dict[Kind, list[Task]] = {
+            "hard": dice.sample(hard, min(len(hard), quota(self.hard_share))),
+            "infeasible": self.infeasible and dice.choices(self.infeasible, k=quota(self.infeasible_share)),
+            "learnable": dice.choices(
+                self.feasible, [p * (1 - p) + self.floor for p in rates], k=len(places)
+            ),
+        }
+        return [(task, kind) for kind, tasks in drawn.items() for task in tasks][: len(places)]
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        arena, size = self.supplies.arena, self.supplies.arena.settings.group_size
+        places = draw(memory, arena.settings.tasks)
+        chosen = self.choose(places, memory)
+        attempts = grouped(self.supplies.order, places, size, update)
+        played = arena.play([replace(own, task=chosen[at // size][0]) for at, own in enumerate(attempts)])
+        # Now, before a replayed success can pass for a fresh one.
+        rates = memory.setdefault("pass_rates", {})
+        for group in in_groups([episode for episode in played if not episode.broken]):
+            task, passed = group[0].task_id, fmean(bool(won(episode)) for episode in group)
+            rates[task] = self.decay * rates.get(task, 0.5) + (1 - self.decay) * passed
+        self._drawn = Counter(kind for _, kind in chosen)
+        return [
+            replace(own, metadata={**own.metadata, MAY_REPLAY: chosen[at // size][1] == "hard"})
+            for at, own in enumerate(played)
+        ]
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        drawn = {f"{kind}_tasks": self._drawn[kind] for kind in get_args(Kind)}
+        return {**drawn, **_replay_metrics(episodes, memory)}

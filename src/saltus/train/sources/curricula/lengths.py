@@ -1,0 +1,107 @@
+"""Sources that say how long an episode may last. Held-out ones keep `rollout.max_turns`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+from saltus.credit import Assignment
+from saltus.errors import SaltusError
+from saltus.loop import on_loop
+from saltus.records import Episode
+from saltus.rollout import Attempt, Game
+from saltus.rollout.coaching import HOOK
+from saltus.rollout.episodes import play_all, play_one
+from saltus.rollout.hooks.stopping import stop_after
+from saltus.rollout.hooks.turns import STOPPED
+from saltus.rollout.teachers import expert_play
+from saltus.signals.for_objectives import won
+from saltus.train.settings import Recipe
+from saltus.train.sources.rollouts import Memory, Source, Supplies
+
+
+class Horizons(Source):
+    """ScalingInter-RL: the turn limit moves on to the next of `turns` after `every` updates."""
+
+    replayable = False
+
+    def __init__(
+        self,
+        supplies: Supplies,
+        turns: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 30),
+        every: PositiveInt = 100,
+    ) -> None:
+        super().__init__(supplies)
+        self.turns, self.every = turns, every
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        if (longest := max(map(int, recipe.source["turns"]))) > recipe.rollout.max_turns:
+            raise SaltusError(f"source.turns goes up to {longest}; raise rollout.max_turns to that")
+
+    def _limit(self, memory: Memory) -> int:
+        return self.turns[min((memory["updates"] - 1) // self.every, len(self.turns) - 1)]
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        memory["updates"] = memory.get("updates", 0) + 1  # `update` counts the earlier stages too.
+        arena = self.supplies.arena
+        settings = arena.settings.model_copy(update={"max_turns": self._limit(memory)})
+        return replace(arena, settings=settings).play(self.attempts(update, memory))
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        return {"horizon": self._limit(memory)}
+
+
+class EarlyStop(Source):
+    """ActiveVLN: a hook stops an episode that has taken `factor` times the moves of the expert."""
+
+    replayable = False
+
+    def __init__(self, supplies: Supplies, factor: Annotated[float, Field(ge=1)] = 2.0) -> None:
+        super().__init__(supplies)
+        self.factor, self._metrics = factor, dict[str, float]()
+        if supplies.scratch and not supplies.tasks.has_expert:
+            raise SaltusError(
+                'early_stop needs an environment with an expert() method; try source.name = "horizons"'
+            )
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        arena, attempts = self.supplies.arena, self.attempts(update, memory)
+        lengths = self._expert_lengths(attempts)
+        most = arena.settings.max_turns
+        budgets = {
+            group: min(math.floor(self.factor * moves + 1e-9), most) if moves else most
+            for group, moves in lengths.items()
+        }
+        played = arena.play([replace(own, given={HOOK: stop_after(budgets[own.group])}) for own in attempts])
+        self._metrics = {
+            "budget": fmean(budgets.values()),
+            "stopped": fmean(STOPPED in episode.metadata for episode in played),
+            "expert_failures": list(lengths.values()).count(None),
+        }
+        return played
+
+    def _expert_lengths(self, attempts: Sequence[Attempt]) -> dict[str | None, int | None]:
+        """For each group, from one game that costs no tokens; `None` if the expert does not win it."""
+        arena = self.supplies.arena
+
+        async def follow(game: Game) -> None:
+            while not game.done:
+                await game.step(await expert_play(game, 0))
+
+        async def play(attempt: Attempt) -> Episode:
+            return await play_one(attempt, arena.make_env, arena.settings, follow)
+
+        games = {own.group: replace(own, id=f"{own.group}.expert") for own in attempts}
+        played = on_loop(play_all(list(games.values()), play, arena.settings.concurrency, arena.on_progress))
+        return {own.group: len(own.steps) if won(own) and not own.broken else None for own in played}
+
+    def observe(
+        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
+    ) -> Mapping[str, float]:
+        return self._metrics
