@@ -1,5 +1,6 @@
 """Success at equal cost, for variants whose episodes are not alike, as when some of them branch."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -47,7 +48,7 @@ def spending(variants: Mapping[str, Sequence[Run]]) -> list[Spending]:
 
 def _spending(cost: str, variants: Mapping[str, Sequence[Run]]) -> Spending:
     def success(repeats: Sequence[Run], spent: float) -> list[float]:
-        done = [max(1, np.searchsorted(run.costs[cost], spent, "right")) for run in repeats]
+        done = [max(1, bisect_right(run.costs[cost], spent)) for run in repeats]
         return [
             float(np.mean(r.successes[max(0, n - WINDOW) : n])) for r, n in zip(repeats, done, strict=True)
         ]

@@ -37,7 +37,7 @@ def bellman(
     group_of = np.arange(len(sizes)).repeat(sizes)
     groups_by_step, (returns, magnitudes) = group_of.repeat(lengths), steps.returns(batch, gamma)
 
-    copies, visits, onward = tree.copies(batch), graph.node_sums(), gamma * _goes_on(batch, graph)
+    copies, visits, onward = tree.copies(batch), graph.node_sums(), _onward(batch, graph, gamma)
 
     # Imagined visits keep a rare state near the group's mean, and give cycles a solution at any gamma.
     imagined, imagined_sum = np.full(graph.nodes, prior), np.zeros(graph.nodes)
@@ -66,10 +66,10 @@ def bellman(
     return [credits[place] for place in np.argsort(order)]
 
 
-def _goes_on(batch: list[Episode], graph: Graph) -> NDArray[np.bool_]:
-    """An episode that was cut short goes on as others did from that state, if any did."""
+def _onward(batch: list[Episode], graph: Graph, gamma: float) -> Floats:
+    """What each step's next state counts for. An episode that was cut short goes on as others did there."""
     cut_short = np.array([episode.ending == "turn_limit" for episode in batch]).repeat(steps.lengths(batch))
-    return ~graph.is_last | (cut_short & (graph.node_sums()[graph.targets] > 0))
+    return np.where(~graph.is_last | (cut_short & (graph.node_sums()[graph.targets] > 0)), gamma, 0.0)
 
 
 def doubts(group: list[Episode], gamma: float, prior: float) -> tuple[Floats, Floats]:
@@ -80,7 +80,7 @@ def doubts(group: list[Episode], gamma: float, prior: float) -> tuple[Floats, Fl
     graph, rewards, returns = graph_of(group), steps.rewards(group), steps.returns(group, gamma)[0]
     usual = np.average(returns, weights=graph.weights)
     scatter = np.average((returns - usual) ** 2, weights=graph.weights)
-    visits, onward = graph.node_sums() + prior, gamma * _goes_on(group, graph)
+    visits, onward = graph.node_sums() + prior, _onward(group, graph, gamma)
     values = graph.solve(visits, onward, graph.node_sums(rewards) + prior * usual)
     errors = rewards + onward * values[graph.targets] - values[graph.sources]
     return (graph.node_sums(errors**2) + prior * (scatter if scatter > GUARD**2 else 1)) / visits, visits

@@ -12,6 +12,7 @@ from saltus.credit.contract import Context, Credit, Floats, Fraction, Ints, Posi
 from saltus.credit.episode_level import episode_term, grpo
 from saltus.credit.pooling import GUARD, highest, mean, normalise
 from saltus.errors import SaltusError
+from saltus.parts import Part
 from saltus.records import Episode, Place
 
 SPLIT, RETRY = "suffix_from", "retry"
@@ -182,4 +183,4 @@ def _whole_number(episode: Episode, key: str, default: int) -> int:
     return value if type(value := episode.metadata.get(key)) is int else default
 
 
-BY_TREES = (at2po, branpo, appo, cbpo, murphy, feedback_retry)
+BY_TREES: tuple[Part, ...] = (at2po, branpo, appo, cbpo, murphy, feedback_retry)

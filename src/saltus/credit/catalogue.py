@@ -23,12 +23,13 @@ from saltus.credit.sage import sage
 from saltus.credit.salt import salt
 from saltus.credit.weights import drift, uniform
 
-_BY_STATES = (salt, gigpo, hgpo, graphgpo, g2po, gagpo, bellman, didpo)
-_BY_RETURNS = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage, dapo)
-_BY_SIGNALS = (igpo, a2tgpo, infopo, iapo, cpo, gae, critic_lead)
+_BY_STATES: tuple[parts.Part, ...] = (salt, gigpo, hgpo, graphgpo, g2po, gagpo, bellman, didpo)
+_BY_RETURNS: tuple[parts.Part, ...] = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage, dapo)
+_BY_SIGNALS: tuple[parts.Part, ...] = (igpo, a2tgpo, infopo, iapo, cpo, gae, critic_lead)
+_WEIGHTS: tuple[parts.Part, ...] = (uniform, drift)
 BUILT_IN: dict[str, parts.Part] = EPISODE_LEVEL | {
     function.__name__: function
-    for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS, *BY_TREES, *BY_ROLES, uniform, drift)
+    for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS, *BY_TREES, *BY_ROLES, *_WEIGHTS)
 }
 
 

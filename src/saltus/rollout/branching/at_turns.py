@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from saltus.credit import tree as credit_tree
 from saltus.engine.uncertainty import TOP_ENTROPY
 from saltus.records import Episode, Step
+from saltus.rollout.attempts import Attempt
 from saltus.rollout.branching.tree import Plans, Tree, cycled, is_sound, reads_entropy
 
 
@@ -32,7 +33,7 @@ def _as_they_go(
     streak = 0
     for now in itertools.count(1):
         going = [(e, began) for e, began in going if is_sound(e) and len(e.steps) > now - began]
-        plans, starts = [], []
+        plans, starts = list[Attempt](), list[int]()
         for episode, began in going:
             first, latest = (_opening_entropy(tree, episode.steps[t], tokens) for t in (0, now - began - 1))
             for _ in range(tries):
