@@ -1,5 +1,6 @@
 """Branches as they are played and trained."""
 
+import asyncio
 import copy
 import itertools
 import random
@@ -16,17 +17,20 @@ from support.harness import assert_learns, scrambled
 from support.models import make_engine, random_model
 from support.runs import QUICK, Doors, metrics_of, outcome
 
-from saltus import SaltusError, logs
+from saltus import SaltusError, Task, logs
 from saltus.audit.costs import spending
 from saltus.audit.runs import Run
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.engine.uncertainty import measures
 from saltus.envs import Observation
+from saltus.envs.mix import Mix
 from saltus.rollout import Arena, RolloutSettings, chat
 from saltus.rollout.branching import Tree
+from saltus.rollout.branching.probe import check_forks
 from saltus.rollout.trails import Trail
 from saltus.train import train
 from saltus.train.recipe import load_recipe
+from saltus.train.sources.branching import _as_drawn
 from saltus.train.sources.reverse import ReverseTurns
 
 ROOT = Path(__file__).parents[2]
@@ -95,8 +99,8 @@ def engine():
     return make_engine(random_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)
 
 
-def planted(engine, env):
-    arena = Arena(engine, env, partial(chat, cut_off="send"), RolloutSettings(reply_tokens=5))
+def planted(engine, env, agent=None):
+    arena = Arena(engine, env, agent or partial(chat, cut_off="send"), RolloutSettings(reply_tokens=5))
     tree = Tree(replace(attempts()[0], measure=True, trail=Trail()), 99, 1, 9, str, random.Random(0))
 
     def play(plans):
@@ -134,6 +138,20 @@ def test_a_prefix_is_not_computed_again(engine, env, steps):
     [last] = play([tree.fork(parent, 3)])[0].steps[3].calls
     assert engine.network.computed - before <= len(last.reply) + 1 < len(last.prompt) / 10
     assert arena.spent["environment_steps"] == steps
+
+
+async def side_by_side(env, model):
+    while not env.done:
+        asked = [model.chat([{"role": "user", "content": str(most)}], max_tokens=most) for most in (6, 2)]
+        await env.step((await asyncio.gather(*asked))[0].action)
+
+
+def test_calls_that_ended_in_another_order_than_they_began_keep_their_places(engine):
+    _, tree, play, parent = planted(engine, Dice, side_by_side)
+    assert [len(call.reply) for call in parent.steps[1].calls] == [2, 6]
+    [found] = play([tree.fork(parent, 1, 0, 1)])
+    assert sorted(call.origins for call in found.steps[1].calls) == ["cs", "ssssss"]
+    assert all(call.origins == "s" * len(call.reply) for call in calls_of(_as_drawn(found, tree)))
 
 
 def test_the_samplers_measures():
@@ -219,6 +237,41 @@ def test_an_environment_that_can_neither_fork_nor_replay_is_refused(quick, tmp_p
     with pytest.raises(SaltusError, match=cause):
         quick("arpo", {"env.name": env})
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_each_member_of_a_mix_is_tried():
+    mix = Mix({"a": Confined, "b": Unseeded}, {"a": 1, "b": 1})
+    with pytest.raises(SaltusError, match="went another way"):
+        check_forks(mix, [Task("a/1"), Task("a/2"), Task("b/1")], RolloutSettings(), copies=True)
+
+
+class Wordy(Hinted):
+    def reset(self, task, seed):
+        return Observation("room " * (500 if task.id == "train 0" else 1), self.doors)
+
+    def step(self, action):
+        return "shut " * 500, 0.0, True
+
+
+@pytest.mark.parametrize("method", ["arpo", "feedback_retry"])
+def test_a_late_round_whose_prompts_are_all_too_long_does_not_end_the_run(quick, method):
+    changes = {"env.name": Wordy, "rollout.tasks": 6, "rollout.context_tokens": 60, "train.updates": 1}
+    if method == "arpo":  # The other groups fill up by forking, and leave the long one to play alone.
+        changes |= {"env.name": WordyDoors, "source.forks.alpha": 1}
+    assert quick(method, changes)[0][0]["ended_context_length"]
+
+
+class WordyDoors(Doors):
+    def reset(self, task, seed):
+        self.turns = 0
+        return Wordy.reset(self, task, seed)
+
+
+def test_parts_that_cannot_take_branches_are_refused():
+    with pytest.raises(SaltusError, match="counterfactual plays steps again"):
+        load_recipe("murphy", {"credit.method": "tcpo"})
+    with pytest.raises(SaltusError, match="one side only"):
+        load_recipe("branpo", {"select.name": "best_and_worst", "objective.preference.weight": 1})
 
 
 def test_one_that_can_only_fork_trains_and_its_copies_are_closed(quick):

@@ -3,6 +3,7 @@
 import pytest
 from tree_cases import follow, root, turn
 
+from saltus import SaltusError
 from saltus.rollout.branching import BUILT_IN as RULES
 
 RISING, FALLING = root("", [turn(1.0), turn(2.0), turn(0.0)]), root("", [turn(1.0), turn(0.0), turn(0.0)])
@@ -72,6 +73,21 @@ def test_murphy_expands_the_most_promising_failures():
     fresh = [scored(0, 0), scored(1), scored(0.5, 0)]
     _, rounds = follow(RULES["failed_attempts"], fresh, 6, width=3, score="score")
     assert rounds[1:] == [[(2, 1, 0, 0), (2, 1, 0, 0), (0, 1, 0, 0)]]
+
+
+def test_murphy_goes_on_past_a_turn_without_a_decision():
+    _, rounds = follow(RULES["failed_attempts"], [root("", [turn(0.0), turn(), turn(0.0)])], 2, width=2)
+    assert rounds[1:] == [[(0, 2, 0, 0)]]
+
+
+@pytest.mark.parametrize("place", [(-1,), (2,), (1, 1), (1, 0, 2)])
+def test_a_place_that_the_episode_lacks_is_refused(place):
+    def rule(tree):
+        yield tree.fresh(1)
+        yield [tree.fork(tree.latest[0], *place)]
+
+    with pytest.raises(SaltusError, match="which it does not have"):
+        follow(rule, [root("", 2)], 2)
 
 
 @pytest.mark.parametrize("luck", [0.0, 0.9])

@@ -30,6 +30,16 @@ def test_at2po_backs_values_up_by_the_softmax_of_surprise():
     assert_advantages(group, "at2po", [[0.75 - 0.25, 1], [0.5, -1]])
 
 
+def test_a_branch_that_stopped_before_a_move_of_its_own_is_a_leaf_apart():
+    a = root("a", 2, 1)
+    stopped = grown("b", a, 1, 1)
+    assert_advantages(
+        [a, replace(stopped, steps=stopped.steps[:1])], "murphy", [[0.5**0.5, 0], [-(0.5**0.5)]]
+    )
+    found = credit([a, replace(stopped, steps=stopped.steps[:1])], "at2po")
+    assert np.concatenate([own.advantages for own in found]) == pytest.approx([1, 1, -1], abs=1e-4)
+
+
 def test_murphy_credits_an_attempt_with_its_best_child():
     a = root("a", 2, 0)
     group = [a, grown("b", a, 1, 1, 1), root("c", 2, 0), root("d", 1, 1)]

@@ -15,6 +15,8 @@ def nodes(episodes: Sequence[Episode]) -> Ints:
     named = {(episode.group_key, episode.id): episode for episode in episodes}
 
     def owner(episode: Episode, turn: int) -> Hashable:
+        if turn == len(episode.steps) - 1:  # A branch that stopped before a move of its own is still a leaf.
+            return id(episode)
         for _ in episodes:  # The parents in a log may form a ring.
             if not (fork := episode.fork) or turn >= fork.place[0]:
                 break

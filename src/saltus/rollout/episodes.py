@@ -16,10 +16,17 @@ from saltus.rollout.gates import Gates, Phase
 from saltus.rollout.settings import RolloutSettings
 
 
-class AllBroken(SaltusError):
-    def __init__(self, episodes: list[Episode]) -> None:
-        super().__init__(f"all {len(episodes)} episodes failed: {episodes[0].error}")
+class Fruitless(SaltusError):
+    """No episode of a batch is of any use, which points to a fault in the set-up."""
+
+    def __init__(self, message: str, episodes: list[Episode]) -> None:
+        super().__init__(message)
         self.episodes = episodes
+
+
+class AllBroken(Fruitless):
+    def __init__(self, episodes: list[Episode]) -> None:
+        super().__init__(f"all {len(episodes)} episodes failed: {episodes[0].error}", episodes)
 
 
 async def play_one(

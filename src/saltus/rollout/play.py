@@ -7,11 +7,10 @@ from functools import partial
 
 from saltus.engine import Engine
 from saltus.envs import Environment
-from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
-from saltus.rollout.episodes import play_all, play_one
+from saltus.rollout.episodes import Fruitless, play_all, play_one
 from saltus.rollout.game import Game
 from saltus.rollout.gates import Gates
 from saltus.rollout.policy import Policy, Teacher
@@ -45,9 +44,10 @@ class Arena:
             attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress
         )
         if episodes and all(e.ending == "context_length" and not e.steps for e in episodes):
-            raise SaltusError(
+            raise Fruitless(
                 "no first prompt leaves room for a reply; lower rollout.reply_tokens, "
-                "or raise rollout.context_tokens or engine.cache_tokens"
+                "or raise rollout.context_tokens or engine.cache_tokens",
+                episodes,
             )
         return episodes
 

@@ -11,16 +11,21 @@ from saltus.rollout.game import Game
 def recall(game: Game, request: Request) -> tuple[Call, int] | None:
     """The parent's answer to this request, and how many of its tokens to keep; nothing past the fork."""
     fork, at = game.attempt.fork, len(game.steps)
-    if not fork or not (game.recorded or (at, len(game.calls), 0) < fork.place):
+    if not fork or not (game.recorded or (at, 0, 0) < fork.place):
         return None
     calls = fork.parent.steps[at].calls
     # An agent may ask the same thing twice in a step, and then gets each reply in turn.
     alike = [number for number, call in enumerate(calls) if _answers(call, request)]
     asked = sum(_answers(call, request) for call in game.calls)
     if asked >= len(alike):
-        raise game.divergence("the agent")
+        if game.recorded or (at, len(game.calls), 0) < fork.place:
+            raise game.divergence("the agent")
+        return None
+    # By the parent's order, since calls that were made side by side may have ended in another.
     call = calls[number := alike[asked]]
-    return call, len(call.reply) if game.recorded or number != fork.call else fork.token
+    if game.recorded or number < fork.call:
+        return call, len(call.reply)
+    return (call, fork.token) if number == fork.call else None
 
 
 def _answers(call: Call, request: Request) -> bool:

@@ -53,6 +53,10 @@ def check_stage(recipe: Recipe) -> None:
             if pairs
             else 'a loss over pairs needs pairs; make them, as by select.name = "best_and_worst"'
         )
+    if pairs and recipe.source["name"] == "branching" and recipe.source["loss_on"] != "paths":
+        raise SaltusError(
+            'a pair would count a shared beginning for one side only; set source.loss_on = "paths"'
+        )
     if pairs and estimator.name == "uniform" and objective.needs("advantage"):
         raise SaltusError(
             "uniform credit would reinforce the rejected side too; give clipped and imitation weight 0"
@@ -83,6 +87,12 @@ def _check_source(recipe: Recipe, needs: Sequence[str], guides: bool) -> None:
     if {"replay", "expert"} & set(needs) and not getattr(source, "replayable", True):
         raise SaltusError(
             f"the selection {chosen} plays the games again, which the source {name} does not allow"
+        )
+    # Their episodes need more than a task and a seed to go the same way again.
+    unrepeatable = getattr(source, "forks", False) or name in ("retries", "reward_conditioned")
+    if unrepeatable and any(table.get("name") == "counterfactual" for table in recipe.signals.values()):
+        raise SaltusError(
+            f"the signal counterfactual plays steps again, which the source {name} does not allow"
         )
     lone = name == "stored" and recipe.source["player"] == "expert" and not foreign
     if "groups" in needs and (lone or recipe.rollout.group_size < 2):

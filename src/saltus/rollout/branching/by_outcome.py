@@ -64,8 +64,10 @@ def failed_attempts(tree: Tree, width: PositiveInt = 4, score: str = "") -> Plan
     """MURPHY: level by level, give a failed attempt `width` next attempts, the most promising first."""
     yield tree.fresh(tree.roots)
     for turn in itertools.count(1):
-        if not (failed := [episode for episode, own in tree.own_turns() if own == turn]):
+        if all(len(episode.steps) <= turn for episode in tree.sound):
             return
+        if not (failed := [episode for episode, own in tree.own_turns() if own == turn]):
+            continue  # As at an opponent's turn.
         last = [episode.steps[turn - 1] for episode in failed]
         promise = [(step.signals.get(score) if score else step.reward) or 0.0 for step in last]
         levels = max(len(episode.steps) for episode in failed) - turn

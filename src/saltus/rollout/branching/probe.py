@@ -1,9 +1,10 @@
 """Finding out, before training, whether an environment's episodes can be branched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 from saltus.envs import Environment
+from saltus.envs.mix import Mix, unlabelled
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Task
@@ -16,9 +17,10 @@ TURNS = 4
 
 
 def check_forks(
-    make_env: Callable[[], Environment], task: Task, settings: RolloutSettings, copies: bool
+    make_env: Callable[[], Environment], tasks: Sequence[Task], settings: RolloutSettings, copies: bool
 ) -> None:
     """Unless it can `fork()` and `copies` allows that, a short walk must go the same way twice."""
+    firsts = {unlabelled(task)[0] if isinstance(make_env, Mix) else "": task for task in reversed(tasks)}
 
     async def wander(game: Game) -> None:
         if copies and game.host.has("fork"):
@@ -29,10 +31,11 @@ def check_forks(
             await game.step(Random(len(game.steps)).choice(game.observation.choices or ["look"]))
 
     try:
-        walk = on_loop(play_one(Attempt(task, 0, "probe"), make_env, settings, wander))
-        if walk.steps and not walk.broken:  # Training meets the same faults, and reports them.
-            on_loop(play_one(branch(task, Fork(walk, len(walk.steps) - 1), 0), make_env, settings, wander))
+        for task in firsts.values():
+            walk = on_loop(play_one(Attempt(task, 0, "probe"), make_env, settings, wander))
+            if walk.steps and not walk.broken:  # Training meets the same faults, and reports them.
+                again = branch(task, Fork(walk, len(walk.steps) - 1), 0)
+                on_loop(play_one(again, make_env, settings, wander))
     except SaltusError as error:
-        raise SaltusError(
-            f"branches need an environment that has fork() or can be replayed, but {error}"
-        ) from None
+        ways = "has fork() or can be replayed" if copies else "can be replayed"
+        raise SaltusError(f"these branches need an environment that {ways}, but {error}") from None

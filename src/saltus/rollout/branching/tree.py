@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, TypeVar
 
+from saltus.errors import SaltusError
 from saltus.records import Episode, Ids, Place
 from saltus.rollout.attempts import Attempt, Fork, branch
 from saltus.rollout.trails import Trail
@@ -53,6 +54,10 @@ class Tree:
     def fork(self, episode: Episode, step: int, call: int = 0, token: int = 0) -> Attempt:
         """A branch that draws this token anew. A copied token is forked in the episode that drew it."""
         place, named = (step, call, token), {own.id: own for own in (*self.episodes, *self.discarded)}
+        if not _has_place(episode, *place):
+            raise SaltusError(
+                f"a rule forks {episode.id} at (step, call, token) {place}, which it does not have"
+            )
         while episode.fork and place <= episode.fork.place:
             episode = named[episode.fork.episode]
         parent = self.attempts[episode.id]
@@ -87,6 +92,13 @@ class Tree:
             for turn, step in enumerate(episode.steps)
             if any(call.scored for call in step.calls)
         ]
+
+
+def _has_place(episode: Episode, step: int, call: int, token: int) -> bool:
+    if not 0 <= step < len(episode.steps):
+        return False
+    lengths = [len(own.reply) for own in episode.steps[step].calls] or [0]
+    return 0 <= call < len(lengths) and 0 <= token <= lengths[call]
 
 
 def is_sound(episode: Episode) -> bool:

@@ -13,17 +13,26 @@ from pydantic import PositiveInt
 from saltus.credit import Assignment
 from saltus.errors import SaltusError, locate
 from saltus.loop import on_loop
-from saltus.records import COPIED, FORCED, Episode, Step
+from saltus.records import COPIED, FORCED, Call, Episode, Step
 from saltus.rollout import Arena, Attempt, branching
 from saltus.rollout.branching import Plans, Tree
 from saltus.rollout.branching.probe import check_forks
-from saltus.rollout.episodes import AllBroken
+from saltus.rollout.episodes import Fruitless
+from saltus.rollout.frozen import AnyArena
 from saltus.rollout.trails import Trail, close_copies
 from saltus.train.settings import Recipe
 from saltus.train.slot import Slot
 from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
 
 FORKS = Slot("source.forks", "rule", branching.BUILT_IN, lambda part: 1, default="least_certain")
+
+
+def play_late(arena: AnyArena, attempts: Sequence[Attempt]) -> list[Episode]:
+    """A round after the first may be one episode or one task, whose failure should not end the run."""
+    try:
+        return arena.play(attempts)
+    except Fruitless as failure:
+        return failure.episodes
 
 
 class Forking(Source):
@@ -37,16 +46,13 @@ class Forking(Source):
         self._fresh: list[Episode] = []
         self._spare = 0
         if supplies.scratch:
-            check_forks(supplies.arena.make_env, supplies.order[0], supplies.arena.settings, copies)
+            check_forks(
+                supplies.arena.make_env, supplies.tasks.splits["train"], supplies.arena.settings, copies
+            )
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
-        """A late round may be one episode, whose failure should not end the run."""
-        try:
-            played = self.supplies.arena.play(attempts) if attempts else []
-        except AllBroken as broken:
-            if not self._fresh:
-                raise
-            played = broken.episodes
+        arena = self.supplies.arena
+        played = play_late(arena, attempts) if self._fresh else arena.play(attempts)
         self._fresh += [episode for episode in played if not episode.fork and not episode.broken]
         return played
 
@@ -158,9 +164,15 @@ def _as_drawn(episode: Episode, tree: Tree) -> Episode:
         return episode
     steps = list(episode.steps)
     for turn, (step, original) in enumerate(zip(steps, _as_drawn(fork.parent, tree).steps, strict=False)):
-        calls = list(step.calls)
-        for at, (call, drawn) in enumerate(zip(step.calls, original.calls, strict=False)):
-            kept = call.origins.count(COPIED)
-            calls[at] = replace(call, origins=drawn.origins[:kept] + call.origins[kept:])
-        steps[turn] = replace(step, calls=tuple(calls))
+        unused = list(original.calls)
+        steps[turn] = replace(step, calls=tuple(_uncopied(call, unused) for call in step.calls))
     return replace(episode, steps=tuple(steps))
+
+
+def _uncopied(call: Call, unused: list[Call]) -> Call:
+    """Not by its place in the step: calls made side by side are recorded as they end, and copies at once."""
+    kept = call.origins.count(COPIED)
+    for at, drawn in enumerate(unused if kept else ()):
+        if (drawn.role, drawn.prompt, drawn.reply[:kept]) == (call.role, call.prompt, call.reply[:kept]):
+            return replace(call, origins=unused.pop(at).origins[:kept] + call.origins[kept:])
+    return call

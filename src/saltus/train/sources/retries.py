@@ -15,6 +15,7 @@ from saltus.records import Episode, as_text
 from saltus.rollout.branching.tree import is_sound
 from saltus.rollout.coaching import ADVICE
 from saltus.rollout.forms import Text
+from saltus.train.sources.branching import play_late
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
 REVIEW = "This attempt at a task failed. Say briefly what went wrong, and what to do in the next."
@@ -59,7 +60,7 @@ class Retries(Source):
             ]
             latest = [
                 replace(e, metadata={**e.metadata, RETRY: number, "feedback": said[e.group]})
-                for e in arena.play(again)
+                for e in play_late(arena, again)
             ]
             played += latest
         return played
