@@ -17,12 +17,14 @@ from transformers import AutoTokenizer
 from saltus import SaltusError, Task, logs
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.envs import Observation
-from saltus.rollout import Arena, RolloutSettings
+from saltus.envs.mix import Mix
+from saltus.rollout import Arena, Attempt, RolloutSettings
 from saltus.selection.remembering import past_successes
 from saltus.signals import Means
 from saltus.train import train
 from saltus.train.recipe import load_recipe
 from saltus.train.sources.curricula.difficulty import Dtac
+from saltus.train.sources.curricula.lengths import EarlyStop
 from saltus.train.sources.rollouts import Supplies
 from saltus.train.stages import Stage
 from saltus.train.tasks import TaskOrder, Tasks
@@ -125,6 +127,12 @@ def test_early_stop_gives_each_task_a_multiple_of_the_experts_moves(run):
             stopped
         ) / 16 > 0
     assert not any(own.metadata for own in logs.read(run("early_stop") / "held_out/after.jsonl"))
+
+
+def test_early_stop_bears_a_batch_of_a_mix_in_which_no_member_has_an_expert():
+    arena = Arena(None, Mix({"led": Corridor, "alone": Talk}, {"led": 1, "alone": 1}))
+    source = EarlyStop(Supplies(arena, None, None, None, ""))
+    assert source._expert_lengths([Attempt(Task("alone/1"), 0, "0", "group")]) == {"group": None}
 
 
 def opening(folder, episodes):

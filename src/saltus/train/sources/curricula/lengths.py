@@ -9,12 +9,13 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from saltus.credit import Assignment
+from saltus.envs.mix import Mix
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode
 from saltus.rollout import Attempt, Game
 from saltus.rollout.coaching import HOOK
-from saltus.rollout.episodes import play_all, play_one
+from saltus.rollout.episodes import AllBroken, play_all, play_one
 from saltus.rollout.hooks.stopping import stop_after
 from saltus.rollout.hooks.turns import STOPPED
 from saltus.rollout.teachers import expert_play
@@ -98,7 +99,14 @@ class EarlyStop(Source):
             return await play_one(attempt, arena.make_env, arena.settings, follow)
 
         games = {own.group: replace(own, id=f"{own.group}.expert") for own in attempts}
-        played = on_loop(play_all(list(games.values()), play, arena.settings.concurrency, arena.on_progress))
+        try:
+            played = on_loop(
+                play_all(list(games.values()), play, arena.settings.concurrency, arena.on_progress)
+            )
+        except AllBroken as failure:
+            if not isinstance(arena.make_env, Mix):  # In a mix, a batch may have only members with no expert.
+                raise
+            played = failure.episodes
         return {own.group: len(own.steps) if won(own) and not own.broken else None for own in played}
 
     def observe(
