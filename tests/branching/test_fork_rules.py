@@ -4,6 +4,7 @@ import pytest
 from tree_cases import follow, root, turn
 
 from saltus import SaltusError
+from saltus import SaltusError
 from saltus.rollout.branching import BUILT_IN as RULES
 
 RISING, FALLING = root("", [turn(1.0), turn(2.0), turn(0.0)]), root("", [turn(1.0), turn(0.0), turn(0.0)])
@@ -73,6 +74,8 @@ def test_murphy_expands_the_most_promising_failures():
     fresh = [scored(0, 0), scored(1), scored(0.5, 0)]
     _, rounds = follow(RULES["failed_attempts"], fresh, 6, width=3, score="score")
     assert rounds[1:] == [[(2, 1, 0, 0), (2, 1, 0, 0), (0, 1, 0, 0)]]
+    with pytest.raises(SaltusError, match="no such signal"):
+        follow(RULES["failed_attempts"], fresh, 6, score="scor")
 
 
 def test_murphy_goes_on_past_a_turn_without_a_decision():

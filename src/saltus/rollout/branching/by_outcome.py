@@ -12,6 +12,7 @@ from saltus.credit.bellman import doubts
 from saltus.credit.by_trees import SPLIT
 from saltus.credit.contract import Fraction, Positive
 from saltus.credit.graph import graph_of
+from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.branching.tree import Plans, Tree, is_sound
 
@@ -63,6 +64,9 @@ vars(contrasts)["fills"] = False  # An episode that it has not searched from wou
 def failed_attempts(tree: Tree, width: PositiveInt = 4, score: str = "") -> Plans:
     """MURPHY: level by level, give a failed attempt `width` next attempts, the most promising first."""
     yield tree.fresh(tree.roots)
+    given = {name for episode in tree.sound for step in episode.steps for name in step.signals}
+    if score and score not in given and any(episode.steps[0].valid for episode in tree.sound):
+        raise SaltusError(f"source.forks.score is {score!r}, and the environment gives no such signal")
     for turn in itertools.count(1):
         if all(len(episode.steps) <= turn for episode in tree.sound):
             return
