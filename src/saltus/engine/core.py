@@ -323,6 +323,10 @@ class Engine:
     def kept_reference(self) -> Mapping[str, Tensor]:
         return self._reference
 
+    def trainable(self) -> Mapping[str, Tensor]:
+        """All that an optimiser should step."""
+        return self.parameters
+
     def trained(self) -> dict[str, Tensor]:
         """The weights that train, whole and in main memory."""
         return {name: weight.detach().cpu().contiguous() for name, weight in self.parameters.items()}

@@ -10,18 +10,26 @@ import torch
 from saltus.engine import Engine, Request
 from saltus.engine.adapters import Adapter
 from saltus.engine.choices import origins_of
+from saltus.engine.ensemble import Ensemble
 from saltus.engine.template import CLOSE, OPEN, Transcript
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.uncertainty import Enough
+from saltus.errors import SaltusError
 from saltus.records import COPIED, DEMONSTRATED, FORCED, SAMPLED, Call, Ids
 from saltus.rollout.game import Game
 from saltus.rollout.recalling import recall, rest_of, spliced
 from saltus.rollout.replies import Reply, read_reply
-from saltus.rollout.settings import RolloutSettings
+from saltus.rollout.settings import Role, RolloutSettings
 from saltus.seeds import wide
 
 Teacher = Callable[[Game, int], Awaitable[str]]
 """Given the game and a seed, says what to reply in the model's place."""
+Lesson = Callable[[str], str | None]
+"""From a teacher's action to what a role should say; `None` leaves that to the model, with no loss."""
+
+ALL_SIDES = "all_sides"
+"""A key of `Attempt.given`: the source will pay the other side too, so its tokens bear a loss."""
+_PLAIN = Role()
 
 
 class Policy:
@@ -37,6 +45,10 @@ class Policy:
         self._template, self._transcript = engine.template, Transcript(engine.template)
         self._adapter: Adapter | None = None
 
+    @property
+    def is_taught(self) -> bool:
+        return self._teacher is not None
+
     async def chat(
         self,
         messages: Sequence[Message],
@@ -50,11 +62,13 @@ class Policy:
         role: str = "policy",
         measure: bool = False,
         enough: Enough | None = None,
+        lesson: Lesson | None = None,
     ) -> Reply:
         """Ask for a reply, confined to `choices` if there are any, or else to a JSON `schema`, with no loss.
 
         With `reasoning_tokens`, the model first writes up to that many tokens in a reasoning block, which
         `enough` may end early. `measure` keeps each token's uncertainty in the call's `signals`.
+        A `lesson` is for a warm-up, where the reply is not the next action.
         """
         self._game.note_request(messages)
         template, text = self._template, self._template.render(messages, tools)
@@ -69,6 +83,7 @@ class Policy:
             (stop,) if isinstance(stop, str) else tuple(stop),
             self._stream,
             schema,
+            self._adapter_of(role),
             measure=measure or bool(enough) or self._game.attempt.measure,
         )
         thought = ""
@@ -77,8 +92,10 @@ class Policy:
             ids, thought = await self._reason(request, opened, reasoning_tokens, role, enough)
             request = replace(request, prompt=prompt + ids)
         self._check_room(len(request.prompt) + request.longest_reply)
-        teacher = self._teacher
-        call = await (self._demonstrate(request, teacher, bool(tools)) if teacher else self._sample(request))
+        if self._teacher:
+            call = await self._demonstrate(request, self._teacher, bool(tools), lesson)
+        else:
+            call = await self._sample(request)
         self._record(call, role)
         ending = template.decode(call.reply[-1:]) if call.reply[-1] in template.end_tokens else ""
         self._transcript.remember(text + thought + call.text + ending, call.prompt + call.reply)
@@ -121,6 +138,7 @@ class Policy:
                 None,
                 (CLOSE,),
                 self._stream,
+                adapter=answer.adapter,
                 measure=answer.measure,
                 enough=enough,
             )
@@ -135,13 +153,17 @@ class Policy:
         call, kept = recall(self._game, request) or (None, 0)
         if call and kept == len(call.reply):
             return replace(call, origins=COPIED * kept)
-        request = replace(request, adapter=self._adapter)
+        request = replace(request, adapter=request.adapter or self._adapter)
         if not (call and kept):
             return await self._engine.sample(request)
         return spliced(call, kept, await self._engine.sample(rest_of(request, call, kept)), self._template)
 
-    async def _demonstrate(self, request: Request, teacher: Teacher, tools: bool) -> Call:
-        text = await teacher(self._game, request.seed)
+    async def _demonstrate(
+        self, request: Request, teacher: Teacher, tools: bool, lesson: Lesson | None
+    ) -> Call:
+        action = await teacher(self._game, request.seed)
+        if (text := lesson(action) if lesson else action) is None:
+            return _without_loss(await self._sample(request))
         reply = self._template.encode_reply(text, tools)
         if request.choices and reply not in request.choices:
             self._game.abort("error", f"the warm-up's action {text!r} is not among the choices")
@@ -154,13 +176,31 @@ class Policy:
             text=self._template.decode(reply[:-1]) if tools else self._template.lead + text,
             temperature=request.temperature,
             choices=request.choices,
+            adapter=request.adapter.name if request.adapter else None,
         )
+
+    def _role(self, name: str) -> Role:
+        if (roles := self._settings.roles) and name not in roles:
+            raise SaltusError(f"the agent has a role {name!r}, and rollout.roles only {', '.join(roles)}")
+        return roles.get(name, _PLAIN)
+
+    def _adapter_of(self, role: str) -> Adapter | None:
+        if not (name := self._role(role).adapter):
+            return None
+        if not (isinstance(self._engine, Ensemble) and name in self._engine.adapters):
+            raise SaltusError(f"the role {role} has the adapter {name!r}, which this engine was not given")
+        return self._engine.adapters[name]
 
     def _check_room(self, tokens: int) -> None:
         if tokens > min(self._engine.context_length, self._settings.context_tokens or tokens):
             self._game.abort(self._game.ending or "context_length")
 
     def _record(self, call: Call, role: str) -> None:
-        if self._game.observation.actor:  # The reward is the other side's.
-            call = replace(call, origins=FORCED * len(call.reply))
+        unpaid = self._game.observation.actor and ALL_SIDES not in self._game.attempt.given
+        if unpaid or not self._role(role).trained:
+            call = _without_loss(call)
         self._game.calls.append(call if call.role == role else replace(call, role=role))
+
+
+def _without_loss(call: Call) -> Call:
+    return replace(call, origins=FORCED * len(call.reply))

@@ -1,8 +1,21 @@
 """The `[rollout]` table of a recipe."""
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.settings import Table
+
+
+class Role(Table):
+    """Who answers the calls that an agent makes under one `role`."""
+
+    trained: bool = True
+    """Whether its tokens bear a loss."""
+    warms_up: bool = False
+    """Whether they do so in the warm-up even if it is not `trained`."""
+    adapter: Annotated[str, Field(pattern="^[a-z][a-z0-9_]*$")] | None = None
+    """The name of weights of its own, which roles may share. By default it has the policy's."""
 
 
 class RolloutSettings(Table):
@@ -25,3 +38,5 @@ class RolloutSettings(Table):
     """Seconds for any one call to the environment."""
     episode_timeout: PositiveFloat | None = None
     """Seconds for a whole episode, waiting for the model included."""
+    roles: dict[str, Role] = Field(default_factory=dict)
+    """If there are any, all that the agent has. By default each is the policy, and trains."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus import children, logs, parts
+from saltus.engine.ensemble import Ensemble
 from saltus.envs import Split
 from saltus.errors import SaltusError, describe
 from saltus.logs.writing import check_replaceable
@@ -19,6 +20,7 @@ from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score
 from saltus.train.learner import CRITIC
 from saltus.train.recipe import find_recipe, load_recipe, load_settings
+from saltus.train.roles import adapters_of
 from saltus.train.settings import EvalSettings, Recipe
 from saltus.train.setup import make_arena, make_frozen_arena
 from saltus.train.slots import make_critic
@@ -110,6 +112,9 @@ def _local_arena(
     weights = None
     if folder := run_named(run_or_recipe):
         weights = weights_of(folder, recipe, checkpoint)
+        for name in adapters_of(recipe):
+            if name not in adapters_of(load_settings(folder.recipe, {})):
+                raise SaltusError(f"{folder.path} was trained with no role that has the adapter {name!r}")
         if not recipe.model.lora_rank:
             if recipe.model.name != load_recipe(folder.recipe).model.name:
                 raise SaltusError(f"{weights} is a whole model, so model.name cannot be changed")
@@ -122,6 +127,9 @@ def _local_arena(
         display.say(f"Loading {weights}")
         with reading(weights):
             arena.engine.restore(weights)
+    elif weights and isinstance(arena.engine, Ensemble):
+        with reading(weights):
+            arena.engine.restore_adapters(weights)
     if weights and recipe.critic_guides:
         early = checkpoint and read_state(weights).update <= recipe.updates - recipe.train.updates
         if not early and (critic := make_critic(recipe, arena.engine)):  # Before its stage, none guides.

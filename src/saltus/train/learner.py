@@ -47,7 +47,7 @@ class Learner:
     ) -> None:
         self.engine, self.objective, self.settings = engine, objective, settings
         self.before_step, self.critic = before_step, critic
-        self.weights = list(engine.parameters.values())
+        self.weights = list(engine.trainable().values())
         self.optimizer = torch.optim.AdamW(
             self.weights, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
@@ -124,14 +124,14 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """The optimiser's and the reference's tensors, each named `kind/weight`."""
         found = {f"reference/{name}": own for name, own in self.engine.kept_reference.items()}
-        for name, weight in self.engine.parameters.items():
+        for name, weight in self.engine.trainable().items():
             found |= {f"{kind}/{name}": own for kind, own in self.optimizer.state.get(weight, {}).items()}
         return found
 
     def blank_state(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        kinds = {key: key.partition("/") for key in keys}
+        kinds, weights = {key: key.partition("/") for key in keys}, self.engine.trainable()
         return {
-            key: torch.zeros(()) if kind == "step" else torch.zeros_like(self.engine.parameters[name])
+            key: torch.zeros(()) if kind == "step" else torch.zeros_like(weights[name])
             for key, (kind, _, name) in kinds.items()
         }
 
@@ -144,7 +144,7 @@ class Learner:
     def take_state(self, state: dict[str, Tensor]) -> None:
         for name, own in self.engine.kept_reference.items():
             own.copy_(state[f"reference/{name}"])
-        places = {name: at for at, name in enumerate(self.engine.parameters)}
+        places = {name: at for at, name in enumerate(self.engine.trainable())}
         moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, value in state.items():
             kind, _, name = key.partition("/")

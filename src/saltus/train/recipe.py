@@ -16,11 +16,13 @@ from saltus.engine.loading import choose_device
 from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
 from saltus.rollout import RolloutSettings
+from saltus.rollout.settings import Role
 from saltus.rollout.teachers import TEACHERS
 from saltus.settings import Table
 from saltus.train import slots
 from saltus.train.combinations import check_stage
 from saltus.train.environments import ENV
+from saltus.train.roles import check_roles
 from saltus.train.settings import FORMAT, MAIN, METHOD_TABLES, STAGE_TABLES, ObjectiveSettings, Recipe
 from saltus.train.slot import Folders, Slot
 
@@ -100,6 +102,7 @@ def _resolve(data: dict[str, Any], folders: Folders, changes: Mapping[str, Any])
     if tiny_shape(recipe.model.name) and (recipe.model.lora_rank or recipe.model.top_layers):
         data["model"] |= {"lora_rank": 0, "top_layers": None}
     _check_together(recipe := _validate(data))
+    check_roles(recipe)
     check_stage(recipe)
     return recipe
 
@@ -308,6 +311,7 @@ def _without_none(kind: type[Table], table: dict[str, Any]) -> dict[str, Any]:
         "stages",
         "signals",
         "objective",
+        "rollout.roles",
         "model.template_options",
         "model.image_options",
     )
@@ -327,6 +331,8 @@ def _unknown_key(kind: type[Table], key: str) -> SaltusError:
     named = ["extends", "method", *(f"{slot.table}.{slot.key}" for slot in slots.SLOTS)]
     known = [*known_keys(kind), *(named if kind is Recipe else ())]
     table, _, name = key.rpartition(".")
+    if table.startswith("rollout.roles."):
+        known = list(known_keys(Role, f"{table}."))
     siblings = [other for other in known if other.rpartition(".")[0] == table]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
     if elsewhere and not parts.near_miss(name, [other.rpartition(".")[2] for other in siblings]):

@@ -9,6 +9,7 @@ from random import Random
 from typing import Any
 
 from saltus.engine import Engine
+from saltus.engine.ensemble import Ensemble
 from saltus.engine.loading import load_tokenizer
 from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
@@ -28,6 +29,7 @@ from saltus.train.cluster.placing import Cluster
 from saltus.train.combinations import check_supplies
 from saltus.train.display import Display
 from saltus.train.environments import ENV
+from saltus.train.roles import adapters_of
 from saltus.train.settings import Recipe
 from saltus.train.tasks import Tasks, load_tasks
 
@@ -66,7 +68,13 @@ def make_arena(
 
 def _load(recipe: Recipe, tiny_words: Any, kind: type[Engine]) -> Engine:
     options: dict[str, Any] = {"seed": derive(recipe.seed, "weights"), "deterministic": recipe.deterministic}
-    return kind.load(recipe.model, recipe.engine, tiny_tokenizer=lambda: tiny_words, **options)
+    options["tiny_tokenizer"] = lambda: tiny_words
+    if not (adapters := adapters_of(recipe)):
+        return kind.load(recipe.model, recipe.engine, **options)
+    ensemble = Ensemble.load(recipe.model, recipe.engine, **options)
+    for name in adapters:
+        ensemble.add(name)
+    return ensemble
 
 
 def make_frozen_arena(recipe: Recipe, display: Display) -> tuple[FrozenArena, Tasks]:

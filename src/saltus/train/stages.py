@@ -8,6 +8,7 @@ from random import Random
 from typing import Any
 
 from saltus.credit import Estimator
+from saltus.engine.ensemble import Ensemble
 from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
@@ -26,6 +27,7 @@ from saltus.train import slots
 from saltus.train.cluster.placing import Cluster
 from saltus.train.critics import Critic
 from saltus.train.learner import Learner
+from saltus.train.roles import trained_adapters, warming_up
 from saltus.train.settings import MAIN, ObjectiveSettings, Recipe, TrainSettings
 from saltus.train.sources import Source
 from saltus.train.sources.rollouts import Memory, Supplies
@@ -57,6 +59,8 @@ class Stage:
     def begin(self, before_step: Callable[[], None]) -> Learner:
         """The reference and the critic start from the policy as it is now."""
         engine = self.signals.means.arena.engine
+        if isinstance(engine, Ensemble):
+            engine.train_only(trained_adapters(self.recipe.rollout))
         engine.keep_reference(self.objective.needs("reference_logprobs"))
         self.critic = slots.make_critic(self.recipe, engine, before_step)
         if self.recipe.cluster.ranks == 1:
@@ -173,7 +177,7 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         tasks = [Task(episode.task_id, {"index": index}) for index, episode in enumerate(stored)]
         arena = replace(replaying(arena, stored, thoughts=False), teacher=TEACHERS["expert"])
     order = order_of(arena.make_env, tasks, derive(recipe.seed, "warmup"))
-    singly = arena.settings.model_copy(update={"tasks": warmup.episodes, "group_size": 1})
+    singly = warming_up(arena.settings).model_copy(update={"tasks": warmup.episodes, "group_size": 1})
     source = kind(replace(main.supplies, arena=replace(arena, settings=singly), order=order))
     rate = warmup.learning_rate or recipe.train.learning_rate
     plain = {
@@ -185,6 +189,8 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
     }
     imitation = ObjectiveSettings.model_validate({"invalid_penalty": 0, "imitation": {"weight": 1.0}})
     tables = {"train": recipe.train.model_copy(update=plain), "objective": imitation}
-    own = recipe.model_copy(update=tables | {"select": {}, "critic": {}})
+    own = recipe.model_copy(
+        update=tables | {"select": {}, "critic": {}, "rollout": warming_up(recipe.rollout)}
+    )
     credit, objective = slots.make_estimator({"method": "uniform"}), slots.make_objective(imitation)
     return Stage("warmup", own, source, make_signals(recipe, arena, [], {}), credit, objective)

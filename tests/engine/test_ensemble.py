@@ -1,0 +1,70 @@
+"""Adapters that train side by side must each equal a plain model of their own."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import PeftModel
+from support.models import (
+    DEVICE,
+    gradient,
+    plain_scores,
+    random_calls,
+    random_model,
+    relative_error,
+    sample,
+    sampled_logprobs,
+)
+
+from saltus.engine import EngineSettings, ModelSettings, Request
+from saltus.engine.ensemble import Ensemble
+from saltus.engine.scoring import places_of
+from saltus.engine.tiny import tiny_tokenizer
+
+
+def shake(engine, seed):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in engine.trainable().values():
+            weight += 0.05 * torch.randn(weight.shape, generator=generator).to(weight)
+    engine.weights_changed()
+
+
+@pytest.mark.parametrize("top_layers", [None, 2])
+def test_each_call_is_sampled_scored_and_trained_under_its_own_adapter(top_layers, tmp_path):
+    model, settings = random_model(), EngineSettings(device=DEVICE, dtype="float32", batch_tokens=24)
+    lora = ModelSettings(lora_rank=4, top_layers=top_layers)
+    engine = Ensemble(copy.deepcopy(model), tiny_tokenizer(), lora, settings)
+    engine.add("other")
+    calls = [replace(call, adapter=[None, "other"][at % 2]) for at, call in enumerate(random_calls(0))]
+    shake(engine, 0)
+    engine.keep_reference()
+    with torch.no_grad():
+        before = engine.score(calls).logprobs
+    shake(engine, 1)
+    engine.save(tmp_path)
+    plain = {
+        name: PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / folder, is_trainable=True).eval()
+        for name, folder in [(None, "."), ("other", "roles/other")]
+    }
+
+    def by_rows(calls):
+        return torch.cat([plain_scores(plain[call.adapter], [call])[0] for call in calls])
+
+    drawn = sample(
+        engine, [Request((5, 6, 7), 0, 3, adapter=own) for own in (None, engine.adapters["other"])]
+    )
+    assert relative_error(sampled_logprobs(drawn), by_rows(drawn)) < 1e-4
+    expected, places = by_rows(calls), places_of(calls)
+    assert relative_error(engine.score(calls).logprobs, expected) < 1e-4 < relative_error(before, expected)
+    with engine.reference():
+        assert relative_error(engine.score(calls).logprobs, before) < 1e-5
+
+    slopes = torch.linspace(-1, 2, len(expected), device=expected.device)
+    for indices, scores in engine.micro_batches(calls):
+        (slopes[[place for index in indices for place in places[index]]] @ scores.logprobs).backward()
+    weights = [dict(own.named_parameters())[key] for own in plain.values() for key in engine.parameters]
+    wanted = gradient(slopes @ expected, weights)
+    assert relative_error(torch.cat([w.grad.flatten() for w in engine.trainable().values()]), wanted) < 1e-4
+    assert float(engine.gradient_norm()) == pytest.approx(float(wanted.norm()), rel=1e-4)
