@@ -295,6 +295,14 @@ def test_faulty_rules_are_named(quick):
         quick("arpo", {"source.forks.name": greedy})
 
 
+def test_a_method_that_lives_in_its_agent_is_not_taken_without_it():
+    with pytest.raises(SaltusError, match=r"set agent\.name = 't2po'"):
+        load_recipe("quiz", {"method": "t2po"})
+    assert (
+        load_recipe("quiz", {"method": "eapo", "agent.name": "consulting"}).source["name"] == "fading_expert"
+    )
+
+
 def test_the_manuals_rule_trains(quick, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/branching.md").read_text(), re.DOTALL)[1]
     (mine := tmp_path / "mine.py").write_text(code)

@@ -4,7 +4,6 @@ import pytest
 from tree_cases import follow, root, turn
 
 from saltus import SaltusError
-from saltus import SaltusError
 from saltus.rollout.branching import BUILT_IN as RULES
 
 RISING, FALLING = root("", [turn(1.0), turn(2.0), turn(0.0)]), root("", [turn(1.0), turn(0.0), turn(0.0)])

@@ -15,6 +15,8 @@ from saltus.audit.evidence import Evidence, PolicyName, TruthName, gather
 from saltus.audit.findings import Audit, Finding, TruthError
 from saltus.audit.variants import variants_of, without_settings
 from saltus.credit import BUILT_IN, Credit, Estimator, inputs_of
+from saltus.credit.by_roles import BY_ROLES
+from saltus.credit.by_trees import BY_TREES
 from saltus.credit.contract import provenance_of
 from saltus.errors import MissingInput, SaltusError
 from saltus.rollout.tally import tally
@@ -64,7 +66,8 @@ def audit(
 
 
 def _needs_nothing(name: str) -> bool:
-    function = BUILT_IN[name]
+    if (function := BUILT_IN[name]) in (*BY_TREES, *BY_ROLES):  # An audit plays plain groups of one agent.
+        return False
     declared, provenance = parts.parameters(function, inputs_of(function)), provenance_of(function)
     return not (provenance and (provenance.signals or provenance.weighs)) and all(
         p.default is not p.empty for p in declared.values()

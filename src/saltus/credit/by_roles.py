@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from saltus.credit import steps
-from saltus.credit.contract import Credit, Floats, Fraction, Ints, Weight, method
+from saltus.credit import steps, tree
+from saltus.credit.contract import Credit, Floats, Fraction, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.pooling import mean, normalise
 from saltus.parts import Part
@@ -82,9 +82,9 @@ def magrpo(group: list[Episode], gamma: Fraction = 0.9) -> list[Credit]:
 
     Q = r + gamma * mean of its children's Q;  A = Q - mean of its siblings' Q
     """
-    nodes, turns = _nodes(group), steps.turns(group)
+    nodes, turns = tree.nodes(group), steps.turns(group)
     first = np.unique(nodes, return_index=True)[1]
-    above = np.where(turns[first] == 0, len(first), nodes[first - 1])  # The root comes after all others.
+    above = tree.parents(group, nodes)
     returns = steps.rewards(group)[first]
     magnitudes = np.abs(returns)
     for turn in range(turns.max(), 0, -1):
@@ -93,23 +93,6 @@ def magrpo(group: list[Episode], gamma: Fraction = 0.9) -> list[Credit]:
             values[above[level]] += gamma * mean(values[level], above[level])  # Once for each parent.
     advantages = normalise(returns, above, magnitudes, divide_by_std=False)
     return steps.split(group, advantages[nodes], base=episode_term(group, divide_by_std=False))
-
-
-def _nodes(group: list[Episode]) -> Ints:
-    """An id for each step, which the copies of it in forks share."""
-    parents = {e.id: e.parent for e in group if e.parent and e.parent.kind == "fork"}
-    ids: dict[tuple[str | int, int], int] = {}
-
-    def origin(name: str, turn: int) -> str:
-        parent = parents.get(name)
-        return origin(parent.episode, turn) if parent and turn < parent.place[0] else name
-
-    keys = (
-        (origin(episode.id, turn) if episode.id and parents else at, turn)
-        for at, episode in enumerate(group)
-        for turn in range(len(episode.steps))
-    )
-    return np.array([ids.setdefault(key, len(ids)) for key in keys], np.intp)
 
 
 @method(source="description", reference="EPO: explicit policy optimization", signal_settings=["process"])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -157,7 +157,13 @@ class Engine:
         """Run `work`, which may call `sample` many times at once, and return its result."""
         if self.deterministic:
             self.states.clear()  # A cached value's last digits depend on the batch that computed it.
-        with self.samplers.ready() if self.samplers else nullcontext():
+        with ExitStack() as stack:
+            try:
+                if self.samplers:
+                    stack.enter_context(self.samplers.ready())
+            except BaseException:
+                work.close()  # Or Python warns that it was never awaited.
+                raise
             return self._sampler.run(work)
 
     def stream(self) -> AbstractContextManager[int]:

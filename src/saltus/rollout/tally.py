@@ -55,8 +55,8 @@ class Tally:
         said = [f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.0%} to {high:.0%})"]
         if len(self.pass_k) > 1:
             said.append(f"pass^{len(self.pass_k)} {self.pass_k[-1]:.1%}")
-        if "loss" in self.signals:
-            said.append(f"loss {self.signals['loss']:.3f} a token")
+        if "token_loss" in self.signals:
+            said.append(f"loss {self.signals['token_loss']:.3f} a token")
         if self.scenarios is not None:
             said.append(f"whole scenarios {self.scenarios:.1%}")
         if self.doing_nothing is not None:

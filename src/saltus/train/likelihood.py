@@ -29,7 +29,8 @@ def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
         losses = [-sum(tokens) / len(tokens) if tokens else math.nan for tokens in steps]
         mean = -sum(map(sum, steps)) / max(1, sum(map(len, steps)))
         marked = (
-            replace(step, signals={"loss": own}) for step, own in zip(episode.steps, losses, strict=True)
+            replace(step, signals={"token_loss": own})
+            for step, own in zip(episode.steps, losses, strict=True)
         )
         likely = all(
             step.actor or (tokens and sum(tokens) > math.log(0.5))

@@ -149,7 +149,7 @@ def _changed(
     ):
         raise SaltusError(f"{name} is for `saltus {meant}`")
     if (method := changes.get("method")) is not None:
-        data = _with_method(data, find_recipe(str(method)), folders)
+        data = _with_method(data, find_recipe(str(method)), folders, agent=changes.get("agent.name"))
     for key, value in changes.items():
         if key != "method":
             _assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
@@ -175,18 +175,31 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ())
         inherited = _read(find_recipe(str(parent), path.parent), folders, children)
         inherited.pop("about", None)
     if (method := data.pop("method", None)) is not None:
-        inherited = _with_method(inherited, find_recipe(str(method), path.parent), folders, children)
+        other = find_recipe(str(method), path.parent)
+        inherited = _with_method(inherited, other, folders, children, _agent_in(data))
     return _laid_over(inherited, data)
 
 
+def _agent_in(data: Mapping[str, Any]) -> object:
+    return dict(flatten(data)).get("agent.name")
+
+
 def _with_method(
-    data: dict[str, Any], path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ()
+    data: dict[str, Any],
+    path: Path,
+    folders: dict[str, Path],
+    children: tuple[Path, ...] = (),
+    agent: object = None,
 ) -> dict[str, Any]:
     """With another recipe's way of learning in place of its own."""
     other = _read(path, folders, children)
     if other.get("stages"):
         raise SaltusError(
             f"method = {path.stem!r} names a recipe with stages; use extends, or one stage's method"
+        )
+    if (needed := _agent_in(other)) not in (None, "chat") and not (agent or _agent_in(data)):
+        raise SaltusError(
+            f"method = {path.stem!r} does not bring its agent; set agent.name = {needed!r} too, or use extends"
         )
     passes = {key: other.get("train", {}).get(key) for key in ("epochs", "minibatches")}
     kept = {key: value for key, value in data.items() if key not in METHOD_TABLES}
