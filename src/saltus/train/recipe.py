@@ -199,7 +199,7 @@ def _with_method(
         )
     if (needed := _agent_in(other)) not in (None, "chat") and not (agent or _agent_in(data)):
         raise SaltusError(
-            f"method = {path.stem!r} does not bring its agent; set agent.name = {needed!r} too, or use extends"
+            f"method = {path.stem!r} leaves its agent out; set agent.name = {needed!r} too, or use extends"
         )
     passes = {key: other.get("train", {}).get(key) for key in ("epochs", "minibatches")}
     kept = {key: value for key, value in data.items() if key not in METHOD_TABLES}
