@@ -1,6 +1,6 @@
 """Times a whole update of Saltus and of TRL's GRPOTrainer, in turn, on the same episodes.
 
-    python benchmarks/against_trl.py [--json] [--scale N] [WORKLOAD...]
+    python benchmarks/against_trl.py [--json] [--scale N] [--micro-batch N] [WORKLOAD...]
 
 docs/performance.md describes the method. It needs the `dev` extra, and a quiet machine.
 """
@@ -18,13 +18,14 @@ HERE = Path(__file__).parent
 GRADIENT_TOLERANCE = 1e-3
 
 
-def measure(name: str, scale: int) -> dict[str, Any]:
+def measure(name: str, scale: int, micro_batch: int | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         print(f"{name}: Saltus", file=sys.stderr)
         plain = in_child(HERE / "saltus_side.py", name, folder, scale, "without-onednn")
         ours = in_child(HERE / "saltus_side.py", name, folder, scale)
-        print(f"{name}: finding TRL's best micro-batch size", file=sys.stderr)
-        micro_batch = in_child(HERE / "trl_side.py", folder)
+        if not micro_batch:
+            print(f"{name}: finding TRL's best micro-batch size", file=sys.stderr)
+            micro_batch = in_child(HERE / "trl_side.py", folder)
         print(f"{name}: TRL, with micro-batches of {micro_batch}", file=sys.stderr)
         theirs = in_child(HERE / "trl_side.py", folder, micro_batch)
     if not theirs["gradient_error"] < GRADIENT_TOLERANCE:
@@ -67,13 +68,14 @@ def main() -> None:
     )
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--scale", type=int, default=1, help="multiply the number of tasks")
+    parser.add_argument("--micro-batch", type=int, help="TRL's; by default its fastest is searched for")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {unknown.pop()!r}")
     results = {}
     for name in arguments.workloads or WORKLOADS:
-        results[name] = measure(name, arguments.scale)
+        results[name] = measure(name, arguments.scale, arguments.micro_batch)
         report(name, results[name])
     if arguments.json:
         print(json.dumps(results))
