@@ -198,6 +198,21 @@ def test_each_recipe_trains_on_branches_with_its_own_mask(quick, method, changes
     assert all(row["environment_steps"] == 2 * (row["episodes"] + row["replays"]) for row in metrics)
 
 
+def test_a_deterministic_run_keeps_its_cache_between_rounds(quick, monkeypatch):
+    costs, play = [], Arena.play
+
+    def counted(arena, attempts):
+        before = arena.engine.network.computed
+        played = play(arena, attempts)
+        if attempts[0].fork:
+            costs.append((arena.engine.network.computed - before, len(calls_of(*played)[-1].prompt)))
+        return played
+
+    monkeypatch.setattr(Arena, "play", counted)
+    quick("arpo", {"source.forks.alpha": 1, "rollout.tasks": 1})
+    assert len(costs) == 2 and all(computed < prompt / 2 for computed, prompt in costs)
+
+
 def test_rtpo_goes_backwards_with_new_weights_and_resumes_between_turns(quick, tmp_path, monkeypatch):
     metrics, episodes = quick("rtpo")
     assert [(e.fork.step, losses(e)) for e in episodes] == [(1, [False, True])] * 16 + [
@@ -317,6 +332,8 @@ def test_variants_are_compared_at_the_cost_that_all_reached():
 
     [found] = spending({"cheap": run(1, [0] * 7 + [1] * 5), "dear": run(2, [0] * 5 + [1] * 5)})
     assert (found.budget, found.success, found.target) == (12, {"cheap": [1], "dear": [0.2]}, 0.8)
+    [lucky] = spending({"fades": run(1, [1] * 5 + [0] * 5), "lasts": run(1, [1] * 10)})
+    assert lucky.needed == {"fades": None, "lasts": 5}
     assert found.needed == {"cheap": 11, "dear": 18} and "after 12 computed tokens" in str(found)
 
 

@@ -24,13 +24,13 @@ class Spending:
     """For each variant and seed, at that budget."""
     target: float
     needed: dict[str, float | None]
-    """What a variant had spent when its mean over seeds first reached the target."""
+    """What a variant had spent when its mean over seeds first reached the target, if it ends there too."""
 
     def __str__(self) -> str:
         width = max(map(len, self.success))
         lines = [
             f"Training success after {self.budget:,.0f} {self.cost.replace('_', ' ')}, "
-            f"and how many it took to reach {self.target:.0%}"
+            f"and how many it took to reach {self.target:.0%} and end no lower"
         ]
         for name, seeds in self.success.items():
             needed = "never" if self.needed[name] is None else f"{self.needed[name]:,.0f}"
@@ -55,6 +55,8 @@ def _spending(cost: str, variants: Mapping[str, Sequence[Run]]) -> Spending:
 
     def needed(repeats: Sequence[Run]) -> float | None:
         begin, end = max(r.costs[cost][:WINDOW][-1] for r in repeats), min(r.costs[cost][-1] for r in repeats)
+        if np.mean(success(repeats, end)) < target:  # It may have passed the target early, by luck.
+            return None
         marks = sorted(spent for run in repeats for spent in run.costs[cost] if begin <= spent <= end)
         return next((spent for spent in marks if np.mean(success(repeats, spent)) >= target), None)
 

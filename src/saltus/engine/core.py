@@ -153,9 +153,12 @@ class Engine:
     def shares_prefixes(self) -> bool:
         return isinstance(self.states, TreeCache)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work`, which may call `sample` many times at once, and return its result."""
-        if self.deterministic:
+    def run(self, work: Coroutine[Any, Any, T], goes_on: bool = False) -> T:
+        """Run `work`, which may call `sample` many times at once, and return its result.
+
+        `goes_on` says that it always follows straight on the last, so that it may use what that cached.
+        """
+        if self.deterministic and not goes_on:
             self.states.clear()  # A cached value's last digits depend on the batch that computed it.
         with ExitStack() as stack:
             try:

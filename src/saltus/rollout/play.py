@@ -33,10 +33,12 @@ class Arena:
     """For batches that are played at the same time to share."""
     spent: Counter[str] = field(default_factory=Counter)
     """The `environment_steps` of all that it has played, those of replays included."""
+    goes_on: bool = False
+    """As for `Engine.run`."""
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         """An episode for each attempt, in order. A failure costs its episode, unless all fail."""
-        return self.engine.run(self.playing(attempts))
+        return self.engine.run(self.playing(attempts), self.goes_on)
 
     async def playing(self, attempts: Sequence[Attempt]) -> list[Episode]:
         gates = self.gates or Gates(self.settings)

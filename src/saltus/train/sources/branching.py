@@ -52,7 +52,8 @@ class Forking(Source):
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         arena = self.supplies.arena
-        played = play_late(arena, attempts) if self._fresh else arena.play(attempts)
+        assert isinstance(arena, Arena)
+        played = play_late(replace(arena, goes_on=True), attempts) if self._fresh else arena.play(attempts)
         self._fresh += [episode for episode in played if not episode.fork and not episode.broken]
         return played
 
