@@ -20,16 +20,19 @@ from support.runs import QUICK, Doors, metrics_of, outcome
 from saltus import SaltusError, Task, logs
 from saltus.audit.costs import spending
 from saltus.audit.runs import Run
+from saltus.credit import BUILT_IN
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.engine.uncertainty import measures
 from saltus.envs import Observation
 from saltus.envs.mix import Mix
 from saltus.rollout import Arena, RolloutSettings, chat
+from saltus.rollout.branching import BUILT_IN as RULES
 from saltus.rollout.branching import Tree
 from saltus.rollout.branching.probe import check_forks
 from saltus.rollout.trails import Trail
-from saltus.train import train
+from saltus.train import sources, train
 from saltus.train.recipe import load_recipe
+from saltus.train.slots import AGENTS
 from saltus.train.sources.branching import _as_drawn
 from saltus.train.sources.reverse import ReverseTurns
 
@@ -184,7 +187,7 @@ def losses(episode):
         ("at2po", {}, [True, True]),
         ("branpo", {}, [False, True]),
         ("appo", {}, [False, False]),
-        ("cbpo", {"source.forks.alpha": 0.9}, [False, True]),
+        ("cbpo", {}, [False, True]),
         ("murphy", {}, [False, True]),
         ("bellman_forks", {}, [False, True]),
     ],
@@ -318,6 +321,16 @@ def test_a_method_that_lives_in_its_agent_is_not_taken_without_it():
     )
 
 
+def test_a_rule_that_never_forks_is_pointed_out(quick, caplog):
+    quick("cbpo", {"source.forks.alpha": 0, "train.updates": 5})
+    assert "kept no branch for 5 updates" in caplog.text
+
+
+def test_the_loop_names_no_method():
+    words = set(re.findall(r"\w+", (ROOT / "src/saltus/train/loop.py").read_text().lower()))
+    assert not words & {*RECIPES, *BUILT_IN, *RULES, *sources.BUILT_IN, *AGENTS}
+
+
 def test_the_manuals_rule_trains(quick, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/branching.md").read_text(), re.DOTALL)[1]
     (mine := tmp_path / "mine.py").write_text(code)
@@ -332,8 +345,9 @@ def test_variants_are_compared_at_the_cost_that_all_reached():
 
     [found] = spending({"cheap": run(1, [0] * 7 + [1] * 5), "dear": run(2, [0] * 5 + [1] * 5)})
     assert (found.budget, found.success, found.target) == (12, {"cheap": [1], "dear": [0.2]}, 0.8)
-    [lucky] = spending({"fades": run(1, [1] * 5 + [0] * 5), "lasts": run(1, [1] * 10)})
-    assert lucky.needed == {"fades": None, "lasts": 5}
+    [seldom] = run(1, [1] * 10)
+    [few] = spending({"once": [replace(seldom, only_branches=range(1, 10))], "always": [seldom]})
+    assert few.needed == {"once": None, "always": 5}
     assert found.needed == {"cheap": 11, "dear": 18} and "after 12 computed tokens" in str(found)
 
 
@@ -344,3 +358,4 @@ def test_each_recipe_beats_a_scrambled_environment(name, tmp_path):
     if name == "rtpo":  # An update trains only one of the three turns.
         changes |= {"rollout.group_size": 4, "train.updates": 75}
     assert_learns(ROOT / "benchmarks/small_quiz.toml", changes, tmp_path, margin=0.2, control=scrambled)
+    assert sum(row.get("branches", row.get("retries", 0)) for row in metrics_of(tmp_path / "real")) > 0

@@ -141,7 +141,8 @@ def test_a_run_resumes_exactly_wherever_it_is_stopped(tmp_path, monkeypatch, kin
     train(tmp_path / "parts", resume=True)
     whole, parts = outcome(tmp_path / "whole"), outcome(tmp_path / "parts")
     for row in whole["metrics.jsonl"] + parts["metrics.jsonl"]:
-        del row["computed_tokens"]  # Episodes that were collected before a stop are not played again.
+        # Episodes that were collected before a stop are not played again.
+        row |= {"computed_tokens": None, "environment_steps": None}
     assert [key for key in whole | parts if whole.get(key) != parts.get(key)] == []
 
 

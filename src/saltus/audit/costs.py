@@ -24,13 +24,13 @@ class Spending:
     """For each variant and seed, at that budget."""
     target: float
     needed: dict[str, float | None]
-    """What a variant had spent when its mean over seeds first reached the target, if it ends there too."""
+    """What a variant had spent when its mean over seeds first reached the target."""
 
     def __str__(self) -> str:
         width = max(map(len, self.success))
         lines = [
             f"Training success after {self.budget:,.0f} {self.cost.replace('_', ' ')}, "
-            f"and how many it took to reach {self.target:.0%} and end no lower"
+            f"and how many it took to reach {self.target:.0%}"
         ]
         for name, seeds in self.success.items():
             needed = "never" if self.needed[name] is None else f"{self.needed[name]:,.0f}"
@@ -48,19 +48,23 @@ def spending(variants: Mapping[str, Sequence[Run]]) -> list[Spending]:
 
 def _spending(cost: str, variants: Mapping[str, Sequence[Run]]) -> Spending:
     def success(repeats: Sequence[Run], spent: float) -> list[float]:
-        done = [max(1, bisect_right(run.costs[cost], spent)) for run in repeats]
-        return [
-            float(np.mean(r.successes[max(0, n - WINDOW) : n])) for r, n in zip(repeats, done, strict=True)
-        ]
+        return [float(np.mean(_seen(run, cost, spent)[-WINDOW:] or run.successes[:1])) for run in repeats]
 
     def needed(repeats: Sequence[Run]) -> float | None:
-        begin, end = max(r.costs[cost][:WINDOW][-1] for r in repeats), min(r.costs[cost][-1] for r in repeats)
-        if np.mean(success(repeats, end)) < target:  # It may have passed the target early, by luck.
-            return None
-        marks = sorted(spent for run in repeats for spent in run.costs[cost] if begin <= spent <= end)
-        return next((spent for spent in marks if np.mean(success(repeats, spent)) >= target), None)
+        end = min(run.costs[cost][-1] for run in repeats)
+        for spent in sorted(own for run in repeats for own in run.costs[cost] if own <= end):
+            settled = all(len(_seen(run, cost, spent)) >= WINDOW for run in repeats)
+            if settled and np.mean(success(repeats, spent)) >= target:
+                return spent
+        return None
 
     budget = min(run.costs[cost][-1] for repeats in variants.values() for run in repeats)
     at_budget = {name: success(repeats, budget) for name, repeats in variants.items()}
     target = SHARE_OF_BEST * max(float(np.mean(own)) for own in at_budget.values())
     return Spending(cost, budget, at_budget, target, {name: needed(own) for name, own in variants.items()})
+
+
+def _seen(run: Run, cost: str, spent: float) -> list[float]:
+    """The successes of the updates so far that played fresh episodes."""
+    done = bisect_right(run.costs[cost], spent)
+    return [own for at, own in enumerate(run.successes[:done]) if at not in run.only_branches]

@@ -46,6 +46,8 @@ class Run:
     """Likewise, each of `COSTS` so far."""
     branched: bool = False
     """Whether it played branches or retries, which do not count in `successes`."""
+    only_branches: Container[int] = ()
+    """The updates that played nothing else, and repeat the success of the one before."""
 
 
 def find_runs(folders: Iterable[Path], varied: Container[str] = ()) -> list[Run]:
@@ -91,13 +93,13 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             _fresh_successes(trained),
             {cost: list(itertools.accumulate(row.get(cost, 0) for row in trained)) for cost in COSTS},
             any("fresh_success" in row for row in trained),
+            {at for at, row in enumerate(trained) if "branches" in row and "fresh_success" not in row},
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SaltusError(f"cannot read the run in {path} ({describe(error)})") from error
 
 
 def _fresh_successes(rows: list[dict[str, Any]]) -> list[float]:
-    """An update that played nothing but branches keeps the figure of the one before."""
     found: list[float] = []
     for row in rows:
         found.append(row.get("fresh_success", found[-1] if found and "branches" in row else row["success"]))

@@ -1,6 +1,7 @@
 """Groups that grow as trees: a budget, and a rule for where to fork."""
 
 import inspect
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,7 @@ from saltus.train.settings import Recipe
 from saltus.train.slot import Slot
 from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
 
+log = logging.getLogger("saltus")
 FORKS = Slot("source.forks", "rule", branching.BUILT_IN, lambda part: 1, default="least_certain")
 
 
@@ -83,6 +85,7 @@ class Branching(Forking):
     ) -> None:
         super().__init__(supplies, copies)
         self._table, self._roots, self._loss_on, self._copies = forks or {}, roots, loss_on, copies
+        self._unforked = 0
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -118,6 +121,9 @@ class Branching(Forking):
         finally:
             trails = [own.trail for tree in trees for own in tree.attempts.values() if own.trail]
             on_loop(close_copies(trails, arena.settings.step_timeout))
+        self._unforked = 0 if any(e.fork for tree in trees for e in tree.episodes) else self._unforked + 1
+        if self._unforked == 5:
+            log.warning("source.forks has kept no branch for 5 updates, so the groups are plain ones")
         self._spare = sum(len(tree.discarded) for tree in trees)
         return [episode for tree in trees for episode in self._with_losses(tree)]
 
