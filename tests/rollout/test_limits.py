@@ -10,6 +10,7 @@ from support.models import make_engine
 from saltus import SaltusError
 from saltus.credit import assign
 from saltus.envs import Outcome
+from saltus.envs.host import WORKER_DIED, EnvironmentFailure
 from saltus.rollout import chat
 from saltus.rollout.tally import tally
 
@@ -127,3 +128,23 @@ def test_stop_text_and_a_system_prompt_of_ones_own(engine, monkeypatch):
     dictate(monkeypatch, engine, "xé;yz", "a", "b", "c")
     assert play(engine, agent=terse)[0].steps[0].action == "xé;"
     assert play(engine, agent=partial(chat, system="Be brief."))[0].system == "Be brief."
+
+
+@pytest.mark.parametrize(
+    ("cause", "deaths", "survives"), [(WORKER_DIED, 2, True), (WORKER_DIED, 4, False), ("a bug", 2, False)]
+)
+def test_a_batch_that_was_lost_with_its_worker_is_played_once_more(engine, cause, deaths, survives):
+    failures = [EnvironmentFailure("error", cause) for _ in range(deaths)]
+
+    class Mortal(Talk):
+        def reset(self, task, seed):
+            if failures:
+                raise failures.pop()
+            return super().reset(task, seed)
+
+    dying = partial(Mortal, choices=["x", "y"])
+    if survives:
+        assert [episode.ending for episode in play(engine, dying, count=2)] == ["finished"] * 2
+    else:
+        with pytest.raises(SaltusError, match=f"all 2 episodes failed: {cause}"):
+            play(engine, dying, count=2)

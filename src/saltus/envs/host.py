@@ -14,6 +14,7 @@ from saltus.errors import blame
 log = logging.getLogger("saltus")
 
 CLOSING_TIME = 10.0
+WORKER_DIED = "the environment's worker died"
 _closing: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to tasks.
 
 

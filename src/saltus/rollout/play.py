@@ -1,5 +1,6 @@
 """A model playing many episodes at once."""
 
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,10 +8,11 @@ from functools import partial
 
 from saltus.engine import Engine
 from saltus.envs import Environment
+from saltus.envs.host import WORKER_DIED
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
-from saltus.rollout.episodes import Fruitless, play_all, play_one
+from saltus.rollout.episodes import AllBroken, Fruitless, play_all, play_one
 from saltus.rollout.game import Game
 from saltus.rollout.gates import Gates
 from saltus.rollout.policy import Policy, Teacher
@@ -42,9 +44,14 @@ class Arena:
 
     async def playing(self, attempts: Sequence[Attempt]) -> list[Episode]:
         gates = self.gates or Gates(self.settings)
-        episodes = await play_all(
-            attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress
-        )
+        play = partial(play_all, attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress)
+        try:
+            episodes = await play()
+        except AllBroken as broken:
+            if not all((episode.error or "").startswith(WORKER_DIED) for episode in broken.episodes):
+                raise
+            logging.getLogger("saltus").warning("%s; playing them once more", broken)
+            episodes = await play()
         if episodes and all(e.ending == "context_length" and not e.steps for e in episodes):
             raise Fruitless(
                 "no first prompt leaves room for a reply; lower rollout.reply_tokens, "

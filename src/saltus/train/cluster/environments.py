@@ -9,7 +9,7 @@ from typing import Any
 
 from saltus.batches import Line, Lost
 from saltus.envs import wire
-from saltus.envs.host import EnvironmentFailure, Pooled
+from saltus.envs.host import WORKER_DIED, EnvironmentFailure, Pooled
 from saltus.envs.hosting import Kind
 from saltus.train.cluster.pool import Pool
 
@@ -40,7 +40,7 @@ class _StandIn:
         try:
             result, attributes = _read(await self._line.call("call", self._key, method, *arguments))
         except Lost:
-            raise EnvironmentFailure("error", f"the environment's worker died in {method}") from None
+            raise EnvironmentFailure("error", f"{WORKER_DIED} in {method}") from None
         vars(self).update(attributes)
         return result
 
