@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -100,6 +100,10 @@ class Call:
     def scored(self) -> list[int]:
         """The positions in `reply` that carry a loss."""
         return [at for at, origin in enumerate(self.origins) if origin in (SAMPLED, DEMONSTRATED)]
+
+    def without_loss(self) -> "Call":
+        """Its own tokens count as forced. Copied ones stay so."""
+        return replace(self, origins="".join(COPIED if own == COPIED else FORCED for own in self.origins))
 
 
 @dataclass(frozen=True, slots=True)

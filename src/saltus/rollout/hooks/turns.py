@@ -7,7 +7,7 @@ from typing import Any, NoReturn, cast
 
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
-from saltus.records import COPIED, FORCED, Call
+from saltus.records import Call
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
@@ -58,8 +58,7 @@ class Turn:
 
 
 def _discarded(call: Call) -> Call:
-    origins = "".join(origin if origin == COPIED else FORCED for origin in call.origins)
-    return replace(call, origins=origins, role=DISCARDED)
+    return replace(call.without_loss(), role=DISCARDED)
 
 
 Hook = Callable[[Turn], Awaitable[Reply]]

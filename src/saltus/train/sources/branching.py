@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from saltus.credit import Assignment
 from saltus.errors import SaltusError, locate
 from saltus.loop import on_loop
-from saltus.records import COPIED, FORCED, Call, Episode, Step
+from saltus.records import COPIED, Call, Episode, Step
 from saltus.rollout import Arena, Attempt, branching
 from saltus.rollout.branching import Plans, Tree
 from saltus.rollout.branching.probe import check_forks
@@ -159,10 +159,7 @@ class Branching(Forking):
 
 
 def without_loss(step: Step) -> Step:
-    def origins(old: str) -> str:
-        return "".join(origin if origin == COPIED else FORCED for origin in old)
-
-    return replace(step, calls=tuple(replace(call, origins=origins(call.origins)) for call in step.calls))
+    return replace(step, calls=tuple(call.without_loss() for call in step.calls))
 
 
 def _as_drawn(episode: Episode, tree: Tree) -> Episode:

@@ -9,12 +9,12 @@ from pydantic import BaseModel, PositiveInt
 
 from saltus.credit import Assignment
 from saltus.credit.by_trees import RETRY
-from saltus.credit.calling import groups
 from saltus.evolve.prompts import excerpt, sections
 from saltus.records import Episode, as_text
 from saltus.rollout.branching.tree import is_sound
 from saltus.rollout.coaching import ADVICE
 from saltus.rollout.forms import Text
+from saltus.selection.building import in_groups
 from saltus.train.sources.branching import play_late
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
@@ -41,12 +41,8 @@ class Retries(Source):
         arena, attempts = self.supplies.arena, self.attempts(update, memory)
         played = list(latest := arena.play(attempts))
         for number in range(1, self._rounds + 1):
-            tries = [[latest[at] for at in own if is_sound(latest[at])] for own in groups(latest)]
-            lost = [
-                max(own, key=lambda e: e.reward or 0)
-                for own in tries
-                if own and not any(e.success for e in own)
-            ]
+            tries = in_groups(list(filter(is_sound, latest)))
+            lost = [max(own, key=lambda e: e.reward or 0) for own in tries if not any(e.success for e in own)]
             if not (said := self._feedback(lost, (update, number))):
                 break
             again = [
