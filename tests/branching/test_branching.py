@@ -250,6 +250,13 @@ def test_only_a_group_that_failed_tries_again_and_it_is_told_why(quick):
     assert metrics[0]["retries"] == 0
 
 
+def test_the_writer_can_give_the_feedback(quick):
+    changes = {"env.name": Hinted, "source.feedback": "writer", "writer.text_chars": 12, "train.updates": 1}
+    _, episodes = quick("feedback_retry", changes)
+    told = [episode.metadata["feedback"] for episode in episodes if "retry" in episode.metadata]
+    assert told and all(text.startswith("Feedback: ") for text in told)
+
+
 @pytest.mark.parametrize(("env", "cause"), [(Unseeded, "went another way"), (Meddling, "side_effects")])
 def test_an_environment_that_can_neither_fork_nor_replay_is_refused(quick, tmp_path, env, cause):
     with pytest.raises(SaltusError, match=cause):
