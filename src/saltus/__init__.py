@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 __all__ = ["Call", "Episode", "Image", "Parent", "SaltusError", "Step", "Task"]
 
 _SUBPACKAGES = (
+    "adapt",
     "audit",
     "credit",
     "engine",

@@ -24,6 +24,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> SaltusError:
     )
 
 
+def check_format(where: object, found: object, known: int) -> None:
+    """Refuse a file of a later format than `known`. Its reader judges a version that is no number."""
+    if isinstance(found, int) and found > known:
+        raise SaltusError(f"{where} has format {found}, from a newer Saltus; upgrade to read it")
+
+
 def describe(error: BaseException) -> str:
     """Somebody else's exception as one line."""
     message = " ".join(str(error).split())

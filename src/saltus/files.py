@@ -25,6 +25,10 @@ def atomic(path: Path) -> Iterator[Path]:
         if scratch.is_dir():
             remove(path)
         scratch.replace(path)
+    except OSError as error:
+        if error.errno and (error.filename is None or scratch.name in str(error.filename)):
+            error.filename, error.filename2 = str(path), None  # The user knows nothing of the scratch path.
+        raise
     finally:
         _delete(scratch)
 
@@ -58,5 +62,5 @@ def remove_partials(folder: Path) -> None:
 def _delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
-    else:
+    elif os.path.lexists(path):  # On a read-only disk, even deleting what is not there fails.
         path.unlink(missing_ok=True)

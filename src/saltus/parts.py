@@ -30,9 +30,9 @@ def load(name: str, built_in: Mapping[str, Part | str], kind: str) -> Part:
     if not isinstance(found, str):
         return found
     place, colon, attribute = found.rpartition(":")
-    if not colon:
-        if found.endswith(".py"):
-            raise SaltusError(f"say which {kind} in {found} is meant, as in {found}:Name")
+    if not (colon and attribute.isidentifier()):
+        if (file := place or found).endswith(".py"):
+            raise SaltusError(f"say which {kind} in {file} is meant, as in {file}:Name")
         raise SaltusError(
             f"{unknown(kind, name, built_in)} (your own is ./file.py:Name or package.module:Name)"
         )
@@ -164,6 +164,8 @@ def refusal(key: str, value: Any, faults: Sequence[Mapping[str, Any]]) -> Saltus
     reasons = reasons.replace("a valid tuple", "a list, in square brackets").replace(
         "Tuple should have", "a list of"
     )
+    if reasons.startswith("a valid string") and not isinstance(value, dict | list):
+        reasons += f"; to give it as text, quote it twice, as in --set '{key}=\"{value}\"'"
     return SaltusError(f"{key} = {value!r} will not do; it should be {reasons}")
 
 

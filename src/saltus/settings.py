@@ -1,13 +1,14 @@
 """The base of every table in a recipe."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
-from saltus.errors import SaltusError, describe
+from saltus.errors import SaltusError, check_format, describe
 
 
 class Table(BaseModel):
@@ -26,15 +27,14 @@ class Table(BaseModel):
         return value
 
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T")
 
 
 def read_versioned(path: Path, kind: type[T], remedy: str) -> T:
-    """A JSON file whose `format` is that of `kind`, or older."""
+    """A JSON file as a table or a dataclass, whose `format` must be no later than the default."""
     try:
         saved = json.loads(path.read_bytes())
-        if saved["format"] > kind.model_fields["format"].default:
-            raise SaltusError(f"{path} has format {saved['format']}, from a newer Saltus; upgrade to read it")
-        return kind.model_validate(saved)
+        check_format(path, saved["format"], inspect.signature(kind).parameters["format"].default)
+        return TypeAdapter(kind).validate_python(saved)
     except (ValueError, TypeError, KeyError) as error:
         raise SaltusError(f"{path} is damaged ({describe(error):.200}); {remedy}") from None

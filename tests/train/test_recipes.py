@@ -46,6 +46,8 @@ def no_model_loads(monkeypatch, tmp_path):
         ("train.learning_rate=nan", "finite"),
         ("train.minibatches=999", "only 256 episodes"),
         ("agent.history=all", "'full'"),
+        ("agent.system=1802", """quote it twice, as in --set 'agent.system="1802"'"""),
+        ("env.name=./mine.py:my game", "say which environment in"),
         ("env=house", "env is a table"),
         ("seed.x=1", "seed"),
         ("seed", "key=value"),
@@ -75,6 +77,10 @@ def test_a_faulty_change(change, said, capsys, tmp_path):
 def test_a_faulty_file(text, said, capsys, tmp_path):
     (tmp_path / "mine.toml").write_bytes(text)
     assert said in refusal(capsys, "train", "mine.toml")
+
+
+def test_a_dry_run_refuses_what_training_would(capsys):
+    assert "run it with saltus evolve" in refusal(capsys, "train", "polca", "--dry-run")
 
 
 def test_a_missing_recipe(capsys):

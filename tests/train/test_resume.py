@@ -195,3 +195,15 @@ def forgetful(episodes, context):
 def test_a_memory_that_would_not_survive_a_checkpoint_is_refused_at_once(recipe, tmp_path):
     with pytest.raises(SaltusError, match="the estimator may keep only"):
         train(recipe, {"credit.method": forgetful}, out=tmp_path / "run")
+
+
+def test_a_critic_that_is_an_adapter_resumes(recipe, tmp_path, monkeypatch):
+    make_engine().save(tmp_path / "base")
+    changes = {"model.name": tmp_path / "base", "model.lora_rank": 2, "method": "ppo", "critic.head_start": 1}
+    train(recipe, changes, out=tmp_path / "whole")
+    interrupt_at(monkeypatch, Source, "next_batch", 5)
+    with pytest.raises(KeyboardInterrupt):
+        train(recipe, changes, out=tmp_path / "parts")
+    train(tmp_path / "parts", resume=True)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    assert any("critic/weights" in name for name in outcome(tmp_path / "parts"))

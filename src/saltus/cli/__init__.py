@@ -1,5 +1,6 @@
 """The `saltus` command. Each subcommand is a thin module that imports its heavy parts only when run."""
 
+import errno
 import logging
 import os
 import signal
@@ -54,6 +55,14 @@ app.command(unlearn)
 app.command(methods)
 
 
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOSPC: "make room, and try again",
+    errno.EDQUOT: "make room, and try again",
+    errno.EROFS: "choose a place that can be written to",
+    errno.EACCES: "change its permissions, or choose another place",
+}
+
+
 class _Notes(logging.Handler):
     """Prints to whatever standard error is at the time, which a progress bar may have taken over."""
 
@@ -61,6 +70,13 @@ class _Notes(logging.Handler):
         print(
             ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr
         )
+
+
+def _explained(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    place, remedy = f"{error.filename}: " if error.filename else "", _REMEDIES.get(error.errno)
+    return place + error.strerror + (f"; {remedy}" if remedy else "")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -75,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (SaltusError, CycloptsError, OSError) as error:
         if os.environ.get("SALTUS_DEBUG"):
             raise
-        print("saltus:", " ".join(str(error).splitlines()), file=sys.stderr)
+        print("saltus:", " ".join(_explained(error).splitlines()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as stop:
         sys.exit(128 + getattr(stop, "signal", signal.SIGINT))

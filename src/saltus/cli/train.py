@@ -38,12 +38,9 @@ def train(
     stored = {"env.name": "log", "env.file": str(data), "agent": None, "warmup": None} if data else {}
     changes = stored | parse_assignments(assignments)
     if dry_run:
-        from saltus.train.cluster.checks import check_cluster
         from saltus.train.estimate import estimate
-        from saltus.train.recipe import load_recipe
+        from saltus.train.loop import trainable
 
-        check_cluster(resolved := load_recipe(recipe, changes))
-        print(estimate(resolved))
-        return
-    summary = saltus.train.train(recipe, changes, out=out, resume=resume, progress=True)
-    print(summary)
+        print(estimate(trainable(recipe, changes)))
+    else:
+        print(saltus.train.train(recipe, changes, out=out, resume=resume, progress=True))

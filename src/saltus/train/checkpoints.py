@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from saltus import files
-from saltus.errors import SaltusError, describe
+from saltus.errors import SaltusError, check_format, describe
 from saltus.rollout import Tally
 from saltus.train.learner import Learner
 from saltus.train.settings import FORMAT, MAIN
@@ -130,8 +130,5 @@ def reading(path: Path) -> Iterator[None]:
 def read_state(checkpoint: Path) -> State:
     with reading(checkpoint):
         saved = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
-        if saved["format"] > FORMAT:
-            raise SaltusError(
-                f"{checkpoint} has format {saved['format']}, from a newer Saltus; upgrade to read it"
-            )
+        check_format(checkpoint, saved["format"], FORMAT)
         return TypeAdapter(State).validate_python(saved)

@@ -1,6 +1,7 @@
 """`saltus eval`: a run, an untrained model or an endpoint on held-out tasks."""
 
 import json
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from saltus.logs.writing import check_replaceable
 from saltus.records import Episode
 from saltus.rollout import Arena, Tally
 from saltus.train.checkpoints import read_state, reading
+from saltus.train.cluster.settings import ClusterSettings
 from saltus.train.display import Display
 from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
@@ -28,6 +30,9 @@ from saltus.train.speaking import ledger_in
 from saltus.train.stages import make_source
 from saltus.train.summary import read_summary
 from saltus.train.tasks import Tasks
+from saltus.train.trust import check_trust
+
+log = logging.getLogger("saltus")
 
 
 def evaluate(
@@ -37,22 +42,28 @@ def evaluate(
     checkpoint: str | None = None,
     split: Split = "test",
     out: str | Path | None = None,
+    trust_code: bool = False,
     progress: bool = False,
 ) -> Tally | Episode:
     """Play the test tasks with a run's trained weights, or with a recipe's untrained model or `[endpoint]`.
 
     `checkpoint` is `best`, `last` or the name of one. The episodes are written to `out`, if given.
+    A run that names code from outside Saltus and the current folder needs `trust_code`.
     If the environment's settings make a `request`, such as one question, the result is that one episode.
     """
     if out:
         check_replaceable(Path(out))
     folder = run_named(run_or_recipe)
+    if not trust_code:
+        check_trust(run_or_recipe, changes)
     if folder and load_settings(folder.recipe, {}).evolve:
         if not folder.evolved.exists():
             raise SaltusError(f"{folder.path} is not finished; finish it with saltus evolve --resume")
         run_or_recipe, folder = folder.evolved, None
     with children.dismissed(), Display(progress) as display:
         recipe = load_recipe(run_or_recipe, _with_env_keys(run_or_recipe, changes or {}))
+        if recipe.cluster != ClusterSettings():
+            log.info("Only training uses [cluster]; this plays in one process.")
         if recipe.endpoint.base_url and checkpoint:
             raise SaltusError("--checkpoint is for a run's own weights, and endpoint.base_url replaces them")
         arena, tasks = (
@@ -116,7 +127,7 @@ def _local_arena(
             if name not in adapters_of(load_settings(folder.recipe, {})):
                 raise SaltusError(f"{folder.path} was trained with no role that has the adapter {name!r}")
         if not recipe.model.lora_rank:
-            if recipe.model.name != load_recipe(folder.recipe).model.name:
+            if recipe.model.name != load_settings(folder.recipe, {}).model.name:
                 raise SaltusError(f"{weights} is a whole model, so model.name cannot be changed")
             whole = recipe.model.model_copy(update={"name": str(weights)})
             recipe = recipe.model_copy(update={"model": whole})

@@ -99,10 +99,17 @@ class RunFolder:
                 )
             yield
 
-    def reconcile(self, recipe: Recipe) -> Recipe:
-        """The recipe to resume with, or an error if it describes another run than the folder's."""
+    def reconcile(self, recipe: Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
+        """The recipe to resume with, or an error if it describes another run than the folder's.
+
+        A run that diverged needs a lower learning rate, so one that is among the `changes` may differ.
+        """
         verb = "evolve" if recipe.evolve else "train"
+        asked = dict(flatten(changes or {}))
         for key, (then, now) in self.differences(recipe).items():
+            if key in asked and key.endswith(".learning_rate"):
+                log.info("Going on with %s = %s, in place of %s.", key, now, then)
+                continue
             raise SaltusError(
                 f"{self.path} was trained with {key} = {then!r}, not {now!r}; "
                 f"to go on as it was, run: saltus {verb} {shlex.quote(str(self.path))} --resume"

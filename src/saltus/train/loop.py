@@ -47,20 +47,15 @@ def train(
     `changes` maps dotted keys to values, as `--set` does.
     """
     follow_if_launched()
-    check_cluster(resolved := load_recipe(recipe, changes))
-    check_trackers(resolved.output)
+    resolved = trainable(recipe, changes)
     resolved.judge.key()
-    if resolved.evolve:
-        raise SaltusError(
-            f"{recipe} has an evolve.method, which changes no weights; run it with saltus evolve"
-        )
     out = (folder := folder_for(recipe, out, resume)).path
     with folder.claim(resume), children.dismissed(), Display(progress) as display, ExitStack() as stack:
         cluster = stack.enter_context(Cluster(resolved, out))
         cluster.start()
         interrupts = stack.enter_context(Interrupts())  # After Ray, which has handlers of its own.
         if folder.recipe.exists():
-            resolved = cluster.recipe = folder.reconcile(resolved)
+            resolved = cluster.recipe = folder.reconcile(resolved, changes)
         state = read_state(last) if (last := folder.checkpoints.last()) else State()
         summary = read_summary(folder.summary) if folder.summary.exists() else None
         if summary and summary.updates >= max(state.update, resolved.updates):
@@ -72,6 +67,14 @@ def train(
             )
         display.say(f"Resuming {out} after update {state.update}" if last else f"Starting a run in {out}")
         return Run(resolved, folder, state, interrupts, display, cluster).run()
+
+
+def trainable(name: str | Path, changes: Mapping[str, Any] | None) -> Recipe:
+    if (recipe := load_recipe(name, changes)).evolve:
+        raise SaltusError(f"{name} has an evolve.method, which changes no weights; run it with saltus evolve")
+    check_cluster(recipe)
+    check_trackers(recipe.output)
+    return recipe
 
 
 class Run:
@@ -109,22 +112,31 @@ class Run:
     def run(self) -> Summary:
         # Played before anything is written, so that a faulty set-up leaves no run behind.
         before = None if "before" in self.state.tests else self.examiner.play_test(self.state)
-        self.folder.begin(self.recipe, self.state.update)
-        if before:
-            self.examiner.record_test("before", before, self.state)
         try:
+            self.folder.begin(self.recipe, self.state.update)
+            if before:
+                self.examiner.record_test("before", before, self.state)
             with self.trackers:
                 for stage in self.stages:
                     self.run_stage(stage)
             self.save()
             return self.finish()
         except BaseException as error:
-            if isinstance(error, Exception) and not self.state.update and not self.interrupts.held:
-                self.folder.abandon()
-            elif self.state.update and not self.interrupts.held:
-                self.save()
-                log.info("Saved. To go on: saltus train %s --resume", shlex.quote(str(self.folder.path)))
+            self.salvage(error)
             raise
+
+    def salvage(self, error: BaseException) -> None:
+        """Keep the last whole update, and say how to go on. A run that failed before one leaves nothing."""
+        try:
+            if self.state.update and not self.interrupts.held:
+                self.save()
+        except (SaltusError, OSError) as failure:  # What stopped the run is still the error to raise.
+            log.warning("%s", failure)
+        if last := self.folder.checkpoints.last():
+            again = f"saltus train {shlex.quote(str(self.folder.path))} --resume"
+            log.info("Saved as far as %s. To go on: %s", last.name, again)
+        elif isinstance(error, Exception) and not self.state.update:
+            self.folder.abandon()
 
     def run_stage(self, stage: Stage) -> None:
         if stage is not self.stages[0]:

@@ -14,7 +14,7 @@ from saltus import parts
 from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.engine.loading import choose_device
 from saltus.engine.tiny import tiny_shape
-from saltus.errors import SaltusError, unknown
+from saltus.errors import SaltusError, check_format, unknown
 from saltus.rollout import RolloutSettings
 from saltus.rollout.settings import Role
 from saltus.rollout.teachers import TEACHERS
@@ -113,6 +113,8 @@ def load_environment(name: str, changes: Mapping[str, Any] | None) -> tuple[part
         key if key.startswith(("env.", "rollout.")) else f"env.{key}": value
         for key, value in flatten(changes or {})
     }
+    if name not in (*ENV.built_in, *BUNDLED) and (stored := Path(name, "recipe.toml")).is_file():
+        raise SaltusError(f"{name} is a run, which may name anybody's code; if you trust it, give {stored}")
     is_recipe = (
         name not in ENV.built_in and (name in BUNDLED or Path(name).exists()) and not name.endswith(".py")
     )
@@ -164,8 +166,7 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ())
         raise SaltusError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise SaltusError(f"{path} is not valid TOML: {error}") from None
-    if isinstance(version := data.get("format"), int) and version > FORMAT:
-        raise SaltusError(f"{path} has format {version}, from a newer Saltus; upgrade to read it")
+    check_format(path, data.get("format"), FORMAT)
     for key, _ in flatten(data):
         folders.setdefault(key, path.parent)
     if path.resolve() in children:

@@ -15,7 +15,7 @@ from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure
 from saltus.errors import SaltusError
-from saltus.loop import on_loop
+from saltus.loop import on_loop, side_by_side
 from saltus.records import Task, as_text
 from saltus.rollout import Arena, Attempt, Game
 from saltus.rollout.frozen import FrozenArena
@@ -118,8 +118,8 @@ def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe
             async with lanes:
                 return await wander(tasks[seed % len(tasks)], seed)
 
-        async with asyncio.TaskGroup() as group:
-            walks = [group.create_task(in_lane(seed)) for seed in range(VOCABULARY_EPISODES)]
-        return [text for walk in walks for text in walk.result()]
+        return [
+            text for walk in await side_by_side(map(in_lane, range(VOCABULARY_EPISODES))) for text in walk
+        ]
 
     return on_loop(wander_all())

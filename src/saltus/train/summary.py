@@ -4,11 +4,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from saltus import files
-from saltus.errors import SaltusError
 from saltus.rollout import Tally
+from saltus.settings import read_versioned
 from saltus.train.settings import FORMAT
 
 
@@ -55,7 +53,4 @@ class Summary:
 
 
 def read_summary(path: Path) -> Summary:
-    try:
-        return TypeAdapter(Summary).validate_json(path.read_bytes())
-    except ValidationError:
-        raise SaltusError(f"{path} is damaged; delete it, and --resume writes it again") from None
+    return read_versioned(path, Summary, "delete it, and --resume writes it again")
