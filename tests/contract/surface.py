@@ -1,0 +1,98 @@
+"""Everything that a user's program or recipe may rely on. Run this file to pin what has been added."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import saltus
+from saltus import objectives, parts, signals
+from saltus.adapt.retriever.recipe import RetrieverRecipe
+from saltus.adapt.unlearning.recipe import UnlearningRecipe
+from saltus.adapt.users.recipe import UsersRecipe
+from saltus.bundled import BUNDLED, FOR_COMMANDS
+from saltus.cli import app
+from saltus.train.recipe import known_keys
+from saltus.train.settings import Recipe
+from saltus.train.slots import SLOTS
+from saltus.train.sources.branching import FORKS
+
+PINNED = Path(__file__).with_name("surface.txt")
+PAGE = (Path(__file__).parents[2] / "docs/api.md").read_text()
+PACKAGES = sorted(path.parent.name for path in Path(saltus.__file__).parent.glob("*/__init__.py"))
+
+
+def rows(heading):
+    """A table of docs/api.md: for the name in each first cell, the names in the second."""
+    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    cells = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", section, re.MULTILINE)
+    return {name: re.findall(r"`(\w+)`", listed) for name, listed in cells}
+
+
+def exported():
+    modules = map(importlib.import_module, ["saltus", *(f"saltus.{name}" for name in PACKAGES)])
+    return {module.__name__: module.__all__ for module in modules if getattr(module, "__all__", None)}
+
+
+def arguments(function):
+    """With a place if it can be given by position, and `!` if it must be given."""
+    found = [own for own in inspect.signature(function).parameters.values() if own.name != "self"]
+    return [
+        {own.VAR_POSITIONAL: "*", own.VAR_KEYWORD: "**"}.get(own.kind)
+        or f"{at}:" * (own.kind != own.KEYWORD_ONLY) + own.name + "!" * (own.default is own.empty)
+        for at, own in enumerate(found)
+    ]
+
+
+def python():
+    members = rows("Members")
+    for package, names in exported().items():
+        yield package, names
+        for name in names:
+            thing = getattr(importlib.import_module(package), name)
+            is_record = dataclasses.is_dataclass(thing) and name in rows("Records")
+            if inspect.isfunction(thing) or is_record or "__init__" in members.get(name, ()):
+                yield f"{package}.{name}()", arguments(thing)
+            if listed := members.get(name) or rows("Records").get(name):
+                yield f"{package}.{name}", listed
+            for member in listed or ():
+                if member != "__init__" and inspect.isfunction(method := getattr(thing, member, None)):
+                    yield f"{package}.{name}.{member}()", arguments(method)
+
+
+def commands(group=app, words="saltus"):
+    for name in (name for name in group if not name.startswith("-")):
+        if group[name].default_command:
+            found = group[name].assemble_argument_collection()
+            yield f"{words} {name}", [flag for own in found for flag in own.names]
+        yield from commands(group[name], f"{words} {name}")
+
+
+def recipes():
+    yield "recipes", [*BUNDLED, *FOR_COMMANDS]
+    for kind in (Recipe, RetrieverRecipe, UsersRecipe, UnlearningRecipe):
+        yield f"keys of {kind.__name__}", list(known_keys(kind))
+    tables = [(slot.table, slot.built_in, slot.inputs) for slot in (*SLOTS, FORKS)]
+    tables += [("objective", objectives.BUILT_IN, lambda _: 1), ("signals", signals.BUILT_IN, lambda _: 2)]
+    for table, built_in, inputs in tables:
+        yield f"[{table}]", list(built_in)
+        for name in built_in:
+            part = parts.load(name, built_in, table)
+            yield f"[{table}] {name}", list(parts.parameters(part, inputs(part)))
+
+
+def present():
+    return {(owner, item) for owner, items in (*python(), *commands(), *recipes()) for item in items}
+
+
+def pinned():
+    lines = (line.split(" -> ") for line in PINNED.read_text().splitlines())
+    return {(owner, item) for owner, items in lines for item in items.split()}
+
+
+if __name__ == "__main__":
+    owners = {}
+    for owner, item in sorted(pinned() | present()):
+        owners.setdefault(owner, []).append(item)
+    PINNED.write_text("".join(f"{owner} -> {' '.join(items)}\n" for owner, items in owners.items()))
