@@ -60,7 +60,7 @@ def bellman(
     gains[tied(returns[starts], group_of, magnitudes[starts]).repeat(lengths)] = 0
     gains /= np.sqrt(mean(gains**2, groups_by_step, copies)) + GUARD
     totals, sizes_of_totals = steps.totals(batch)
-    base = normalise(totals, group_of, sizes_of_totals, divide_by_std=True).repeat(lengths)
+    base = normalise(totals, group_of, sizes_of_totals).repeat(lengths)
     doubt = _unshared(graph, steps.owners(batch), steps.turns(batch) > 0, groups_by_step, copies) ** 2
     credits = steps.split(batch, (1 - doubt) * gains + doubt * base, base=base, matches=sources)
     return [credits[place] for place in np.argsort(order)]

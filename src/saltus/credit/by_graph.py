@@ -30,9 +30,7 @@ def graphgpo(
     targets = np.where(graph.is_last & steps.won(group).repeat(steps.lengths(group)), goal, graph.targets)
     nearness = goal_reward * gamma ** distances_to(goal, graph.sources, targets)[targets]
     base = episode_weight * episode_term(group, pool, divide_by_std)
-    step_term = normalise(
-        nearness, graph.sources, nearness, divide_by_std=divide_by_std, copies=tree.copies(group)
-    )
+    step_term = normalise(nearness, graph.sources, divide_by_std=divide_by_std, copies=tree.copies(group))
     return steps.split(group, base + step_weight * step_term, base=base, matches=graph.sources)
 
 
@@ -57,13 +55,8 @@ def g2po(
     reached = np.where(graph.is_last, (rewards * won).repeat(lengths), values[graph.targets])
     scale, copies = np.full(len(reached), magnitudes.max()), tree.copies(group)
     node_term = normalise(reached, graph.sources, scale, divide_by_std=divide_by_std, copies=copies)
-    edge_term = normalise(
-        reached - values[graph.sources],
-        steps.as_one(group),
-        scale,
-        divide_by_std=divide_by_std,
-        copies=copies,
-    )
+    gains = reached - values[graph.sources]
+    edge_term = normalise(gains, None, scale, divide_by_std=divide_by_std, copies=copies)
     base = episode_term(group, pool, divide_by_std)
     return steps.split(group, base + step_weight * (node_term + edge_term), base=base, matches=graph.sources)
 
@@ -79,15 +72,9 @@ def gagpo(
     graph = graph_of(group)
     returns, magnitudes = steps.returns(group, gamma)
     values = graph.node_means(returns)
-    surprises = (
-        steps.rewards(group)
-        + gamma * np.where(graph.is_last, 0, values[graph.targets])
-        - values[graph.sources]
-    )
+    onward = gamma * np.where(graph.is_last, 0, values[graph.targets])
+    surprises = steps.rewards(group) + onward - values[graph.sources]
     estimates = steps.discount(surprises, steps.lengths(group), gamma * lam)
-    advantages = normalise(
-        estimates, steps.as_one(group), magnitudes, divide_by_std=divide_by_std, copies=tree.copies(group)
-    )
-    return steps.split(
-        group, advantages, base=episode_term(group, "episodes", divide_by_std), matches=graph.sources
-    )
+    scores = normalise(estimates, None, magnitudes, divide_by_std=divide_by_std, copies=tree.copies(group))
+    base = episode_term(group, "episodes", divide_by_std)
+    return steps.split(group, scores, base=base, matches=graph.sources)

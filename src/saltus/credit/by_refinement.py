@@ -18,6 +18,10 @@ def code_spans(text: str) -> list[tuple[int, int]]:
     return [block.span(1) for block in re.finditer(r"```.*\n((?s:.*?))```", text)] or [(0, len(text))]
 
 
+def _code(episode: Episode) -> str:
+    return "\n".join(s.action[start:end] for s in episode.steps for start, end in code_spans(s.action))
+
+
 def _count_words(texts: list[str]) -> Floats:
     counts = [Counter(re.findall(r"\w+|\S", text)) for text in texts]
     words = sorted(set().union(*counts))
@@ -45,19 +49,13 @@ def gtpo(
     won, lengths = steps.won(group), steps.lengths(group)
     accuracy = won.astype(np.float64)
     if won.any() and not won.all():
-        code = [
-            "\n".join(
-                step.action[start:end] for step in episode.steps for start, end in code_spans(step.action)
-            )
-            for episode in group
-        ]
+        code = list(map(_code, group))
         vectors = embed(code, _count_words if encoder is None else load_encoder(encoder))
         accuracy[~won] = alpha * (vectors[~won] @ vectors[won].T).mean(1)
     rewards = -format_penalty * np.array([not step.valid for e in group for step in e.steps], np.float64)
     rewards[lengths.cumsum() - 1] += accuracy
-    returns, magnitudes = (steps.discount(paid, lengths, gamma) for paid in (rewards, np.abs(rewards)))
-    advantages = normalise(returns, steps.as_one(group), magnitudes, divide_by_std=True)
-    return steps.split(group, advantages, base=episode_term(group))
+    returns, magnitudes = steps.returns(group, gamma, rewards)
+    return steps.split(group, normalise(returns, None, magnitudes), base=episode_term(group))
 
 
 @method(source="description", reference="arXiv:2608.01667", signals=("score", "counterfactual"))
@@ -78,5 +76,5 @@ def tcpo(group: list[Episode], solved: float = 1.0, stay_bonus: Weight = 0.1) ->
     usual = (np.bincount(turns, after)[turns] - after) / np.maximum(others, 1)
     hindsight = (after - usual) * (goes_on & (others > 0) & (scores <= before))
     credit = np.maximum(scores - before, 0) + keeping + hindsight + steps.signal(group, "counterfactual")
-    advantages = normalise(credit, turns, np.abs(credit) + np.abs(scores), divide_by_std=True)
+    advantages = normalise(credit, turns, np.abs(credit) + np.abs(scores))
     return steps.split(group, advantages, base=episode_term(group), matches=turns)

@@ -7,18 +7,13 @@ from pydantic import PositiveInt
 
 from saltus import parts
 from saltus.credit import steps
+from saltus.credit.by_states import gigpo
 from saltus.credit.calling import by_group, call, inputs_of
 from saltus.credit.contract import Context, Credit, Floats, Fraction, Weight, method
 from saltus.credit.episode_level import EPISODE_LEVEL, episode_term
-from saltus.credit.gigpo import gigpo
 from saltus.credit.pooling import normalise
 from saltus.errors import MissingInput, SaltusError
 from saltus.records import Episode
-
-
-def _across(values: Floats, magnitudes: Floats, guard: float = 1e-6) -> Floats:
-    """Z over all the values."""
-    return normalise(values, np.zeros(len(values), np.intp), magnitudes, divide_by_std=True, guard=guard)
 
 
 @method(source="description", reference="arXiv:2507.11948")
@@ -27,7 +22,8 @@ def kevin(group: list[Episode], gamma: Fraction = 0.4) -> list[Credit]:
 
     A_t = Z(G_t; all steps)
     """
-    return steps.split(group, _across(*steps.returns(group, gamma)), base=episode_term(group))
+    returns, magnitudes = steps.returns(group, gamma)
+    return steps.split(group, normalise(returns, None, magnitudes), base=episode_term(group))
 
 
 @method(source="description", reference="arXiv:2607.09773")
@@ -46,13 +42,9 @@ def mapo(group: list[Episode], alpha: Fraction = 0.5, gamma: Fraction = 1.0) -> 
 
     A_t = alpha * Z(G_t; the steps at turn t) + (1 - alpha) * Z(r_t; all steps), with population deviations
     """
-    (returns, magnitudes), rewards, turns = (
-        steps.returns(group, gamma),
-        steps.rewards(group),
-        steps.turns(group),
-    )
-    later = normalise(returns, turns, magnitudes, divide_by_std=True, population=True)
-    now = normalise(rewards, steps.as_one(group), np.abs(rewards), divide_by_std=True, population=True)
+    (returns, magnitudes), turns = steps.returns(group, gamma), steps.turns(group)
+    later = normalise(returns, turns, magnitudes, population=True)
+    now = normalise(steps.rewards(group), population=True)
     return steps.split(group, alpha * later + (1 - alpha) * now, base=episode_term(group), matches=turns)
 
 
@@ -77,15 +69,9 @@ def planpo(
         group = [episodes[at] for at in members]
         tokens, lengths, turns = steps.tokens(group, "planpo"), steps.lengths(group), steps.turns(group)
         earned, magnitudes = np.array(steps.totals(group)) * [episode.success for episode in group]
-        by_turns = normalise(
-            earned / lengths, np.zeros_like(lengths), magnitudes / lengths, divide_by_std=divide_by_std
-        )
-        by_tokens = normalise(
-            earned.repeat(lengths) / tokens,
-            turns,
-            magnitudes.repeat(lengths) / tokens,
-            divide_by_std=divide_by_std,
-        )
+        by_turns = normalise(earned / lengths, None, magnitudes / lengths, divide_by_std=divide_by_std)
+        earned, magnitudes = earned.repeat(lengths) / tokens, magnitudes.repeat(lengths) / tokens
+        by_tokens = normalise(earned, turns, magnitudes, divide_by_std=divide_by_std)
         base = episode_term(group, "episodes", divide_by_std)
         return steps.split(group, by_turns.repeat(lengths) + weight * by_tokens, base=base, matches=turns)
 
@@ -102,7 +88,7 @@ def mt_grpo(group: list[Episode], turn_weight: Weight = 1.0) -> list[Credit]:
     lengths, (rewards, magnitudes) = steps.lengths(group), steps.totals(group)
     outcomes = steps.rewards(group)[lengths.cumsum() - 1]
     whole, outcome, before = (
-        _across(values, magnitudes, guard=1e-4).repeat(lengths)
+        normalise(values, None, magnitudes, guard=1e-4).repeat(lengths)
         for values in (rewards, outcomes, rewards - outcomes)
     )
     advantages = np.where(
@@ -132,12 +118,8 @@ def g_ra(
         return replace(episode, steps=(*(replace(step, reward=0.0) for step in before), last))
 
     function = _load_base(base, threshold)
-    return call(
-        function,
-        list(map(gated, episodes)),
-        context,
-        parts.settings(function, {}, inputs=inputs_of(function)),
-    )
+    settings = parts.settings(function, {}, inputs=inputs_of(function))
+    return call(function, list(map(gated, episodes)), context, settings)
 
 
 def _check_buffer(longest: int, buffer: int, **others: object) -> None:
@@ -156,6 +138,38 @@ def dapo(
     written = np.array([sum(len(call.reply) for step in own.steps for call in step.calls) for own in group])
     rewards, magnitudes = steps.totals(group)
     shaped = rewards - cost * np.clip((written - longest + buffer) / buffer, 0, 1)
-    return steps.split(
-        group, _across(shaped, magnitudes).repeat(steps.lengths(group)), base=episode_term(group)
+    scores = normalise(shaped, None, magnitudes)
+    return steps.split(group, scores.repeat(steps.lengths(group)), base=episode_term(group))
+
+
+@method(source="description", reference="arXiv:2512.17102")
+def sage(
+    episodes: list[Episode], context: Context, bonus: Weight = 1.0, no_code: float = -1.0
+) -> list[Credit]:
+    """The reward, with a bonus for a skill that was passed on, against others at that place in a chain.
+
+    R = r + bonus * [won by running an inherited skill, or won and made a skill that a later winner ran]
+    A = R - mean R, with R = no_code for an episode that ended on a reply with no code
+    """
+    won = {episode.id for episode in episodes if episode.success}
+    earners: set[str | None] = set()
+    for episode in episodes:
+        makers = episode.metadata.get("skills", {}).get("used", {}).values()
+        if episode.success and makers:
+            earners |= {episode.id, *won.intersection(makers)}
+    outcomes, magnitudes = steps.totals(episodes)
+    rewards = outcomes + bonus * np.array(
+        [episode.id is not None and episode.id in earners for episode in episodes]
     )
+    rewards[[bool(episode.steps[-1].signals.get("no_code")) for episode in episodes]] = no_code
+
+    def credit(members: list[int]) -> list[Credit]:
+        group = [episodes[at] for at in members]
+
+        def centred(values: Floats) -> Floats:
+            means_off = normalise(values[members], None, magnitudes[members], divide_by_std=False)
+            return means_off.repeat(steps.lengths(group))
+
+        return steps.split(group, centred(rewards), base=centred(outcomes))
+
+    return by_group(episodes, credit)

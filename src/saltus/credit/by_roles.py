@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from saltus.credit import steps, tree
-from saltus.credit.contract import Credit, Floats, Fraction, Weight, method
+from saltus.credit.contract import Credit, Fraction, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.pooling import mean, normalise
 from saltus.parts import Part
 from saltus.records import Episode, Step
 
 
-def by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: float) -> Credit:
+def _by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: float) -> Credit:
     """From an advantage for each call of each step. A step shows that of its last call, which acted."""
     tokens = [
         np.repeat(np.array(own, np.float64), np.array([len(call.scored) for call in step.calls], np.intp))
@@ -21,18 +21,13 @@ def by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: floa
     return Credit(np.array([own[-1] if own else otherwise for own in values]), token_advantages=tokens)
 
 
-def _standardised(values: Sequence[float] | Floats) -> Floats:
-    found = np.array(values, np.float64)
-    return normalise(found, np.zeros(len(found), np.intp), np.abs(found), divide_by_std=True)
-
-
 def _faults(step: Step) -> list[bool]:
     """For each call, whether it was cut off, or wrote an action that was not valid."""
     last = len(step.calls) - 1
     return [call.cut_off or (at == last and not step.valid) for at, call in enumerate(step.calls)]
 
 
-@method(source="code", reference="arXiv:2511.13288; MrlX's rewards")
+@method(source="code", reference="arXiv:2511.13288; MrlX's rewards", role_settings=["worker"])
 def m_grpo(group: list[Episode], worker: str = "worker", format_reward: Fraction = 0.1) -> list[Credit]:
     """GRPO twice: among the main agent's episodes, and among all the sub-episodes of their workers.
 
@@ -55,10 +50,10 @@ def m_grpo(group: list[Episode], worker: str = "worker", format_reward: Fraction
                 own[-1].append(len(subs) - 1 if working else None)
         main.append((episode.reward or 0.0) + format_reward * (formed and not working and not won))
         places.append(own)
-    of_subs = _standardised(subs) if subs else np.zeros(0)
+    of_subs = normalise(np.array(subs)) if subs else np.zeros(0)
     return [
-        by_call(episode, [[lead if at is None else of_subs[at] for at in step] for step in own], lead)
-        for episode, own, lead in zip(group, places, _standardised(main), strict=True)
+        _by_call(episode, [[lead if at is None else of_subs[at] for at in step] for step in own], lead)
+        for episode, own, lead in zip(group, places, normalise(np.array(main)), strict=True)
     ]
 
 
@@ -69,9 +64,9 @@ def jade(group: list[Episode], call_cost: Weight = 0.02, format_cost: Weight = 0
     A = Z(R - call_cost * calls * succeeded) - format_cost * malformed
     """
     calls = np.array([sum(len(step.calls) for step in episode.steps) for episode in group])
-    shared = _standardised(steps.totals(group)[0] - call_cost * calls * steps.won(group))
+    shared = normalise(steps.totals(group)[0] - call_cost * calls * steps.won(group))
     return [
-        by_call(episode, [[own - format_cost * fault for fault in _faults(s)] for s in episode.steps], own)
+        _by_call(episode, [[own - format_cost * fault for fault in _faults(s)] for s in episode.steps], own)
         for episode, own in zip(group, shared, strict=True)
     ]
 
@@ -103,11 +98,11 @@ def strategist(
 
     A_t = Z(sum_u gamma^(u-t) (r_u + process_weight * p_u)), where `process` names the signal p
     """
-    paid, counts = steps.rewards(group), steps.lengths(group)
+    paid = steps.rewards(group)
     if process:
         paid = paid + process_weight * steps.signal(group, process)
-    returns, magnitudes = (steps.discount(own, counts, gamma) for own in (paid, np.abs(paid)))
-    advantages = normalise(returns, steps.turns(group), magnitudes, divide_by_std=True)
+    returns, magnitudes = steps.returns(group, gamma, paid)
+    advantages = normalise(returns, steps.turns(group), magnitudes)
     return steps.split(group, advantages, base=episode_term(group))
 
 

@@ -9,9 +9,9 @@ from saltus.credit.pooling import GUARD, normalise
 from saltus.records import Episode
 
 
-def _z(values: Floats, sets: Ints) -> Floats:
+def _z(values: Floats, sets: Ints | None) -> Floats:
     """Z as IGPO's code has it."""
-    return normalise(values, sets, np.abs(values), divide_by_std=True, population=True, floor=1e-8)
+    return normalise(values, sets, population=True, floor=1e-8)
 
 
 def _gains_then_outcome(group: list[Episode]) -> Floats:
@@ -30,7 +30,7 @@ def igpo(group: list[Episode], gamma: Fraction = 1.0, together: bool = True) -> 
     A_t = sum_u gamma^(u - t) * Z(x_u), where x is the gain, and at the last step R
     Gains and outcomes are normalised `together`, or each kind alone.
     """
-    kinds = steps.as_one(group) if together else (steps.left(group) > 1).astype(np.intp)
+    kinds = None if together else (steps.left(group) > 1).astype(np.intp)
     scores = _z(_gains_then_outcome(group), kinds)
     return steps.split(group, steps.discount(scores, steps.lengths(group), gamma), base=episode_term(group))
 
@@ -62,7 +62,7 @@ def infopo(group: list[Episode], beta: Weight = 0.1, temperature: Positive = 0.0
     tokens, base = steps.tokens(group, "infopo"), episode_term(group)
     shares, scores = steps.signal(group, "feedback") / tokens, np.zeros(len(tokens))
     if len(rows := np.arange(len(tokens)).repeat(tokens * (shares != 0))):
-        scores[rows] = normalise(shares[rows], 0 * rows, np.abs(shares[rows]), divide_by_std=True)
+        scores[rows] = normalise(shares[rows])
     gate = _sigmoid(-steps.totals(group)[0].std(ddof=len(group) > 1) / temperature)
     return steps.split(group, base + beta * gate * scores, base=base)
 
@@ -102,10 +102,6 @@ def cpo(group: list[Episode], reward_weight: Weight = 0.0) -> list[Credit]:
     """
     lengths, (rewards, magnitudes) = steps.lengths(group), steps.totals(group)
     verdicts = steps.signal(group, "verdict")[lengths.cumsum() - 1]
-    scores = normalise(
-        verdicts + reward_weight * rewards,
-        np.zeros_like(lengths),
-        np.abs(verdicts) + reward_weight * magnitudes,
-        divide_by_std=True,
-    )
+    magnitudes = np.abs(verdicts) + reward_weight * magnitudes
+    scores = normalise(verdicts + reward_weight * rewards, None, magnitudes)
     return steps.split(group, scores.repeat(lengths), base=episode_term(group))

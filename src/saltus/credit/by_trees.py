@@ -22,8 +22,8 @@ SPLIT, RETRY = "suffix_from", "retry"
 def _standard(group: list[Episode], sets: Ints | None = None, population: bool = False) -> Floats:
     """Z(R), within each set of episodes."""
     rewards, magnitudes = steps.totals(group)
-    sets = np.zeros(len(group), np.intp) if sets is None else np.unique(sets, return_inverse=True)[1]
-    return normalise(rewards, sets, magnitudes, divide_by_std=True, population=population)
+    sets = None if sets is None else np.unique(sets, return_inverse=True)[1]
+    return normalise(rewards, sets, magnitudes, population=population)
 
 
 def _branches(group: list[Episode], parent: Episode) -> list[tuple[Place, int]]:
@@ -86,7 +86,7 @@ def murphy(
         else:
             worth[above] = (worth[above] + gamma * mean(worth[level], above)) / (depth - turn + 2)
     siblings = np.unique(before, return_inverse=True)[1]
-    scores = normalise(worth, siblings, np.abs(worth), divide_by_std=True)
+    scores = normalise(worth, siblings)
     return steps.split(group, scores[ids], base=episode_term(group))
 
 
@@ -110,7 +110,7 @@ def branpo(group: list[Episode]) -> list[Credit]:
     prefixes = np.zeros(len(group))
     if len(heads):
         means = mean(rewards, families)[heads]
-        prefixes[heads] = normalise(means, np.zeros_like(heads), magnitudes[heads], divide_by_std=True)
+        prefixes[heads] = normalise(means, None, magnitudes[heads])
     in_prefix = steps.turns(group) < splits.repeat(lengths)
     found = np.where(in_prefix, prefixes[families].repeat(lengths), suffixes.repeat(lengths))
     return steps.split(group, found, base=episode_term(group))
@@ -175,7 +175,7 @@ def feedback_retry(group: list[Episode], across: Weight = 1.0) -> Floats:
     """
     rounds = np.unique([_whole_number(episode, RETRY, 0) for episode in group], return_inverse=True)[1]
     rewards, magnitudes = steps.totals(group)
-    gains = normalise(mean(rewards, rounds), np.zeros_like(rounds), magnitudes, divide_by_std=False)
+    gains = normalise(mean(rewards, rounds), None, magnitudes, divide_by_std=False)
     return _standard(group, rounds) + across * gains
 
 

@@ -79,13 +79,17 @@ def _as_credit(result: Any, episode: Episode) -> Credit:
     if not isinstance(result, Credit):
         values = np.asarray(result, dtype=np.float64)
         return Credit(values.repeat(count) if values.ndim == 0 else _array(values, count, "advantages"))
-    tokens = result.token_advantages
+    tokens, targets = result.token_advantages, result.value_targets
+    for what, given in (("token advantages", tokens), ("value targets", targets)):
+        if given is not None and len(given) != count:
+            raise _Unusable(f"returned {what} for {len(given)} steps of an episode of {count}")
     return Credit(
         _array(result.advantages, count, "advantages"),
         None if result.base is None else _array(result.base, count, "base advantages"),
         None if result.matches is None else _array(result.matches, count, "matches", np.intp),
-        None if tokens is None else _token_arrays(tokens, episode.steps),
-        None if result.value_targets is None else _targets(result.value_targets, episode.steps),
+        None if tokens is None else list(map(_token_array, tokens, episode.steps)),
+        # One number stands for the value at the step's first token.
+        None if targets is None else [np.asarray(own, dtype=np.float64).ravel() for own in targets],
         None if result.weights is None else _array(result.weights, count, "weights"),
         None if result.clip_scales is None else _array(result.clip_scales, count, "clip scales"),
     )
@@ -98,42 +102,19 @@ def _array(values: Any, count: int, what: str, dtype: type = np.float64) -> Any:
     return array
 
 
-def _token_arrays(given: Sequence[Any], steps: Sequence[Step]) -> list[Floats | None]:
-    if len(given) != len(steps):
-        raise _Unusable(f"returned token advantages for {len(given)} steps of an episode of {len(steps)}")
-    counts = [sum(len(call.scored) for call in step.calls) for step in steps]
-    return [
-        None if values is None else _array(values, count, "token advantages")
-        for values, count in zip(given, counts, strict=True)
-    ]
-
-
-def _targets(given: Sequence[Any], steps: Sequence[Step]) -> list[Floats]:
-    """One number stands for the value at the step's first token."""
-    if len(given) != len(steps):
-        raise _Unusable(f"returned value targets for {len(given)} steps of an episode of {len(steps)}")
-    return [np.asarray(own, dtype=np.float64).ravel() for own in given]
+def _token_array(values: Any, step: Step) -> Floats | None:
+    count = sum(len(call.scored) for call in step.calls)
+    return None if values is None else _array(values, count, "token advantages")
 
 
 def _check_finite(credits: list[Credit], episodes: Sequence[Episode]) -> None:
     def finite(some: list[Credit]) -> bool:
-        arrays = [
-            array
-            for own in some
-            for array in (
-                own.advantages,
-                own.base,
-                *(own.value_targets or ()),
-                own.weights,
-                own.clip_scales,
-                *(own.token_advantages or ()),
-            )
-            if array is not None
-        ]
-        return bool(np.isfinite(np.concatenate(arrays)).all())
+        arrays: list[Floats | None] = []
+        for own in some:
+            arrays += own.advantages, own.base, own.weights, own.clip_scales
+            arrays += *(own.value_targets or ()), *(own.token_advantages or ())
+        return bool(np.isfinite(np.concatenate([array for array in arrays if array is not None])).all())
 
     if not finite(credits):
-        task = next(
-            episode.task_id for episode, own in zip(episodes, credits, strict=True) if not finite([own])
-        )
+        task = next(e.task_id for e, own in zip(episodes, credits, strict=True) if not finite([own]))
         raise _Unusable(f"returned a value that is not a finite number, for an episode of task {task!r}")

@@ -8,18 +8,16 @@ from saltus import parts
 from saltus.credit.bellman import bellman
 from saltus.credit.by_graph import g2po, gagpo, graphgpo
 from saltus.credit.by_refinement import gtpo, tcpo
-from saltus.credit.by_returns import dapo, g_ra, kevin, mapo, mt_grpo, planpo, stepo
+from saltus.credit.by_returns import dapo, g_ra, kevin, mapo, mt_grpo, planpo, sage, stepo
 from saltus.credit.by_roles import BY_ROLES
 from saltus.credit.by_signals import a2tgpo, cpo, iapo, igpo, infopo
+from saltus.credit.by_states import gigpo, hgpo
 from saltus.credit.by_trees import BY_TREES
 from saltus.credit.by_values import critic_lead, gae
 from saltus.credit.calling import inputs_of
 from saltus.credit.contract import provenance_of
 from saltus.credit.didpo import didpo
 from saltus.credit.episode_level import EPISODE_LEVEL
-from saltus.credit.gigpo import gigpo
-from saltus.credit.hgpo import hgpo
-from saltus.credit.sage import sage
 from saltus.credit.salt import salt
 from saltus.credit.weights import drift, uniform
 
@@ -51,11 +49,9 @@ def methods() -> list[Method]:
     found = []
     for name, function in BUILT_IN.items():
         provenance = provenance_of(function)
-        assert provenance, f"{name} lacks its @method"
         summary = (inspect.getdoc(function) or "").partition("\n")[0]
         declared = parts.parameters(function, inputs_of(function))
         defaults = {key: None if p.default is p.empty else p.default for key, p in declared.items()}
-        found.append(
-            Method(name, provenance.source, summary, provenance.reference, defaults, provenance.signals)
-        )
+        signals = tuple(provenance.signals)
+        found.append(Method(name, provenance.source, summary, provenance.reference, defaults, signals))
     return found

@@ -64,51 +64,37 @@ class Assignment:
     """Warnings for the user, one line each."""
 
 
-@dataclass(frozen=True, slots=True)
-class Provenance:
-    source: str
-    reference: str
-    check: Callable[..., object] | None
-    signals: tuple[str, ...]
-    reads_end: bool
-    needs_reward: bool
-    weighs: bool
-    signal_settings: tuple[str, ...]
-
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def method(
-    *,
-    source: Source = "original",
-    reference: str = "",
-    check: Callable[..., object] | None = None,
-    signals: Sequence[str] = (),
-    reads_end: bool = False,
-    needs_reward: bool = True,
-    weighs: bool = False,
-    signal_settings: Sequence[str] = (),
-) -> Callable[[Function], Function]:
-    """Say where an estimator comes from; docs/credit.md explains each `source`.
+@dataclass(frozen=True, kw_only=True)
+class method:
+    """A decorator that says where an estimator comes from, and what it needs."""
 
-    `check(**settings)` refuses what no single annotation can, before any episode is played.
-    `signals` names those that it reads. Training computes them, and an episode with a NaN in one is left out.
-    `signal_settings` are those of its settings that may name one more.
-    With `reads_end`, a warning counts the episodes that lack a final observation.
-    Without `needs_reward` it gets episodes that have none too. `weighs` says that it gives weights for
-    imitation, which an audit cannot judge as advantages.
-    """
+    source: Source = "original"
+    """docs/credit.md explains each."""
+    reference: str = ""
+    check: Callable[..., object] | None = None
+    """Given the settings, it refuses what no single annotation can, before any episode is played."""
+    signals: Sequence[str] = ()
+    """Those that it reads. Training computes them, and an episode with a NaN in one is left out."""
+    signal_settings: Sequence[str] = ()
+    """Those of its settings that may name one more."""
+    role_settings: Sequence[str] = ()
+    """Those that name a role. A warning says if no call has it."""
+    reads_end: bool = False
+    """A warning counts the episodes that lack a final observation."""
+    needs_reward: bool = True
+    """If not, it gets episodes that have none too."""
+    weighs: bool = False
+    """It gives weights for imitation, which an audit cannot judge as advantages."""
 
-    def attach(function: Function) -> Function:
-        vars(function)["provenance"] = Provenance(
-            source, reference, check, tuple(signals), reads_end, needs_reward, weighs, tuple(signal_settings)
-        )
+    def __call__(self, function: Function) -> Function:
+        vars(function)["provenance"] = self
         return function
 
-    return attach
 
-
-def provenance_of(function: Callable[..., Any]) -> Provenance | None:
+def provenance_of(function: Callable[..., Any]) -> method:
+    """What its decorator says, or else the defaults."""
     found = getattr(function, "provenance", None)
-    return found if isinstance(found, Provenance) else None
+    return found if isinstance(found, method) else method()

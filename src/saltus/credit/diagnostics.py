@@ -111,6 +111,16 @@ def missing_ends(episodes: Sequence[Episode], method: str) -> Iterator[str]:
         )
 
 
+def missing_role(episodes: Sequence[Episode], role: str, setting: str) -> Iterator[str]:
+    """It is no error, since a policy may not yet have learned to call on that role."""
+    played = {call.role for episode in episodes for step in episode.steps for call in step.calls}
+    if episodes and role not in played:
+        yield (
+            f"no call has the role {role!r}, which the setting {setting} names; if it is misspelt, choose "
+            f"from those of this batch: {', '.join(sorted(played)) or 'none':.200}"
+        )
+
+
 def _stock_message(episodes: Sequence[Episode]) -> str | None:
     def arrivals() -> Iterator[tuple[Content, str, Content]]:
         for episode in episodes:

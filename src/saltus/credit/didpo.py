@@ -6,12 +6,10 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from difflib import SequenceMatcher
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field
+from pydantic import NonNegativeInt, PositiveInt
 
 from saltus.credit import steps
 from saltus.credit.by_refinement import code_spans
@@ -33,8 +31,8 @@ def didpo(
     diff_weight: Weight = 1.0,
     gamma: Fraction = 0.95,
     similarity: Fraction = 0.8,
-    pairs: Annotated[int, Field(ge=0)] = 8,
-    anchors: Annotated[int, Field(ge=1)] = 64,
+    pairs: NonNegativeInt = 8,
+    anchors: PositiveInt = 64,
     pool: Pool = "episodes",
     divide_by_std: bool = False,
 ) -> list[Credit]:
@@ -50,7 +48,7 @@ def didpo(
     for anchor in _choose(_candidates(edits, pairs, by_characters(similarity)), anchors):
         rows = np.array(list(anchor))
         scores = normalise(
-            returns[rows], 0 * rows, magnitudes[rows], divide_by_std=divide_by_std, population=True
+            returns[rows], None, magnitudes[rows], divide_by_std=divide_by_std, population=True
         )
         for row, score in zip(anchor, scores, strict=True):
             by_line[row][anchor[row]] = diff_weight * score
@@ -59,11 +57,7 @@ def didpo(
     means = np.array(
         [tokens.mean() if len(tokens) else own for tokens, own in zip(by_token, base, strict=True)]
     )
-    remaining = iter(by_token)
-    return [
-        replace(credit, token_advantages=list(itertools.islice(remaining, len(credit.advantages))))
-        for credit in steps.split(group, means, base=base)
-    ]
+    return steps.split(group, means, base=base, token_advantages=by_token)
 
 
 def _lines(step: Step) -> list[re.Match[str]]:

@@ -1,6 +1,6 @@
 """Matching texts by the cosine of their embeddings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from saltus import parts
 from saltus.credit.contract import Floats
 from saltus.credit.matching import Similar
 from saltus.errors import SaltusError, describe
-from saltus.records import Episode
 
 Encoder = Callable[[list[str]], Any]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -42,20 +41,7 @@ def embed(texts: list[str], encoder: Encoder) -> Floats:
     return vectors / np.where(norms > 0, norms, 1)
 
 
-def by_embedding(episodes: Sequence[Episode], encoder: Encoder, threshold: float) -> Similar:
-    """Among all the texts of the episodes, each of which is embedded once."""
-    return by_cosine(list(dict.fromkeys(_texts(episodes))), encoder, threshold)
-
-
 def by_cosine(texts: list[str], encoder: Encoder, threshold: float) -> Similar:
     """Two of these texts are similar if their cosine reaches the threshold."""
     unit = dict(zip(texts, embed(texts, encoder), strict=True))
     return lambda text, founder: bool(unit[text] @ unit[founder] >= threshold - 1e-12)
-
-
-def _texts(episodes: Sequence[Episode]) -> Iterator[str]:
-    for episode in episodes:
-        yield from (step.action for step in episode.steps)
-        for content in [*(step.observation for step in episode.steps), episode.final_observation]:
-            pieces = content if isinstance(content, tuple) else (content,)
-            yield from (piece for piece in pieces if isinstance(piece, str))

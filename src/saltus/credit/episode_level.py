@@ -25,7 +25,7 @@ def grpo(group: list[Episode], pool: Pool = "episodes", divide_by_std: bool = Tr
     rewards, magnitudes = steps.totals(group)
     copies = _copies(group, pool)
     rows = np.arange(len(group)).repeat(copies)
-    scores = normalise(rewards[rows], np.zeros_like(rows), magnitudes[rows], divide_by_std=divide_by_std)
+    scores = normalise(rewards[rows], None, magnitudes[rows], divide_by_std=divide_by_std)
     return scores[copies.cumsum() - 1]
 
 

@@ -26,14 +26,12 @@ class Estimator:
 
     @property
     def signals(self) -> tuple[str, ...]:
-        if not (provenance := provenance_of(self.function)):
-            return ()
+        provenance = provenance_of(self.function)
         return (*provenance.signals, *filter(None, map(self.settings.get, provenance.signal_settings)))
 
     @property
     def needs_reward(self) -> bool:
-        provenance = provenance_of(self.function)
-        return not provenance or provenance.needs_reward
+        return provenance_of(self.function).needs_reward
 
     def __call__(self, episodes: Iterable[Episode], context: Context | None = None) -> Assignment:
         """Credit a batch. The function never sees an episode that broke, or lacks a reward or verdict."""
@@ -53,8 +51,10 @@ class Estimator:
         notes = list(diagnostics.notes(shown, Counter(filter(None, causes)), metrics))
         if seen and not any(own.places for own in seen):
             notes.append("the keys skipped every step, so none was matched; `tools` needs tool calls")
-        if provenance and provenance.reads_end:
+        if provenance.reads_end:
             notes += diagnostics.missing_ends(usable, self.name)
+        for setting in provenance.role_settings:
+            notes += diagnostics.missing_role(usable, self.settings[setting], setting)
         remaining = iter(credits)
         return Assignment([None if cause else next(remaining) for cause in causes], metrics, notes)
 
@@ -66,8 +66,8 @@ def estimator(method: str | parts.Part, keys: Keys = (), **settings: Any) -> Est
     """
     function = parts.load(method, BUILT_IN, "method") if isinstance(method, str) else method
     resolved = parts.settings(function, settings, inputs=inputs_of(function))
-    if (provenance := provenance_of(function)) and provenance.check:
-        provenance.check(**resolved)
+    if check := provenance_of(function).check:
+        check(**resolved)
     name = method if isinstance(method, str) else label(function)
     return Estimator(name, function, resolved, load_keys(keys))
 

@@ -29,11 +29,9 @@ def _rewritten(episode: Episode, seen: Callable[[str], str], done: Callable[[str
     """With new text for observations and actions. State keys would hide the former, so they go."""
 
     def content(parts: Content) -> Content:
-        return (
-            seen(parts)
-            if isinstance(parts, str)
-            else tuple(seen(p) if isinstance(p, str) else p for p in parts)
-        )
+        if isinstance(parts, str):
+            return seen(parts)
+        return tuple(seen(part) if isinstance(part, str) else part for part in parts)
 
     steps = (
         replace(s, observation=content(s.observation), action=done(s.action), state=None)
@@ -99,17 +97,14 @@ def masks(group: list[Episode], pattern: re.Pattern[str] = MASKED) -> list[Episo
 
     def mask_action(action: str) -> str:
         """The names of tools and of arguments stay."""
-        return write_calls(ToolCall(name, mask_values(given)) for name, given in read_calls(action)) or mask(
-            action
-        )
+        calls = [ToolCall(name, mask_values(given)) for name, given in read_calls(action)]
+        return write_calls(calls) or mask(action)
 
     return [_rewritten(episode, mask, mask_action) for episode in group]
 
 
 def embeddings(
-    group: list[Episode],
-    similarity: Fraction = 0.9,
-    encoder: str | Encoder = ENCODER,
+    group: list[Episode], similarity: Fraction = 0.9, encoder: str | Encoder = ENCODER
 ) -> list[Episode]:
     """Replace each observation, and each action that is no tool call, by the first that is like it."""
 

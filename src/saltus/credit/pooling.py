@@ -49,10 +49,10 @@ def tied(values: Floats, sets: Ints, magnitudes: Floats) -> NDArray[np.bool_]:
 
 def normalise(
     values: Floats,
-    sets: Ints,
-    magnitudes: Floats,
+    sets: Ints | None = None,
+    magnitudes: Floats | None = None,
     *,
-    divide_by_std: bool,
+    divide_by_std: bool = True,
     population: bool = False,
     guard: float = GUARD,
     floor: float = 0.0,
@@ -60,8 +60,11 @@ def normalise(
 ) -> Floats:
     """(x - mean) / (deviation + guard) within each set. Ties and lone values get exactly 0.
 
-    The deviation is the sample's, with n - 1, unless `population`. `floor` is added to its variance.
+    By default all values are one set, and each is its own magnitude. The deviation is the sample's, with
+    n - 1, unless `population`. `floor` is added to its variance.
     """
+    sets = np.zeros(len(values), np.intp) if sets is None else sets
+    magnitudes = np.abs(values) if magnitudes is None else magnitudes
     values = values if copies is None else mean(values, copies)
     centred, weights = values - mean(values, sets, copies), shares(values, copies)
     centred[tied(values, sets, magnitudes)] = 0

@@ -1,6 +1,6 @@
 """SALT: the episodes of a group form a graph, and steps on the same edge share their advantages."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from saltus import parts
 from saltus.credit import steps, tree
 from saltus.credit.calling import by_group, call, inputs_of
 from saltus.credit.contract import Context, Credit, Fraction, Pool, method
-from saltus.credit.embeddings import Encoder, by_embedding, load_encoder
+from saltus.credit.embeddings import Encoder, by_cosine, load_encoder
 from saltus.credit.episode_level import EPISODE_LEVEL
 from saltus.credit.matching import match, states
 from saltus.credit.pooling import mean
@@ -28,6 +28,14 @@ def edges(episode: Episode, history: int, *, as_seen: bool = False) -> list[Hash
     path[1::2] = states(episode, as_seen=as_seen)
     path[2::2] = [step.action for step in episode.steps]
     return [tuple(path[2 * max(0, t - history) : 2 * t + 2]) for t in range(1, len(episode.steps) + 1)]
+
+
+def _texts(episodes: list[Episode]) -> Iterator[str]:
+    for episode in episodes:
+        yield from (step.action for step in episode.steps)
+        for content in [*(step.observation for step in episode.steps), episode.final_observation]:
+            pieces = content if isinstance(content, tuple) else (content,)
+            yield from (piece for piece in pieces if isinstance(piece, str))
 
 
 def _load_base(base: str | Part, **passed: Any) -> tuple[Part, dict[str, Any]]:
@@ -79,7 +87,7 @@ def salt(
         raise SaltusError(f"salt needs a base that gives advantages alone, and {base!r} gives more")
     similar = None
     if similarity is not None and encoder is not None:
-        similar = by_embedding(episodes, load_encoder(encoder), similarity)
+        similar = by_cosine(list(dict.fromkeys(_texts(episodes))), load_encoder(encoder), similarity)
 
     def merge(members: list[int]) -> list[Credit]:
         group = [episodes[at] for at in members]

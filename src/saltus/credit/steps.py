@@ -1,6 +1,7 @@
 """A group as flat arrays, with one entry for each step of each episode in turn, and the way back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,11 +32,6 @@ def owners(group: Sequence[Episode]) -> Ints:
     return np.arange(len(group)).repeat(lengths(group))
 
 
-def as_one(group: Sequence[Episode]) -> Ints:
-    """Ids that put all the steps in one set."""
-    return np.zeros(lengths(group).sum(), np.intp)
-
-
 def rewards(group: Sequence[Episode]) -> Floats:
     return np.array([step.reward for episode in group for step in episode.steps], dtype=np.float64)
 
@@ -55,9 +51,18 @@ def tokens(group: Sequence[Episode], method: str) -> Ints:
     return np.array(counts, dtype=np.intp)
 
 
+def succeeded(episode: Episode, success_at: float | None = None) -> bool | None:
+    """Whether R reaches `success_at`; without that, `success`, or else R > 0. None if it is not known."""
+    if success_at is None and episode.success is not None:
+        return episode.success
+    if (reward := episode.reward) is None:
+        return None
+    return reward > 0 if success_at is None else reward >= success_at
+
+
 def won(group: Sequence[Episode]) -> NDArray[np.bool_]:
-    """Each episode's `success`, or where that is not given, whether R is positive."""
-    return np.array([(e.reward or 0) > 0 if e.success is None else e.success for e in group], dtype=np.bool_)
+    """Whether each episode is known to have succeeded."""
+    return np.array([bool(succeeded(episode)) for episode in group], dtype=np.bool_)
 
 
 def totals(group: Sequence[Episode]) -> tuple[Floats, Floats]:
@@ -76,31 +81,17 @@ def discount(values: Floats, lengths: Ints, gamma: float) -> Floats:
     return np.array(sums)
 
 
-def returns(group: Sequence[Episode], gamma: float) -> tuple[Floats, Floats]:
-    """Each step's discounted return G, and the magnitude of that sum."""
-    paid, counts = rewards(group), lengths(group)
+def returns(group: Sequence[Episode], gamma: float, paid: Floats | None = None) -> tuple[Floats, Floats]:
+    """Each step's discounted return G, and the magnitude of that sum. `paid` stands in for the rewards."""
+    paid, counts = rewards(group) if paid is None else paid, lengths(group)
     found = discount(paid, counts, gamma)
     return found, discount(np.abs(paid), counts, gamma) if paid.min() < 0 else found
 
 
-def split(
-    group: Sequence[Episode],
-    advantages: Floats,
-    *,
-    base: Floats,
-    matches: Ints | None = None,
-    clip_scales: Floats | None = None,
-) -> list[Credit]:
-    """Cut flat arrays into each episode's credit."""
+def split(group: Sequence[Episode], advantages: Floats, **others: Any) -> list[Credit]:
+    """Cut flat arrays into each episode's credit. The `others` are further fields of `Credit`."""
     credits, end = [], 0
     for episode in group:
         own = slice(end, end := end + len(episode.steps))
-        credits.append(
-            Credit(
-                advantages[own],
-                base[own],
-                None if matches is None else matches[own],
-                clip_scales=None if clip_scales is None else clip_scales[own],
-            )
-        )
+        credits.append(Credit(advantages[own], **{name: values[own] for name, values in others.items()}))
     return credits

@@ -36,11 +36,7 @@ def step_advantages(
     if unknown:
         log.warning("ignored the unknown keys %s", ", ".join(sorted(unknown)))
     assignment = estimator(method, **settings)(batch, context)
-    if (
-        batch
-        and all(step.reward is None for episode in batch for step in episode.steps)
-        and "reward" in unknown
-    ):
+    if "reward" in unknown and all(step.reward is None for episode in batch for step in episode.steps):
         raise SaltusError("rewards belong on steps: put an episode's on its last step, and 0 on the others")
     for note in assignment.notes:
         log.warning(note)

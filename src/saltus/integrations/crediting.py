@@ -12,6 +12,7 @@ from saltus import files, signals
 from saltus.credit import Assignment, Context, Estimator
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
+from saltus.logs.values import Malformed, as_object
 from saltus.records import Call, Episode, Step
 
 log = logging.getLogger("saltus")
@@ -60,10 +61,13 @@ class Creditor:
         files.write_json(checkpoint / STATE_FILE, self.state)
 
     def restore(self, checkpoint: Path) -> None:
-        if (path := checkpoint / STATE_FILE).is_file():
-            self.state = json.loads(path.read_text(encoding="utf-8"))
-        else:
+        if not (path := checkpoint / STATE_FILE).is_file():
             log.warning("%s has no %s, so the estimator starts with no memory", checkpoint, STATE_FILE)
+            return
+        try:
+            self.state = as_object(json.loads(path.read_bytes()))
+        except (ValueError, Malformed) as error:
+            raise SaltusError(f"{path} is damaged ({error}); remove it to go on with no memory") from None
 
 
 def _with_offsets(step: Step, template: Template) -> Step:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from saltus.credit.steps import succeeded
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.report.filters import matching
@@ -75,15 +76,6 @@ class _Count:
         self.successes += won is True
         self.failures += won is False
         self.tasks.add(episode.task_id)
-
-
-def succeeded(episode: Episode, success_at: float | None = None) -> bool | None:
-    """Whether the reward reaches `success_at`; without that, `success`, or else a positive reward."""
-    if success_at is None and episode.success is not None:
-        return episode.success
-    if (reward := episode.reward) is None:
-        return None
-    return reward > 0 if success_at is None else reward >= success_at
 
 
 def diagnose(

@@ -15,6 +15,7 @@ from saltus.engine.rows import RowCache
 from saltus.engine.sampler import Sampler
 from saltus.engine.template import Template
 from saltus.integrations.playing import Player
+from saltus.loop import side_by_side
 from saltus.records import Call, Episode, Ids
 from saltus.rollout import Attempt
 
@@ -40,15 +41,7 @@ class LocalModel:
                 with self._sampler.stream() as stream:
                     return await player.play(attempt, self, stream)
 
-        async def every() -> list[Episode]:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    games = [group.create_task(one(attempt)) for attempt in attempts]
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
-            return [game.result() for game in games]
-
-        return self._sampler.run(every())
+        return self._sampler.run(side_by_side(map(one, attempts)))
 
 
 @dataclass

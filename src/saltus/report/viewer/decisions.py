@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saltus.credit.contract import Floats
+from saltus.credit.steps import succeeded
 from saltus.records import Content, Episode
-from saltus.report.diagnosis import succeeded
 from saltus.report.viewer.nodes import paths
 from saltus.toolcalls import read_calls
 

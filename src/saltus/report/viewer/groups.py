@@ -8,8 +8,8 @@ from typing import Any
 from saltus.credit import Credit
 from saltus.credit.diagnostics import why_excluded
 from saltus.credit.keying import Key
+from saltus.credit.steps import succeeded
 from saltus.records import Call, Episode, Step
-from saltus.report.diagnosis import succeeded
 from saltus.report.viewer.nodes import paths
 from saltus.report.viewer.texts import Texts
 from saltus.report.viewer.tokens import Vocabularies

@@ -1,22 +1,44 @@
-"""HGPO: GiGPO's step term at several lengths of history, the longer ones counting for more."""
-
-from typing import Annotated
+"""Methods that hold a step's return against those of other steps from the same state."""
 
 import numpy as np
-from pydantic import Field
+from pydantic import NonNegativeInt
 
 from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.matching import match, states
+from saltus.credit.matching import by_characters, match, states
 from saltus.credit.pooling import GUARD, ROUNDING, mean, normalise
 from saltus.records import Episode
+
+
+@method(source="vectors", reference="arXiv:2505.10978")
+def gigpo(
+    group: list[Episode],
+    gamma: Fraction = 0.95,
+    step_weight: Weight = 1.0,
+    pool: Pool = "episodes",
+    divide_by_std: bool = True,
+    similarity: Fraction | None = None,
+) -> list[Credit]:
+    """GRPO, plus the step's return against others from the same state.
+
+    A_t = Z(R; the group) + step_weight * Z(G_t; the steps taken in the same state)
+    """
+    similar = None if similarity is None else by_characters(similarity)
+    keys = [key for episode in group for key in states(episode, as_seen=similar is not None)[:-1]]
+    same_state = match(keys, similar)
+    returns, magnitudes = steps.returns(group, gamma)
+    base = episode_term(group, pool, divide_by_std)
+    step_term = normalise(
+        returns, same_state, magnitudes, divide_by_std=divide_by_std, copies=tree.copies(group)
+    )
+    return steps.split(group, base + step_weight * step_term, base=base, matches=same_state)
 
 
 @method(source="vectors", reference="arXiv:2602.22817")
 def hgpo(
     group: list[Episode],
-    history: Annotated[int, Field(ge=0)] = 2,
+    history: NonNegativeInt = 2,
     alpha: Weight = 1.0,
     gamma: Fraction = 0.95,
     with_episode_term: bool = False,
@@ -35,7 +57,7 @@ def hgpo(
     base = episode_term(group, pool, divide_by_std)
     levels = {0: base} if with_episode_term else {}
     matches = {}
-    for k in range(1, history + 2):
+    for k in range(1, min(history + 1, max(map(len, paths))) + 1):
         # A step with fewer than k states behind it is alone in its set.
         keys = (
             tuple(path[t - k : t]) if t >= k else object() for path in paths for t in range(1, len(path) + 1)
