@@ -50,6 +50,7 @@ def test_murphy_credits_an_attempt_with_its_best_child():
     assert_advantages(
         group, "murphy", [[first[0], -z], [first[0], z], [first[1], 0], [first[2]]], backup="mean"
     )
+    assert credit(group, "murphy", backup="mean", gamma=0)[0].advantages[0] == pytest.approx(-third, abs=1e-4)
 
 
 def test_murphy_can_go_by_a_signal():
@@ -78,6 +79,7 @@ def test_cbpo_shares_prefixes_and_strengthens_the_fork_that_mattered():
     z = 0.75**0.5  # The forks' deviations are 0.5 and 0, so their Z is 1 and -1, clipped to z / 2.
     expected = [[0, (1.1 * z + z) / 2, 0.9 * z], [-1.1 * z] * 3, [0.9 * z] * 3, [-z]]
     assert_advantages(group, "cbpo", expected)
+    assert credit(group, "cbpo", phi=4)[1].advantages == pytest.approx([-1.05 * z] * 3, abs=1e-4)
     with pytest.raises(SaltusError, match="eta below phi"):
         estimator("cbpo", eta=2.0)
 
@@ -87,6 +89,7 @@ def test_retries_are_compared_within_and_across_rounds():
     group = [root("a", 1), root("b", 1), root("c", 1, 1, **again), root("d", 1, 0, **again)]
     z = 0.5**0.5
     assert_advantages(group, "feedback_retry", [[-0.25], [-0.25], [z + 0.25], [0.25 - z]])
+    assert_advantages(group, "feedback_retry", [[-0.5], [-0.5], [z + 0.5], [0.5 - z]], across=2)
 
 
 def steps_of(*moves):

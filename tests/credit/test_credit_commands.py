@@ -180,10 +180,13 @@ def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
 
 
 def test_the_readers_import_nothing_heavy():
-    code = (
-        "import sys, saltus.logs, saltus.cli.reading; print({'torch', 'pyarrow', 'scipy'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    def loaded(modules, heavy):
+        code = f"import sys, {modules}; print(sorted({heavy} & set(sys.modules)))"
+        return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+    assert loaded("saltus.logs.reading", {"torch", "pyarrow", "scipy"}) == "[]\n"
+    commands = "saltus.cli.credit, saltus.cli.view, saltus.cli.diagnose"
+    assert loaded(commands, {"numpy", "pydantic", "rich", "saltus.logs.reading"}) == "[]\n"
 
 
 def test_methods(capsys):

@@ -89,3 +89,17 @@ def test_the_strategist_is_paid_for_what_follows_its_advice():
     (a, b, c), (d, e) = z(0.5, 2, 0.25), z(1, 0)
     found = advantages(group, "strategist", gamma=0.5, process="key", process_weight=2)
     assert flat(found) == pytest.approx([a, d, b, e, c]) and b > 0 > advantages(group, "grpo")[1][0]
+
+
+def test_a_role_that_no_call_has_is_named():
+    group = [team(1.0, "planner worker"), team(0.0, "planner")]
+    [note] = estimator("m_grpo", worker="wroker")(group).notes
+    assert "no call has the role 'wroker'" in note and note.endswith("planner, worker")
+    assert not estimator("m_grpo")(group).notes
+
+
+def test_what_form_is_worth():
+    group = [team(1.0, "planner"), team(0.0, "planner"), team(0.0, "planner!")]
+    assert by_token(group, "m_grpo", format_reward=0.5) == pytest.approx(z(1, 0.5, 0))
+    won, lost, _ = z(1, 0, 0)
+    assert by_token(group, "jade", call_cost=0, format_cost=2) == pytest.approx([won, lost, lost - 2])

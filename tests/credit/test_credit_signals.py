@@ -38,6 +38,12 @@ def test_a2tgpo_widens_the_clip_of_an_informative_turn():
     assert flat(credit.clip_scales for credit in credits) == near([1 + change, 1, 1 - change, 1])
 
 
+def test_a2tgpo_discounts_later_gains_and_can_leave_the_clip_alone():
+    group = [scored([0, 0, 0], gain=[0, gain, 0]) for gain in (1, -1)]
+    first, _ = estimator("a2tgpo", alpha=1, gamma=0.5, clip_range=0)(group).credits
+    assert first.advantages == near([0.5 / 2**0.5, 1, 0]) and first.clip_scales == near([1, 1, 1])
+
+
 def test_infopo_teaches_a_tied_group_and_is_gated_in_another():
     def group(reward):
         return [
@@ -61,6 +67,8 @@ def test_iapo_routes_credit_and_keeps_its_total():
     # Both scores are beyond the clip, so the weights stand as exp(0.25) to exp(-0.25).
     assert (won[0] / won[1], lost[1] / lost[0]) == near((math.exp(0.5), math.exp(0.5)))
     assert (3 * won[0] + won[1], 3 * lost[0] + lost[1]) == near((4 * 0.5**0.5, -4 * 0.5**0.5))
+    won, _ = advantages([labelled(1, [1, 0], [0, 0]), labelled(0, [1, 0], [0, 1])], "iapo", clip=0.1)
+    assert won[0] / won[1] == near(math.exp(0.2))
     wrong = advantages([labelled(1, [0, 0], [1, 0]), labelled(0, [0, 0], [0, 0])], "iapo", beta=1)
     assert wrong[0][0] / wrong[0][1] == near(0.5) and wrong[1] == near([-(0.5**0.5)] * 2)
 
@@ -86,6 +94,9 @@ def test_tcpo():
     assert flat(advantages(group, "tcpo")) == near([*first, 0, *second, *third])
     stays = [scored([0, 0], score=[v, 1], counterfactual=[0, 0]) for v in (1, 0.95)]
     assert [own[1] for own in advantages(stays, "tcpo")] == near([0.5**0.5, -(0.5**0.5)])
+    # Once both count as solved, the second gains the bonus too, and 0.05 of progress.
+    assert [own[1] for own in advantages(stays, "tcpo", solved=0.9)] == near([-(0.5**0.5), 0.5**0.5])
+    assert [own[1] for own in advantages(stays, "tcpo", stay_bonus=0.01)] == near([-(0.5**0.5), 0.5**0.5])
 
 
 def test_gtpo_pays_a_failure_for_code_like_a_success():
@@ -94,6 +105,8 @@ def test_gtpo_pays_a_failure_for_code_like_a_success():
 
     group = [coded("a b", 1.0), coded("so:\n```py\na c\n```", 0.0), coded("d", 0.0, valid=False)]
     assert flat(advantages(group, "gtpo")) == near(z([0.9, 1, 0.225, 0.25, -0.1, 0]))
+    changed = advantages(group, "gtpo", gamma=0.5, alpha=1, format_penalty=2)
+    assert flat(changed) == near(z([0.5, 1, 0.25, 0.5, -2, 0]))
     alike = advantages(group, "gtpo", encoder=lambda texts: [[1.0]] * len(texts))
     assert flat(alike) == near(z([0.9, 1, 0.45, 0.5, 0.35, 0.5]))
 
@@ -119,8 +132,15 @@ def test_didpo_credits_each_line_against_the_steps_that_share_it():
         near([0, 0, -0.25, 0]),
         near([0, 0]),
     ]
+    assert by_token(group, diff_weight=2)[1] == near([-1.5, -0.5, -0.5, -0.5])
     assert by_token(group, pairs=0)[0] == near([0.5] * 7)
     assert by_token(group, anchors=1)[0] == near([0.5, 0.5, 0.5, 1, 0.5, 0.5, 0.5])
+
+
+def test_didpo_discounts_returns_and_can_pool_steps():
+    late = Episode("t", edit("a", 0.0).steps + edit("b", 3.0).steps)
+    # Over steps the mean R is 2. The edit `a` has the returns 1.5 and 0.
+    assert by_token([late, edit("a", 0.0)], gamma=0.5, pool="steps") == [near([1.75, 1]), near([-2.75, -2])]
 
 
 def test_didpo_prefers_the_anchor_with_more_mass_and_merges_near_duplicates():

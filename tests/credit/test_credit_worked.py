@@ -1,9 +1,10 @@
 """Small cases worked by hand, for the methods and options that have no vectors."""
 
+import math
 from dataclasses import replace
 
 import pytest
-from credit_cases import advantages, flat, walk
+from credit_cases import advantages, flat, scored, walk
 
 from saltus import Call, SaltusError
 from saltus.credit import Context, estimator
@@ -34,6 +35,24 @@ def test_hgpo_with_the_episode_term_and_other_weights():
     assert flat(advantages(group, "hgpo", with_episode_term=True, alpha=2)) == close([expected], [-expected])
 
 
+def test_hgpo_looks_no_further_back_than_the_episodes_go():
+    group = [walk("S a X b W", 1), walk("S a X c L", 0)]
+    assert advantages(group, "hgpo", history=10**12) == advantages(group, "hgpo", history=1)
+
+
+def test_sage_pays_no_code_in_place_of_the_reward():
+    group = [scored([1]), scored([1], no_code=[1])]
+    assert advantages(group, "sage", no_code=-3) == [[2], [-2]]
+
+
+def test_drift_charges_for_invalid_and_repeated_actions():
+    clean, repeating = walk("S a X b Y", 1), walk("S a X a Y", 2)
+    invalid = replace(clean, steps=(replace(clean.steps[0], valid=False), clean.steps[1]))
+    found = advantages([clean, repeating, invalid], "drift", gamma=0.5, beta=1, invalid_cost=2, repeat_cost=3)
+    # G is 0.5, 1 - 3 / 2 and 0.5 - 2.
+    assert [math.log(own[-1] / found[0][-1]) for own in found] == close([0, -1, -2])
+
+
 def test_graphgpo_credits_a_loser_for_nearing_anothers_success():
     group = [
         walk("S a X b W", 0, success=True),
@@ -43,6 +62,13 @@ def test_graphgpo_credits_a_loser_for_nearing_anothers_success():
     # X is 1 from the goal and S is 2, so L counts as 3: q is 4 for a, 8 for b, and 1 for c and d.
     found = advantages(group, "graphgpo", gamma=0.5, goal_reward=8, step_weight=2, divide_by_std=False)
     assert flat(found) == close([2, 7], [2, -7], [-4])
+
+
+def test_graphgpo_weighs_its_episode_term():
+    group = [walk("S a W", 1), walk("S b L", 0)]
+    assert flat(advantages(group, "graphgpo", episode_weight=2, step_weight=0)) == close(
+        [2 * HALF], [-2 * HALF]
+    )
 
 
 def test_g2po_takes_any_success_at_its_own_reward():
@@ -88,6 +114,8 @@ def test_planpo():
     # R / T is 6, 3, 0. R / L is 2, 1, 0 at turn 1, and 3, 0 at turn 2. Half way, the weight is 0.075.
     credits = estimator("planpo", divide_by_std=False)(group, Context(progress=0.5)).credits
     assert flat(credit.advantages for credit in credits) == close([3.075], [0, 0.1125], [-3.075, -3.1125])
+    rising = estimator("planpo", divide_by_std=False, first_weight=1, last_weight=5)
+    assert rising(group, Context(progress=0.25)).credits[0].advantages == close([3 + 2])
 
 
 @pytest.mark.parametrize(("success", "lacking"), [(None, "`success`"), (True, "tokens")])

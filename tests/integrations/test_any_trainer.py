@@ -7,8 +7,9 @@ import torch
 from trainer_cases import by_token, counting, manual_blocks
 
 from saltus import Episode, SaltusError, Step
-from saltus.credit import Context
+from saltus.credit import Context, estimator
 from saltus.integrations import spread, step_advantages
+from saltus.integrations.crediting import STATE_FILE, Creditor
 
 
 def logged(*rewards, **more):
@@ -117,3 +118,10 @@ def test_a_missing_extra_names_its_install_command(extra):
 def test_a_reward_on_the_episode_is_refused_and_not_read_as_nothing():
     with pytest.raises(SaltusError, match="rewards belong on steps"):
         step_advantages([{"task_id": "t", "reward": 1, "steps": [{"observation": "s", "action": "a"}]}])
+
+
+@pytest.mark.parametrize("text", ['{"cut', "[]"])
+def test_a_damaged_memory_in_a_checkpoint_is_named(tmp_path, text):
+    (tmp_path / STATE_FILE).write_text(text)
+    with pytest.raises(SaltusError, match=f"{STATE_FILE} is damaged"):
+        Creditor(estimator("bellman")).restore(tmp_path)

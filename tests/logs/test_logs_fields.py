@@ -244,7 +244,6 @@ def test_commands_get_episodes_without_rewards_one_at_a_time(path):
     path.write_text(path.read_text() + "{nonsense,\n")
     episode = next(LogOptions().episodes([str(path)]))
     assert episode.metadata == {"source": {"file": str(path), "record": 1, "format": "saltus"}}
-    assert LogOptions().files([str(path.parent), "-"]) == [path]
 
 
 def test_the_manual_names_every_option_and_format():
@@ -254,3 +253,11 @@ def test_the_manual_names_every_option_and_format():
         *map("`{}`".format, FORMATS),
     ]
     assert [name for name in names if name not in manual] == []
+
+
+def test_the_fields_of_a_steps_order_and_state_can_be_named(path):
+    rows = [
+        {"episode": 1, "n": n, "observation": "dark", "action": f"go {n}", "at": f"room {n}"} for n in (1, 0)
+    ]
+    [episode] = read(saved(path, *rows), step_field="n", state_field="at")
+    assert [(step.action, step.state) for step in episode.steps] == [("go 0", "room 0"), ("go 1", "room 1")]

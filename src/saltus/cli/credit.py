@@ -1,11 +1,8 @@
 """`saltus credit`"""
 
 import logging
-import math
 import sys
-from array import array
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,12 +10,6 @@ from typing import TYPE_CHECKING
 from saltus.cli.options import Assignments, Flag
 from saltus.cli.reading import LogOptions, Logs
 from saltus.errors import SaltusError
-from saltus.logs.encoding import Row
-from saltus.logs.images import stored_once
-from saltus.logs.reading import Reader
-from saltus.logs.spool import spool
-from saltus.logs.writing import as_line, check_replaceable, credited_row, write_rows
-from saltus.parts import parse_assignments
 
 if TYPE_CHECKING:
     from saltus.credit import Assignment, Estimator
@@ -58,6 +49,11 @@ def credit(
     """
     from saltus.credit import estimator
     from saltus.logs.batches import Store
+    from saltus.logs.images import stored_once
+    from saltus.logs.reading import Reader
+    from saltus.logs.spool import spool
+    from saltus.logs.writing import as_line, check_replaceable, write_rows
+    from saltus.parts import parse_assignments
 
     reading = reading or LogOptions()
     reading.check_output(out, logs)
@@ -76,28 +72,27 @@ def credit(
             rewarded |= any(step.reward is not None for step in entry.episode.steps)
         if not store:
             raise SaltusError(f"there are no episodes in {', '.join(logs)}")
-        if store.starts[-1] and not rewarded:
+        if store.steps and not rewarded:
             raise SaltusError(
                 "no episode can be credited, since no reward was found; name its field with --reward-field, "
                 "or join a file of outcomes with --rewards"
             )
-        advantages, totals = _credit_batches(store, estimate)
+        totals = _credit_batches(store, estimate)
         if not totals.counts["groups"]:
             raise SaltusError(f"no episode can be credited; {totals.notes()[0]}")
         if compare_keys:
             for keys in _KEYS_TO_COMPARE:
-                keyed = _credit_batches(store, estimator(method, keys, **settings))[1] if keys else totals
+                keyed = _credit_batches(store, estimator(method, keys, **settings)) if keys else totals
                 print(f"{keys or 'exact':33} {', '.join(keyed.shares())}", flush=True)
             return
-        rows = _rows(store, advantages)
         if out:
-            write_rows(out, rows)
+            write_rows(out, store.rows())
         else:
-            sys.stdout.writelines(map(as_line, stored_once(rows)))
+            sys.stdout.writelines(map(as_line, stored_once(store.rows())))
             sys.stdout.flush()
 
     logger = logging.getLogger("saltus")
-    logger.info(f"{method}: episodes {len(store):,}, steps {len(advantages):,}, {totals.summary()}")
+    logger.info(f"{method}: episodes {len(store):,}, steps {store.steps:,}, {totals.summary()}")
     for note in totals.notes():
         logger.warning(note)
 
@@ -141,19 +136,11 @@ class _Totals:
         return notes
 
 
-def _credit_batches(store: "Store", estimate: "Estimator") -> tuple["array[float]", _Totals]:
-    """The advantage of every step, in input order; NaN in an episode that was left out."""
-    advantages, totals = array("d", [math.nan]) * store.starts[-1], _Totals()
+def _credit_batches(store: "Store", estimate: "Estimator") -> _Totals:
+    totals = _Totals()
     for positions in store.batches():
-        assignment = estimate(store.episodes(positions))
-        totals.add(assignment)
+        totals.add(assignment := estimate(store.episodes(positions)))
         for at, own in zip(positions, assignment.credits, strict=True):
             if own:
-                advantages[store.starts[at] : store.starts[at + 1]] = array("d", own.advantages)
-    return advantages, totals
-
-
-def _rows(store: "Store", advantages: "array[float]") -> Iterator[Row]:
-    for at, row in enumerate(store.rows()):
-        own = advantages[store.starts[at] : store.starts[at + 1]]
-        yield credited_row(row, [None if math.isnan(value) else value for value in own])
+                store.credit(at, own.advantages)
+    return totals

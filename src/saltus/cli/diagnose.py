@@ -3,36 +3,25 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
-from saltus import files
-from saltus.cli.judging import JudgeOptions
-from saltus.cli.options import Flag, Repeated, conditions
+from saltus.cli.options import Flag, Repeated, conditions, names
 from saltus.cli.reading import LogOptions, Logs
+from saltus.errors import SaltusError
+
+if TYPE_CHECKING:
+    from saltus.report.diagnosis import Labeller
 
 
-def diagnose(
-    logs: Logs,
-    /,
-    *,
-    where: Repeated = (),
-    redact: Repeated = (),
-    success_at: float | None = None,
-    error_pattern: str | None = None,
-    top: int = 15,
-    out: Path | None = None,
-    as_json: Annotated[Flag, Parameter(name="--json")] = False,
-    reading: LogOptions | None = None,
-    judging: JudgeOptions | None = None,
-) -> None:
-    """Rank what goes wrong in a log, across tasks. It needs no groups.
+@Parameter(name="*", negative=(), group=Group("Diagnosing", sort_key=2))
+@dataclasses.dataclass(frozen=True)
+class DiagnosisOptions:
+    """What `diagnose` and `view` share.
 
     Parameters
     ----------
-    logs
-        Files, folders, run folders, or - for standard input.
     where
         Keep the episodes whose metadata has this value, as in --where trial=0. May be repeated.
     redact
@@ -41,6 +30,68 @@ def diagnose(
         The least reward that is a success. By default the log's own word, or else any positive reward.
     error_pattern
         A regular expression that marks a tool's result as an error, in place of the usual signs.
+    judge
+        A model to label each episode: a Hugging Face name, or with --judge-url the endpoint's.
+    judge_url
+        An OpenAI-compatible endpoint, as in http://127.0.0.1:8000/v1.
+    judge_key_variable
+        The environment variable that holds its key.
+    labels
+        What the judge may say of the agent, as in --labels "was rude,gave up early".
+    """
+
+    where: Repeated = ()
+    redact: Repeated = ()
+    success_at: float | None = None
+    error_pattern: str | None = None
+    judge: str | None = None
+    judge_url: str | None = None
+    judge_key_variable: str | None = None
+    labels: str = ""
+
+    def keywords(self) -> dict[str, Any]:
+        """For the functions of those names."""
+        return {
+            "where": conditions(self.where),
+            "redact": self.redact,
+            "success_at": self.success_at,
+            "error_pattern": self.error_pattern,
+            "judge": self._labeller(),
+        }
+
+    def _labeller(self) -> "Labeller | None":
+        if not self.judge:
+            if self.judge is not None or self.judge_url or self.judge_key_variable or self.labels:
+                raise SaltusError(
+                    "--judge-url, --judge-key-variable and --labels need --judge, the model's name"
+                )
+            return None
+        from saltus.signals import Judge, JudgeSettings
+        from saltus.signals.labels import LABELS, labeller
+
+        settings = JudgeSettings(
+            model=self.judge, base_url=self.judge_url, key_variable=self.judge_key_variable
+        )
+        settings.check("judge")
+        return labeller(Judge(settings), names(self.labels) or LABELS)
+
+
+def diagnose(
+    logs: Logs,
+    /,
+    *,
+    top: int = 15,
+    out: Path | None = None,
+    as_json: Annotated[Flag, Parameter(name="--json")] = False,
+    reading: LogOptions | None = None,
+    diagnosing: DiagnosisOptions | None = None,
+) -> None:
+    """Rank what goes wrong in a log, across tasks. It needs no groups.
+
+    Parameters
+    ----------
+    logs
+        Files, folders, run folders, or - for standard input.
     top
         How many problems to print.
     out
@@ -48,25 +99,17 @@ def diagnose(
     as_json
         Print JSON, and not a table.
     """
-    import saltus.report
+    from saltus import files, report
+    from saltus.logs.writing import check_replaceable
     from saltus.report import tables
 
+    if top < 0:
+        raise SaltusError(f"--top takes a whole number from 0, not {top}")
     reading = reading or LogOptions()
     reading.check_output(out, logs)
     if out:
-        tables.check_replaceable(out)
-    diagnosis = saltus.report.diagnose(
-        reading.episodes(logs),
-        where=conditions(where),
-        redact=redact,
-        success_at=success_at,
-        error_pattern=error_pattern,
-        judge=(judging or JudgeOptions()).labeller(),
-    )
+        check_replaceable(out, "a diagnosis", tables.is_diagnosis)
+    diagnosis = report.diagnose(reading.episodes(logs), **(diagnosing or DiagnosisOptions()).keywords())
     if out:
         files.write_text(out, tables.as_csv(diagnosis))
-    print(
-        json.dumps(dataclasses.asdict(diagnosis), indent=2)
-        if as_json
-        else tables.as_text(diagnosis, max(top, 0))
-    )
+    print(json.dumps(dataclasses.asdict(diagnosis), indent=2) if as_json else tables.as_text(diagnosis, top))

@@ -11,9 +11,7 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from saltus.errors import SaltusError
-from saltus.logs.inputs import STANDARD_INPUT, find
-from saltus.logs.options import Options
-from saltus.logs.reading import Reader
+from saltus.logs.options import STANDARD_INPUT, Options
 from saltus.records import Episode
 
 
@@ -34,22 +32,22 @@ class LogOptions(Options):
 
     def episodes(self, logs: Sequence[str]) -> Iterator[Episode]:
         """One at a time. After the last, what was understood is said on standard error."""
+        from saltus.logs.reading import Reader
+
         for episode, source, _ in Reader(logs, self).entries():
             has_source = "source" in episode.metadata
             yield episode if has_source else replace(episode, metadata={**episode.metadata, "source": source})
 
-    def files(self, logs: Sequence[str]) -> list[Path]:
-        """The files that the logs stand for, without standard input."""
-        return [source.path for source in find(logs) if not source.is_standard_input]
-
-    def check_output(self, out: Path | None, logs: Sequence[str], option: str = "--out") -> None:
+    def check_output(self, out: Path | None, logs: Sequence[str]) -> None:
         """Refuse to write over a log or the file of rewards, under whatever name."""
+        from saltus.logs.inputs import find
+
         if out is None or not out.exists():
             return
-        inputs = [*self.files(logs), *([self.rewards] if self.rewards else [])]
-        states = [path.stat() for path in inputs if path.exists()]
+        inputs = [source.path for source in find(logs) if not source.is_standard_input]
+        states = [path.stat() for path in [*inputs, self.rewards] if path and path.exists()]
         if STANDARD_INPUT in logs:
             with suppress(OSError):  # It may be no file of the system's.
                 states.append(os.fstat(sys.stdin.fileno()))
         if any(os.path.samestat(out.stat(), state) for state in states):
-            raise SaltusError(f"{out} is one of the inputs; give {option} another file")
+            raise SaltusError(f"{out} is one of the inputs; give --out another file")

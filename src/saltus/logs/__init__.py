@@ -1,6 +1,37 @@
-"""Reading episodes from logs of many formats, and writing them as JSON Lines. Nothing here needs torch."""
+"""Reading episodes from logs of many formats, and writing them as JSON Lines. Nothing here needs torch.
 
-from saltus.logs.reading import read
-from saltus.logs.writing import write
+The work is imported when it is asked for, since `saltus --help` imports this package for its options.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from saltus.errors import unknown
+from saltus.logs.options import Options, Paths
+from saltus.records import Episode
 
 __all__ = ["read", "write"]
+
+
+def read(paths: Paths, **options: Any) -> list[Episode]:
+    """The episodes in files or folders of any known format; `-` is standard input.
+
+    The options are those of `saltus credit`, such as `task_field="info.id"`; docs/logs.md lists them.
+    """
+    from saltus.logs.reading import Reader
+
+    known = [option.name for option in dataclasses.fields(Options)]
+    for name in options.keys() - known:
+        raise unknown("option", name, known)
+    return [entry.episode for entry in Reader(paths, Options(**options)).entries(quiet_if_own=True)]
+
+
+def write(path: str | os.PathLike[str], episodes: Iterable[Episode]) -> None:
+    """Write episodes to a file, replacing it in one move."""
+    from saltus.logs.encoding import encode
+    from saltus.logs.writing import write_rows
+
+    write_rows(Path(path), map(encode, episodes))

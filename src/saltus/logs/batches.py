@@ -1,13 +1,14 @@
 """Episodes that wait on disk, to be taken out again in batches of whole groups."""
 
+import math
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from saltus.logs.decoding import decode
-from saltus.logs.encoding import Row, encode
+from saltus.logs.encoding import VERSION, VERSION_KEY, Row, encode
 from saltus.logs.reading import Entry
 from saltus.logs.spool import Spool
 from saltus.records import Episode
@@ -21,11 +22,17 @@ class Store:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._groups, self._sizes = array("I"), array("q")
-        self.starts = array("q", [0])
+        self._starts = array("q", [0])
         """How many steps come before each episode, and then how many there are."""
+        self._advantages = array("d")
+        """Of every step; NaN until its episode is credited."""
 
     def __len__(self) -> int:
         return len(self._spool)
+
+    @property
+    def steps(self) -> int:
+        return self._starts[-1]
 
     def add(self, entry: Entry) -> None:
         episode, offsets = entry.episode, self._spool.offsets
@@ -35,10 +42,18 @@ class Store:
         # Prompts share their prefixes on disk, but not in memory.
         ids = sum(len(call.prompt) for step in episode.steps for call in step.calls)
         self._sizes.append(offsets[-1] - offsets[-2] + _BYTES_AN_ID * ids)
-        self.starts.append(self.starts[-1] + len(episode.steps))
+        self._starts.append(self._starts[-1] + len(episode.steps))
+        self._advantages.extend([math.nan] * len(episode.steps))
+
+    def credit(self, at: int, advantages: Iterable[float]) -> None:
+        self._advantages[self._starts[at] : self._starts[at + 1]] = array("d", advantages)
 
     def rows(self) -> Iterator[Row]:
-        return iter(self._spool)
+        """In input order and as they were read, unknown keys included, with an advantage on each step."""
+        advantages = (None if math.isnan(value) else value for value in self._advantages)
+        for row in self._spool:
+            steps = [{**step, "advantage": next(advantages)} for step in row["steps"]]
+            yield {VERSION_KEY: VERSION, **row, "steps": steps}
 
     def episodes(self, positions: list[int]) -> list[Episode]:
         return [decode(self._spool[at], set()) for at in positions]
@@ -55,5 +70,5 @@ class Store:
                 batch, size, steps = [], 0, 0
             batch.append(at)
             size += self._sizes[at]
-            steps += self.starts[at + 1] - self.starts[at]
+            steps += self._starts[at + 1] - self._starts[at]
         yield sorted(batch)

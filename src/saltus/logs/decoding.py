@@ -7,8 +7,8 @@ from dataclasses import MISSING
 from functools import lru_cache
 from typing import Any, TypeVar, get_args
 
-from saltus.logs.encoding import VERSION, VERSION_KEY, defaults
-from saltus.logs.values import Malformed, as_integer, as_list, as_name, as_object, as_outcome, expected
+from saltus.logs.encoding import VERSION, VERSION_KEY, Row, defaults
+from saltus.logs.values import Malformed, as_integer, as_list, as_name, as_object, as_outcome, each, expected
 from saltus.records import (
     COPIED,
     DEMONSTRATED,
@@ -62,42 +62,27 @@ def decode(row: Any, unknown: set[str]) -> Episode:
         "steps": _list_of(lambda value: record(Step, step_readers, value)),
         "parent": lambda value: record(Parent, _PARENT, value),
     }
-    _check_version(as_object(row).get(VERSION_KEY, VERSION))
+    check_newer(as_object(row))
+    if type(version := row.get(VERSION_KEY, VERSION)) not in (int, float) or not version >= 1:
+        raise expected("a whole number from 1", version).within(VERSION_KEY)
     return record(Episode, readers, {key: value for key, value in row.items() if key != VERSION_KEY})
 
 
-def _check_version(version: Any) -> None:
-    if type(version) not in (int, float) or not version >= 1:
-        raise expected("a whole number from 1", version).within(VERSION_KEY)
-    if version > VERSION:
+def check_newer(row: Row) -> None:
+    if isinstance(version := row.get(VERSION_KEY), int | float) and version > VERSION:
         raise Malformed(
             f"has format version {version}, and this Saltus reads up to {VERSION}; upgrade Saltus"
         )
 
 
-def _exactly(kind: type, what: str) -> Reader:
-    def read(value: Any) -> Any:
-        if type(value) is not kind:
-            raise expected(what, value)
-        return value
-
-    return read
-
-
-_text = _exactly(str, "text")
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise expected("text", value)
+    return value
 
 
 def _list_of(reader: Reader) -> Reader:
-    def read(value: Any) -> tuple[Any, ...]:
-        items: list[Any] = []
-        for item in as_list(value):
-            try:
-                items.append(reader(item))
-            except Malformed as fault:
-                raise fault.within(f"[{len(items)}]") from None
-        return tuple(items)
-
-    return read
+    return lambda value: tuple(each(as_list(value), reader))
 
 
 def _one_of(*allowed: str) -> Reader:

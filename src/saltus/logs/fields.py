@@ -64,6 +64,12 @@ def missing(record: dict[str, Any], path: str, option: str) -> Malformed:
     return Malformed(f"is missing; give {option} one of the fields ({', '.join(record):.200})", path)
 
 
+def require(record: dict[str, Any], path: str | None, option: str) -> None:
+    """Refuse a record that lacks the path, if there is one. `option` is how to name another."""
+    if path and not has(record, path):
+        raise missing(record, path, option)
+
+
 def unpacked(value: Any) -> Any:
     """A list or object that was stored as JSON text; any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):

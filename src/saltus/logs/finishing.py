@@ -51,8 +51,7 @@ def with_details(episode: Episode, record: Record, task_field: str | None, scan:
             actions = as_list(fields.unpacked(fields.get(value, path)))
             written = [one if isinstance(one, str) else write_calls(calls_of([one])) for one in actions]
         metadata["reference_actions"] = written
-    if (given := scan.options.episode_field) and not fields.has(value, given):
-        raise fields.missing(value, given, "--episode-field")
+    fields.require(value, given := scan.options.episode_field, "--episode-field")
     paths = [given] if given else fields.present(value, (*fields.EPISODE, "id", "uuid"))
     named = [path for path in paths if path != task_field and _is_small(fields.get(value, path))]
     own_id = fields.read(value, named[0], as_id) if named else None

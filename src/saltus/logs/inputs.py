@@ -4,17 +4,18 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import tomllib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from saltus.errors import SaltusError
+from saltus.logs.options import STANDARD_INPUT, Paths
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
-STANDARD_INPUT = "-"
+RUN_FORMAT = 1
+"""The newest `format` of a run folder that can be read."""
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".traj", ".eval", ".parquet", ".csv", ".tsv", ".txt")
 
 
@@ -63,7 +64,21 @@ def find(paths: Paths) -> list[Input]:
     return inputs
 
 
+def is_run(path: Path) -> bool:
+    return (path / "metrics.jsonl").is_file() and (path / "recipe.toml").is_file()
+
+
+def check_run_format(folder: Path) -> None:
+    """Refuse a newer run. A damaged recipe is no reason to leave its episodes unread."""
+    with suppress(OSError, ValueError, RecursionError):
+        version = tomllib.loads((folder / "recipe.toml").read_text(encoding="utf-8-sig")).get("format")
+        if isinstance(version, int) and version > RUN_FORMAT:
+            raise SaltusError(f"{folder} has format {version}, from a newer Saltus; upgrade to read it")
+
+
 def _below(folder: Path) -> Iterator[Path]:
+    if is_run(folder):
+        check_run_format(folder)
     if (folder / "episodes").is_dir():  # A run folder.
         folder /= "episodes"
     for path in sorted(folder.glob("[!.]*")):

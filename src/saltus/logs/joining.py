@@ -50,8 +50,7 @@ class Rewards:
             iter(outcomes.candidates(first, _OUTCOMES)), "reward"
         )
         with located(place):
-            if not fields.has(first, self._field):
-                raise fields.missing(first, self._field, "--reward-field")
+            fields.require(first, self._field, "--reward-field")
             if not self._columns:
                 raise Malformed(
                     "names no episode; add a field episode_id, task_id or file, or use --episode-field"

@@ -1,11 +1,15 @@
 """What the user can say about a log. docs/logs.md explains each option."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 from saltus.errors import SaltusError, unknown
 
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+STANDARD_INPUT = "-"
 StepRewards = Literal["increments", "levels", "last"]
 
 

@@ -1,6 +1,5 @@
 """From paths to episodes, one at a time, and then a word on what was understood."""
 
-import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -10,14 +9,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from saltus.errors import SaltusError, unknown
+from saltus.errors import SaltusError
 from saltus.logs import containers, fields, formats
+from saltus.logs.decoding import check_newer
 from saltus.logs.encoding import Row
 from saltus.logs.finishing import with_details, without_scripted
 from saltus.logs.formats.own import OWN
-from saltus.logs.inputs import Input, Paths, find, rereadable
+from saltus.logs.inputs import Input, find, rereadable
 from saltus.logs.joining import Rewards
-from saltus.logs.options import Options
+from saltus.logs.options import Options, Paths
 from saltus.logs.outcomes import Outcomes
 from saltus.logs.scan import Format, Record, Scan
 from saltus.logs.tally import Tally
@@ -34,17 +34,6 @@ class Entry(NamedTuple):
     """The file, record and format."""
     row: Row | None
     """The line in Saltus's own format, unknown keys included, if the episode is just what it says."""
-
-
-def read(paths: Paths, **options: Any) -> list[Episode]:
-    """The episodes in files or folders of any known format; `-` is standard input.
-
-    The options are those of `saltus credit`, such as `task_field="info.id"`; docs/logs.md lists them.
-    """
-    known = [option.name for option in dataclasses.fields(Options)]
-    for name in options.keys() - known:
-        raise unknown("option", name, known)
-    return [entry.episode for entry in Reader(paths, Options(**options)).entries(quiet_if_own=True)]
 
 
 class Reader:
@@ -101,6 +90,9 @@ class Reader:
         if (first := next(records, None)) is None:
             return None, records
         format = format_of(first.value)
+        if format is None and isinstance(first.value, dict) and (source.named or "task_id" in first.value):
+            with located(first.place):  # A later format may have none of the keys that this one is known by.
+                check_newer(first.value)
         if format is None and not source.named:
             return None, iter(())
         if (format := forced or format) is None:
@@ -178,20 +170,14 @@ class Reader:
             scan.warn("a file is named more than once, and was read each time")
         if scan.unknown_keys:
             scan.warn(f"these keys mean nothing to Saltus: {', '.join(sorted(scan.unknown_keys)):.200}")
-        if (
-            self._tally
-            and options.own_reward_field
-            and scan.used.keys().isdisjoint(("reward", "step rewards"))
-        ):
+        if self._tally and options.own_reward_field and not scan.used.keys() & {"reward", "step rewards"}:
             raise SaltusError(f"no record has the field {options.reward_field}; give --reward-field another")
         if options.names_step_fields and "action" not in scan.used:
             scan.warn("the options that name the fields of a step were not used: no log has such steps")
         if self._rewards and (unused := self._rewards.unused()) > 0:
             scan.counts[f"outcomes in {options.rewards} that fit no episode"] = unused
-        for message in [
-            *scan.warnings,
-            *(f"{what}: {count:,}" for what, count in scan.counts.items() if count),
-        ]:
+        counted = [f"{what}: {count:,}" for what, count in scan.counts.items() if count]
+        for message in [*scan.warnings, *counted]:
             logger.warning(message)
 
 

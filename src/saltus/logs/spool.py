@@ -4,8 +4,10 @@ import json
 import tempfile
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
+
+from saltus.errors import SaltusError
 
 _IN_MEMORY = 8 * 2**20
 
@@ -29,7 +31,15 @@ class Spool:
 
     def append(self, value: Any) -> None:
         """All values must be appended before the first is read."""
-        written = self._file.write(json.dumps(value, separators=(",", ":")).encode())
+        try:
+            written = self._file.write(json.dumps(value, separators=(",", ":")).encode())
+            self._file.flush()
+        except OSError as error:
+            with suppress(OSError):  # Or closing would try the write again.
+                self._file.close()
+            raise SaltusError(
+                f"cannot write a temporary file ({error}); set TMPDIR to a folder with room"
+            ) from None
         self.offsets.append(self.offsets[-1] + written)
 
 

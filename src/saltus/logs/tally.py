@@ -28,7 +28,7 @@ class Tally:
         self._rewards.append(math.nan if reward is None else reward)
 
     def lines(self) -> Iterator[str]:
-        import numpy as np  # Not before it is needed: `saltus --help` imports this module.
+        import numpy as np  # Reading our own format says nothing, and so need not wait for it.
 
         lengths, rewards = np.asarray(self._lengths), np.asarray(self._rewards)
         order = np.argsort(self._groups)

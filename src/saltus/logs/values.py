@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from saltus.errors import SaltusError
+
+T = TypeVar("T")
 
 _YES = {"true", "yes", "pass", "passed", "success", "correct", "resolved"}
 _NO = {"false", "no", "fail", "failed", "failure", "incorrect", "unresolved"}
@@ -45,6 +47,17 @@ def inside(path: str) -> Iterator[None]:
         yield
     except Malformed as fault:
         raise fault.within(f".{path}") from None
+
+
+def each(items: Iterable[Any], reader: Callable[[Any], T]) -> list[T]:
+    """Convert the items of a list. A fault names the item's place."""
+    found: list[T] = []
+    for item in items:
+        try:
+            found.append(reader(item))
+        except Malformed as fault:
+            raise fault.within(f"[{len(found)}]") from None
+    return found
 
 
 def expected(what: str, value: Any) -> Malformed:

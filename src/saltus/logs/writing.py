@@ -3,21 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from saltus.errors import SaltusError
 from saltus.files import atomic
-from saltus.logs.encoding import VERSION, VERSION_KEY, Row, encode
+from saltus.logs.encoding import Row
 from saltus.logs.images import stored_once
-from saltus.records import Episode
-
-
-def write(path: str | os.PathLike[str], episodes: Iterable[Episode]) -> None:
-    """Write episodes to a file, replacing it in one move."""
-    write_rows(Path(path), map(encode, episodes))
 
 
 def write_rows(path: Path, rows: Iterable[Row], images: Path | None = None) -> None:
@@ -26,12 +20,6 @@ def write_rows(path: Path, rows: Iterable[Row], images: Path | None = None) -> N
         raise SaltusError(f"cannot write episodes to {path}, which is not a plain file; name a file")
     with atomic(path.resolve()) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(map(as_line, stored_once(rows, images)))
-
-
-def credited_row(row: Row, advantages: Sequence[float | None]) -> Row:
-    """A row as it was read, unknown keys included, with an advantage on each step."""
-    steps = [{**step, "advantage": value} for step, value in zip(row["steps"], advantages, strict=True)]
-    return {VERSION_KEY: VERSION, **row, "steps": steps}
 
 
 def as_line(row: Row) -> str:
@@ -58,10 +46,22 @@ def _plain(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def check_replaceable(path: Path) -> None:
-    """A command's output may replace a log that Saltus could have written, and nothing else."""
-    if path.is_file() and path.stat().st_size:
-        with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
-            if "steps" in (first := json.loads(file.readline())) and "task_id" in first:
-                return
-        raise SaltusError(f"{path} exists and is not a log of episodes; give --out another file")
+def _is_log(file: IO[bytes]) -> bool:
+    with suppress(ValueError, TypeError, RecursionError):
+        return "steps" in (first := json.loads(file.readline())) and "task_id" in first
+    return False
+
+
+def check_replaceable(
+    path: Path, kind: str = "a log of episodes", is_one: Callable[[IO[bytes]], bool] = _is_log
+) -> None:
+    """Before the work: a command's output may replace an earlier one of its `kind`, and nothing else."""
+    if path.exists() and not path.is_file():
+        raise SaltusError(f"{path} is not a plain file, and so not {kind}; give --out a file")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise SaltusError(f"{folder} is not a folder that can be written in; give --out a file elsewhere")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not is_one(file):
+                raise SaltusError(f"{path} exists and is not {kind}; give --out another file")

@@ -102,6 +102,8 @@ class Diagnoser:
     def __init__(
         self, redactor: Redactor, success_at: float | None, error_pattern: str | None, judge: Labeller | None
     ) -> None:
+        if success_at is not None and not math.isfinite(success_at):
+            raise SaltusError(f"--success-at takes a finite number, not {success_at}")
         self.redactor, self.success_at, self.judge = redactor, success_at, judge
         try:
             self.failure = FAILURE if error_pattern is None else re.compile(error_pattern)
@@ -197,11 +199,8 @@ def _problem(kind: str, label: str, count: _Count, among: _Count) -> Problem:
 
     with_it = rate(count.successes, count.failures)
     without = rate(among.successes - count.successes, among.failures - count.failures)
-    excess = (
-        0.0
-        if with_it is None or without is None
-        else (without - with_it) * (count.successes + count.failures)
-    )
+    known = count.successes + count.failures
+    excess = 0.0 if with_it is None or without is None else (without - with_it) * known
     examples = [example for _, example in count.examples]
     return Problem(
         kind, label, count.episodes, len(count.tasks), count.failures, with_it, without, excess, examples

@@ -3,9 +3,8 @@
 import csv
 import io
 import re
-from pathlib import Path
+from typing import IO
 
-from saltus.errors import SaltusError
 from saltus.report.diagnosis import Diagnosis, Example, Problem
 
 _COLUMNS = (
@@ -63,15 +62,10 @@ def as_csv(diagnosis: Diagnosis) -> str:
     return "\ufeff" + text.getvalue()  # Without the mark, Excel does not take it for UTF-8.
 
 
-def check_replaceable(path: Path) -> None:
-    """Only an earlier diagnosis may be replaced, and so never a log."""
-    if path.is_file() and path.stat().st_size:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            if file.readline(200).replace('"', "").startswith(",".join(_COLUMNS)):
-                return
-    elif path.is_file() or not path.exists():
-        return
-    raise SaltusError(f"{path} exists and is not a diagnosis; give --out another file")
+def is_diagnosis(file: IO[bytes]) -> bool:
+    """Also once a spreadsheet has saved it, without the quotes."""
+    header = file.readline(200).decode("utf-8-sig", errors="replace")
+    return header.replace('"', "").startswith(",".join(_COLUMNS))
 
 
 def _inert(text: str) -> str:

@@ -38,8 +38,7 @@ def _is_sharegpt(record: dict[str, Any], options: Options) -> bool:
 def _chat(record: Record, scan: Scan) -> Episode:
     value, given = record.value, scan.options.messages_field
     path = given or _path(value, scan.options) or fields.first(value, _LISTS) or "messages"
-    if not fields.has(value, path):
-        raise fields.missing(value, path, "--messages-field")
+    fields.require(value, path, "--messages-field")
     scan.use("messages", path)
     system = [Turn("system", content_of(value["system"]))] if value.get("system") else []
     return conversation(system + turns_at(value, path))
@@ -53,8 +52,7 @@ def _is_dump(record: dict[str, Any], options: Options) -> bool:
 
 def _dump(record: Record, scan: Scan) -> Episode:
     value = record.value
-    if "completion" not in value:
-        raise fields.missing(value, "completion", "--messages-field")
+    fields.require(value, "completion", "--messages-field")
     prompt, completion = (fields.unpacked(value.get(name)) for name in ("prompt", "completion"))
     asked = turns_at(value, "prompt") if isinstance(prompt, list) else [Turn("user", as_string(prompt))]
     is_text = not isinstance(completion, list | None)

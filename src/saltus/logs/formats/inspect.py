@@ -20,8 +20,7 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 
 def _sample(record: Record, scan: Scan) -> Episode:
     sample = record.value
-    if "messages" not in sample:
-        raise fields.missing(sample, "messages", "--messages-field")
+    fields.require(sample, "messages", "--messages-field")
     with inside("attachments"):
         attachments = as_object(sample.get("attachments") or {})
     with inside("messages"):
@@ -66,11 +65,8 @@ def _resolved(messages: Any, attachments: dict[str, Any]) -> Any:
 
 def _verdict(scores: Any) -> bool | None:
     """Whether every scorer says correct, or every one incorrect."""
-    grades = (
-        {as_string(fields.get(score, "value")) for score in scores.values()}
-        if type(scores) is dict
-        else set()
-    )
+    listed = scores.values() if isinstance(scores, dict) else ()
+    grades = {as_string(fields.get(score, "value")) for score in listed}
     return grades == {"C"} if grades in ({"C"}, {"I"}) else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from saltus.logs import fields
 from saltus.logs.formats.turns import Turn
 from saltus.logs.scan import DEMONSTRATION
-from saltus.logs.values import Malformed, as_flag, as_list, as_object, as_string, expected
+from saltus.logs.values import as_flag, as_list, as_object, as_string, each, expected
 from saltus.records import Content, Image, joined
 from saltus.toolcalls import ToolCall
 
@@ -24,13 +24,9 @@ def turns_at(record: Any, path: str) -> list[Turn]:
 
 
 def turns_of(messages: Any) -> list[Turn]:
-    turns: list[Turn] = []
-    for at, message in enumerate([] if messages is None else as_list(fields.unpacked(messages))):
-        try:
-            turns += _turns(as_object(fields.unpacked(message)))
-        except Malformed as fault:
-            raise fault.within(f"[{at}]") from None
-    return turns
+    listed = [] if messages is None else as_list(fields.unpacked(messages))
+    said = each(listed, lambda message: list(_turns(as_object(fields.unpacked(message)))))
+    return [turn for turns in said for turn in turns]
 
 
 def content_of(value: Any) -> Content:

@@ -34,8 +34,7 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 
 def _episode(record: Record, scan: Scan) -> Episode:
     path = _path(record.value, scan.options) or "traj"
-    if not fields.has(record.value, path):
-        raise fields.missing(record.value, path, "--messages-field")
+    fields.require(record.value, path, "--messages-field")
     if not isinstance(text := fields.get(record.value, path), str):
         raise expected("a transcript", text).within(path)
     scan.use("transcript", path)

@@ -56,16 +56,14 @@ def _naming_fields(row: dict[str, Any], scan: Scan) -> list[str]:
         episodes += fields.present(row, fields.ATTEMPT)
     if not episodes or not fields.has(row, episodes[0]):
         raise fields.missing(row, options.episode_field or "episode_id", "--episode-field")
-    if options.task_field and not fields.has(row, options.task_field):
-        raise fields.missing(row, options.task_field, "--task-field")
+    fields.require(row, options.task_field, "--task-field")
     scan.use("episode", " and ".join(episodes))
     tasks = fields.present(row, (*fields.TASK, "task", "uid", "group_id"))[:1]
     return episodes + ([options.task_field] if options.task_field else tasks)
 
 
 def _step_field(row: dict[str, Any], scan: Scan) -> str | None:
-    if (given := scan.options.step_field) and not fields.has(row, given):
-        raise fields.missing(row, given, "--step-field")
+    fields.require(row, given := scan.options.step_field, "--step-field")
     found = given or fields.first(row, _STEP)
     scan.use("order", found or "the order of the rows")
     return found

@@ -10,7 +10,7 @@ from saltus.logs.formats.messages import calls_of
 from saltus.logs.formats.turns import with_refusals
 from saltus.logs.options import Options
 from saltus.logs.scan import Format, Record, Scan
-from saltus.logs.values import Malformed, as_flag, as_list, as_object, as_outcome, as_string, inside
+from saltus.logs.values import Malformed, as_flag, as_list, as_object, as_outcome, as_string, each, inside
 from saltus.records import Episode, Step
 from saltus.toolcalls import write_calls
 
@@ -66,8 +66,7 @@ def _path(record: dict[str, Any], options: Options) -> str | None:
 def _episode(record: Record, scan: Scan) -> Episode:
     value, options = record.value, scan.options
     path = options.messages_field or _path(value, options) or fields.first(value, _LISTS) or "steps"
-    if not fields.has(value, path):
-        raise fields.missing(value, path, "--messages-field")
+    fields.require(value, path, "--messages-field")
     with inside(path):
         episode = episode_of(as_list(fields.unpacked(fields.get(value, path))), scan)
     # OpenManus names a file by its task where the record does not.
@@ -80,21 +79,12 @@ def episode_of(listed: list[Any], scan: Scan) -> Episode:
     options, layout = scan.options, layout_of(listed, scan.options)
     if listed:
         _check_given(layout, as_object(listed[0]), options)
-    for what, path in (
-        ("action", layout.action),
-        ("observation", layout.observation),
-        ("state", layout.state),
-    ):
-        if path:
+    for what in ("action", "observation", "state"):
+        if path := getattr(layout, what):
             scan.use(what, path)
-    steps: list[Step] = []
-    answer = None
-    for at, value in enumerate(listed):
-        try:
-            steps.append(step_of(as_object(value), layout, answer, options))
-        except Malformed as fault:
-            raise fault.within(f"[{at}]") from None
-        answer = as_string(fields.get(value, layout.answer)) or None
+    answers = [None, *(as_string(fields.get(value, layout.answer)) or None for value in listed)]
+    before = iter(answers)
+    steps = each(listed, lambda value: step_of(as_object(value), layout, next(before), options))
     scan.counts["steps with an empty action"] += sum(not step.action for step in steps)
     if layout.reward:
         scan.use("step rewards", layout.reward)
@@ -103,17 +93,14 @@ def episode_of(listed: list[Any], scan: Scan) -> Episode:
                 f"have a {layout.reward} each, which may be what the step paid, the score so far, or the "
                 "outcome; say which with --step-rewards increments, levels or last"
             )
-    return with_refusals(Episode("", tuple(steps), answer))
+    return with_refusals(Episode("", tuple(steps), answers[-1]))
 
 
 def _check_given(layout: Layout, step: dict[str, Any], options: Options) -> None:
+    seen = layout.observation or layout.answer
     for given, found, option in (
         (options.action_field or "action", layout.action, "--action-field"),
-        (
-            options.observation_field or "observation",
-            layout.observation or layout.answer,
-            "--observation-field",
-        ),
+        (options.observation_field or "observation", seen, "--observation-field"),
         (options.observation_field, layout.observation, "--observation-field"),
         (options.next_observation_field, layout.answer, "--next-observation-field"),
         (options.state_field, layout.state, "--state-field"),

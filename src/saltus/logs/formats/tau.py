@@ -18,13 +18,11 @@ def _is_tau(record: dict[str, Any], options: Options) -> bool:
 
 
 def _tau(record: Record, scan: Scan) -> Episode:
-    if "traj" not in record.value:
-        raise fields.missing(record.value, "traj", "--messages-field")
+    fields.require(record.value, "traj", "--messages-field")
     episode = conversation(turns_at(record.value, "traj"))
     # A conversation is graded when it ends, so one that ran out of turns has a null there.
-    cut_short = fields.has(record.value, "info.reward_info") and not fields.get(
-        record.value, "info.reward_info"
-    )
+    graded = "info.reward_info"
+    cut_short = fields.has(record.value, graded) and not fields.get(record.value, graded)
     with inside("info.task.actions"):
         reference = _reference(fields.get(record.value, "info.task.actions"))
     return replace(episode, metadata=reference | ({"ended": "unfinished"} if cut_short else {}))
@@ -35,8 +33,7 @@ def _is_tau2(record: dict[str, Any], options: Options) -> bool:
 
 
 def _tau2(record: Record, scan: Scan) -> Episode:
-    if "messages" not in record.value:
-        raise fields.missing(record.value, "messages", "--messages-field")
+    fields.require(record.value, "messages", "--messages-field")
     with inside("messages"):
         messages = as_list(fields.unpacked(record.value["messages"]) or [])
         episode = conversation(turns_of([message for message in messages if _agent_sees(message)]))

@@ -18,7 +18,9 @@ from saltus.report.viewer.runs import Run
 DEFAULT = ("salt", "gigpo", "bellman", "grpo")
 
 # Any other text in a recipe's settings could name a file, a module or a model.
-_HARMLESS = {"pool": ("episodes", "steps"), "base": BUILT_IN, "keys": KEYS.keys() - {"embeddings"}}
+_WORDS = {"pool", "level", "inner_reward", "backup", "worker", "score", "process", "token_reward"}
+"""Settings that are a choice, a role or a signal, and are only ever compared."""
+_BUILT_IN_PARTS = {"base": BUILT_IN, "keys": KEYS.keys() - {"embeddings"}}
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ def _is_harmless(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return all(_is_harmless(key, item) for item in value)
     if isinstance(value, str):
-        return all(name.strip() in _HARMLESS.get(key, ()) for name in value.split(","))
+        allowed = _BUILT_IN_PARTS.get(key, ())
+        return key in _WORDS or all(name.strip() in allowed for name in value.split(","))
     return isinstance(value, int | float)
 
 

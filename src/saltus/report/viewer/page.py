@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from saltus import files
-from saltus.errors import SaltusError
+from saltus.logs.writing import check_replaceable
 
 MARK = b'<!doctype html>\n<meta name="generator" content="Saltus report">'
 """How every report begins."""
@@ -22,13 +22,8 @@ SCRIPTS = (
 STYLES = "page charts group"
 
 
-def check_replaceable(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(MARK)) == MARK:
-                return
-    if path.exists():
-        raise SaltusError(f"{path} exists and is not a Saltus report; give --out another file")
+def check_output(path: Path) -> None:
+    check_replaceable(path, "a Saltus report", lambda file: file.read(len(MARK)) == MARK)
 
 
 def as_json(value: Any) -> str:
@@ -46,9 +41,8 @@ def write_page(path: Path, data: dict[str, Any], groups: list[str]) -> None:
         "base-uri 'none'; form-action 'none'"
     )
     page = Template(_static("page.html")).substitute(policy=policy, style=style, data=inert, script=script)
-    check_replaceable(path)  # Reading may have taken minutes.
-    with files.atomic(path) as scratch:
-        scratch.write_bytes(page.encode())
+    check_output(path)  # Reading may have taken minutes.
+    files.write_text(path, page)
 
 
 def _static(name: str) -> str:

@@ -16,7 +16,7 @@ from saltus.report.viewer.curves import describe_run
 from saltus.report.viewer.decisions import Decisions, decisions
 from saltus.report.viewer.groups import Describer, Json
 from saltus.report.viewer.methods import DEFAULT, Column, chosen, columns, describe_column
-from saltus.report.viewer.page import as_json, check_replaceable, write_page
+from saltus.report.viewer.page import as_json, check_output, write_page
 from saltus.report.viewer.runs import Run, read_runs
 from saltus.report.viewer.sample import MAX_EPISODES, Placed, Sample
 from saltus.report.viewer.texts import Texts
@@ -55,7 +55,7 @@ def view(
     """
     if max_episodes < 1:
         raise SaltusError(f"a page cannot show {max_episodes} episodes; give --max-episodes 1 or more")
-    check_replaceable(Path(out))
+    check_output(Path(out))
     asked, redactor, notes = chosen(methods or DEFAULT, settings or {}), Redactor(redact), list[str]()
     folders = read_runs(list(map(Path, runs)), notes)
 

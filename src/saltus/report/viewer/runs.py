@@ -9,6 +9,7 @@ from typing import Any
 
 from saltus import logs
 from saltus.errors import SaltusError, describe
+from saltus.logs.inputs import check_run_format, is_run
 from saltus.records import Episode
 
 Table = dict[str, Any]
@@ -41,10 +42,6 @@ class Run:
         return saved[0] if saved else None
 
 
-def is_run(path: Path) -> bool:
-    return (path / "metrics.jsonl").is_file() and (path / "recipe.toml").is_file()
-
-
 def read_runs(paths: list[Path], notes: list[str]) -> list[Run]:
     """Each is named by as little of the end of its path as tells it from the others."""
     folders = list({path.resolve(): path for path in paths}.items())
@@ -57,6 +54,7 @@ def read_runs(paths: list[Path], notes: list[str]) -> list[Run]:
 def _read_run(path: Path, name: str, notes: list[str]) -> Run:
     if not is_run(path):
         raise SaltusError(f"{path} is not a run; name a folder that has recipe.toml and metrics.jsonl")
+    check_run_format(path)
 
     def rows(file: Path) -> list[Table]:
         *whole, rest = _text(file).split("\n")
