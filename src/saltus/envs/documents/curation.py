@@ -9,9 +9,8 @@ from random import Random
 from typing import Any
 
 from saltus.envs.documents.cache import progress
-from saltus.envs.documents.questions import Question
+from saltus.envs.documents.questions import Question, named_pages
 from saltus.envs.documents.scoring import REFUSAL, answer_scores
-from saltus.envs.documents.wording import named_pages
 from saltus.seeds import wide
 
 log = logging.getLogger("saltus")

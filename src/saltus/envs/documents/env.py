@@ -15,9 +15,8 @@ from saltus.envs.contract import Observation, Outcome, Split, split_of
 from saltus.envs.documents import generated, scoring
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, library_at
-from saltus.envs.documents.questions import Question, read_questions
+from saltus.envs.documents.questions import Question, named_pages, queries, read_questions
 from saltus.envs.documents.scoring import REFUSAL
-from saltus.envs.documents.wording import named_pages, queries
 from saltus.envs.remote import Judging
 from saltus.envs.rewards import Rubric
 from saltus.errors import SaltusError

@@ -1,7 +1,8 @@
-"""A file of questions: our own rows, ALDEN's, MMLongBench-Doc's, or BEIR's queries."""
+"""Questions (our own rows, ALDEN's, MMLongBench-Doc's, or BEIR's queries), and what their words tell."""
 
 import ast
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +20,11 @@ from saltus.seeds import wide
 
 _SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_PAGES = re.compile(r"(?i)\b(?:pages?|slides?|pp?\.) ?(\d+(?:(?:, ?|,? and | to | ?- ?)\d+)*)")
+_EMPTY = re.compile(
+    "(?i)what|which|who|whom|whose|when|where|why|how|do|does|did|is|are|was|were|will|has|have|had"
+    "|a|an|the|of|on|in|to|and|after|before|pages?"
+)
 
 
 class Question(NamedTuple):
@@ -108,3 +114,16 @@ def _items(row: Mapping[str, Any], key: str) -> list[Any]:
 
 def _optional(row: Mapping[str, Any], *names: str) -> str:
     return text_field(row, *names).strip() if any(row.get(name) is not None for name in names) else ""
+
+
+def named_pages(question: str) -> list[int]:
+    """Of a range, the two ends."""
+    return [int(number) for found in _PAGES.findall(question) for number in re.findall(r"\d{1,9}", found)]
+
+
+def queries(question: str) -> list[str]:
+    """Searches to try in turn: the words that carry meaning, and then the longer half of them."""
+    words = re.findall(r"\w+(?:'\w+)?", question)
+    words = [word for word in words if not _EMPTY.fullmatch(word)] or question.split()
+    longer = sorted(words, key=len, reverse=True)[: (len(words) + 1) // 2]
+    return list(dict.fromkeys([" ".join(words), " ".join(word for word in words if word in longer)]))
