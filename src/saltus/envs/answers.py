@@ -1,4 +1,4 @@
-"""Scoring a short answer against its references, as SQuAD does."""
+"""What the games of searching and answering share: commands, passages, and scores as in SQuAD."""
 
 import re
 import string
@@ -6,9 +6,18 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-_NO_PUNCTUATION = str.maketrans(
-    "", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014"
-)  # And as typeset.
+_TYPESET = "\u2018\u2019\u201c\u201d\u2013\u2014"
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation + _TYPESET)
+
+
+def read_command(action: str, *verbs: str) -> tuple[str, str]:
+    """The verb that opens an action and the rest of that line, or two empty strings."""
+    found = re.match(rf"({'|'.join(verbs)})\b:?(.*)", action.strip(), re.IGNORECASE)
+    return (found[1].lower(), found[2].strip()) if found else ("", "")
+
+
+def excerpt(text: str, most: int) -> str:
+    return text[:most] + " [cut]" * (len(text) > most)
 
 
 def score_answer(answer: str, references: Iterable[str]) -> dict[str, float]:

@@ -10,13 +10,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.contract import Observation, Outcome, Split, key_of
 from saltus.envs.sandbox import SANDBOXES, Limits, Sandbox, Unsupported
 from saltus.envs.sandbox.judge import judge
 from saltus.envs.sandbox.replies import fenced, is_code, parse
 from saltus.envs.taskfiles import read_tasks, text_field
 from saltus.records import Task
-from saltus.seeds import wide
 
 SOLUTION = ("solution", "canonical_solution")
 
@@ -63,12 +62,10 @@ class Code:
             if verdict.status == "passed":
                 return Outcome(Observation("Passed.", state="passed"), 1.0, terminated=True, success=True)
             feedback = verdict.feedback
-            if verdict.status == "untestable" or (verdict.status, self.unsupported) == (
-                "unsupported",
-                "unscored",
-            ):
+            lacking = verdict.status == "unsupported" and self.unsupported == "unscored"
+            if lacking or verdict.status == "untestable":
                 return Outcome(Observation(feedback, state="unscored"), success=False, unscored=feedback)
-        seen = Observation(feedback, state=f"{wide(program):016x}")
+        seen = Observation(feedback, state=key_of(program))
         return Outcome(seen, terminated=self.steps >= self.attempts, success=False, valid=program is not None)
 
     def expert(self) -> str:
@@ -89,9 +86,7 @@ class Code:
 
     def _defines(self, code: str) -> bool:
         names = "|".join(self.task["names"])
-        return (
-            re.search(rf"^(def +({names})\b|({names}) *=)", textwrap.dedent(code), re.MULTILINE) is not None
-        )
+        return bool(re.search(rf"(?m)^(def +({names})\b|({names}) *=)", textwrap.dedent(code)))
 
     def _completed(self, code: str) -> str:
         """A bare body goes under the prompt's signature. It may have lost its indent, or its first line's."""

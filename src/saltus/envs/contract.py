@@ -10,6 +10,8 @@ These members are optional:
 - `preload()`: slow work that all instances share, such as filling a cache. Called once, with no deadline.
 - `request()`: a task with no known answer that the settings ask for, or `None`. It replaces `tasks`, and
   `saltus eval` prints its final observation.
+- `version`: recorded with a run's results.
+- `verify()`: a slow verdict, asked for once the episode has ended: a reward, or a reward and a success.
 - `expert()`: a good next action, for a warm-up to imitate.
 - `details()`: facts about the task, as JSON values, to keep in `Episode.metadata`. Asked after `reset`.
 - `transitions()`: the task's `Transitions`, which make an audit exact. Asked after `reset`.
@@ -21,10 +23,12 @@ These members are optional:
 - `side_effects = True`: its steps change the outside world, so no episode may be replayed.
 - `idle_action`: the action of an agent that does nothing. Evaluation reports how often that succeeds.
 - `own_process = True`: each instance gets a process to itself, unless the recipe says otherwise.
+- `imports`: slow modules for such a process to import when it starts, outside any step's deadline.
 - `concurrency`: how many instances should live at once, unless the recipe says otherwise.
 - `instant = True`: a promise that no method ever blocks. They then run with no thread and no deadline.
 """
 
+import hashlib
 import json
 import math
 from collections.abc import Awaitable, Mapping, Sequence
@@ -115,6 +119,11 @@ def split_of(content: str) -> Split:
     """The split that a task belongs to by its content, so that no task can be in two."""
     held_out: dict[int, Split] = {0: "test", 1: "validation"}
     return held_out.get(derive("split", content) % 8, "train")
+
+
+def key_of(*parts: object) -> str:
+    """A short state key."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def as_observation(value: object) -> Observation:

@@ -1,7 +1,9 @@
 """A help desk with one tool: call it, ask for what is missing first, or decline."""
 
-from saltus.envs.contract import Observation, Outcome, Split, split_of
-from saltus.envs.quiz import PEOPLE, THINGS
+import itertools
+
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.generated import PEOPLE, THINGS, in_split
 from saltus.records import Task
 from saltus.toolcalls import ToolCall, write_calls
 
@@ -19,8 +21,7 @@ class Desk:
     instant = True
 
     def tasks(self, split: Split) -> list[Task]:
-        every = ((who, kind, thing) for who in PEOPLE for kind in WISHES for thing in ORDERS)
-        return [Task(name) for parts in every if split_of(name := " ".join(parts)) == split]
+        return in_split((Task(" ".join(parts)) for parts in itertools.product(PEOPLE, WISHES, ORDERS)), split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         who, kind, self.thing = task.id.split()
@@ -31,11 +32,9 @@ class Desk:
     def step(self, action: str) -> Outcome:
         if action.strip() != self.flow.pop(0):
             return Outcome("No.", terminated=True)
-        return (
-            Outcome(self._look(f"The {self.thing}."))
-            if self.flow
-            else Outcome("Thanks.", 1.0, terminated=True)
-        )
+        if self.flow:
+            return Outcome(self._look(f"The {self.thing}."))
+        return Outcome("Thanks.", 1.0, terminated=True)
 
     def expert(self) -> str:
         return self.flow[0]

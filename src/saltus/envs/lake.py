@@ -8,11 +8,10 @@ import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
 from pydantic import Field
 
-from saltus.envs.contract import Observation, Outcome, Situation, Split, Transition, Transitions, split_of
+from saltus.envs.contract import Observation, Outcome, Situation, Split, Transition, Transitions
+from saltus.envs.generated import MOVES, bare, in_split
 from saltus.records import Task
 
-# In the order of Gymnasium's action numbers, each with its change of row and column.
-MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 GROUND = {"Goal": "G", "Ice": "SF", "Holes": "H"}
 MAPS_DRAWN = 6000
 
@@ -37,7 +36,7 @@ class Lake:
         self.size, self.p, self.max_steps, self.slippery = size, p, max_steps, slippery
 
     def tasks(self, split: Split) -> list[Task]:
-        return [Task(rows, {"map": rows}) for rows in _maps(self.size, self.p) if split_of(rows) == split]
+        return in_split((Task(rows, {"map": rows}) for rows in _maps(self.size, self.p)), split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.rows: list[str] = task.data["map"].split("/")
@@ -48,7 +47,7 @@ class Lake:
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
-        move = action.strip().rstrip(".").lower()
+        move = bare(action)
         reward, over = 0.0, False
         if move in MOVES:
             self.square, paid, over, _, _ = self.game.step(list(MOVES).index(move))
@@ -118,15 +117,12 @@ def _game(rows: str, slippery: bool) -> FrozenLakeEnv:
 @lru_cache(maxsize=256)
 def _best_moves(rows: str, slippery: bool) -> list[str]:
     """For each square, by value iteration. It knows the whole map, which the player does not."""
-    table = (
-        np.array(  # By square, move, outcome and field. Gymnasium lists one outcome where the game is over.
-            [
-                [outcomes + [(0, 0, 0, True)] * (3 - len(outcomes)) for outcomes in moves.values()]
-                for moves in _game(rows, slippery).P.values()
-            ]
-        )
-    )
-    chances, squares, rewards, _ = np.moveaxis(table, -1, 0)
+    # By square, move, outcome and field. Gymnasium lists one outcome where the game is over.
+    table = [
+        [outcomes + [(0, 0, 0, True)] * (3 - len(outcomes)) for outcomes in moves.values()]
+        for moves in _game(rows, slippery).P.values()
+    ]
+    chances, squares, rewards, _ = np.moveaxis(np.array(table), -1, 0)
     worth = np.zeros(chances.shape[:2])
     for _ in range(len(worth) * 2):
         worth = (chances * (rewards + 0.95 * worth.max(1)[squares.astype(int)])).sum(-1)

@@ -1,16 +1,14 @@
 """Questions that can only be answered by looking things up."""
 
 import random
-from functools import cache
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.generated import PEOPLE, THINGS, bare, drawn_tasks, in_split
 from saltus.records import Task
 
-PEOPLE = ("Ann", "Bob", "Dan", "Eve", "Joe", "Kim", "Max", "Sam")
-THINGS = ("bag", "book", "coat", "cup", "hat", "key", "pen", "ring")
 ROOMS = ("attic", "garden", "hall", "kitchen", "office", "porch")
 TASKS_DRAWN = 3000
 
@@ -38,7 +36,7 @@ class Quiz:
         self.max_steps, self.found_reward = max_steps, found_reward
 
     def tasks(self, split: Split) -> list[Task]:
-        return [task for task in _tasks(self.hops, self.things, self.rooms) if split_of(task.id) == split]
+        return in_split(drawn_tasks(TASKS_DRAWN, _task, self.hops, self.things, self.rooms), split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         facts = task.data["facts"]
@@ -56,7 +54,7 @@ class Quiz:
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
-        verb, _, noun = action.strip().rstrip(".").lower().partition(" ")
+        verb, _, noun = bare(action).partition(" ")
         if verb == "answer":
             right = noun == self.answer
             seen = Observation("Right." if right else "Wrong.", state="right" if right else "wrong")
@@ -73,29 +71,19 @@ class Quiz:
         )
 
     def expert(self) -> str:
-        return next(
-            (f"search {name}" for name in self.trail if name not in self.read), f"answer {self.answer}"
-        )
+        unread = [name for name in self.trail if name not in self.read]
+        return f"search {unread[0]}" if unread else f"answer {self.answer}"
 
     def _look(self, text: str) -> Observation:
-        choices = [f"search {name}" for name in sorted(self.pages)] + [
-            f"answer {room}" for room in self.rooms
-        ]
+        choices = [f"search {name}" for name in sorted(self.pages)]
+        choices += [f"answer {room}" for room in self.rooms]
         return Observation(text, tuple(choices), state="read " + ",".join(sorted(self.read)))
 
 
-@cache
-def _tasks(hops: int, things: int, rooms: tuple[str, ...]) -> list[Task]:
+def _task(draw: random.Random, hops: int, count: int, rooms: tuple[str, ...]) -> Task:
     """The id holds all that can be seen, so that equal content has equal ids."""
-    draw, found = random.Random(0), {}
-    for _ in range(TASKS_DRAWN):
-        owners = draw.sample(PEOPLE, things)
-        facts = list(
-            zip(owners, sorted(draw.sample(THINGS, things)), draw.choices(rooms, k=things), strict=True)
-        )
-        asked = draw.randrange(things)
-        name = f"{asked}:" + ",".join(
-            "-".join(f if hops == 2 or at == asked else f[1:]) for at, f in enumerate(facts)
-        )
-        found[name] = Task(name, {"facts": list(map(list, facts)), "asked": asked})
-    return list(found.values())
+    owners, things = draw.sample(PEOPLE, count), sorted(draw.sample(THINGS, count))
+    facts = list(map(list, zip(owners, things, draw.choices(rooms, k=count), strict=True)))
+    asked = draw.randrange(count)
+    visible = (fact if hops == 2 or at == asked else fact[1:] for at, fact in enumerate(facts))
+    return Task(f"{asked}:" + ",".join(map("-".join, visible)), {"facts": facts, "asked": asked})

@@ -9,7 +9,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.generated import drawn_tasks, in_split
 from saltus.records import Task
 
 XS = (4, 1, 9, 2, 7)  # Each expression gives another value on it.
@@ -48,7 +49,7 @@ class Repair:
         self.lines, self.max_steps, self.progress_reward = lines, max_steps, progress_reward
 
     def tasks(self, split: Split) -> list[Task]:
-        return [task for task in _tasks(self.lines) if split_of(task.id) == split]
+        return in_split(drawn_tasks(TASKS_DRAWN, _task, self.lines), split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.program: Program = dict(zip(task.data["names"], task.data["expressions"], strict=True))
@@ -108,12 +109,9 @@ def _rewrites(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(_written(dict(zip(names, expressions, strict=True))) for expressions in programs)
 
 
-@cache
-def _tasks(lines: int) -> list[Task]:
-    draw, found = random.Random(0), {}
-    for _ in range(TASKS_DRAWN):
-        names, expressions = draw.sample(list(MEANT), lines), draw.choices(list(EXPRESSIONS), k=lines)
-        if expressions != [MEANT[name] for name in names]:
-            name = ",".join(map("=".join, zip(names, expressions, strict=True)))
-            found[name] = Task(name, {"names": names, "expressions": expressions})
-    return list(found.values())
+def _task(draw: random.Random, lines: int) -> Task | None:
+    names, expressions = draw.sample(list(MEANT), lines), draw.choices(list(EXPRESSIONS), k=lines)
+    if expressions == [MEANT[name] for name in names]:
+        return None
+    name = ",".join(map("=".join, zip(names, expressions, strict=True)))
+    return Task(name, {"names": names, "expressions": expressions})

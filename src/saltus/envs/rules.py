@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from saltus.envs.contract import Observation, Outcome, Split, split_of
-from saltus.envs.quiz import PEOPLE, THINGS
+from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.generated import PEOPLE, THINGS, in_split
 from saltus.records import Task
 
 OPTIONS = (("big", "small"), ("new", "old"), ("red", "blue"))
@@ -18,7 +18,7 @@ class Rules:
 
     def tasks(self, split: Split) -> list[Task]:
         every = itertools.product(PEOPLE, THINGS, *OPTIONS)
-        return [Task(name) for parts in every if split_of(name := " ".join(parts)) == split]
+        return in_split((Task(" ".join(parts)) for parts in every), split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         who, thing, *self.wanted = task.id.split()

@@ -1,6 +1,5 @@
 """Questions over the user's documents."""
 
-import re
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from saltus.envs.answers import score_answer
+from saltus.envs.answers import excerpt, read_command, score_answer
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.taskfiles import read_tasks, text_field
 from saltus.extras import require
@@ -19,7 +18,6 @@ from saltus.retrieval.choosing import check_choice, index_of
 from saltus.retrieval.index import Index
 from saltus.retrieval.settings import trained_at
 
-_COMMAND = re.compile(r"(search|answer)\b:?(.*)", re.IGNORECASE)
 _loading = threading.Lock()  # Or each of a batch's episodes would index the corpus for itself.
 
 
@@ -72,8 +70,7 @@ class Search:
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
-        command = _COMMAND.match(action.strip())
-        verb, words = (command[1].lower(), command[2].strip()) if command else ("", "")
+        verb, words = read_command(action, "search", "answer")
         if verb == "answer":
             scores = self._scores(words)
             verdict = "Right." if (right := bool(scores["exact_match"])) else "Wrong."
@@ -99,8 +96,8 @@ class Search:
     def _search(self, query: str) -> str:
         found = [hit.id for hit in self.index.search(query, self.results)]
         self.shown.update(found)
-        texts, most = [self.documents[name] for name in found], self.passage_chars
-        return "\n\n".join(text[:most] + " [cut]" * (len(text) > most) for text in texts) or "Nothing found."
+        passages = (excerpt(self.documents[name], self.passage_chars) for name in found)
+        return "\n\n".join(passages) or "Nothing found."
 
     def _scores(self, answer: str) -> dict[str, float]:
         scores = score_answer(answer, self.answers)

@@ -2,12 +2,13 @@
 
 import random
 from collections import deque
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
 
 from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.generated import MOVES, bare, drawn_tasks
 from saltus.records import Task
 
 Square = tuple[int, int]
@@ -15,8 +16,7 @@ Squares = frozenset[Square]
 Position = tuple[Square, Squares]
 """The player and the boxes."""
 
-MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
-PUZZLES_DRAWN = 6000
+TASKS_DRAWN = 6000
 
 
 class Sokoban:
@@ -40,8 +40,8 @@ class Sokoban:
     def tasks(self, split: Split) -> list[Task]:
         # By the empty room, so that no position of a held-out puzzle can be met in training.
         empty = str.maketrans("PX+*", "__OO")
-        puzzles = _puzzles(self.size, self.boxes, self.max_steps)
-        return [Task(rows, {"map": rows}) for rows in puzzles if split_of(rows.translate(empty)) == split]
+        puzzles = drawn_tasks(TASKS_DRAWN, _puzzle, self.size, self.boxes, self.max_steps)
+        return [task for task in puzzles if split_of(task.id.translate(empty)) == split]
 
     def reset(self, task: Task, seed: int) -> Observation:
         rows = task.data["map"].split("/")
@@ -56,7 +56,7 @@ class Sokoban:
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
-        move, legal = action.strip().rstrip(".").lower(), self._moves()
+        move, legal = bare(action), self._moves()
         self.position = legal.get(move, self.position)
         won = self.position[1] == self.goals
         out_of_steps = not won and self.steps >= self.max_steps
@@ -79,11 +79,11 @@ class Sokoban:
         return legal
 
     def _look(self) -> Observation:
-        rows = _draw(self.size, self.floor, self.goals, self.position)
+        rows = _pictured(self.size, self.floor, self.goals, self.position)
         return Observation("\n".join(map(" ".join, rows.split("/"))), tuple(self._moves()), state=rows)
 
 
-def _draw(size: int, floor: Squares, goals: Squares, position: Position) -> str:
+def _pictured(size: int, floor: Squares, goals: Squares, position: Position) -> str:
     player, boxes = position
 
     def sign(square: Square) -> str:
@@ -119,17 +119,13 @@ def _distances(floor: Squares, goals: Squares) -> dict[Position, int]:
     return distances
 
 
-@cache
-def _puzzles(size: int, boxes: int, steps: int) -> list[str]:
-    draw, found = random.Random(0), []
+def _puzzle(draw: random.Random, size: int, boxes: int, steps: int) -> Task | None:
     everywhere = [(y, x) for y in range(size) for x in range(size)]
-    for _ in range(PUZZLES_DRAWN):
-        player, *others = draw.sample(everywhere, len(everywhere) - draw.randrange(size))
-        floor, goals = frozenset([player, *others]), frozenset(others[:boxes])
-        walk = [(player, goals)]
-        while len(walk) <= steps and (options := [p for p in _earlier(floor, walk[-1]) if p not in walk]):
-            pulls = [option for option in options if option[1] != walk[-1][1]]
-            walk.append(draw.choice(pulls or options))
-        if not walk[-1][1] & goals:
-            found.append(_draw(size, floor, goals, walk[-1]))
-    return list(dict.fromkeys(found))
+    player, *others = draw.sample(everywhere, len(everywhere) - draw.randrange(size))
+    floor, goals = frozenset([player, *others]), frozenset(others[:boxes])
+    walk = [(player, goals)]
+    while len(walk) <= steps and (options := [p for p in _earlier(floor, walk[-1]) if p not in walk]):
+        pulls = [option for option in options if option[1] != walk[-1][1]]
+        walk.append(draw.choice(pulls or options))
+    rows = _pictured(size, floor, goals, walk[-1])
+    return None if walk[-1][1] & goals else Task(rows, {"map": rows})

@@ -3,15 +3,13 @@
 import random
 
 from saltus.envs.contract import Split, split_of
+from saltus.envs.generated import PEOPLE
 from saltus.envs.math import Math
-from saltus.envs.quiz import PEOPLE
 from saltus.records import Task
 
 THINGS = ("apples", "books", "coins", "eggs", "pens", "stamps")
-GAINS, LOSSES = (
-    ("buys {} more", "finds {} more", "is given {} more"),
-    ("loses {}", "sells {}", "gives away {}"),
-)
+GAINS = ("buys {} more", "finds {} more", "is given {} more")
+LOSSES = ("loses {}", "sells {}", "gives away {}")
 
 
 class Sums(Math):

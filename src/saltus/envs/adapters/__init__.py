@@ -1,1 +1,1 @@
-"""Other people's environments. Each module imports its package only when an instance is made."""
+"""Other people's environments. An optional package is imported only when an instance is made."""

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from saltus.envs.adapters.games import at_least_one
-from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.contract import Observation, Outcome, Split, key_of
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.records import Task
-from saltus.seeds import wide
 
 FOLDERS: dict[Split, tuple[str, ...]] = {
     "train": ("train",),
@@ -100,7 +99,7 @@ class ALFWorld:
         # `checked` only notes that a command such as `look` was once given.
         facts = [str(f) for f in self.seen.facts if not f.name.startswith(("checked", "not_", "new-axiom"))]
         choices = [command for command in self.seen.admissible_commands if command != "help"]
-        return Observation(text.strip(), choices, state=f"{wide(*sorted(facts), *sorted(self.visited)):x}")
+        return Observation(text.strip(), choices, key_of(sorted(facts), sorted(self.visited)))
 
 
 def _playable(file: Path) -> bool:

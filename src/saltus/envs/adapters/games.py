@@ -1,6 +1,5 @@
 """What the adapters of third-party games share."""
 
-import hashlib
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,10 +7,12 @@ from unittest.mock import patch
 
 from saltus.envs import worker
 from saltus.envs.contract import Split
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, describe
 from saltus.records import Task
 
 FIRST_SEEDS = {"train": 0, "validation": 10**8, "test": 2 * 10**8}
+FOLDS = {"train": "train", "validation": "dev", "test": "test"}
+"""What many packages call the splits."""
 
 
 def at_least_one(**settings: int | None) -> None:
@@ -25,14 +26,9 @@ def in_own_process() -> bool:
     return worker.Worker.serves_this_process
 
 
-def seeded(split: Split, count: int) -> list[Task]:
+def seeded(split: Split, count: int = 10_000) -> list[Task]:
     """Tasks that are seeds of the game's generator. No seed is in two splits."""
     return [Task(f"{split}-{number}", {"seed": FIRST_SEEDS[split] + number}) for number in range(count)]
-
-
-def key_of(*parts: object) -> str:
-    """A short state key."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def command_in(action: str) -> str:
@@ -56,6 +52,15 @@ def next_on(path: Sequence[str], played: Sequence[str]) -> str:
         if left and command == command_in(left[0]):
             del left[0]
     return left[0] if left else "look around"
+
+
+@contextmanager
+def making(game: str, *faults: type[Exception]) -> Iterator[None]:
+    """Blames the settings for these `faults`, as from an unknown option or a missing package."""
+    try:
+        yield
+    except faults as error:
+        raise SaltusError(f"cannot make env.game {game!r}: {describe(error)}") from error
 
 
 @contextmanager

@@ -1,17 +1,16 @@
 """GEM's games, and the one-turn puzzles of Reasoning Gym that it wraps."""
 
 import inspect
-import random
 import re
 from typing import Any
 
-from saltus.envs.adapters.games import key_of, no_downloads, seeded
-from saltus.envs.contract import Observation, Outcome, Split
-from saltus.errors import SaltusError, describe, unknown
+from saltus.envs.adapters.games import making, no_downloads, seeded
+from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.worker import seed_globals
+from saltus.errors import SaltusError, unknown
 from saltus.extras import require
 from saltus.records import Task
 
-TASKS = 10_000
 RUNS_CODE = re.compile(r"(?<![\w.])(eval|exec)\(|parse_expr|sympify|sympy\.parsing")
 
 
@@ -43,7 +42,7 @@ class GEM:
 
     def tasks(self, split: Split) -> list[Task]:
         self._make(0)  # So that a game that cannot be played is refused before the run starts.
-        return seeded(split, TASKS)
+        return seeded(split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.game = self._make(task.data["seed"])
@@ -53,10 +52,7 @@ class GEM:
         return self._look(text if self.puzzle else "", facts)
 
     def reseed(self, seed: int) -> None:
-        import numpy
-
-        random.seed(seed)
-        numpy.random.seed(seed % 2**32)
+        seed_globals(seed)
 
     def step(self, action: str) -> Outcome:
         text, reward, over, cut, facts = self.game.step(action)
@@ -77,11 +73,8 @@ class GEM:
 
         # Left alone, a puzzle's reset picks from the same 500 questions whatever the split.
         own = {"seed": seed, "size": 1} if self.puzzle else {}
-        try:
-            with no_downloads():
-                game = gem.make(self.name, **self.options | own)
-        except (ImportError, TypeError) as error:
-            raise SaltusError(f"cannot make env.game {self.name!r}: {describe(error)}") from error
+        with making(self.name, ImportError, TypeError), no_downloads():
+            game = gem.make(self.name, **self.options | own)
         known = [name for name in inspect.signature(type(game)).parameters if name not in ("_", *own)]
         for name in self.options:  # Games swallow the options that they do not know.
             if name not in known:

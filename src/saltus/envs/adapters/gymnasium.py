@@ -8,11 +8,23 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import gymnasium
+import numpy as np
+
 from saltus import parts
 from saltus.envs.adapters import describers
-from saltus.envs.adapters.games import at_least_one, command_in, key_of, seeded
-from saltus.envs.contract import Observation, Outcome, Situation, Split, Transition, Transitions, split_of
-from saltus.errors import SaltusError, describe
+from saltus.envs.adapters.games import at_least_one, command_in, making, seeded
+from saltus.envs.contract import (
+    Observation,
+    Outcome,
+    Situation,
+    Split,
+    Transition,
+    Transitions,
+    key_of,
+    split_of,
+)
+from saltus.errors import SaltusError
 from saltus.records import Task
 
 log = logging.getLogger("saltus")
@@ -41,15 +53,11 @@ class Gymnasium:
         max_steps: int = 50,
         seeds: int = 1000,
     ) -> None:
-        import gymnasium
-
         at_least_one(max_steps=max_steps, seeds=seeds)
         self.kind: Any = parts.load(describer or game.partition("-")[0], describers.BUILT_IN, "describer")
         getattr(self.kind, "register", lambda: None)()
-        try:
+        with making(game, gymnasium.error.Error, ImportError, TypeError):
             self.game = gymnasium.make(game, disable_env_checker=True, **(options or {}))
-        except (gymnasium.error.Error, TypeError) as error:
-            raise SaltusError(f"cannot make env.game {game!r}: {describe(error)}") from error
         if not isinstance(self.game.action_space, gymnasium.spaces.Discrete):
             raise SaltusError(f"{game} has the actions {self.game.action_space}; only Discrete ones work")
         self.version, self.seeds = gymnasium.__version__, seeds
@@ -75,10 +83,8 @@ class Gymnasium:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._start(task.data["seed"])
-        self.instructions = (
-            getattr(self.words, "instructions", "") + f" Actions: {', '.join(self.words.actions)}."
-        )
-        self.instructions = self.instructions.strip()
+        rules = getattr(self.words, "instructions", "")
+        self.instructions = f"{rules} Actions: {', '.join(self.words.actions)}.".strip()
         return self._look(self.now)
 
     def step(self, action: str) -> Outcome:
@@ -95,9 +101,7 @@ class Gymnasium:
         return Outcome(self._look(self.now), float(reward), bool(over), bool(cut), bool(won), valid)
 
     def reseed(self, seed: int) -> None:
-        import numpy
-
-        self.game.unwrapped.np_random = numpy.random.default_rng(seed)
+        self.game.unwrapped.np_random = np.random.default_rng(seed)
 
     def fork(self) -> "Gymnasium":
         return copy.deepcopy(self)

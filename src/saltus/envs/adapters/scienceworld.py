@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any, Literal
 
 from saltus.envs.adapters import jvm
-from saltus.envs.adapters.games import at_least_one, command_in, key_of, next_on
-from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.adapters.games import FOLDS, at_least_one, command_in, next_on
+from saltus.envs.contract import Observation, Outcome, Split, key_of
 from saltus.errors import SaltusError, unknown
 from saltus.extras import require
 from saltus.records import Task
@@ -14,7 +14,6 @@ from saltus.records import Task
 Simplification = Literal[
     "easy", "noElectricalAction", "openContainers", "openDoors", "selfWateringFlowerPots", "teleportAction"
 ]
-FOLDS = {"train": "Train", "validation": "Dev", "test": "Test"}
 NOT_UNDERSTOOD = ("No known action", "Unknown action")
 
 
@@ -114,4 +113,5 @@ def _server(gateway: Any) -> Any:
 @cache
 def _variations(server: Any, kind: str) -> dict[str, list[int]]:
     server.load(kind, 0, "", False)
-    return {split: jvm.numbers(getattr(server, f"getVariations{fold}")()) for split, fold in FOLDS.items()}
+    listings = {split: getattr(server, f"getVariations{fold.title()}") for split, fold in FOLDS.items()}
+    return {split: jvm.numbers(listing()) for split, listing in listings.items()}

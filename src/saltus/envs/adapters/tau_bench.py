@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from saltus.envs.adapters.games import FOLDS
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.support.conversation import Conversation, Customer
 from saltus.envs.support.env import Played
@@ -31,7 +32,6 @@ from saltus.records import Task
 from saltus.toolcalls import ToolCall, write_calls
 
 REPOSITORY = "https://github.com/sierra-research/tau-bench"
-LISTS = {"train": "train", "validation": "dev", "test": "test"}
 OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"},
     **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.USub: "neg", ast.UAdd: "pos"},
@@ -64,7 +64,7 @@ class TauBench(Conversation):
 
     def tasks(self, split: Split) -> list[Task]:
         """Only retail has tasks to train on."""
-        domain, name = self.domain if split == "test" else "retail", LISTS[split]
+        domain, name = self.domain if split == "test" else "retail", FOLDS[split]
         return [
             Task(f"{domain}-{name}-{index}", {"domain": domain, "list": name, "index": index})
             for index in range(len(self._listed(domain, name)))

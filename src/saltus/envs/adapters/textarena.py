@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from saltus import parts
-from saltus.envs.adapters.games import key_of, no_downloads, seeded
-from saltus.envs.contract import Observation, Outcome, Split
-from saltus.errors import SaltusError, describe, unknown
+from saltus.envs.adapters.games import making, no_downloads, seeded
+from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.errors import SaltusError, unknown
 from saltus.extras import require
 from saltus.records import Task
 
-TASKS = 10_000
 LISTING = re.compile(r"(?:available|valid) (?:moves|actions)(?: are)?: (.*)", re.IGNORECASE)
 
 
@@ -64,16 +63,13 @@ class TextArena:
         self.opponent = (
             None if opponent == "self" else parts.load(opponent, {"random": random_opponent}, "opponent")
         )
-        try:
-            with no_downloads():
-                self.game = self.bare = textarena.make(game, **(options or {}))
-        except (ImportError, TypeError) as error:
-            raise SaltusError(f"cannot make env.game {game!r}: {describe(error)}") from error
+        with making(game, ImportError, TypeError), no_downloads():
+            self.game = self.bare = textarena.make(game, **(options or {}))
         while isinstance(self.bare, textarena.Wrapper):  # Wrappers repeat the whole history every turn.
             self.bare = self.bare.env
 
     def tasks(self, split: Split) -> list[Task]:
-        return seeded(split, TASKS)
+        return seeded(split)
 
     def reset(self, task: Task, seed: int) -> Observation:
         deal, seat = task.data["seed"], self.fixed_seat

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from saltus.envs.adapters.games import at_least_one, command_in, key_of, offered, seeded
-from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.adapters.games import at_least_one, command_in, offered, seeded
+from saltus.envs.contract import Observation, Outcome, Split, key_of, split_of
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.files import cache_folder

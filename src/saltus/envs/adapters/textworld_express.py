@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 from saltus.envs.adapters import jvm
 from saltus.envs.adapters.games import (
+    FOLDS,
     at_least_one,
     command_in,
     in_own_process,
-    key_of,
     next_on,
     offered,
     without,
 )
-from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.contract import Observation, Outcome, Split, key_of
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.records import Task
@@ -25,7 +25,6 @@ from saltus.records import Task
 Name = Literal[
     "arithmetic", "coin", "cookingworld", "mapreader", "peckingorder", "simonsays", "sorting", "twc"
 ]
-FOLDS = {"train": "train", "validation": "dev", "test": "test"}
 FILLER = (
     (r"(In (one|another) part of the room you see|There is also|You also see) an? ", ""),
     (r",? that has nothing on it", ""),

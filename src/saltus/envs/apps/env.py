@@ -7,12 +7,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.envs.apps.errands import Errands
 from saltus.envs.apps.office import Office
-from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.contract import Observation, Outcome, Split, key_of
 from saltus.envs.sandbox import SANDBOXES, Limits, Result, Sandbox, Session, Unsupported
 from saltus.envs.sandbox.replies import code_in
 from saltus.envs.sandbox.session import shown
 from saltus.records import Task
-from saltus.seeds import derive, wide
+from saltus.seeds import derive
 
 MOST_CALLS = 1000
 SPLITS: tuple[Split, ...] = ("test", "train", "validation", "train", "train", "test", *("train",) * 4)
@@ -135,7 +135,7 @@ class Apps:
         self.done = True
 
     def _key(self) -> str:
-        return f"{wide(self.apps.state, self.prepared, self.blocks):016x}"
+        return key_of(self.apps.state, self.prepared, self.blocks)
 
     def _look(self, text: str) -> Observation:
         return Observation(text, self.apps.choices, state=self._key())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import combinations
 from typing import Any, ClassVar
 
-from saltus.envs.apps.office import PEOPLE
+from saltus.envs.generated import PEOPLE
 
 VERBS = ("block", "call", "follow", "invite", "mail", "pay", "remind")
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any, ClassVar
 
-PEOPLE = ("Ann", "Bob", "Dan", "Eve", "Joe", "Kim", "Max", "Sam")
+from saltus.envs.generated import PEOPLE
+
 PAGE = 5
 TOPICS = ("rent", "travel", "dinner", "books")
 FIELDS = {
@@ -67,7 +68,7 @@ class Office:
             for row in wanted:
                 row["status"] = status
         self.functions: dict[str, Callable[..., Any]] = {f"list_{t}": self._lister(t) for t in FIELDS}
-        self.functions |= {name: self._closer(*JOBS[name][1:]) for name in JOBS}
+        self.functions |= {name: self._closer(name) for name in JOBS}
         self.solution = [
             f'{READ_ALL}\npeople = [row["person"] for row in read_all(list_{source}) '
             f'if row["{field}"] == "{argument}"]\nprint(people)',
@@ -95,16 +96,17 @@ class Office:
         listing.__qualname__ = f"list_{table}"
         return listing
 
-    def _closer(self, table: str, status: str) -> Callable[..., Any]:
-        def close(id: int) -> None:
-            row = next(
-                (row for row in self.state[table] if row["id"] == id and row["status"] == "open"), None
-            )
-            if row is None:
-                raise ValueError(f"no open row of {table} has the id {id!r:.40}")
-            row["status"] = status
+    def _closer(self, job: str) -> Callable[..., Any]:
+        _, table, status = JOBS[job]
 
-        close.__qualname__ = next(job for job in JOBS if JOBS[job][2] == status)
+        def close(id: int) -> None:
+            for row in self.state[table]:
+                if row["id"] == id and row["status"] == "open":
+                    row["status"] = status
+                    return
+            raise ValueError(f"no open row of {table} has the id {id!r:.40}")
+
+        close.__qualname__ = job
         return close
 
 

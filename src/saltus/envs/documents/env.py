@@ -11,12 +11,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from saltus.endpoint import Unavailable
-from saltus.envs.contract import Observation, Outcome, Split, split_of
+from saltus.envs.answers import excerpt, read_command
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.documents import generated, scoring
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, library_at
 from saltus.envs.documents.questions import Question, named_pages, queries, read_questions
 from saltus.envs.documents.scoring import REFUSAL
+from saltus.envs.generated import in_split
 from saltus.envs.remote import Judging
 from saltus.envs.rewards import Rubric
 from saltus.errors import SaltusError
@@ -29,7 +31,6 @@ log = logging.getLogger("saltus")
 
 IMAGE_SIZE = 1024
 RUBRIC = "10 if the answer given says what one of the references does, in whatever words, and otherwise 0."
-_COMMAND = re.compile(r"(search|fetch|answer)\b:?(.*)", re.IGNORECASE)
 _NUMBER = re.compile(r"(-?\d{1,9})\.?")
 
 
@@ -134,7 +135,7 @@ class Documents:
 
     def tasks(self, split: Split) -> list[Task]:
         if not (self.file or (split == "test" and self.test_file)):
-            return [task for task in generated.generated_tasks() if split_of(task.id) == split]
+            return in_split(generated.generated_tasks(), split)
         if self._questions is None:
             self.preload()
         listed = (own for own in self._questions or () if own.split == split)
@@ -161,8 +162,7 @@ class Documents:
 
     def step(self, action: str) -> Outcome | Awaitable[Outcome]:
         self.steps += 1
-        command = _COMMAND.match(action.strip())
-        verb, words = (command[1].lower(), command[2].strip()) if command else ("", "")
+        verb, words = read_command(action, "search", "fetch", "answer")
         number = _NUMBER.fullmatch(words) if verb == "fetch" and self.can_fetch else None
         if not words or (verb == "fetch" and not number):
             return self._end(f"No answer: {action!r:.200} is not a command.", scoring.MALFORMED, valid=False)
@@ -173,7 +173,7 @@ class Documents:
             return replace(last, terminated=False, truncated=True)
         return self._fetch(int(number[1])) if number else self._search(words)
 
-    def final_signals(self) -> dict[str, float]:
+    def _signals(self) -> dict[str, float]:
         """The measures of the episode, were it to end now."""
         signals = scoring.reading_scores(self.seen.keys(), self.evidence)
         if references := self.data["answers"]:
@@ -229,7 +229,7 @@ class Documents:
         return replace(last, signals={**last.signals, "judged": verdict})
 
     def _end(self, said: str, reward: float, valid: bool = True) -> Outcome:
-        signals, said = self.final_signals(), "".join(c if c.isprintable() else " " for c in said)
+        signals, said = self._signals(), "".join(c if c.isprintable() else " " for c in said)
         right = bool(signals.get("exact_match"))
         visited = ", ".join(map(str, self.seen)) or "none"
         shown = Observation(f"{said}\nPages visited: {visited}", state=f"over, with {reward:.3f}")
@@ -239,9 +239,9 @@ class Documents:
         self.seen |= dict.fromkeys(pages)
         parts: list[str | Image] = []
         for number in pages:
-            text, most = self.document.texts[number - 1], self.page_chars
+            text = excerpt(self.document.texts[number - 1], self.page_chars)
             head = "\n\n" * bool(parts) + f"Page {number} of {self.count}:"
-            parts.append(head + f" {text[:most]}{' [cut]' * (len(text) > most)}" * (self.show != "image"))
+            parts.append(head if self.show == "image" else f"{head} {text}")
             if self.show != "text":
                 parts.append(Image(self.document.picture(number, self.size)))
         content = "".join(map(str, parts)) if self.show == "text" else tuple(parts)

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from saltus.envs.documents.library import Document
 from saltus.envs.documents.pictures import drawn
-from saltus.envs.quiz import PEOPLE, THINGS
+from saltus.envs.generated import PEOPLE, THINGS
 from saltus.records import Task
 
 PAGES, TASKS_DRAWN, IMAGE_SIZE = 6, 1500, 64

@@ -28,12 +28,8 @@ ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 FORBIDDEN = {
     **{"clone": (56, 220), "clone3": (435, 435), "fork": (57, None), "vfork": (58, None)},
     **{"socket": (41, 198), "io_uring_setup": (425, 425), "ptrace": (101, 117)},
-    **{
-        "process_vm_writev": (311, 271),
-        "add_key": (248, 217),
-        "request_key": (249, 218),
-        "keyctl": (250, 219),
-    },
+    **{"process_vm_writev": (311, 271)},
+    **{"add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219)},
     # These hold memory that the limit on address space would not count.
     **{"memfd_create": (319, 279), "shmget": (29, 194), "semget": (64, 190), "msgget": (68, 186)},
 }

@@ -111,9 +111,8 @@ def _serve(names: list[str], seconds: float, memory: int, output: int, seed: int
     while True:
         code, inputs = ask(*reply)
         sys.stdout = sys.stderr = printed = _Output(output)
-        signal.setitimer(
-            signal.ITIMER_PROF, seconds
-        )  # It kills. Code that disarms it meets the host's clock.
+        # It kills. Code that disarms it meets the host's clock.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             variables.update(unpack(inputs))
             value = _evaluate(code, variables)

@@ -49,9 +49,8 @@ def judge(
     sandbox: type[Session], limits: Limits, program: str, names: Sequence[str], helpers: str, tests: str
 ) -> Verdict:
     """Run `helpers` and then `tests`, in which `names` stand for the functions of `program`."""
-    program = re.sub(
-        r"(?m)^if __name__ *== *['\"]__main__['\"]", "if False", program
-    )  # It is no script here.
+    # It is no script here.
+    program = re.sub(r"(?m)^if __name__ *== *['\"]__main__['\"]", "if False", program)
     with sandbox(limits=limits) as theirs:
         if (loaded := theirs.run(f"{program}\npass")).status != "ok":
             return _failure(loaded)
