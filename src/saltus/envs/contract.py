@@ -126,6 +126,12 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def cut(output: str, most: int) -> str:
+    """As much of an output as a model may see, with a word on the rest."""
+    excess = len(output) - most
+    return f"{output[:most]}\n[{excess} more characters were cut]" if excess > 0 else output
+
+
 def as_observation(value: object) -> Observation:
     """The full form of what `reset` returned."""
     observation = value if isinstance(value, Observation) else Observation(value)  # type: ignore[arg-type]

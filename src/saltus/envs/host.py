@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import math
 import queue
 import threading
 from abc import ABC, abstractmethod
@@ -162,6 +163,15 @@ class Host:
             log.warning("%s", failure)
         finally:
             self._thread.stop()
+
+
+async def hosted(function: Callable[[], Any], deadline: float = math.inf) -> Any:
+    """Call a plain or `async` function so that it can block, hang or exit without harm.
+
+    Inside a step it needs no `deadline`, since the step has one.
+    """
+    async with Host(lambda: function, deadline) as host:
+        return await host.call("__call__")
 
 
 async def _catching(awaitable: Any) -> Any:

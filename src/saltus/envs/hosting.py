@@ -11,7 +11,6 @@ from saltus.batches import Answering
 from saltus.envs import wire
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.processes import Isolated
-from saltus.envs.worker import ATTRIBUTES, METHODS
 from saltus.errors import blame
 
 
@@ -25,7 +24,7 @@ class Kind(NamedTuple):
 
 
 class EnvWorker(Answering):
-    """Each answer is a result, a failure's ending and message, and the instance's attributes."""
+    """It answers in the forms of `wire`."""
 
     def __init__(self, deadline: float, home: str | None) -> None:
         super().__init__()
@@ -43,19 +42,21 @@ class EnvWorker(Answering):
         try:
             host = self._hosts[key] = await Host(self._makers[label], self._deadline).__aenter__()
         except EnvironmentFailure as failure:
-            return _failed(failure.ending, str(failure))
-        return _answer([name for name in METHODS if host.has(name)], host)
+            return wire.failure(failure.ending, str(failure))
+        return wire.answer(wire.methods_of(host.env), host.env)
 
     async def call(self, key: str, method: str, *arguments: Any) -> bytes:
         """The caller keeps the deadline."""
         if not (host := self._hosts.get(key)):
-            return _failed("error", "the environment's worker was started again, and has lost this episode")
+            return wire.failure(
+                "error", "the environment's worker was started again, and has lost this episode"
+            )
         try:
-            return _answer(await host.call(method, *arguments, patient=True), host)
+            return wire.answer(await host.call(method, *arguments, patient=True), host.env)
         except EnvironmentFailure as failure:
-            return _failed(failure.ending, str(failure))
+            return wire.failure(failure.ending, str(failure))
         except TypeError as error:
-            return _failed("error", f"the environment's {method} {blame(error)}")
+            return wire.failure("error", f"the environment's {method} {blame(error)}")
 
     async def close(self, key: str) -> None:
         if host := self._hosts.pop(key, None):
@@ -65,13 +66,3 @@ class EnvWorker(Answering):
         await asyncio.gather(*map(self.close, list(self._hosts)))
         with children.dismissed():
             pass
-
-
-def _answer(result: Any, host: Host) -> bytes:
-    return wire.encode(
-        [result, None, {name: getattr(host.env, name) for name in ATTRIBUTES if hasattr(host.env, name)}]
-    )
-
-
-def _failed(ending: str, message: str) -> bytes:
-    return wire.encode([None, [ending, message], {}])

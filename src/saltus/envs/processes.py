@@ -35,6 +35,32 @@ spec.loader.exec_module(sys.modules.setdefault("saltus", importlib.util.module_f
 importlib.import_module("saltus.envs.worker").main(int(sys.argv[2]))
 """
 
+Answer = tuple[Any, dict[str, Any]]
+"""A result, and the instance's attributes."""
+
+
+def read_answer(body: bytes) -> Answer:
+    result, failure, attributes = wire.decode(body)
+    if failure:
+        raise EnvironmentFailure(*failure)
+    return result, attributes
+
+
+class StandIn:
+    """Has the methods and attributes of an instance in another process. `made` answered its creation."""
+
+    def __init__(
+        self, made: Answer, call: Callable[..., Awaitable[Answer]], close: Callable[[], Awaitable[None]]
+    ) -> None:
+        methods, attributes = made
+        self._call, self.close = call, close
+        vars(self).update({method: partial(self._relay, method) for method in methods} | attributes)
+
+    async def _relay(self, method: str, *arguments: Any) -> Any:
+        result, attributes = await self._call(method, *arguments)
+        vars(self).update(attributes)
+        return result
+
 
 class _Process:
     async def start(self, python: str) -> None:
@@ -55,24 +81,29 @@ class _Process:
     def alive(self) -> bool:
         return self.child.poll() is None
 
-    async def ask(self, name: str, *request: Any) -> tuple[Any, dict[str, Any]]:
+    async def ask(self, doing: str, *request: Any) -> Answer:
         """Whatever goes wrong, a deadline included, the process is not trusted again."""
         try:
-            self.writer.write(wire.encode(request))
+            self.writer.write(wire.encode([doing, *request]))
             size = int.from_bytes(await self.reader.readexactly(wire.HEADER), "big")
-            result, raised, attributes = wire.decode(await self.reader.readexactly(size))
-            if raised:
-                raise EnvironmentFailure("error", f"the environment's {name} {raised}")
-            return result, attributes
+            return read_answer(await self.reader.readexactly(size))
         except BaseException as error:
             self.end()
             if isinstance(error, EOFError | ConnectionError):
                 status = self.child.returncode
                 how = f"signal {-status}" if status < 0 else f"exit status {status}"
-                raise EnvironmentFailure(
-                    "error", f"the environment's process died in {name} ({how})"
-                ) from None
+                message = f"the environment's process died in {doing} ({how})"
+                raise EnvironmentFailure("error", message) from None
             raise
+
+    async def call(self, method: str, *arguments: Any) -> Answer:
+        result, attributes = await self.ask(method, "call", method, *arguments)
+        try:
+            if check := _CHECKS.get(method):
+                check(result)
+        except (TypeError, ValueError):  # The caller checks too, and says what is wrong.
+            self.end()
+        return result, attributes
 
     def leaks(self) -> bool:
         with suppress(psutil.Error):
@@ -98,7 +129,7 @@ class Isolated(Pooled):
         self._idle: list[_Process] = []
         self._starting = asyncio.Semaphore(os.cpu_count() or 1)
 
-    async def reserve(self) -> Callable[[], Awaitable["_StandIn"]]:
+    async def reserve(self) -> Callable[[], Awaitable[StandIn]]:
         while self._idle:
             if (process := self._idle.pop()).alive:
                 return partial(self._make, process)
@@ -113,37 +144,16 @@ class Isolated(Pooled):
                 raise EnvironmentFailure("timeout", f"{self.name} took minutes to import") from None
         return partial(self._make, process)
 
-    async def _make(self, process: _Process) -> "_StandIn":
-        methods, attributes = await process.ask("creation", "make")
-        return _StandIn(process, methods, attributes, self._idle)
-
-    async def __call__(self) -> "_StandIn":
+    async def __call__(self) -> StandIn:
         return await (await self.reserve())()
 
+    async def _make(self, process: _Process) -> StandIn:
+        return StandIn(await process.ask("creation", "make"), process.call, partial(self._release, process))
 
-class _StandIn:
-    """Has the methods and attributes that the real instance has."""
-
-    def __init__(
-        self, process: _Process, methods: list[str], attributes: dict[str, Any], idle: list[_Process]
-    ) -> None:
-        self._process, self._idle = process, idle
-        vars(self).update({method: partial(self._call, method) for method in methods} | attributes)
-
-    async def _call(self, method: str, *arguments: Any) -> Any:
-        result, attributes = await self._process.ask(method, "call", method, *arguments)
-        vars(self).update(attributes)
-        try:
-            if check := _CHECKS.get(method):
-                check(result)
-        except (TypeError, ValueError):  # The caller checks too, and says what is wrong.
-            self._process.end()
-        return result
-
-    async def close(self) -> None:
-        if self._process.alive:
-            await self._process.ask("close", "close")
-        if self._process.alive and not self._process.leaks():
-            self._idle.append(self._process)
+    async def _release(self, process: _Process) -> None:
+        if process.alive:
+            await process.ask("close", "close")
+        if process.alive and not process.leaks():
+            self._idle.append(process)
         else:
-            self._process.end()
+            process.end()

@@ -8,9 +8,8 @@ from typing import Any
 
 from saltus.endpoint import Unavailable
 from saltus.envs.contract import Observation, Outcome
-from saltus.envs.host import EnvironmentFailure
+from saltus.envs.host import EnvironmentFailure, hosted
 from saltus.envs.remote import ask, endpoint_settings
-from saltus.envs.tools.toolbox import hosted
 from saltus.errors import SaltusError, blame
 from saltus.loop import side_by_side
 
@@ -48,9 +47,9 @@ class Rewards:
         return Outcome(observation, reward, True, success=success, signals=signals, unscored=unscored)
 
     async def _score(self, name: str, work: Any) -> float | str:
-        """A number, or why there is none. The step's own deadline is the only one."""
+        """A number, or why there is none."""
         try:
-            score = await hosted(partial(self._parts[name][1], work), math.inf)
+            score = await hosted(partial(self._parts[name][1], work))
         except EnvironmentFailure as failure:
             if isinstance(error := failure.__cause__ or failure, Unavailable):
                 return f"the reward {name} has no score: {error}"

@@ -12,6 +12,11 @@ from saltus.records import Image, Task
 
 HEADER = 8
 """Bytes that give a message's length."""
+METHODS = (
+    *("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek"),
+    *("preload", "request", "verify"),
+)
+ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
 
 _RECORDS = (Image, Observation, Outcome, Situation, Task, Transitions)
 _MAKERS: dict[str, Any] = {kind.__name__: kind for kind in (*_RECORDS, Transition, Path)} | {
@@ -28,6 +33,20 @@ def encode(value: Any) -> bytes:
 
 def decode(body: bytes) -> Any:
     return json.loads(body, object_pairs_hook=lambda pairs: _MAKERS[pairs[0][0]](*pairs[0][1]))
+
+
+def methods_of(env: object) -> list[str]:
+    return [name for name in METHODS if callable(getattr(env, name, None))]
+
+
+def answer(result: Any, env: object) -> bytes:
+    """Each answer brings the instance's attributes, since any call may change them."""
+    return encode([result, None, {name: getattr(env, name) for name in ATTRIBUTES if hasattr(env, name)}])
+
+
+def failure(ending: str, message: str) -> bytes:
+    """In place of an answer."""
+    return encode([None, [ending, message], {}])
 
 
 def _pack(value: Any) -> Any:

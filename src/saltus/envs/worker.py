@@ -13,12 +13,6 @@ from saltus import parts
 from saltus.envs import wire
 from saltus.errors import blame
 
-METHODS = (
-    *("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek"),
-    *("preload", "request", "verify"),
-)
-ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
-
 
 class Worker:
     """Holds one instance at a time."""
@@ -41,13 +35,11 @@ class Worker:
 
     def make(self) -> list[str]:
         self.env = self._finish(self.kind(**self.settings))
-        return [name for name in METHODS if callable(getattr(self.env, name, None))]
+        return wire.methods_of(self.env)
 
     def call(self, method: str, *arguments: Any) -> Any:
         if method == "reset":  # So that global generators do not depend on the episodes before.
-            random.seed(arguments[1])
-            if "numpy" in sys.modules:
-                sys.modules["numpy"].random.seed(arguments[1] % 2**32)
+            seed_globals(arguments[1])
         return self._finish(getattr(self.env, method)(*arguments))
 
     def close(self) -> None:
@@ -58,14 +50,17 @@ class Worker:
     def _finish(self, result: Any) -> Any:
         return self.loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
-    def answer(self, request: str, *arguments: Any) -> bytes:
-        """The result, or what was raised; and the instance's attributes."""
+    def answer(self, doing: str, request: str, *arguments: Any) -> bytes:
         try:
-            result = getattr(self, request)(*arguments)
-            found = {name: getattr(self.env, name) for name in ATTRIBUTES if hasattr(self.env, name)}
-            return wire.encode([result, None, found])
+            return wire.answer(getattr(self, request)(*arguments), self.env)
         except BaseException as error:
-            return wire.encode([None, blame(error), {}])
+            return wire.failure("error", f"the environment's {doing} {blame(error)}")
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
 
 
 def main(descriptor: int) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus.envs.adapters.games import at_least_one, in_own_process
-from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.contract import Observation, Outcome, Split, cut
 from saltus.errors import SaltusError
 from saltus.records import Task
 
@@ -109,14 +109,14 @@ class AppWorld:
         output: str = self.world.execute(code)
         signals = {"ran": float(not output.startswith(FAILURES))}
         valid = not output.startswith(("Execution failed. Traceback:\nSyntax error", "No code available"))
-        if (excess := len(output) - self.output_chars) > 0:
-            output = f"{output[: self.output_chars]}\n[{excess} more characters were cut]"
         completed, won = self.world.task_completed(), False
         out_of_steps = not completed and self.steps >= self.max_steps
         if completed or out_of_steps:
             tests = self.world.evaluate()
             won, signals["tests_passed"] = tests.success, tests.pass_count / tests.num_tests
-        return Outcome(output, float(won), completed, out_of_steps, won, valid, signals)
+        return Outcome(
+            cut(output, self.output_chars), float(won), completed, out_of_steps, won, valid, signals
+        )
 
     def close(self) -> None:
         world, self.world = self.world, None

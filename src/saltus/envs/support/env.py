@@ -15,18 +15,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, Positi
 from saltus import parts
 from saltus.endpoint import EndpointSettings
 from saltus.envs.contract import Observation, Outcome, Split
+from saltus.envs.host import hosted
 from saltus.envs.remote import Judging, endpoint_settings
 from saltus.envs.rewards import Rewards, Rubric
 from saltus.envs.support.cases import Case, Reference, Row, comparable, overlaid, read_row
 from saltus.envs.support.conversation import Conversation, Customer
 from saltus.envs.taskfiles import read_tasks
-from saltus.envs.tools.toolbox import Toolbox, hosted
+from saltus.envs.tools.toolbox import Toolbox
 from saltus.errors import SaltusError, describe, unknown
 from saltus.extras import require
 from saltus.records import Task
 
 LOAD, DUMP, EPISODE = "load_state", "dump_state", "{episode}"
-FOREVER = float("inf")  # The step has a deadline of its own.
 
 
 def _is_url(source: object) -> bool:
@@ -105,7 +105,7 @@ class Support(Conversation):
         self.task, self.row = task, Row.model_validate(task.data)
         self.first = overlaid(self.base, self.row.state)
         self.state = copy.deepcopy(self.first)
-        self.toolbox = await hosted(lambda: self.make_toolbox(*map(self._fresh, self.sources)), FOREVER)
+        self.toolbox = await hosted(lambda: self.make_toolbox(*map(self._fresh, self.sources)))
         await self.toolbox.open()
         load, self.dump = (self.toolbox.tools.pop(name, None) for name in (LOAD, DUMP))
         if bool(load) != bool(self.dump):
@@ -113,7 +113,7 @@ class Support(Conversation):
         if load and any(_is_url(source) and EPISODE not in str(source) for source in self.sources):
             raise SaltusError(f"episodes would share a server's state; end its URL with ?episode={EPISODE}")
         if load:
-            await hosted(load.bind({"state": self.state}), FOREVER)
+            await hosted(load.bind({"state": self.state}))
         for action in self.row.reference:
             if isinstance(action, Reference) and action.name not in self.toolbox.tools:
                 raise SaltusError(f"task {task.id}: {unknown('tool', action.name, self.toolbox.tools)}")
@@ -134,10 +134,10 @@ class Support(Conversation):
 
     async def settle(self, last: Observation, in_time: bool) -> Outcome:
         if self.dump:
-            dumped = await hosted(self.dump.bind({}), FOREVER)
+            dumped = await hosted(self.dump.bind({}))
             self.state = self.state | (json.loads(dumped) if isinstance(dumped, str) else dumped)
         case = Case(self.task.data, self.state, self.toolbox.calls, self.said_by("Agent"), self.transcript)
-        right = await hosted(partial(self.check, case), FOREVER)
+        right = await hosted(partial(self.check, case))
         if right not in (True, False):
             raise SaltusError(f"env.check gave {right!r:.80}; it should be True or False")
         spoken = " ".join(case.replies).casefold()

@@ -2,15 +2,15 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import pydantic_core
 
 from saltus.endpoint import Unavailable
-from saltus.envs.contract import Observation, Outcome
-from saltus.envs.host import EnvironmentFailure, Host
+from saltus.envs.contract import Observation, Outcome, cut
+from saltus.envs.host import EnvironmentFailure, hosted
 from saltus.envs.tools.functions import Tool, ToolError, from_function
 from saltus.envs.tools.servers import Connection, is_server
 from saltus.errors import SaltusError, describe, unknown
@@ -82,7 +82,7 @@ class Toolbox:
             answers = await side_by_side(map(self._answer, calls))
         self.calls += (made := [made for made, _ in answers])
         return Outcome(
-            self.show(write_results(self._cut(one.result) for one in made)),
+            self.show(write_results(cut(one.result, self._result_chars) for one in made)),
             valid=all(valid for _, valid in answers),
             signals={TOOL_ERROR: float(any(one.failed for one in made))},
         )
@@ -113,16 +113,6 @@ class Toolbox:
             if isinstance(error := trouble.__cause__ or trouble, Unavailable):  # No fault of the policy's.
                 raise SaltusError(str(error)) from None
             return failure(str(error) if isinstance(error, ToolError) else f"Error: {describe(error)}"), True
-
-    def _cut(self, text: str) -> str:
-        excess = len(text) - self._result_chars
-        return f"{text[: self._result_chars]}\n[{excess} more characters were cut]" if excess > 0 else text
-
-
-async def hosted(function: Callable[[], Any], deadline: float) -> Any:
-    """Call a plain or `async` function so that it can block, hang or exit without harm."""
-    async with Host(lambda: function, deadline) as host:
-        return await host.call("__call__")
 
 
 def _tools_of(source: Any) -> Iterator[Tool]:
