@@ -85,7 +85,7 @@ def test_a_collateral_change_fails(start):
     ],
 )
 def test_what_a_block_shows(start, action, shown, ran, valid):
-    env = start(max_output=50)
+    env = start(output_chars=50)
     env.step("x = 2")
     outcome = env.step(action)
     assert (outcome.observation.content, outcome.signals["ran"], outcome.valid) == (shown, ran, valid)

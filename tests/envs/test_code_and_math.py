@@ -72,7 +72,7 @@ def test_code_is_found_in_a_reply(start, reply):
 
 
 def test_feedback_tells_what_went_wrong_until_the_attempts_run_out(start, sandbox):
-    env = start(Code, PLAIN, sandbox=sandbox, attempts=4, seconds=0.2, memory_mb=64, max_output=40)
+    env = start(Code, PLAIN, sandbox=sandbox, attempts=4, seconds=0.2, memory_mb=64, output_chars=40)
     assert "The tests call: double." in env.first.content
     for body, told in [
         ("return 4", "The last call, double(n=3), returned 4."),

@@ -48,7 +48,7 @@ def table(tmp_path):
     (site / "utils.py").write_text(f"DEFAULT_FILE_PATH = {str(site / 'items.json')!r}")
     (site / "items.json").touch()
     (site.parent / "search_engine/indexes").mkdir(parents=True)
-    return {"name": "webshop", "checkout": str(site.parent), "python": bare_python(tmp_path / "venv")}
+    return {"name": "webshop", "root": str(site.parent), "python": bare_python(tmp_path / "venv")}
 
 
 def test_a_purchase(table):
@@ -71,7 +71,9 @@ def test_a_purchase(table):
 
 
 def test_the_recipe_and_the_settings(table):
-    recipe = load_recipe("webshop", {"env": table | {"graded": True, "human_goals": True, "max_steps": 3}})
+    recipe = load_recipe(
+        "webshop", {"env": table | {"partial_credit": True, "human_goals": True, "max_steps": 3}}
+    )
     assert "No real episode" in recipe.about.not_run
     make, tasks = opened(**recipe.env)
     assert (len(tasks["train"]), len(tasks["validation"])) == (1100, 0)
@@ -86,7 +88,7 @@ def test_what_is_missing_is_named(table, tmp_path):
         with pytest.raises(SaltusError, match=match):
             opened(**table | changes)
 
-    refused("run git clone", checkout=str(tmp_path))
+    refused("run git clone", root=str(tmp_path))
     refused("all 1600 goals are held out", validation_goals=1100)
     refused("at least 0", validation_goals=-1)
     (tmp_path / "shop/web_agent_site/envs.py").write_text("import pyserini")

@@ -36,10 +36,10 @@ class Code:
         unsupported: Unsupported = "unscored",
         seconds: PositiveFloat = 3.0,
         memory_mb: Annotated[int, Field(ge=64)] = 256,
-        max_output: PositiveInt = 500,
+        output_chars: PositiveInt = 500,
     ) -> None:
         self.file, self.test_file, self.attempts, self.unsupported = file, test_file, attempts, unsupported
-        self.sandbox, self.limits = SANDBOXES[sandbox], Limits(seconds, memory_mb, max_output)
+        self.sandbox, self.limits = SANDBOXES[sandbox], Limits(seconds, memory_mb, output_chars)
         self.sandbox.check()
         self.instructions = f"Reply with the whole solution in one block of Python. {self.sandbox.dialect}"
 

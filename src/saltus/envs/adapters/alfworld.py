@@ -30,32 +30,32 @@ _spare: list[Any] = []  # Each new interpreter loads a copy of the planner's lib
 
 
 class ALFWorld:
-    """Household tasks. `data` is by default `$ALFWORLD_DATA`, or else where ALFWorld downloads to."""
+    """Household tasks. `root` is by default `$ALFWORLD_DATA`, or else where ALFWorld downloads to."""
 
     version = "1"
     own_process = True  # The planner keeps its options in globals, and overwrites `sys.argv`.
     imports = ("textworld",)
 
-    def __init__(self, data: Path | None = None, max_steps: int = 50, success_reward: float = 1.0) -> None:
+    def __init__(self, root: Path | None = None, max_steps: int = 50, success_reward: float = 1.0) -> None:
         require("alfworld", "alfworld", "textworld", "fast_downward")
         at_least_one(max_steps=max_steps)
-        self.data = data or Path(os.environ.get("ALFWORLD_DATA", "~/.cache/alfworld")).expanduser()
-        self.root, self.max_steps, self.success_reward = self.data / "json_2.1.1", max_steps, success_reward
+        self.root = root or Path(os.environ.get("ALFWORLD_DATA", "~/.cache/alfworld")).expanduser()
+        self.games, self.max_steps, self.success_reward = self.root / "json_2.1.1", max_steps, success_reward
         self.game: Any = None
 
     def tasks(self, split: Split) -> list[Task]:
         tasks = []
         for folder in FOLDERS[split]:
-            if not (files := sorted(filter(_playable, (self.root / folder).glob("*/*/game.tw-pddl")))):
+            if not (files := sorted(filter(_playable, (self.games / folder).glob("*/*/game.tw-pddl")))):
                 raise SaltusError(
-                    f"{self.root / folder} has no games; run alfworld-download --data-dir {self.data}"
+                    f"{self.games / folder} has no games; run alfworld-download --data-dir {self.root}"
                 )
-            tasks += [Task(file.parent.relative_to(self.root).as_posix()) for file in files]
+            tasks += [Task(file.parent.relative_to(self.games).as_posix()) for file in files]
         return tasks
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task, self.game = task, self.game or (_spare.pop() if _spare else _interpreter())
-        self.game.load(json.loads((self.root / task.id / "game.tw-pddl").read_bytes()))
+        self.game.load(json.loads((self.games / task.id / "game.tw-pddl").read_bytes()))
         self.seen, self.steps = self.game.reset(), 0
         self.visited: set[str] = set()
         self.plan: list[str] = []

@@ -19,24 +19,24 @@ _SEARCH = re.compile(r"search\[(?!<[racq]>)[^\[\]]+\]")
 
 
 class WebShop:
-    """Buy the product that an instruction describes. Only a perfect purchase pays, unless it is `graded`."""
+    """Buy the product that an instruction describes. Without `partial_credit` only a perfect one pays."""
 
     version = "1"
     own_process = True
 
     def __init__(
         self,
-        checkout: Path = Path("webshop"),
+        root: Path = Path("webshop"),
         human_goals: bool = False,
         validation_goals: int = 1000,
         max_steps: int = 15,
         success_reward: float = 1.0,
-        graded: bool = False,
+        partial_credit: bool = False,
     ) -> None:
         if max_steps < 1 or validation_goals < 0:
             raise SaltusError("env.max_steps should be at least 1, and env.validation_goals at least 0")
-        self.server, self.validation_goals = _server(checkout, human_goals), validation_goals
-        self.max_steps, self.success_reward, self.graded = max_steps, success_reward, graded
+        self.server, self.validation_goals = _server(root, human_goals), validation_goals
+        self.max_steps, self.success_reward, self.partial_credit = max_steps, success_reward, partial_credit
         self.sessions: list[str] = []
 
     def tasks(self, split: Split) -> list[Task]:
@@ -75,7 +75,7 @@ class WebShop:
         valid = bool(_SEARCH.fullmatch(command)) or command in self._clicks()
         page, score, bought, _ = self.site.step(command if valid else "")
         won, out_of_steps = bought and score == 1, not bought and self.steps >= self.max_steps
-        reward = self.success_reward * (score if self.graded else won)
+        reward = self.success_reward * (score if self.partial_credit else won)
         signals = {"score": score} if bought or out_of_steps else {}
         return Outcome(self._look(page), reward, bought, out_of_steps, won, valid, signals)
 
@@ -95,21 +95,21 @@ class WebShop:
 
 
 @cache
-def _server(checkout: Path, human_goals: bool) -> Any:
+def _server(root: Path, human_goals: bool) -> Any:
     """The products, the goals and the search index, which are loaded once in each process."""
-    if not (checkout / "web_agent_site").is_dir():
+    if not (root / "web_agent_site").is_dir():
         raise SaltusError(
-            f"env.checkout has no WebShop; run git clone https://github.com/princeton-nlp/WebShop {checkout}"
+            f"env.root has no WebShop; run git clone https://github.com/princeton-nlp/WebShop {root}"
         )
-    sys.path.insert(0, str(checkout.resolve()))
+    sys.path.insert(0, str(root.resolve()))
     from web_agent_site.utils import DEFAULT_FILE_PATH
 
-    for needed in (Path(DEFAULT_FILE_PATH).resolve(), checkout / "search_engine/indexes"):
+    for needed in (Path(DEFAULT_FILE_PATH).resolve(), root / "search_engine/indexes"):
         if not needed.exists():
-            raise SaltusError(f"{needed} is missing; {SETUP.format(checkout)}")
+            raise SaltusError(f"{needed} is missing; {SETUP.format(root)}")
     try:
         from web_agent_site.envs import WebAgentTextEnv
     except ImportError as error:
-        raise SaltusError(f"WebShop cannot be imported ({error}); {SETUP.format(checkout)}") from None
+        raise SaltusError(f"WebShop cannot be imported ({error}); {SETUP.format(root)}") from None
     random.seed(0)  # Prices are drawn before WebShop seeds itself, and would differ between processes.
     return WebAgentTextEnv("text", human_goals=human_goals).server

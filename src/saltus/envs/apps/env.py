@@ -37,12 +37,14 @@ class Apps:
         unsupported: Unsupported = "unscored",
         seconds: PositiveFloat = 2.0,
         memory_mb: Annotated[int, Field(ge=64)] = 256,
-        max_output: PositiveInt = 2000,
+        output_chars: PositiveInt = 2000,
     ) -> None:
         self.form: type[Errands | Office] = Errands if short else Office
         self.skills = skills
         self.max_steps, self.unsupported = max_steps or self.form.max_steps, unsupported
-        self.session: Session = SANDBOXES[sandbox](limits=Limits(seconds, memory_mb, max_output, MOST_CALLS))
+        self.session: Session = SANDBOXES[sandbox](
+            limits=Limits(seconds, memory_mb, output_chars, MOST_CALLS)
+        )
 
     def tasks(self, split: Split) -> list[Task]:
         """Whole scenarios are held out. The tasks of one are listed together."""
