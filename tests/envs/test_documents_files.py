@@ -225,3 +225,9 @@ def test_a_question_without_evidence_is_not_trained_on(tmp_path, caplog):
 def test_a_faulty_question_is_refused_by_its_line(tmp_path, row, said):
     with pytest.raises(SaltusError, match=f"line 1.*{said}"):
         begun(tmp_path, row)
+
+
+def test_questions_that_a_test_file_displaces_are_counted(tmp_path, caplog):
+    own = files_in(tmp_path, [MILL | {"id": 1}, MILL | {"id": 2, "split": "test"}])
+    env = Documents(**own, test_file=write_rows(tmp_path / "test.jsonl", [MILL | {"id": 3}]))
+    assert [task.id for task in env.tasks("test")] == ["3"] and "leaving out 1 rows" in caplog.text

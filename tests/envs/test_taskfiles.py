@@ -3,7 +3,8 @@ import json
 import pytest
 
 from saltus import SaltusError
-from saltus.envs.taskfiles import read_tasks, text_field
+from saltus.envs.taskfiles import read_tasks
+from saltus.logs.datafiles import text_field
 
 ROWS = [{"q": f"question {number}"} for number in range(60)]
 
@@ -30,10 +31,17 @@ def test_a_tasks_id_and_split_do_not_depend_on_how_the_file_is_saved(tmp_path):
 
 
 def test_a_stated_split_and_a_test_file_overrule_the_hash(tmp_path):
-    file = write(tmp_path / "a.jsonl", [{**row, "split": "validation"} for row in ROWS])
+    file = write(tmp_path / "a.jsonl", [row | {"split": "Dev"} for row in ROWS])
     assert list(map(len, splits(file))) == [0, 60, 0]
     train, validation, test = splits(write(file, ROWS), write(tmp_path / "t.jsonl", [{"id": 7, "q": "new"}]))
     assert len(train + validation) == 60 and [task.id for task in test] == ["7"]
+
+
+def test_rows_that_a_test_file_displaces_are_counted(tmp_path, caplog):
+    file = write(tmp_path / "a.jsonl", [{"q": "a", "split": "train"}, {"q": "b", "split": "test"}])
+    assert list(map(len, splits(file))) == [1, 0, 1] and not caplog.text
+    assert list(map(len, splits(file, write(tmp_path / "t.jsonl", ROWS)))) == [1, 0, 60]
+    assert caplog.text.count("leaving out 1 rows") == 1
 
 
 @pytest.mark.parametrize(
@@ -42,7 +50,7 @@ def test_a_stated_split_and_a_test_file_overrule_the_hash(tmp_path):
         ('{"other": 1}', "line 2 has no 'question', only other"),
         ('{"q": [1]}', "line 2: q should be text"),
         ('{"q": "question 0"}', "line 2 repeats an earlier row"),
-        ('{"q": "x", "split": "dev"}', "line 2: split is train"),
+        ('{"q": "x", "split": "extra"}', "line 2: split is train"),
         ('{"q": "cut sho', "line 2"),
     ],
 )

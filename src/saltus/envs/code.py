@@ -14,7 +14,8 @@ from saltus.envs.contract import Observation, Outcome, Split, key_of
 from saltus.envs.sandbox import SANDBOXES, Limits, Sandbox, Unsupported
 from saltus.envs.sandbox.judge import judge
 from saltus.envs.sandbox.replies import fenced, is_code, parse
-from saltus.envs.taskfiles import read_tasks, text_field
+from saltus.envs.taskfiles import read_tasks
+from saltus.logs.datafiles import text_field
 from saltus.records import Task
 
 SOLUTION = ("solution", "canonical_solution")

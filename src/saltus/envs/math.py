@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import PositiveInt
 
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.taskfiles import read_tasks, text_field
+from saltus.envs.taskfiles import read_tasks
+from saltus.logs.datafiles import text_field
 from saltus.records import Task
 
 NUMBER = (

@@ -10,8 +10,9 @@ from pydantic import PositiveInt
 
 from saltus.envs.answers import excerpt, read_command, score_answer
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.taskfiles import read_tasks, text_field
+from saltus.envs.taskfiles import read_tasks
 from saltus.extras import require
+from saltus.logs.datafiles import text_field
 from saltus.records import Task
 from saltus.retrieval.beir import passage, read_corpus
 from saltus.retrieval.choosing import check_choice, index_of

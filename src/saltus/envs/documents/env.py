@@ -21,6 +21,7 @@ from saltus.envs.documents.scoring import REFUSAL
 from saltus.envs.generated import in_split
 from saltus.envs.remote import Judging
 from saltus.envs.rewards import Rubric
+from saltus.envs.taskfiles import warn_of_test_rows
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.files import cache_folder
@@ -93,7 +94,9 @@ class Documents:
             self._make_ready([library[""]], draw=False)
             return
         if self.file:
-            self._questions += read_questions(self.file, library, "train" if self.test_file else "test")
+            self._questions += read_questions(self.file, library, bool(self.test_file))
+        if self.file and self.test_file:
+            warn_of_test_rows(self.file, (own.split for own in self._questions))
         if self.test_file:
             self._questions = [own for own in self._questions if own.split != "test"]
             self._questions += [own._replace(split="test") for own in read_questions(self.test_file, library)]

@@ -6,20 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from saltus.envs.contract import Split, split_of
+from saltus.envs.contract import Split
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, Library, whole_number, with_metadata
 from saltus.envs.documents.scoring import REFUSAL, is_refusal
+from saltus.envs.taskfiles import split_of_row
 from saltus.errors import SaltusError
 from saltus.logs.datafiles import read_rows, text_field
 from saltus.records import Task
 from saltus.seeds import wide
 
-_SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 _PAGES = re.compile(r"(?i)\b(?:pages?|slides?|pp?\.) ?(\d+(?:(?:, ?|,? and | to | ?- ?)\d+)*)")
 _EMPTY = re.compile(
     "(?i)what|which|who|whom|whose|when|where|why|how|do|does|did|is|are|was|were|will|has|have|had"
@@ -36,10 +36,10 @@ class Question(NamedTuple):
     """Why it has no evidence pages, though it has an answer."""
 
 
-def read_questions(path: Path, library: Library, unstated_test: Split = "test") -> list[Question]:
-    """A row's `split` says where it belongs, or else a hash does, which has `unstated_test` for test."""
+def read_questions(path: Path, library: Library, has_test_file: bool = False) -> list[Question]:
     questions, ids = [], Counter[str]()
-    for place, _, row in progress(list(read_rows(path, _fields)), f"Finding the documents of {path.name}"):
+    rows = list(read_rows(path, partial(_fields, has_test_file=has_test_file)))
+    for place, _, row in progress(rows, f"Finding the documents of {path.name}"):
         data = dict(row["data"])
         try:
             document = library[data["document"]]
@@ -55,24 +55,20 @@ def read_questions(path: Path, library: Library, unstated_test: Split = "test") 
             data["evidence_pages"] = []
         elif not pages and data["answers"] != [REFUSAL]:
             fault = f"{place} has no evidence_pages"
-        content = json.dumps([data["document"], data["question"]])
-        ids[name := row["id"] or f"{wide(content):016x}"] += 1
+        ids[name := row["id"] or f"{wide(row['content']):016x}"] += 1
         if row["id"] and ids[name] > 1:
             raise SaltusError(f"{place} repeats the id {name!r}")
-        drawn = unstated_test if split_of(content) == "test" else split_of(content)
         task = Task(name if ids[name] == 1 else f"{name}-{ids[name]}", data)  # Benchmarks repeat questions.
-        questions.append(Question(task, row["split"] or drawn, document, fault))
+        questions.append(Question(task, row["split"], document, fault))
     if not questions:
         raise SaltusError(f"{path} has no questions")
     return questions
 
 
-def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
+def _fields(row: Mapping[str, Any], has_test_file: bool) -> dict[str, Any]:
     row = with_metadata(row)
     if not (question := " ".join(text_field(row, "question", "problem", "query", "text").split())):
         raise ValueError("the question is blank")
-    if (split := _optional(row, "split").lower()) and split not in _SPLITS:
-        raise ValueError(f"split is train, validation or test, not {row['split']!r}")
     answers = _answers(row)
     pages = {whole_number(page) for page in _items(row, "evidence_pages")}
     pages |= {whole_number(at) + 1 for at in _items(row, "answer_page_idx")}  # ALDEN counts from 0.
@@ -85,7 +81,8 @@ def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
     }
     length = whole_number(row["doc_length"]) if _optional(row, "doc_length") else None
     name = _optional(row, "id", "_id", "task_id")
-    return {"data": data, "id": name, "split": _SPLITS.get(split), "length": length}
+    split = split_of_row(row, content := json.dumps([data["document"], question]), has_test_file)
+    return {"data": data, "id": name, "content": content, "split": split, "length": length}
 
 
 def _answers(row: Mapping[str, Any]) -> list[str]:
