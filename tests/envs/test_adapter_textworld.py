@@ -60,3 +60,10 @@ def test_a_folders_games_are_parted_by_content(env, cache, tmp_path):
         shutil.copy(game.with_suffix(".json"), tmp_path / f"{name}.json")
     [tasks] = filter(None, map(own.tasks, ["train", "validation", "test"]))
     assert len(tasks) == 8 and play_out(own, tasks[0])[-1].success
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    env = TextWorld(cache=tmp_path / "file/games")
+    with pytest.raises(SaltusError, match=r"cannot write to the cache .*env\.cache"):
+        env.reset(env.tasks("train")[0], 0)

@@ -54,15 +54,19 @@ def test_the_seed_picks_the_share_that_is_rewritten(curate):
     assert sum(question.startswith("See page 3. When") for question in first[1]) == 3
 
 
-def test_a_model_guesses_and_rewords(curate):
+def test_a_model_guesses_and_rewords(curate, monkeypatch):
+    monkeypatch.setenv("THEIR_KEY", "a-long-key")
+
     def model(prompt):
         number = int(prompt.split("mill ")[1][0])
         if prompt.startswith("Answer"):
             return json.dumps({"text": "1802" if number == 0 else "no idea"})
         return json.dumps({"text": ["On page 3, when?", "On page 4, when?", "On page 3, 1802?"][number - 1]})
 
-    with endpoint(model) as (url, _):
-        report, questions = curate(HARD[:4], "--rewrite=1", "--model=scripted", f"--model-url={url}")
+    with endpoint(model) as (url, requests):
+        remote = "--model=scripted", f"--model-url={url}", "--model-key-variable=THEIR_KEY"
+        report, questions = curate(HARD[:4], "--rewrite=1", *remote)
+    assert requests[0]["key"] == "Bearer a-long-key"
     assert report["dropped"] == {"answered_without_document": 1}
     assert questions == ["On page 3, when?", *(f"See page 3. {row['question']}" for row in HARD[2:4])]
 
@@ -81,3 +85,11 @@ def test_a_scan_is_named(tmp_path, capsys, monkeypatch):
     own = files_in(tmp_path, corpus=write_pdf(tmp_path / "scan.pdf", [""] * 5))
     main(["curate", str(own["file"]), f"--corpus={own['corpus']}", f"--out={tmp_path / 'out.jsonl'}"])
     assert f"no search can check: 1. The first: {own['corpus']}" in capsys.readouterr().err
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_model_is_asked(tmp_path, capsys):
+    own = files_in(tmp_path, HARD)
+    command = ["curate", own["file"], "--corpus", own["corpus"], "--out", own["file"] / "out.jsonl"]
+    with endpoint(lambda prompt: '{"text": "no idea"}') as (url, requests):
+        assert str(own["file"]) in refusal(capsys, *command, "--model=scripted", f"--model-url={url}")
+    assert not requests

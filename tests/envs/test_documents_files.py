@@ -1,5 +1,6 @@
 """Reading users' documents and questions."""
 
+import errno
 import io
 import json
 import logging
@@ -231,3 +232,24 @@ def test_questions_that_a_test_file_displaces_are_counted(tmp_path, caplog):
     own = files_in(tmp_path, [MILL | {"id": 1}, MILL | {"id": 2, "split": "test"}])
     env = Documents(**own, test_file=write_rows(tmp_path / "test.jsonl", [MILL | {"id": 3}]))
     assert [task.id for task in env.tasks("test")] == ["3"] and "leaving out 1 rows" in caplog.text
+
+
+def test_a_cache_that_is_cut_short_is_made_again(tmp_path):
+    def seen():
+        env = begun(tmp_path, corpus=write_pdf(tmp_path / "a.pdf"), show="both", image_size=32)
+        return env.step("search mill").observation
+
+    before, kept = seen(), list((tmp_path / "cache").rglob("*.*"))
+    for file in kept:
+        file.write_bytes(file.read_bytes()[:-9])
+    assert len(kept) == 6 and seen() == before
+
+
+def test_a_full_cache_is_named(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(SaltusError, match=r"cannot write to the cache .*No space left.*env\.cache"):
+        begun(tmp_path, corpus=write_pdf(tmp_path / "a.pdf"))
+    assert not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))

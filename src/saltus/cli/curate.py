@@ -66,14 +66,16 @@ def curate(
         raise SaltusError(f"--rewrite is a share from 0 to 1, not {rewrite}")
     if not model and (model_url or model_key_variable):
         raise SaltusError("--model-url and --model-key-variable need --model, the model's name")
-    helper = _model(model, model_url, model_key_variable, seed) if model else None
-    given = read_questions(questions, Library(corpus, files.cache_folder("documents")))
-    result = curated(given, min_pages, top, rewrite, seed, helper)
-    counts = {"read": len(given), "kept": len(result.rows)}
-    report = json.dumps(counts | {"dropped": result.dropped, "rewritten": result.rewritten})
-    if not result.rows:
-        raise SaltusError(f"no question is left, so nothing was written: {report}")
-    files.write_text(out, "".join(json.dumps(row) + "\n" for row in result.rows))
+    with files.atomic(out) as scratch:
+        scratch.touch()  # So that a folder that cannot be written shows before the work is done.
+        helper = _model(model, model_url, model_key_variable, seed) if model else None
+        given = read_questions(questions, Library(corpus, files.cache_folder("documents")))
+        result = curated(given, min_pages, top, rewrite, seed, helper)
+        counts = {"read": len(given), "kept": len(result.rows)}
+        report = json.dumps(counts | {"dropped": result.dropped, "rewritten": result.rewritten})
+        if not result.rows:
+            raise SaltusError(f"no question is left, so nothing was written: {report}")
+        scratch.write_text("".join(json.dumps(row) + "\n" for row in result.rows), encoding="utf-8")
     print(report)
 
 

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.sandbox import SANDBOXES, Limits, Sandbox, Unsupported
 from saltus.envs.sandbox.judge import judge
 from saltus.envs.sandbox.replies import fenced, is_code, parse

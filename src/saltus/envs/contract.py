@@ -28,7 +28,6 @@ These members are optional:
 - `instant = True`: a promise that no method ever blocks. They then run with no thread and no deadline.
 """
 
-import hashlib
 import json
 import math
 from collections.abc import Awaitable, Mapping, Sequence
@@ -119,17 +118,6 @@ def split_of(content: str) -> Split:
     """The split that a task belongs to by its content, so that no task can be in two."""
     held_out: dict[int, Split] = {0: "test", 1: "validation"}
     return held_out.get(derive("split", content) % 8, "train")
-
-
-def key_of(*parts: object) -> str:
-    """A short state key."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def cut(output: str, most: int) -> str:
-    """As much of an output as a model may see, with a word on the rest."""
-    excess = len(output) - most
-    return f"{output[:most]}\n[{excess} more characters were cut]" if excess > 0 else output
 
 
 def as_observation(value: object) -> Observation:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from saltus.envs.adapters.games import at_least_one
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.records import Task

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from saltus.envs.adapters.games import at_least_one, in_own_process
-from saltus.envs.contract import Observation, Outcome, Split, cut
+from saltus.envs.common import cut
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.records import Task
 

@@ -19,7 +19,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, PositiveInt
 
-from saltus.envs.contract import Observation, Outcome, Split, key_of, split_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split, split_of
 from saltus.envs.tools.functions import ToolError, from_schema
 from saltus.envs.tools.toolbox import Toolbox
 from saltus.errors import SaltusError

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from saltus.envs.contract import key_of
+from saltus.envs.common import key_of
 from saltus.extras import require
 
 

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from saltus.envs.adapters.games import making, no_downloads, seeded
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.worker import seed_globals
 from saltus.errors import SaltusError, unknown
 from saltus.extras import require

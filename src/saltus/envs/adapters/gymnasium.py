@@ -14,16 +14,8 @@ import numpy as np
 from saltus import parts
 from saltus.envs.adapters import describers
 from saltus.envs.adapters.games import at_least_one, command_in, making, seeded
-from saltus.envs.contract import (
-    Observation,
-    Outcome,
-    Situation,
-    Split,
-    Transition,
-    Transitions,
-    key_of,
-    split_of,
-)
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Situation, Split, Transition, Transitions, split_of
 from saltus.errors import SaltusError
 from saltus.records import Task
 

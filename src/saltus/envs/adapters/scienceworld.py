@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from saltus.envs.adapters import jvm
 from saltus.envs.adapters.games import FOLDS, at_least_one, command_in, next_on
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError, unknown
 from saltus.extras import require
 from saltus.records import Task

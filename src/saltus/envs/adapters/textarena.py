@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from saltus import parts
 from saltus.envs.adapters.games import making, no_downloads, seeded
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError, unknown
 from saltus.extras import require
 from saltus.records import Task

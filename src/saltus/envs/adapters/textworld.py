@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from saltus.envs.adapters.games import at_least_one, command_in, offered, seeded
-from saltus.envs.contract import Observation, Outcome, Split, key_of, split_of
+from saltus.envs.common import key_of, unwritable_cache
+from saltus.envs.contract import Observation, Outcome, Split, split_of
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.files import cache_folder
@@ -108,18 +109,24 @@ class TextWorld:
 
     def _generated(self, seed: int) -> Path:
         """Compiling takes seconds, so one process does it while the rest of its group waits."""
+        file = self.cache / f"{key_of(self.version, self.sizes)}-{seed}.z8"
+        try:
+            self.cache.mkdir(parents=True, exist_ok=True)
+            with file.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not file.exists():
+                    self._compile(seed, file)
+        except OSError as error:
+            raise unwritable_cache(self.cache, error) from None
+        return file
+
+    def _compile(self, seed: int, file: Path) -> None:
         import textworld
 
-        file = self.cache / f"{key_of(self.version, self.sizes)}-{seed}.z8"
-        self.cache.mkdir(parents=True, exist_ok=True)
-        with file.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not file.exists():
-                with tempfile.TemporaryDirectory(dir=self.cache) as scratch:
-                    options = textworld.GameOptions()
-                    for name, value in {**self.sizes, "seeds": seed, "path": f"{scratch}/game.z8"}.items():
-                        setattr(options, name, value)
-                    made = Path(textworld.make(options)[0])
-                    made.with_suffix(".json").replace(file.with_suffix(".json"))
-                    made.replace(file)  # Last, so that a game that is there is whole.
-        return file
+        with tempfile.TemporaryDirectory(dir=self.cache) as scratch:
+            options = textworld.GameOptions()
+            for name, value in {**self.sizes, "seeds": seed, "path": f"{scratch}/game.z8"}.items():
+                setattr(options, name, value)
+            made = Path(textworld.make(options)[0])
+            made.with_suffix(".json").replace(file.with_suffix(".json"))
+            made.replace(file)  # Last, so that a game that is there is whole.

@@ -17,7 +17,8 @@ from saltus.envs.adapters.games import (
     offered,
     without,
 )
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.records import Task

@@ -7,7 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.envs.apps.errands import Errands
 from saltus.envs.apps.office import Office
-from saltus.envs.contract import Observation, Outcome, Split, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.sandbox import SANDBOXES, Limits, Result, Sandbox, Session, Unsupported
 from saltus.envs.sandbox.replies import code_in
 from saltus.envs.sandbox.session import shown

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from saltus.endpoint import EndpointSettings, Unavailable
-from saltus.envs.contract import Observation, Outcome, key_of
+from saltus.envs.common import key_of
+from saltus.envs.contract import Observation, Outcome
 from saltus.envs.remote import ask
 from saltus.envs.tools.toolbox import Toolbox
 from saltus.errors import SaltusError

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import pydantic_core
 
 from saltus.endpoint import Unavailable
-from saltus.envs.contract import Observation, Outcome, cut
+from saltus.envs.common import cut
+from saltus.envs.contract import Observation, Outcome
 from saltus.envs.host import EnvironmentFailure, hosted
 from saltus.envs.tools.functions import Tool, ToolError, from_function
 from saltus.envs.tools.servers import Connection, is_server
