@@ -14,6 +14,7 @@ from saltus.envs import Toolbox
 from saltus.loop import on_loop
 from saltus.rollout import Attempt
 from saltus.rollout.episodes import play_one
+from saltus.toolcalls import read_results
 from saltus.train import evaluate, train
 from saltus.train.recipe import load_environment
 
@@ -46,6 +47,21 @@ if __name__ == "__main__":
         return kept
 
     server.run()
+"""
+WAITING = """
+import asyncio
+
+class Door:
+    def __init__(self, state):
+        self.bell = asyncio.Event()
+
+    async def wait(self) -> str:
+        await self.bell.wait()
+        return "Opened."
+
+    async def ring(self) -> str:
+        self.bell.set()
+        return "Rang."
 """
 
 
@@ -91,6 +107,18 @@ def test_success_needs_the_whole_state_and_the_words(actions, right_state, said_
 def test_running_out_of_steps_fails_and_escapes_no_penalty():
     episode = played(["$14 " * 50, CANCEL], max_steps=2)
     assert (episode.ending, episode.success, episode.reward) == ("turn_limit", False, -0.1)
+
+
+def test_the_settings_of_the_toolbox(copied):
+    (copied / "mine.py").write_text(WAITING)
+    own = {"row": {"reference": []}, "tools": [f"{copied}/mine.py:Door"], "tool_timeout": 0.2}
+    for settings, results in (
+        ({"tool_timeout": 60}, ["Opened.", "Rang."]),
+        ({"in_order": True}, ["Error: wait gave no answer in 0.2 s.", "Rang."]),
+        ({"tool_timeout": 60, "result_chars": 5}, ["Opene\n[2 more characters were cut]", "Rang."]),
+    ):
+        episode = played(["wait({})\nring({})"], max_steps=1, **own | settings)
+        assert read_results(episode.final_observation)[0] == results
 
 
 def test_a_users_check_replaces_the_comparison(copied):

@@ -85,6 +85,12 @@ def test_tau_benchs_tools_fail_as_observations_and_nothing_is_evaluated(checkout
     assert all(result.startswith("Error") for result in results[1:]) and len(results) == 5
 
 
+def test_tau_benchs_limits(checkout):
+    [episode] = scripted("tau_bench", [[BOOK, "Bye."]], root=str(checkout), max_steps=1, result_chars=4)
+    assert (len(episode.steps), episode.ending) == (1, "turn_limit")
+    assert read_results(episode.final_observation)[0] == ["Book\n[2 more characters were cut]"]
+
+
 def test_tau_benchs_customer_can_be_an_endpoint(checkout):
     with endpoint(lambda heard: "###STOP###" if heard == "Bye." else "Hi.") as (url, requests):
         [episode] = scripted(
@@ -129,6 +135,16 @@ def test_bfcl_offers_a_missing_function_late_and_runs_nothing_else():
     on_loop(env.step('mkdir({"dir_name": "uncalled_for"})'))
     last = finish(env, BFCL.expert)
     assert (last.reward, last.signals) == (0, {"turns_passed": 0.6})
+
+
+@pytest.mark.slow
+def test_bfcls_sets_and_limits():
+    env = BFCL(["miss_param"], max_steps=1, result_chars=3)
+    assert {task.data["set"] for task in env.tasks("train")} == {"miss_param"}
+    env.reset(Task("multi_turn_base_0", {"set": "base"}), 0)
+    first, second = (on_loop(env.step("pwd({})")) for _ in range(2))
+    assert "more characters were cut" in first.observation.content
+    assert (first.truncated, second.truncated) == (False, True)
 
 
 @pytest.mark.slow
