@@ -111,14 +111,14 @@ def test_running_out_of_steps_fails_and_escapes_no_penalty():
 
 def test_the_settings_of_the_toolbox(copied):
     (copied / "mine.py").write_text(WAITING)
-    own = {"row": {"reference": []}, "tools": [f"{copied}/mine.py:Door"], "tool_timeout": 0.2}
+    own = {"row": {"reference": []}, "tools": [f"{copied}/mine.py:Door"]}
     for settings, results in (
-        ({"tool_timeout": 60}, ["Opened.", "Rang."]),
-        ({"in_order": True}, ["Error: wait gave no answer in 0.2 s.", "Rang."]),
-        ({"tool_timeout": 60, "result_chars": 5}, ["Opene\n[2 more characters were cut]", "Rang."]),
+        ({"in_order": False}, ["Opened.", "Rang."]),
+        ({"in_order": True, "tool_timeout": 0.2}, ["Error: wait gave no answer in 0.2 s.", "Rang."]),
+        ({"in_order": False, "result_chars": 5}, ["Opene\n[2 more characters were cut]", "Rang."]),
     ):
         episode = played(["wait({})\nring({})"], max_steps=1, **own | settings)
-        assert read_results(episode.final_observation)[0] == results
+        assert read_results(episode.final_observation)[0] == results, episode.error
 
 
 def test_a_users_check_replaces_the_comparison(copied):
