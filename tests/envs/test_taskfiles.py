@@ -58,3 +58,8 @@ def test_a_faulty_row_is_refused_by_its_line(tmp_path, line, message):
     (file := tmp_path / "a.jsonl").write_text(f"{json.dumps(ROWS[0])}\n{line}")
     with pytest.raises(SaltusError, match=message):
         splits(file)
+
+
+def test_an_empty_file_is_named(tmp_path):
+    with pytest.raises(SaltusError, match=r"a\.jsonl is empty"):
+        splits(write(tmp_path / "a.jsonl", [], ""))

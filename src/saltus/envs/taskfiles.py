@@ -53,4 +53,6 @@ def _tasks(path: Path, read: Reader, has_test_file: bool) -> list[tuple[Task, Sp
             raise SaltusError(f"{place} repeats {repeated}")
         with faults_at(place):
             found[task.id] = task, split_of_row(row, content, has_test_file)
+    if not found:
+        raise SaltusError(f"{path} is empty; write a task on each line")
     return list(found.values())
