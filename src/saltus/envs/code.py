@@ -10,13 +10,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from saltus.envs.common import key_of
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.sandbox import SANDBOXES, Limits, Sandbox, Unsupported
 from saltus.envs.sandbox.judge import judge
 from saltus.envs.sandbox.replies import fenced, is_code, parse
-from saltus.envs.taskfiles import read_tasks, text_field
+from saltus.envs.taskfiles import read_tasks
+from saltus.logs.datafiles import text_field
 from saltus.records import Task
-from saltus.seeds import wide
 
 SOLUTION = ("solution", "canonical_solution")
 
@@ -37,10 +38,10 @@ class Code:
         unsupported: Unsupported = "unscored",
         seconds: PositiveFloat = 3.0,
         memory_mb: Annotated[int, Field(ge=64)] = 256,
-        max_output: PositiveInt = 500,
+        output_chars: PositiveInt = 500,
     ) -> None:
         self.file, self.test_file, self.attempts, self.unsupported = file, test_file, attempts, unsupported
-        self.sandbox, self.limits = SANDBOXES[sandbox], Limits(seconds, memory_mb, max_output)
+        self.sandbox, self.limits = SANDBOXES[sandbox], Limits(seconds, memory_mb, output_chars)
         self.sandbox.check()
         self.instructions = f"Reply with the whole solution in one block of Python. {self.sandbox.dialect}"
 
@@ -63,12 +64,10 @@ class Code:
             if verdict.status == "passed":
                 return Outcome(Observation("Passed.", state="passed"), 1.0, terminated=True, success=True)
             feedback = verdict.feedback
-            if verdict.status == "untestable" or (verdict.status, self.unsupported) == (
-                "unsupported",
-                "unscored",
-            ):
+            lacking = verdict.status == "unsupported" and self.unsupported == "unscored"
+            if lacking or verdict.status == "untestable":
                 return Outcome(Observation(feedback, state="unscored"), success=False, unscored=feedback)
-        seen = Observation(feedback, state=f"{wide(program):016x}")
+        seen = Observation(feedback, state=key_of(program))
         return Outcome(seen, terminated=self.steps >= self.attempts, success=False, valid=program is not None)
 
     def expert(self) -> str:
@@ -89,9 +88,7 @@ class Code:
 
     def _defines(self, code: str) -> bool:
         names = "|".join(self.task["names"])
-        return (
-            re.search(rf"^(def +({names})\b|({names}) *=)", textwrap.dedent(code), re.MULTILINE) is not None
-        )
+        return bool(re.search(rf"(?m)^(def +({names})\b|({names}) *=)", textwrap.dedent(code)))
 
     def _completed(self, code: str) -> str:
         """A bare body goes under the prompt's signature. It may have lost its indent, or its first line's."""

@@ -7,12 +7,13 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.envs.apps.errands import Errands
 from saltus.envs.apps.office import Office
+from saltus.envs.common import key_of
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.sandbox import SANDBOXES, Limits, Result, Sandbox, Session, Unsupported
 from saltus.envs.sandbox.replies import code_in
 from saltus.envs.sandbox.session import shown
 from saltus.records import Task
-from saltus.seeds import derive, wide
+from saltus.seeds import derive
 
 MOST_CALLS = 1000
 SPLITS: tuple[Split, ...] = ("test", "train", "validation", "train", "train", "test", *("train",) * 4)
@@ -37,12 +38,14 @@ class Apps:
         unsupported: Unsupported = "unscored",
         seconds: PositiveFloat = 2.0,
         memory_mb: Annotated[int, Field(ge=64)] = 256,
-        max_output: PositiveInt = 2000,
+        output_chars: PositiveInt = 2000,
     ) -> None:
         self.form: type[Errands | Office] = Errands if short else Office
         self.skills = skills
         self.max_steps, self.unsupported = max_steps or self.form.max_steps, unsupported
-        self.session: Session = SANDBOXES[sandbox](limits=Limits(seconds, memory_mb, max_output, MOST_CALLS))
+        self.session: Session = SANDBOXES[sandbox](
+            limits=Limits(seconds, memory_mb, output_chars, MOST_CALLS)
+        )
 
     def tasks(self, split: Split) -> list[Task]:
         """Whole scenarios are held out. The tasks of one are listed together."""
@@ -135,7 +138,7 @@ class Apps:
         self.done = True
 
     def _key(self) -> str:
-        return f"{wide(self.apps.state, self.prepared, self.blocks):016x}"
+        return key_of(self.apps.state, self.prepared, self.blocks)
 
     def _look(self, text: str) -> Observation:
         return Observation(text, self.apps.choices, state=self._key())
