@@ -11,8 +11,8 @@ from support.scripted import Noisy, bag_of_words, fields, models, prompts_for, s
 
 from saltus import logs
 from saltus.evolve.lessons import Adviser, Lesson, Lessons
-from saltus.evolve.population import Population
 from saltus.train import evaluate, train
+from saltus.train.sources.instructions import Population
 
 
 async def obedient(env, model):

@@ -13,6 +13,7 @@ from saltus.evolve.loop import Method, Proposal
 from saltus.evolve.prompts import Note, sections
 from saltus.records import Episode
 from saltus.rollout.forms import Text, form, one_of, some
+from saltus.rollout.played import reward_of, rewarded
 from saltus.rollout.teams.agent import NETWORK
 from saltus.rollout.teams.network import Layer, Network, Team, as_toml, read_network
 from saltus.rollout.teams.revisions import HOW, revised, revision_form
@@ -50,8 +51,8 @@ class ANN(Method):
             self._score(at)
         while True:
             [played] = lab.play([self.given(as_toml(self.network))], lab.fresh(self.batch))
-            short = [e for e in played if not e.broken and e.reward is not None and e.reward < self.required]
-            failure = min(short, key=lambda episode: episode.reward or 0.0, default=None)
+            short = [episode for episode in rewarded(played) if reward_of(episode) < self.required]
+            failure = min(short, key=reward_of, default=None)
             if failure is None or (gradient := self._blame(failure)) is None:
                 yield []
                 continue

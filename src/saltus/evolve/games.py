@@ -8,13 +8,14 @@ from random import Random
 from saltus.records import Episode, as_text
 from saltus.rollout import Attempt
 from saltus.rollout.attempts import Fork
+from saltus.rollout.played import reward_of
 
 SHARPNESS = 0.6
 
 
 def outcome(game: Episode) -> int:
     """For the side whose reward is paid: 1 for a win, 0 for a draw, -1 for a loss."""
-    return 1 if game.success else -1 if (game.reward or 0) < 0 else 0
+    return 1 if game.success else -1 if reward_of(game) < 0 else 0
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,10 +17,13 @@ from saltus.evolve.prompts import excerpt
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.episodes import AllBroken
+from saltus.rollout.episodes import AllBroken, Fruitless
 from saltus.rollout.forms import Form
-from saltus.rollout.frozen import FrozenArena
+from saltus.rollout.frozen import FrozenArena, adjusted
+from saltus.rollout.played import noted
 from saltus.seeds import wide
+
+log = logging.getLogger("saltus")
 
 Given = Mapping[str, Any]
 """A candidate, as `Attempt.given` hands it to the agent."""
@@ -58,8 +62,8 @@ class Lab:
         self, candidates: Sequence[Given], attempts: Sequence[Attempt] | None = None
     ) -> list[list[Episode]]:
         """The same, on all or some of `validation`, at the temperature of evaluation."""
-        cool = self.arena.settings.model_copy(update={"temperature": self.validation_temperature})
-        return self._each(candidates, attempts or self.validation, replace(self.arena, settings=cool))
+        cool = adjusted(self.arena, temperature=self.validation_temperature)
+        return self._each(candidates, attempts or self.validation, cool)
 
     def write(self, prompts: Sequence[str], form: type[Form]) -> list[Form | None]:
         """The writer's reply to each, or `None` where it does not fit the form."""
@@ -97,9 +101,10 @@ class Lab:
                     raise
                 self._refused = self._batches
                 return played
-        played = [
-            replace(e, metadata={**e.metadata, "trial": t}) for e, t in zip(played, trials, strict=True)
-        ]
+        except Fruitless as failure:
+            log.warning("a candidate gets no score, since %s", failure)
+            played = failure.episodes
+        played = [noted(own, {"trial": trial}) for own, trial in zip(played, trials, strict=True)]
         logs.write(path, played)
         return played
 

@@ -15,6 +15,7 @@ from saltus.evolve.lab import Lab, mean_score, scores
 from saltus.evolve.loop import Method, Proposal
 from saltus.evolve.prompts import REWRITE, Note, Rewrite, sections
 from saltus.records import Episode
+from saltus.rollout.played import reward_of
 
 SUMMARISED_AT_ONCE = 5
 SUMMARISE = "Revise the summary of what makes an instruction succeed or fail, in the light of these episodes."
@@ -69,7 +70,7 @@ class POLCA(Method):
                 sections(
                     REWRITE,
                     Summary=self.summary,
-                    Episodes=list(map(lab.excerpt, sorted(own, key=lambda e: e.reward or 0.0)[: self.shown])),
+                    Episodes=list(map(lab.excerpt, sorted(own, key=reward_of)[: self.shown])),
                     Instruction=text,
                 )
                 for text, own in zip(parents, played, strict=True)
@@ -112,7 +113,7 @@ class POLCA(Method):
         for text in lab.draw.sample(new, min(SUMMARISED_AT_ONCE, len(new))):
             own = self.queue[text]
             own.summarised = True
-            sides = ([e for e in own.episodes if ((e.reward or 0) > 0) == won] for won in (True, False))
+            sides = ([e for e in own.episodes if (reward_of(e) > 0) == paid] for paid in (True, False))
             shown += [f"Instruction: {text}\n{lab.excerpt(lab.draw.choice(side))}" for side in sides if side]
         if shown and (
             reply := lab.write([sections(SUMMARISE, Summary=self.summary, Episodes=shown)], Note)[0]

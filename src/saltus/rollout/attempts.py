@@ -1,12 +1,13 @@
 """Episodes that are yet to be played."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from saltus.records import Episode, Place, Task
 from saltus.rollout.trails import Trail
-from saltus.seeds import derive
+from saltus.seeds import derive, wide
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,9 @@ class Attempt:
     @property
     def own_seed(self) -> int:
         return derive(self.seed, self.id)
+
+    def call_seeds(self) -> Iterator[int]:
+        return (wide(self.own_seed, number) for number in itertools.count())
 
 
 def branch(task: Task, fork: Fork, name: object) -> Attempt:

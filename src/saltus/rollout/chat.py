@@ -13,14 +13,17 @@ from saltus.rollout.policy import Policy
 from saltus.rollout.replies import answering
 from saltus.toolcalls import write_results
 
+History = Literal["full"] | NonNegativeInt
+CutOff = Literal["end", "send"]
+
 
 async def chat(
     env: Game,
     model: Policy,
-    history: Literal["full"] | NonNegativeInt = "full",
+    history: History = "full",
     use_choices: bool = True,
     reasoning_tokens: NonNegativeInt = 0,
-    cut_off: Literal["end", "send"] = "end",
+    cut_off: CutOff = "end",
     system: str | None = None,
 ) -> None:
     """Show each observation as a user's message, and play the reply.

@@ -1,15 +1,15 @@
 """What is slipped between any agent and its model: an instruction, advice for the step, and a hook."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from saltus.engine.tool_syntax import Message
 from saltus.records import as_text, joined
 from saltus.rollout.game import Game
 from saltus.rollout.hooks import hooked
 from saltus.rollout.play import Agent
-from saltus.rollout.policy import Policy
+from saltus.rollout.policy import Policy, with_chat
 from saltus.rollout.replies import Reply
 
 # Keys of `Attempt.given`.
@@ -30,34 +30,21 @@ class Coached:
 
     async def __call__(self, env: Game, model: Policy) -> None:
         given = env.attempt.given
-        own, other = given.get(INSTRUCTION, self.instruction), given.get(OPPONENT, "")
-        if own or other or ADVICE in given:
-            model = cast(Policy, _Prompter(env, model, own, other, given.get(ADVICE)))
-        await self.agent(env, hooked(env, model, given[HOOK]) if HOOK in given else model)
+        own, other, advise = given.get(INSTRUCTION, self.instruction), given.get(OPPONENT), given.get(ADVICE)
 
-
-@dataclass(frozen=True)
-class _Prompter:
-    env: Game
-    model: Policy
-    own: str
-    other: str
-    advice: Callable[[str], str] | None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name)
-
-    async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
-        seen, messages = self.env.observation, list(messages)
-        if instruction := self.other if seen.actor else self.own:
-            if messages[0]["role"] == "system":
-                if not str(messages[0]["content"]).startswith(instruction):  # A stored episode has it.
+        async def prompted(messages: Sequence[Message], **options: Any) -> Reply:
+            seen, messages = env.observation, list(messages)
+            if instruction := other if seen.actor else own:
+                if messages[0]["role"] != "system":
+                    messages.insert(0, {"role": "system", "content": instruction})
+                elif not str(messages[0]["content"]).startswith(instruction):  # A stored episode has it.
                     messages[0] = _opened_with(instruction, messages[0])
-            else:
-                messages.insert(0, {"role": "system", "content": instruction})
-        if self.advice and not seen.actor and (advice := self.advice(as_text(seen.content))):
-            messages[-1] = _opened_with(advice, messages[-1])
-        return await self.model.chat(messages, **options)
+            if advise and not seen.actor and (advice := advise(as_text(seen.content))):
+                messages[-1] = _opened_with(advice, messages[-1])
+            return await model.chat(messages, **options)
+
+        coached = with_chat(model, prompted) if own or other or advise else model
+        await self.agent(env, hooked(env, coached, given[HOOK]) if HOOK in given else coached)
 
 
 def _opened_with(text: str, message: Message) -> Message:

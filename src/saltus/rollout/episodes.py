@@ -4,6 +4,8 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure, is_our_cancellation
@@ -12,8 +14,11 @@ from saltus.loop import side_by_side
 from saltus.records import Episode, Parent
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.game import EpisodeOver, Game
-from saltus.rollout.gates import Gates, Phase
+from saltus.rollout.gates import Gates
 from saltus.rollout.settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from saltus.rollout.frozen import AnyArena
 
 
 class Fruitless(SaltusError):
@@ -36,40 +41,30 @@ async def play_one(
     player: Callable[[Game], Awaitable[None]],
     gates: Gates | None = None,
 ) -> Episode:
+    game, fork = Game(make_env, attempt, settings), attempt.fork
     with (gates or Gates(settings)).passage() as enter:
         await enter("setting_up")
-        return await _play(attempt, make_env, settings, player, enter)
-
-
-async def _play(
-    attempt: Attempt,
-    make_env: Callable[[], Environment],
-    settings: RolloutSettings,
-    player: Callable[[Game], Awaitable[None]],
-    enter: Callable[[Phase], Awaitable[None]],
-) -> Episode:
-    game, fork = Game(make_env, attempt, settings), attempt.fork
-    try:
-        async with asyncio.timeout(settings.episode_timeout) as timer, game.host:
-            await game.start()
-            await enter("playing")
-            with suppress(EpisodeOver):
-                await player(game)
-            if game.awaits_verdict:
-                await enter("scoring")
-                await game.verify()
-    except EpisodeOver:
-        pass
-    except EnvironmentFailure as failure:
-        game.ending, game.error = failure.ending, str(failure)
-    except BaseException as error:
-        # A fault in the set-up, such as the chat template, would spoil later episodes too.
-        if isinstance(error, SaltusError) or is_our_cancellation(error):
-            raise
-        late = f"the episode took over {settings.episode_timeout} s (rollout.episode_timeout)"
-        game.ending, game.error = (
-            ("timeout", late) if timer.expired() else ("error", f"the agent raised {locate(error)}")
-        )
+        try:
+            async with asyncio.timeout(settings.episode_timeout) as timer, game.host:
+                await game.start()
+                await enter("playing")
+                with suppress(EpisodeOver):
+                    await player(game)
+                if game.awaits_verdict:
+                    await enter("scoring")
+                    await game.verify()
+        except EpisodeOver:
+            pass
+        except EnvironmentFailure as failure:
+            game.ending, game.error = failure.ending, str(failure)
+        except BaseException as error:
+            # A fault in the set-up, such as the chat template, would spoil later episodes too.
+            if isinstance(error, SaltusError) or is_our_cancellation(error):
+                raise
+            late = f"the episode took over {settings.episode_timeout} s (rollout.episode_timeout)"
+            game.ending, game.error = (
+                ("timeout", late) if timer.expired() else ("error", f"the agent raised {locate(error)}")
+            )
     parent = Parent(attempt.after, "chain") if attempt.after else None
     if fork:
         parent = Parent(fork.parent.id or "", "fork", *(fork.place if any(fork.place[1:]) else [fork.step]))
@@ -112,4 +107,18 @@ async def play_all(
     played = [episodes[index] for index in range(len(attempts))]
     if played and all(episode.broken for episode in played):
         raise AllBroken(played)
+    if played and all(episode.ending == "context_length" and not episode.steps for episode in played):
+        raise Fruitless(
+            "no first prompt leaves room for a reply in the model's context; shorten it, "
+            "lower rollout.reply_tokens, or raise rollout.context_tokens or engine.cache_tokens",
+            played,
+        )
     return played
+
+
+async def play_as(
+    player: Callable[[Game], Awaitable[None]], attempts: Sequence[Attempt], arena: "AnyArena"
+) -> list[Episode]:
+    """In the arena's environment and under its limits, with `player` in place of its agent and model."""
+    play = partial(play_one, make_env=arena.make_env, settings=arena.settings, player=player)
+    return await play_all(attempts, play, arena.settings.concurrency, arena.on_progress)

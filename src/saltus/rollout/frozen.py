@@ -1,9 +1,8 @@
 """Any agent, played by a speaker in place of the model that trains."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 from saltus.endpoint import Unavailable
 from saltus.engine.tool_syntax import Message, Tools
@@ -11,14 +10,13 @@ from saltus.envs import Environment
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
-from saltus.rollout.episodes import play_all, play_one
+from saltus.rollout.episodes import play_as
 from saltus.rollout.game import Game
 from saltus.rollout.play import Agent, Arena
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
 from saltus.rollout.speakers import Ask, Speaker, TooLong
-from saltus.seeds import wide
 
 
 class FrozenPolicy:
@@ -26,7 +24,7 @@ class FrozenPolicy:
 
     def __init__(self, speaker: Speaker, game: Game, settings: RolloutSettings) -> None:
         self._speaker, self._game, self._settings = speaker, game, settings
-        self._seeds = (wide(game.attempt.own_seed, number) for number in itertools.count())
+        self._seeds = game.attempt.call_seeds()
 
     async def chat(
         self,
@@ -46,20 +44,9 @@ class FrozenPolicy:
             return read_reply(recorded.action, tools, len(messages), False, chosen=recorded.action)
         most, seed = max_tokens or settings.reply_tokens, next(self._seeds)
         stops = [stop] if isinstance(stop, str) else stop
+        ask = Ask(messages, most, settings.temperature, seed, choices, tools, stops, reasoning_tokens, schema)
         try:
-            answer = await self._speaker.answer(
-                Ask(
-                    messages,
-                    most,
-                    settings.temperature,
-                    seed,
-                    choices,
-                    tools,
-                    stops,
-                    reasoning_tokens,
-                    schema,
-                )
-            )
+            answer = await self._speaker.answer(replace(ask, context_tokens=settings.context_tokens))
         except TooLong:
             game.abort(game.ending or "context_length")
         except Unavailable as outage:
@@ -84,13 +71,16 @@ class FrozenArena:
     on_progress: Callable[[int, int], None] = lambda done, total: None
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
-        return self.speaker.run(play_all(attempts, self._play, self.settings.concurrency, self.on_progress))
-
-    async def _play(self, attempt: Attempt) -> Episode:
         async def player(game: Game) -> None:
             await self.agent(game, cast(Policy, FrozenPolicy(self.speaker, game, self.settings)))
 
-        return await play_one(attempt, self.make_env, self.settings, player)
+        return self.speaker.run(play_as(player, attempts, self))
 
 
 AnyArena = Arena | FrozenArena
+Either = TypeVar("Either", bound=AnyArena)
+
+
+def adjusted(arena: Either, **settings: Any) -> Either:
+    """With some of its `settings` changed."""
+    return replace(arena, settings=arena.settings.model_copy(update=settings))

@@ -12,7 +12,7 @@ from saltus.envs.host import WORKER_DIED
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
-from saltus.rollout.episodes import AllBroken, Fruitless, play_all, play_one
+from saltus.rollout.episodes import AllBroken, play_all, play_one
 from saltus.rollout.game import Game
 from saltus.rollout.gates import Gates
 from saltus.rollout.policy import Policy, Teacher
@@ -46,19 +46,12 @@ class Arena:
         gates = self.gates or Gates(self.settings)
         play = partial(play_all, attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress)
         try:
-            episodes = await play()
+            return await play()
         except AllBroken as broken:
             if not all((episode.error or "").startswith(WORKER_DIED) for episode in broken.episodes):
                 raise
             logging.getLogger("saltus").warning("%s; playing them once more", broken)
-            episodes = await play()
-        if episodes and all(e.ending == "context_length" and not e.steps for e in episodes):
-            raise Fruitless(
-                "no first prompt leaves room for a reply; lower rollout.reply_tokens, "
-                "or raise rollout.context_tokens or engine.cache_tokens",
-                episodes,
-            )
-        return episodes
+            return await play()
 
     async def _play(self, attempt: Attempt, gates: Gates) -> Episode:
         def player(game: Game) -> Awaitable[None]:

@@ -1,9 +1,8 @@
 """The model as an agent holds it: messages in, a reply out, and every token recorded."""
 
-import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 
@@ -15,12 +14,11 @@ from saltus.engine.template import CLOSE, OPEN, Transcript
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.uncertainty import Enough
 from saltus.errors import SaltusError
-from saltus.records import COPIED, DEMONSTRATED, FORCED, SAMPLED, Call, Ids
+from saltus.records import COPIED, DEMONSTRATED, SAMPLED, Call, Ids
 from saltus.rollout.game import Game
 from saltus.rollout.recalling import recall, rest_of, spliced
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import Role, RolloutSettings
-from saltus.seeds import wide
 
 Teacher = Callable[[Game, int], Awaitable[str]]
 """Given the game and a seed, says what to reply in the model's place."""
@@ -40,8 +38,7 @@ class Policy:
     ) -> None:
         self._engine, self._game, self._settings = engine, game, settings
         self._stream, self._teacher = stream, teacher
-        seed = game.attempt.own_seed
-        self._seeds = (wide(seed, number) for number in itertools.count())
+        self._seeds = game.attempt.call_seeds()
         self._template, self._transcript = engine.template, Transcript(engine.template)
         self._adapter: Adapter | None = None
 
@@ -130,19 +127,10 @@ class Policy:
         replayed = self._game.recorded
         taught = self._teacher or (replayed and any(DEMONSTRATED in call.origins for call in replayed.calls))
         if budget and not taught:
-            request = Request(
-                answer.prompt + ids,
-                next(self._seeds),
-                budget,
-                answer.temperature,
-                None,
-                (CLOSE,),
-                self._stream,
-                adapter=answer.adapter,
-                measure=answer.measure,
-                enough=enough,
+            free = replace(answer, choices=None, schema=None, stop=(CLOSE,), enough=enough)
+            call = await self._sample(
+                replace(free, prompt=answer.prompt + ids, seed=next(self._seeds), max_tokens=budget)
             )
-            call = await self._sample(request)
             self._record(call, role)
             ids += template.without_end(call.reply)
             text += call.text
@@ -163,7 +151,7 @@ class Policy:
     ) -> Call:
         action = await teacher(self._game, request.seed)
         if (text := lesson(action) if lesson else action) is None:
-            return _without_loss(await self._sample(request))
+            return (await self._sample(request)).without_loss()
         reply = self._template.encode_reply(text, tools)
         if request.choices and reply not in request.choices:
             self._game.abort("error", f"the warm-up's action {text!r} is not among the choices")
@@ -198,9 +186,19 @@ class Policy:
     def _record(self, call: Call, role: str) -> None:
         unpaid = self._game.observation.actor and ALL_SIDES not in self._game.attempt.given
         if unpaid or not self._role(role).trained:
-            call = _without_loss(call)
+            call = call.without_loss()
         self._game.calls.append(call if call.role == role else replace(call, role=role))
 
 
-def _without_loss(call: Call) -> Call:
-    return replace(call, origins=FORCED * len(call.reply))
+@dataclass(frozen=True)
+class _StandIn:
+    model: Policy
+    chat: Callable[..., Awaitable[Reply]]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+
+def with_chat(model: Policy, chat: Callable[..., Awaitable[Reply]]) -> Policy:
+    """The model, with another `chat` in place of its own."""
+    return cast(Policy, _StandIn(model, chat))

@@ -7,22 +7,21 @@ from functools import partial
 from saltus.envs.log import CONTEXT, Replay
 from saltus.records import Episode, Task
 from saltus.rollout.attempts import Attempt
+from saltus.rollout.frozen import adjusted
 from saltus.rollout.play import Arena
 from saltus.rollout.teachers import expert_play
 
 
 def replaying(arena: Arena, episodes: Sequence[Episode], thoughts: bool) -> Arena:
-    whole = arena.settings.model_copy(update={"max_turns": max(len(episode.steps) for episode in episodes)})
-    return replace(arena, make_env=partial(Replay, episodes, thoughts), settings=whole)
+    whole = adjusted(arena, max_turns=max(len(episode.steps) for episode in episodes))
+    return replace(whole, make_env=partial(Replay, episodes, thoughts))
 
 
 def rendered(arena: Arena, episodes: Sequence[Episode], thoughts: bool = False) -> list[Episode]:
     """Steps that do not fit in the context get no calls, and their episode ends as `context_length`."""
     attempts = [Attempt(Task(own.task_id, {"index": at}), 0, str(at)) for at, own in enumerate(episodes)]
     # The replies are known, so no room need be kept for longer ones.
-    arena = replace(
-        arena, settings=arena.settings.model_copy(update={"reply_tokens": 1}), teacher=expert_play
-    )
+    arena = replace(adjusted(arena, reply_tokens=1), teacher=expert_play)
     played = replaying(arena, episodes, thoughts).play(attempts)
     return [
         replace(

@@ -28,6 +28,8 @@ class Ask:
     reasoning_tokens: int = 0
     schema: Mapping[str, Any] | None = None
     """The JSON schema that the reply should fit."""
+    context_tokens: int | None = None
+    """A limit on the prompt and the reply together, for a speaker that can count them."""
 
 
 class TooLong(Refused):

@@ -61,6 +61,8 @@ class Tally:
             said.append(f"whole scenarios {self.scenarios:.1%}")
         if self.doing_nothing is not None:
             said.append(f"doing nothing gets {self.doing_nothing:.1%}")
+        if short := self.endings.get("context_length"):
+            said.append(f"{short} ran out of context")
         if broken := [f"{self.endings[why]} {why}" for why in BROKEN if self.endings.get(why)]:
             said.append(f"not counted: {', '.join(broken)}")
         return "; ".join(said)

@@ -7,9 +7,9 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from saltus.records import Episode
-from saltus.selection.building import gives, in_groups, reward_of, rewarded
+from saltus.rollout.played import in_groups, reward_of, rewarded, won
+from saltus.selection.building import gives
 from saltus.signals import Means
-from saltus.signals.for_objectives import won
 
 
 def successes(episodes: list[Episode], means: Means, most: PositiveInt | None = None) -> list[Episode]:

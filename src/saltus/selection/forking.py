@@ -4,7 +4,8 @@ from pydantic import PositiveInt
 
 from saltus.records import Episode
 from saltus.rollout.attempts import Fork, branch
-from saltus.selection.building import decided, gives, paired, part_of, reward_of, rewarded
+from saltus.rollout.played import decided, is_sound, reward_of, rewarded
+from saltus.selection.building import gives, paired, part_of
 from saltus.signals import Means, Question
 from saltus.signals.for_objectives import numbered, step_numbers
 
@@ -24,7 +25,7 @@ def resampled(episodes: list[Episode], means: Means, horizon: PositiveInt | None
     tries = means.arena.play([branch(means.tasks[fork.parent.task_id], fork, "again") for fork in forks])
     pairs = []
     for fork, other in zip(forks, tries, strict=True):
-        if not other.broken and other.reward is not None:
+        if is_sound(other):
             sides = [
                 part_of(own, own.steps[: fork.turns and fork.step + fork.turns])
                 for own in (fork.parent, other)
@@ -52,7 +53,7 @@ def segments(
     )
     better = []
     for at, fork in enumerate(forks):
-        whole = rewarded([own for own in played[at * tries : (at + 1) * tries] if not own.broken])
+        whole = rewarded(played[at * tries : (at + 1) * tries])
         best = max(whole, key=reward_of, default=fork.parent)
         if reward_of(best) > reward_of(fork.parent) and len(best.steps) > fork.step:
             better.append((fork, best))

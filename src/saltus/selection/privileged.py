@@ -11,10 +11,10 @@ from saltus.engine.editing import with_hint
 from saltus.engine.template import CLOSE, Template
 from saltus.records import FORCED, Call, Episode
 from saltus.rollout import Attempt
+from saltus.rollout.played import calls_of, edited, in_groups, reward_of, rewarded
 from saltus.rollout.teachers import expert_play
-from saltus.selection.building import gives, in_groups, paired, reward_of, rewarded
+from saltus.selection.building import as_if_fresh, gives, paired
 from saltus.signals import Means
-from saltus.signals.for_objectives import edited, rescored
 
 
 def _with_experts(episodes: Sequence[Episode], means: Means) -> list[tuple[list[Episode], Episode]]:
@@ -54,19 +54,14 @@ def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> l
         if expert.broken or means.draw.random() < anchored:
             plain += group
         else:
-            trace = "\n".join(["An expert did this:", *(c.text for step in expert.steps for c in step.calls)])
+            trace = "\n".join(["An expert did this:", *(call.text for call in calls_of(expert))])
             hinted = [edited(own, partial(with_hint, template, hint=trace)) for own in group]
             if all(map(means.fits, hinted)):
                 told += hinted
             else:
                 plain += group
     # The ratio has the trace on both of its sides.
-    found = iter([value for episode in rescored(told, means) for step in episode for value in step])
-
-    def anchor(call: Call) -> Call:
-        return replace(call, logprobs=tuple(next(found) for _ in call.reply))
-
-    return [*plain, *(edited(own, anchor) for own in told), *experts]
+    return [*plain, *as_if_fresh(told, means), *experts]
 
 
 def _annealed(template: Template, share: float, call: Call) -> Call:

@@ -11,9 +11,10 @@ from pydantic import PositiveInt
 
 from saltus.credit.contract import Floats
 from saltus.records import Episode
-from saltus.selection.building import Pair, decided, gives, in_groups, paired, reward_of, rewarded
+from saltus.rollout.played import calls_of, decided, in_groups, reward_of, rewarded, won
+from saltus.selection.building import Pair, gives, paired
 from saltus.signals import Means, Question
-from saltus.signals.for_objectives import numbered, won
+from saltus.signals.for_objectives import numbered
 from saltus.signals.rescoring import mean_logprobs
 
 CRITERIA = ("gets the task done", "makes fewer mistakes", "wastes fewer steps")
@@ -40,7 +41,7 @@ def best_and_worst(episodes: list[Episode], means: Means, pairs: PositiveInt = 1
 def contrast(episodes: list[Episode], means: Means) -> list[Episode]:
     """RoseRAG: the success that the model finds least likely, with the failure that it finds likeliest."""
     episodes = [episode for episode in episodes if any(map(decided, episode.steps))]
-    replies = [[call for step in episode.steps for call in step.calls] for episode in episodes]
+    replies = list(map(calls_of, episodes))
     likelihood = dict(zip(map(id, episodes), mean_logprobs(means.arena.engine, replies), strict=True))
     pairs = []
     for group in in_groups(episodes):

@@ -10,10 +10,10 @@ from saltus.engine import album
 from saltus.logs.decoding import decode
 from saltus.logs.encoding import encode
 from saltus.logs.writing import as_line
-from saltus.records import Call, Episode
-from saltus.selection.building import gives, in_groups, reward_of, rewarded
+from saltus.records import Episode
+from saltus.rollout.played import in_groups, noted, reward_of, rewarded
+from saltus.selection.building import as_if_fresh, gives
 from saltus.signals import Means
-from saltus.signals.for_objectives import edited, rescored
 
 BUFFERS = "past_successes"
 """In the memory: each task's episodes, oldest first. They are lines of a log, which cost little to copy."""
@@ -44,24 +44,14 @@ def past_successes(
         failed = len(group) > 1 and fmean(rewards) < below and pstdev(rewards) < spread
         if failed and first.metadata.get(MAY_REPLAY, True) and (lines := buffers.get(first.task_id)):
             past = decode(json.loads(means.draw.choice(lines)), set())
-            metadata = {**past.metadata, REPLAYED: past.id}
             places.append(id(first))
-            found.append(replace(past, id=f"{first.id}/replayed", group=first.group, metadata=metadata))
+            found.append(
+                replace(noted(past, {REPLAYED: past.id}), id=f"{first.id}/replayed", group=first.group)
+            )
     for episode in rewarded(episodes):
         if reward_of(episode) > above:
             buffers[episode.task_id] = [*buffers.get(episode.task_id, ()), as_line(encode(episode))][-size:]
-    replays = dict(zip(places, _as_if_fresh(found, means), strict=True))
+    album.add_all(found)  # A resumed run has not met their images.
+    # Under their old log-probabilities, the clip would mute them.
+    replays = dict(zip(places, as_if_fresh(found, means), strict=True))
     return [replays.get(id(episode), episode) for episode in episodes]
-
-
-def _as_if_fresh(episodes: list[Episode], means: Means) -> list[Episode]:
-    """With the present policy's log-probabilities. Under the old ones, the clip would mute them."""
-    if not episodes:
-        return []
-    album.add_all(episodes)  # A resumed run has not met their images.
-    found = iter([value for episode in rescored(episodes, means) for step in episode for value in step])
-
-    def anchor(call: Call) -> Call:
-        return replace(call, logprobs=tuple(next(found) for _ in call.reply))
-
-    return [edited(episode, anchor) for episode in episodes]

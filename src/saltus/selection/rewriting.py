@@ -10,9 +10,9 @@ from saltus.engine.editing import with_words
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, Call, Episode, Step
-from saltus.selection.building import Pair, gives, in_groups, paired, part_of
+from saltus.rollout.played import in_groups, won
+from saltus.selection.building import Pair, gives, paired, part_of
 from saltus.signals import Means
-from saltus.signals.for_objectives import won
 from saltus.toolcalls import read_calls
 
 KEPT = "kept."

@@ -6,18 +6,19 @@ from random import Random
 
 from pydantic import PositiveInt
 
-from saltus.engine import Engine, Request
+from saltus.engine import Request
 from saltus.loop import side_by_side
 from saltus.records import Call, Episode, Step
 from saltus.rollout import Arena
+from saltus.rollout.played import decided
 from saltus.rollout.replies import parse
-from saltus.selection.building import decided, gives, paired, part_of
+from saltus.selection.building import gives, paired, part_of
 from saltus.signals import Means
 
 
 def again(arena: Arena, calls: Sequence[Call], draw: Random) -> list[Call]:
     """A new reply to each call's prompt."""
-    engine: Engine = arena.engine
+    engine = arena.engine
 
     async def one(call: Call, seed: int) -> Call:
         most = min(arena.settings.reply_tokens, engine.context_length - len(call.prompt))

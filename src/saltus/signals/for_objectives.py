@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -13,6 +12,9 @@ from torch import Tensor
 
 from saltus.engine.editing import with_hint
 from saltus.records import Call, Episode, as_text
+from saltus.rollout.played import calls_of
+from saltus.rollout.played import edited as edited
+from saltus.rollout.played import won as won
 from saltus.signals.judges import Question
 from saltus.signals.stage import Means
 
@@ -23,7 +25,7 @@ FAILURES = ("wrong move", "invalid action", "going in circles", "stopped early",
 def by_token(episodes: Sequence[Episode], score: Callable[[list[Call]], Tensor]) -> ByToken:
     """`score` gives a number for each scored token. The others get 0."""
     with torch.no_grad():
-        found = iter(score([call for e in episodes for step in e.steps for call in step.calls]).tolist())
+        found = iter(score(calls_of(*episodes)).tolist())
 
     def spread(call: Call) -> list[float]:
         values = dict(zip(call.scored, found, strict=False))
@@ -40,8 +42,7 @@ def rescored(episodes: list[Episode], means: Means) -> ByToken:
 def usual_entropy(episodes: list[Episode], means: Means) -> list[list[float]]:
     """For the step's turn, the mean entropy of a token, averaged over the updates so far."""
     with torch.no_grad():
-        calls = [call for episode in episodes for step in episode.steps for call in step.calls]
-        entropies = means.arena.engine.score(calls, entropy=True).entropies
+        entropies = means.arena.engine.score(calls_of(*episodes), entropy=True).entropies
     assert entropies is not None
     turns = (
         k for e in episodes for k, step in enumerate(e.steps) for call in step.calls for _ in call.scored
@@ -94,11 +95,6 @@ def lead(episodes: list[Episode], means: Means) -> Sequence[Sequence[object]]:
     return means.critic(episodes)
 
 
-def won(episode: Episode) -> bool | None:
-    """`success`, or else whether the reward is positive; `None` if neither is known."""
-    return episode.reward > 0 if episode.success is None and episode.reward is not None else episode.success
-
-
 def numbered(episode: Episode) -> str:
     lines = [episode.system or ""]
     for number, step in enumerate(episode.steps, 1):
@@ -108,8 +104,3 @@ def numbered(episode: Episode) -> str:
 
 def step_numbers(episode: Episode) -> list[str]:
     return [str(number) for number in range(1, len(episode.steps) + 1)]
-
-
-def edited(episode: Episode, change: Callable[[Call], Call]) -> Episode:
-    steps = (replace(step, calls=tuple(map(change, step.calls))) for step in episode.steps)
-    return replace(episode, steps=tuple(steps))

@@ -7,7 +7,7 @@ from statistics import fmean
 from pydantic import NonNegativeInt, PositiveInt
 
 from saltus.errors import SaltusError
-from saltus.records import Episode, Step
+from saltus.records import Episode
 from saltus.rollout.attempts import Fork, branch
 from saltus.signals.stage import Means
 
@@ -24,7 +24,7 @@ def counterfactual(
     places = [
         (number, at, name)
         for number, episode in enumerate(episodes)
-        for at in sorted(range(len(episode.steps)), key=lambda at: _likelihood(episode.steps[at]))[:turns]
+        for at in sorted(range(len(episode.steps)), key=lambda at: -episode.steps[at].surprise)[:turns]
         for name in range(tries)
     ]
     attempts = [
@@ -43,7 +43,3 @@ def counterfactual(
         [means_of.get((number, at), 0.0) for at in range(len(episode.steps))]
         for number, episode in enumerate(episodes)
     ]
-
-
-def _likelihood(step: Step) -> float:
-    return fmean([call.logprobs[at] for call in step.calls if call.logprobs for at in call.scored] or [0])

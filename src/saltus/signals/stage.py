@@ -5,7 +5,9 @@ each step: a number, a dictionary of numbers, or a list with a number for each t
 """
 
 import itertools
+import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -17,8 +19,26 @@ import numpy as np
 from saltus.errors import SaltusError, locate
 from saltus.records import Episode, Step, Task
 from saltus.rollout import Arena
-from saltus.signals.dropped import Dropped
+from saltus.rollout.played import calls_of
 from saltus.signals.judges import Answers, Form, Judge
+
+
+class Dropped:
+    """Each kind is a warning the first time, and a metric in every update that has it."""
+
+    def __init__(self) -> None:
+        self._counts, self._said = Counter[str](), set[str]()
+
+    def note(self, kind: str, count: int, why: str) -> None:
+        if count:
+            self._counts[f"dropped_{kind}"] += count
+            if why not in self._said:
+                self._said.add(why)
+                logging.getLogger("saltus").warning("leaving out %s (dropped_%s in the metrics)", why, kind)
+
+    def take(self) -> dict[str, float]:
+        counts, self._counts = self._counts, Counter()
+        return dict(counts)
 
 
 def _no_critic(episodes: Sequence[Episode]) -> NoReturn:
@@ -54,7 +74,7 @@ class Means:
 
     def fits(self, episode: Episode) -> bool:
         """Whether it is still within the context, now that it has a hint."""
-        longest = max((len(c.prompt + c.reply) for step in episode.steps for c in step.calls), default=0)
+        longest = max((len(c.prompt + c.reply) for c in calls_of(episode)), default=0)
         too_long = longest > self.arena.engine.context_length
         self.dropped.note("hints", too_long, "hints that do not fit in the context")
         return not too_long

@@ -21,6 +21,7 @@ from saltus.evolve.ledger import TEST, OutOfBudget, Paid
 from saltus.evolve.loop import Verdict, rounds
 from saltus.report.evolution import write_report
 from saltus.rollout import Tally
+from saltus.rollout.played import noted
 from saltus.seeds import derive, wide
 from saltus.train import slots
 from saltus.train.display import Display
@@ -194,7 +195,7 @@ class _Run:
             self.display.doing("test")
             arena = replace(self.arena, speaker=speaker, agent=slots.AGENT.bind(recipe.agent))
             played = play_held_out(arena, self.test_tasks, recipe.eval)
-            logs.write(path, [replace(own, metadata={**own.metadata, "trial": trial}) for own in played])
+            logs.write(path, [noted(own, {"trial": trial}) for own in played])
         result = score(logs.read(path), recipe.eval)
         self.display.say(f"Test success ({name}): {result}")
         return result

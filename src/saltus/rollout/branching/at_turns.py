@@ -12,7 +12,8 @@ from saltus.credit import tree as credit_tree
 from saltus.engine.uncertainty import TOP_ENTROPY
 from saltus.records import Episode, Step
 from saltus.rollout.attempts import Attempt
-from saltus.rollout.branching.tree import Plans, Tree, cycled, is_sound, reads_entropy
+from saltus.rollout.branching.tree import Plans, Tree, cycled, reads_entropy
+from saltus.rollout.played import is_sound
 
 
 def _opening_entropy(tree: Tree, step: Step, tokens: int) -> float:

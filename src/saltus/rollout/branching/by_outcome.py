@@ -7,44 +7,42 @@ from statistics import fmean
 import numpy as np
 from pydantic import PositiveInt
 
-from saltus.credit import steps
 from saltus.credit.bellman import doubts
 from saltus.credit.by_trees import SPLIT
 from saltus.credit.contract import Fraction, Positive
 from saltus.credit.graph import graph_of
 from saltus.errors import SaltusError
 from saltus.records import Episode
-from saltus.rollout.branching.tree import Plans, Tree, is_sound
-
-
-def _won(episode: Episode) -> bool:
-    return bool(steps.won([episode])[0])
+from saltus.rollout.branching.tree import Plans, Tree
+from saltus.rollout.marks import marked
+from saltus.rollout.played import is_sound, won
 
 
 def _depths(episode: Episode, rate: float, usual_turns: float) -> list[int]:
     """How many last turns to draw again, for each try."""
     if episode.ending in ("reply_length", "context_length") or not episode.steps[-1].valid:
         return []
-    if 0.5 < rate < 1 and _won(episode) and len(episode.steps) - usual_turns >= 0.1:
+    if 0.5 < rate < 1 and won(episode) and len(episode.steps) - usual_turns >= 0.1:
         return [2] * 5
     if rate == 1:
         return [1]
-    if rate < 0.5 and not _won(episode):
+    if rate < 0.5 and not won(episode):
         return [1, 1, 2, 2, 3, 3]
-    return [1, 1, 2, 2] if rate <= 0.75 or not _won(episode) else []
+    return [1, 1, 2, 2] if rate <= 0.75 or not won(episode) else []
 
 
 def _is_contrast(one: Episode, other: Episode, rate: float) -> bool:
-    if _won(one) != _won(other):
+    if won(one) != won(other):
         return True
-    return 0.5 < rate < 1 and _won(one) and one.reward == other.reward and len(one.steps) != len(other.steps)
+    return 0.5 < rate < 1 and won(one) and one.reward == other.reward and len(one.steps) != len(other.steps)
 
 
+@marked(fills=False)  # An episode that it has not searched from would be out of place.
 def contrasts(tree: Tree) -> Plans:
     """BranPO: play the last turns again, ever further back, until they end otherwise. Keep only that try."""
     yield tree.fresh(tree.roots)
     sound = tree.sound
-    turns = [len(episode.steps) for episode in sound if _won(episode)]
+    turns = [len(episode.steps) for episode in sound if won(episode)]
     rate = len(turns) / max(1, len(sound))
     searches = [(episode, _depths(episode, rate, fmean(turns or [0]))) for episode in sound]
     while tried := [(episode, depths) for episode, depths in searches if depths][: tree.room]:
@@ -56,9 +54,6 @@ def contrasts(tree: Tree) -> Plans:
                 depths.clear()
             else:
                 tree.discard(other)
-
-
-vars(contrasts)["fills"] = False  # An episode that it has not searched from would be out of place.
 
 
 def failed_attempts(tree: Tree, width: PositiveInt = 4, score: str = "") -> Plans:

@@ -4,21 +4,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 
 from saltus.errors import SaltusError
 from saltus.records import Episode, Ids, Place
 from saltus.rollout.attempts import Attempt, Fork, branch
+from saltus.rollout.marks import marked
+from saltus.rollout.played import decided, noted, rewarded
 from saltus.rollout.trails import Trail
 
 Plans = Iterator[Sequence[Attempt]]
-Rule = TypeVar("Rule", bound=Callable[..., Plans])
-
-
-def reads_entropy(rule: Rule) -> Rule:
-    """The rule needs the sampler's measures of uncertainty, in each call's `signals`."""
-    vars(rule)["reads_entropy"] = True
-    return rule
+reads_entropy = marked(reads_entropy=True)
+"""The rule needs the sampler's measures of uncertainty, in each call's `signals`."""
 
 
 @dataclass
@@ -45,7 +42,7 @@ class Tree:
     @property
     def sound(self) -> list[Episode]:
         """The episodes that can be forked."""
-        return list(filter(is_sound, self.episodes))
+        return rewarded(self.episodes)
 
     def fresh(self, count: int) -> list[Attempt]:
         first = self.first
@@ -81,8 +78,7 @@ class Tree:
 
     def note(self, episode: Episode, **facts: Any) -> None:
         """Add to its metadata, for the method of credit to read."""
-        noted = replace(episode, metadata={**episode.metadata, **facts})
-        self.episodes = [noted if own.id == episode.id else own for own in self.episodes]
+        self.episodes = [noted(episode, facts) if own.id == episode.id else own for own in self.episodes]
 
     def own_turns(self) -> list[tuple[Episode, int]]:
         """Each node once: the steps that are no copies, and in which the policy decided something."""
@@ -90,7 +86,7 @@ class Tree:
             (episode, turn)
             for episode in self.sound
             for turn, step in enumerate(episode.steps)
-            if any(call.scored for call in step.calls)
+            if decided(step)
         ]
 
 
@@ -99,10 +95,6 @@ def _has_place(episode: Episode, step: int, call: int, token: int) -> bool:
         return False
     lengths = [len(own.reply) for own in episode.steps[step].calls] or [0]
     return 0 <= call < len(lengths) and 0 <= token <= lengths[call]
-
-
-def is_sound(episode: Episode) -> bool:
-    return not episode.broken and episode.reward is not None
 
 
 def decisions(episode: Episode, signal: str) -> list[tuple[Place, float]]:

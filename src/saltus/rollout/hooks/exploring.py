@@ -3,17 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from saltus.credit.contract import Floats, Fraction
 from saltus.engine.uncertainty import ENTROPY, TOP_SURPRISE
-from saltus.rollout.chat import chat
+from saltus.rollout.chat import CutOff, History, chat
 from saltus.rollout.game import Game
 from saltus.rollout.hooks.measuring import measured, refuse_unmeasured
 from saltus.rollout.hooks.turns import Turn, hooked
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
 
@@ -21,6 +21,7 @@ Measures = Mapping[str, Sequence[float]]
 Span = tuple[float, float]
 
 
+@marked(check=refuse_unmeasured)
 async def t2po(
     env: Game,
     model: Policy,
@@ -30,10 +31,10 @@ async def t2po(
     settled: NonNegativeFloat = 0.01,
     progress: NonNegativeFloat = 0.3,
     retries: NonNegativeInt = 2,
-    history: Literal["full"] | NonNegativeInt = "full",
+    history: History = "full",
     use_choices: bool = True,
     reasoning_tokens: NonNegativeInt = 450,
-    cut_off: Literal["end", "send"] = "end",
+    cut_off: CutOff = "end",
     system: str | None = None,
 ) -> None:
     """The `chat` agent, whose exploration is steered in training.
@@ -58,9 +59,6 @@ async def t2po(
 
     steered = hooked(env, model, hook) if env.attempt.group else model
     await chat(env, steered, history, use_choices, reasoning_tokens, cut_off, system)
-
-
-t2po.check = refuse_unmeasured  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,22 +3,23 @@
 import math
 from functools import partial
 from statistics import fmean
-from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from saltus.engine.uncertainty import ENTROPY
 from saltus.records import images_in, joined
-from saltus.rollout.chat import chat
+from saltus.rollout.chat import CutOff, chat
 from saltus.rollout.game import Game
 from saltus.rollout.hooks.measuring import measured, refuse_unmeasured
 from saltus.rollout.hooks.turns import Turn, hooked
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
 
 REWRITE = "Rewrite the messages above as one request that keeps every fact in them. Do not answer it."
 
 
+@marked(check=partial(refuse_unmeasured, held_out_too=True))
 async def ergo(
     env: Game,
     model: Policy,
@@ -26,7 +27,7 @@ async def ergo(
     rewrite_tokens: PositiveInt = 256,
     use_choices: bool = True,
     reasoning_tokens: NonNegativeInt = 0,
-    cut_off: Literal["end", "send"] = "end",
+    cut_off: CutOff = "end",
     system: str | None = None,
 ) -> None:
     """The `chat` agent, whose history is reset when a reply's mean entropy has risen by `threshold` nats."""
@@ -45,9 +46,6 @@ async def ergo(
         return reply
 
     await chat(env, hooked(env, model, hook), "full", use_choices, reasoning_tokens, cut_off, system)
-
-
-ergo.check = partial(refuse_unmeasured, held_out_too=True)  # type: ignore[attr-defined]
 
 
 async def _consolidate(turn: Turn, most: int) -> bool:

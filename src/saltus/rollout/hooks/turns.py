@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.records import Call
 from saltus.rollout.game import Game
-from saltus.rollout.policy import Policy
+from saltus.rollout.policy import Policy, with_chat
 from saltus.rollout.replies import Reply
 
 DISCARDED = "discarded"
@@ -67,31 +67,21 @@ Hook = Callable[[Turn], Awaitable[Reply]]
 
 def hooked(env: Game, model: Policy, hook: Hook) -> Policy:
     """The model, with `hook` in charge of every call in the role `policy`, but for the other side's."""
-    return cast(Policy, _Hooked(env, model, hook))
+    replaced, replacement = list[Message](), list[Message]()
+    one_at_a_time = asyncio.Lock()  # A draft is known by its place among the step's calls.
 
+    async def chat(messages: Sequence[Message], **options: Any) -> Reply:
+        async with one_at_a_time:
+            if env.observation.actor or options.get("role", "policy") != "policy":
+                return await model.chat(messages, **options)
+            return await settle(list(messages), options)
 
-class _Hooked:
-    def __init__(self, env: Game, model: Policy, hook: Hook) -> None:
-        self._env, self._model, self._hook = env, model, hook
-        self._replaced: list[Message] = []
-        self._replacement: list[Message] = []
-        self._one_at_a_time = asyncio.Lock()  # A draft is known by its place among the step's calls.
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
-        async with self._one_at_a_time:
-            if self._env.observation.actor or options.get("role", "policy") != "policy":
-                return await self._model.chat(messages, **options)
-            return await self._settle(list(messages), options)
-
-    async def _settle(self, asked: list[Message], options: dict[str, Any]) -> Reply:
-        cut = len(self._replaced)
-        shown = self._replacement + asked[cut:] if asked[:cut] == self._replaced else asked
-        turn, reply = Turn(self._env, self._model, list(shown), options), None
+    async def settle(asked: list[Message], options: dict[str, Any]) -> Reply:
+        nonlocal replaced, replacement
+        shown = replacement + asked[len(replaced) :] if asked[: len(replaced)] == replaced else asked
+        turn, reply = Turn(env, model, list(shown), options), None
         try:
-            reply = await self._hook(turn)
+            reply = await hook(turn)
         finally:
             turn._keep_only(reply)
         if not isinstance(reply, Reply):
@@ -99,5 +89,7 @@ class _Hooked:
                 f"a hook returns the reply to play, as from `await turn.ask()`, not {reply!r:.60}"
             )
         if turn.messages != shown:
-            self._replaced, self._replacement = asked, turn.messages
+            replaced, replacement = asked, turn.messages
         return reply
+
+    return with_chat(model, chat)

@@ -7,8 +7,9 @@ from pydantic import PositiveInt
 
 from saltus.records import Content
 from saltus.rollout.game import Game
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles.cast import Cast, Prompts, check_cast, checked, saying
+from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 
 PROMPTS = {
     "adviser": "In a few words, give the strategy for the next move.",
@@ -16,7 +17,7 @@ PROMPTS = {
 }
 
 
-@checked(partial(check_cast, PROMPTS))
+@marked(check=partial(check_cast, PROMPTS))
 async def advised(env: Game, model: Policy, advice_tokens: PositiveInt = 32, prompts: Prompts = None) -> None:
     """Before each move the adviser writes a strategy in free text. Both roles see all that came before."""
     cast = Cast(env, model, PROMPTS | (prompts or {}))

@@ -6,8 +6,9 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from saltus.records import Content
 from saltus.rollout.game import Game
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles.cast import Cast, Prompts, check_cast, checked, saying
+from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 
 PROMPTS = {
     "analyst": "Say what must be found out to answer.",
@@ -18,7 +19,7 @@ PROMPTS = {
 }
 
 
-@checked(partial(check_cast, PROMPTS))
+@marked(check=partial(check_cast, PROMPTS))
 async def agentflow(
     env: Game,
     model: Policy,

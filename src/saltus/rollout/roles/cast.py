@@ -1,8 +1,8 @@
 """What agents with roles share: asking a role, and telling the environment's tools from its answers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from random import Random
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError, unknown
@@ -15,7 +15,6 @@ from saltus.seeds import derive
 if TYPE_CHECKING:
     from saltus.train.settings import Recipe
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Prompts = dict[str, str] | None
 """For some roles, a system prompt in place of the agent's own."""
 
@@ -92,16 +91,6 @@ class Cast:
                 f"{self._answer!r}; this agent needs commands that look things up, and one that answers"
             )
         return found
-
-
-def checked(check: Callable[["Recipe"], object]) -> Callable[[Function], Function]:
-    """Have `check` see each recipe that names the agent, before any model loads."""
-
-    def attach(agent: Function) -> Function:
-        vars(agent)["check"] = check
-        return agent
-
-    return attach
 
 
 def check_cast(roles: Iterable[str], recipe: "Recipe") -> None:

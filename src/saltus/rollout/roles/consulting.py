@@ -8,8 +8,9 @@ from pydantic import PositiveInt
 from saltus import parts
 from saltus.records import Content
 from saltus.rollout.game import Game
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles.cast import Cast, Prompts, check_cast, checked, saying
+from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 from saltus.rollout.teachers import expert_play
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _check(recipe: "Recipe") -> None:
     _expert(recipe.agent["expert"])
 
 
-@checked(_check)
+@marked(check=_check)
 async def consulting(
     env: Game, model: Policy, expert: str = "environment", requests: PositiveInt = 3, prompts: Prompts = None
 ) -> None:

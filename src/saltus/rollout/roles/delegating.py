@@ -6,8 +6,9 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from saltus.records import Content, as_text, joined
 from saltus.rollout.game import Game
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles.cast import Cast, Prompts, check_cast, checked, saying
+from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 
 DONE, REPORT = "done", "Report what you found."
 PROMPTS = {
@@ -16,7 +17,7 @@ PROMPTS = {
 }
 
 
-@checked(partial(check_cast, PROMPTS))
+@marked(check=partial(check_cast, PROMPTS))
 async def delegating(
     env: Game,
     model: Policy,

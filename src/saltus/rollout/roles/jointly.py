@@ -8,8 +8,9 @@ from pydantic import Field
 from saltus.errors import SaltusError
 from saltus.records import Content
 from saltus.rollout.game import Game
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles.cast import Cast, Prompts, check_cast, checked
+from saltus.rollout.roles.cast import Cast, Prompts, check_cast
 
 if TYPE_CHECKING:
     from saltus.train.settings import Recipe
@@ -25,7 +26,7 @@ def _check(recipe: "Recipe") -> None:
     check_cast(recipe.rollout.roles, recipe)
 
 
-@checked(_check)
+@marked(check=_check)
 async def jointly(
     env: Game, model: Policy, gap: Annotated[str, Field(min_length=1)] = " ", prompts: Prompts = None
 ) -> None:

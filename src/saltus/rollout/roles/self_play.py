@@ -1,19 +1,18 @@
 """OMAR's player: one model on every side in training, and a fixed opponent in evaluation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any
 
 from pydantic import NonNegativeInt
 
 from saltus import parts
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
-from saltus.rollout.chat import chat
+from saltus.rollout.chat import History, chat
 from saltus.rollout.game import Game
-from saltus.rollout.policy import Policy, Teacher
+from saltus.rollout.marks import marked
+from saltus.rollout.policy import Policy, Teacher, with_chat
 from saltus.rollout.replies import Reply, read_reply
-from saltus.rollout.roles.cast import checked
 from saltus.rollout.teachers import expert_play
 from saltus.seeds import derive
 
@@ -28,31 +27,22 @@ def _opponent(name: str) -> Teacher:
     return parts.load(name, {"random": _at_random, "expert": expert_play}, "opponent")
 
 
-@checked(lambda recipe: _opponent(recipe.agent["opponent"]))
+@marked(check=lambda recipe: _opponent(recipe.agent["opponent"]))
 async def self_play(
     env: Game,
     model: Policy,
     opponent: str = "random",
-    history: Literal["full"] | NonNegativeInt = "full",
+    history: History = "full",
     reasoning_tokens: NonNegativeInt = 0,
 ) -> None:
     """The chat agent. On held-out tasks, the other side is `opponent`: an `async` function (env, seed)."""
-    if env.attempt.group is None:
-        model = cast(Policy, _Against(env, model, _opponent(opponent)))
-    # A forfeit pays nobody, so a side that is losing would learn to ramble.
-    await chat(env, model, history=history, reasoning_tokens=reasoning_tokens, cut_off="send")
 
-
-@dataclass(frozen=True)
-class _Against:
-    env: Game
-    model: Policy
-    opponent: Teacher
-
-    async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
-        if not self.env.observation.actor:
-            return await self.model.chat(messages, **options)
-        move = await self.opponent(
-            self.env, derive(self.env.attempt.own_seed, "opponent", len(self.env.steps))
-        )
+    async def against(messages: Sequence[Message], **options: Any) -> Reply:
+        if not env.observation.actor:
+            return await model.chat(messages, **options)
+        move = await _opponent(opponent)(env, derive(env.attempt.own_seed, "opponent", len(env.steps)))
         return read_reply(move, options.get("tools"), len(messages), False, chosen=move)
+
+    player = with_chat(model, against) if env.attempt.group is None else model
+    # A forfeit pays nobody, so a side that is losing would learn to ramble.
+    await chat(env, player, history=history, reasoning_tokens=reasoning_tokens, cut_off="send")

@@ -7,8 +7,9 @@ from pydantic import Field, PositiveInt
 
 from saltus.records import Content, as_text
 from saltus.rollout.game import Game
+from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles.cast import Cast, Prompts, check_cast, checked, saying
+from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 
 Workflow = Literal["search", "search select", "rewrite search", "rewrite search select"]
 PROMPTS = {
@@ -20,7 +21,7 @@ PROMPTS = {
 }
 
 
-@checked(partial(check_cast, PROMPTS))
+@marked(check=partial(check_cast, PROMPTS))
 async def workflows(
     env: Game,
     model: Policy,

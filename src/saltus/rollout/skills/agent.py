@@ -7,7 +7,7 @@ from saltus.errors import SaltusError
 from saltus.records import as_text
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.skills.code import functions_in, marked, names_in, setting_of
+from saltus.rollout.skills.code import functions_in, names_in, setting_of, traceable
 from saltus.rollout.skills.library import Library, Retrieval, Skill, reached
 from saltus.seeds import wide
 
@@ -32,7 +32,7 @@ async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
         raise SaltusError("skills need an environment with prepare and peek methods, such as apps")
     if offered:
         try:
-            await env.host.call("prepare", marked((skill.code for skill in offered.values()), register))
+            await env.host.call("prepare", traceable((skill.code for skill in offered.values()), register))
         except EnvironmentFailure as failure:
             env.abort(failure.ending, f"with the skills {', '.join(offered)}, {failure}")
     shown = ["Your functions:", *(skill.code for skill in offered.values())] if offered else []

@@ -47,7 +47,7 @@ def names_in(code: str, *, outside_functions: bool = False) -> set[str]:
     return {node.id for top in statements for node in ast.walk(top) if isinstance(node, ast.Name)}
 
 
-def marked(sources: Iterable[str], register: str) -> str:
+def traceable(sources: Iterable[str], register: str) -> str:
     """Code that defines the functions so that each, when it runs, adds its name to the set `register`."""
     lines = [f"{register} = set()"]
     for node in (node for source in sources for node in _body(source)):

@@ -14,12 +14,13 @@ from pydantic import PositiveInt
 from saltus.credit import Assignment
 from saltus.errors import SaltusError, locate
 from saltus.loop import on_loop
-from saltus.records import COPIED, Call, Episode, Step
+from saltus.records import COPIED, Call, Episode
 from saltus.rollout import Arena, Attempt, branching
 from saltus.rollout.branching import Plans, Tree
 from saltus.rollout.branching.probe import check_forks
 from saltus.rollout.episodes import Fruitless
 from saltus.rollout.frozen import AnyArena
+from saltus.rollout.played import edited
 from saltus.rollout.trails import Trail, close_copies
 from saltus.train.settings import Recipe
 from saltus.train.slot import Slot
@@ -150,16 +151,10 @@ class Branching(Forking):
 
     def _with_losses(self, tree: Tree) -> list[Episode]:
         if self._loss_on == "roots":
-            return [
-                replace(e, steps=tuple(map(without_loss, e.steps))) if e.fork else e for e in tree.episodes
-            ]
+            return [edited(own, Call.without_loss) if own.fork else own for own in tree.episodes]
         if self._loss_on == "paths":
             return [_as_drawn(episode, tree) for episode in tree.episodes]
         return tree.episodes
-
-
-def without_loss(step: Step) -> Step:
-    return replace(step, calls=tuple(call.without_loss() for call in step.calls))
 
 
 def _as_drawn(episode: Episode, tree: Tree) -> Episode:

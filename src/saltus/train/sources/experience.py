@@ -14,6 +14,7 @@ from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import ADVICE
 from saltus.rollout.forms import Text, form, one_of, some
+from saltus.rollout.played import reward_of, rewarded
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
 MOST_NEW: dict[Zone, int] = {"strategy": 10, "warning": 5}
@@ -62,7 +63,7 @@ class Experience(Source):
     ) -> Mapping[str, float]:
         lessons, writer = Lessons(memory.get("lessons", ())), self.supplies.writer
         chars = writer.settings.excerpt_chars
-        scored = {excerpt(e, chars): e.reward for e in episodes if not e.broken and e.reward is not None}
+        scored = {excerpt(e, chars): reward_of(e) for e in rewarded(episodes)}
         # A warning is worth as much as its episode fell short.
         worth: dict[Zone, dict[str, float]] = {
             "strategy": {text: reward for text, reward in scored.items() if reward > self.threshold},

@@ -1,5 +1,6 @@
 """INSPO's source: a population of instructions that evolves while the policy trains."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,16 +11,42 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.credit import Assignment
-from saltus.evolve.population import Population
 from saltus.evolve.prompts import REWRITE, Rewrite, excerpt, sections
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import INSTRUCTION
+from saltus.rollout.played import noted, reward_of, rewarded
 from saltus.seeds import derive
 from saltus.train.held_out import attempts_at
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
 FAILURES_KEPT, FAILURES_SHOWN = 32, 2
+
+
+class Population:
+    """Instructions, weighted by the rewards that they lately earned."""
+
+    def __init__(self, rewards: Mapping[str, list[float]], window: int) -> None:
+        self.rewards, self.window = dict(rewards), window
+
+    def weight(self, text: str) -> float:
+        return fmean(self.rewards[text] or [0.0])
+
+    def note(self, text: str, reward: float) -> None:
+        self.rewards[text] = [*self.rewards.get(text, []), reward][-self.window :]
+
+    def ranked(self) -> list[str]:
+        return sorted(self.rewards, key=lambda text: -self.weight(text))
+
+    def draw(self, temperature: float, draw: Random) -> str:
+        texts = self.ranked()
+        top = self.weight(texts[0])
+        return draw.choices(texts, [math.exp((self.weight(text) - top) / temperature) for text in texts])[0]
+
+    def halve(self) -> None:
+        self.rewards = {
+            text: self.rewards[text] for text in self.ranked()[: math.ceil(len(self.rewards) / 2)]
+        }
 
 
 class Instructions(Source):
@@ -60,10 +87,8 @@ class Instructions(Source):
         return self._play(self.attempts(update, memory))
 
     def _play(self, attempts: list[Attempt]) -> list[Episode]:
-        return [
-            replace(episode, metadata={**episode.metadata, "under": attempt.given[INSTRUCTION]})
-            for episode, attempt in zip(self.supplies.arena.play(attempts), attempts, strict=True)
-        ]
+        played = zip(self.supplies.arena.play(attempts), attempts, strict=True)
+        return [noted(episode, {"under": attempt.given[INSTRUCTION]}) for episode, attempt in played]
 
     def observe(
         self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
@@ -71,7 +96,7 @@ class Instructions(Source):
         population, writer = self._population(memory), self.supplies.writer
         for text, reward in _mean_rewards(episodes).items():
             population.note(text, reward)
-        lost = sorted((e for e in episodes if not (e.success or e.broken)), key=lambda e: e.reward or 0.0)
+        lost = sorted((e for e in episodes if not (e.success or e.broken)), key=reward_of)
         new = list(dict.fromkeys(excerpt(episode, writer.settings.excerpt_chars) for episode in lost))[:4]
         memory["failures"] = [*memory.get("failures", []), *new][-FAILURES_KEPT:]
         age = memory["updates"] = memory.get("updates", 0) + 1
@@ -112,7 +137,6 @@ class Instructions(Source):
 
 def _mean_rewards(episodes: list[Episode]) -> dict[str, float]:
     rewards = defaultdict(list)
-    for episode in episodes:
-        if not episode.broken and episode.reward is not None:
-            rewards[episode.metadata["under"]].append(episode.reward)
+    for episode in rewarded(episodes):
+        rewards[episode.metadata["under"]].append(reward_of(episode))
     return {text: fmean(own) for text, own in rewards.items()}

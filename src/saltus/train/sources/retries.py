@@ -11,10 +11,9 @@ from saltus.credit import Assignment
 from saltus.credit.by_trees import RETRY
 from saltus.evolve.prompts import excerpt, sections
 from saltus.records import Episode, as_text
-from saltus.rollout.branching.tree import is_sound
 from saltus.rollout.coaching import ADVICE
 from saltus.rollout.forms import Text
-from saltus.selection.building import in_groups
+from saltus.rollout.played import in_groups, noted, reward_of, rewarded
 from saltus.train.sources.branching import play_late
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
@@ -41,8 +40,8 @@ class Retries(Source):
         arena, attempts = self.supplies.arena, self.attempts(update, memory)
         played = list(latest := arena.play(attempts))
         for number in range(1, self._rounds + 1):
-            tries = in_groups(list(filter(is_sound, latest)))
-            lost = [max(own, key=lambda e: e.reward or 0) for own in tries if not any(e.success for e in own)]
+            tries = in_groups(rewarded(latest))
+            lost = [max(own, key=reward_of) for own in tries if not any(e.success for e in own)]
             if not (said := self._feedback(lost, (update, number))):
                 break
             again = [
@@ -54,10 +53,7 @@ class Retries(Source):
                 for own in attempts
                 if own.group in said
             ]
-            latest = [
-                replace(e, metadata={**e.metadata, RETRY: number, "feedback": said[e.group]})
-                for e in play_late(arena, again)
-            ]
+            latest = [noted(e, {RETRY: number, "feedback": said[e.group]}) for e in play_late(arena, again)]
             played += latest
         return played
 

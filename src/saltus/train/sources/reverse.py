@@ -8,11 +8,11 @@ from pydantic import PositiveInt
 from saltus.errors import SaltusError
 from saltus.logs.decoding import decode
 from saltus.logs.encoding import encode
-from saltus.records import Episode
+from saltus.records import Call, Episode
 from saltus.rollout.attempts import Fork, branch
-from saltus.rollout.branching.tree import is_sound
+from saltus.rollout.played import edited, rewarded
 from saltus.train.settings import Recipe
-from saltus.train.sources.branching import Forking, without_loss
+from saltus.train.sources.branching import Forking
 from saltus.train.sources.rollouts import Memory, Supplies, draw, grouped
 
 
@@ -38,7 +38,7 @@ class ReverseTurns(Forking):
             played = self.play(
                 grouped(self.supplies.order, draw(memory, settings.tasks), self._trunks, update)
             )
-            if not (trunks := list(filter(is_sound, played))):
+            if not (trunks := rewarded(played)):
                 return played
             self._spare = len(played)
             memory["trunks"] = json.loads(json.dumps(list(map(encode, trunks))))
@@ -51,7 +51,4 @@ class ReverseTurns(Forking):
             if turn < len(trunk.steps)
             for name in range(settings.group_size)
         ]
-        return [
-            replace(e, steps=(*e.steps[: turn + 1], *map(without_loss, e.steps[turn + 1 :])))
-            for e in self.play(siblings)
-        ]
+        return [edited(own, Call.without_loss, turn + 1) for own in self.play(siblings)]

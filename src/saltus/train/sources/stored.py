@@ -16,12 +16,11 @@ from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout import Arena, Attempt
 from saltus.rollout.attempts import Fork, branch
+from saltus.rollout.played import decided, in_groups, won
 from saltus.rollout.rendering import rendered, replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
-from saltus.selection.building import decided, in_groups
-from saltus.signals.dropped import Dropped
-from saltus.signals.for_objectives import won
+from saltus.signals.stage import Dropped
 from saltus.toolcalls import read_calls
 from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
 from saltus.train.tasks import TaskOrder

@@ -14,8 +14,8 @@ from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import INSTRUCTION, Coached
+from saltus.rollout.played import noted, won
 from saltus.seeds import derive
-from saltus.signals.for_objectives import won
 from saltus.train.settings import Recipe
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 from saltus.train.sources.stored import Stored
@@ -34,10 +34,6 @@ def _share_file(supplies: Supplies) -> Path:
     """Stages have no memory in common, so the first leaves its share of successes in the run folder."""
     assert supplies.scratch
     return supplies.scratch.with_name("high_share.json")
-
-
-def _marked(episode: Episode, goal: str) -> Episode:
-    return replace(episode, metadata={**episode.metadata, GOAL: goal})
 
 
 class RewardLabelled(Stored):
@@ -61,7 +57,7 @@ class RewardLabelled(Stored):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         drawn, batch = [episode for group in self.draw_groups(update, memory) for episode in group], []
         for goal, words in GOALS.items():
-            if alike := [_marked(own, goal) for own in drawn if won(own) == (goal == "high")]:
+            if alike := [noted(own, {GOAL: goal}) for own in drawn if won(own) == (goal == "high")]:
                 batch += self.render(replace(self.arena, agent=Coached(self.arena.agent, words)), alike)
         return batch
 
@@ -100,7 +96,7 @@ class RewardConditioned(Source):
         attempts, draw = self.attempts(update, memory), Random(derive(self.supplies.order.seed, GOAL, update))
         goals = ["high" if draw.random() < memory["high_share"] else "low" for _ in attempts]
         played = self.supplies.arena.play(list(map(self._asked, attempts, goals)))
-        return list(map(_marked, played, goals))
+        return [noted(own, {GOAL: goal}) for own, goal in zip(played, goals, strict=True)]
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> list[Attempt]:
         return [self._asked(attempt, "high") for attempt in attempts]

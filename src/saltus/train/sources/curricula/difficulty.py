@@ -15,10 +15,9 @@ from saltus.credit.contract import Fraction
 from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt
+from saltus.rollout.played import in_groups, noted, won
 from saltus.seeds import derive
-from saltus.selection.building import in_groups
 from saltus.selection.remembering import BUFFERS, MAY_REPLAY, REPLAYED
-from saltus.signals.for_objectives import won
 from saltus.train.settings import Recipe
 from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
 from saltus.train.tasks import TaskOrder
@@ -138,10 +137,7 @@ class Dtac(Source):
             task, passed = group[0].task_id, fmean(bool(won(episode)) for episode in group)
             rates[task] = self.decay * rates.get(task, 0.5) + (1 - self.decay) * passed
         self._drawn = Counter(kind for _, kind in chosen)
-        return [
-            replace(own, metadata={**own.metadata, MAY_REPLAY: chosen[at // size][1] == "hard"})
-            for at, own in enumerate(played)
-        ]
+        return [noted(own, {MAY_REPLAY: chosen[at // size][1] == "hard"}) for at, own in enumerate(played)]
 
     def observe(
         self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory

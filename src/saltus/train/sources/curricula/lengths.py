@@ -13,13 +13,14 @@ from saltus.envs.mix import Mix
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode
-from saltus.rollout import Attempt, Game
+from saltus.rollout import Attempt, Game, Reply
 from saltus.rollout.coaching import HOOK
-from saltus.rollout.episodes import AllBroken, play_all, play_one
-from saltus.rollout.hooks.stopping import stop_after
+from saltus.rollout.episodes import AllBroken, play_as
+from saltus.rollout.frozen import adjusted
+from saltus.rollout.hooks import Hook, Turn
 from saltus.rollout.hooks.turns import STOPPED
+from saltus.rollout.played import won
 from saltus.rollout.teachers import expert_play
-from saltus.signals.for_objectives import won
 from saltus.train.settings import Recipe
 from saltus.train.sources.rollouts import Memory, Source, Supplies
 
@@ -48,9 +49,9 @@ class Horizons(Source):
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         memory["updates"] = memory.get("updates", 0) + 1  # `update` counts the earlier stages too.
-        arena = self.supplies.arena
-        settings = arena.settings.model_copy(update={"max_turns": self._limit(memory)})
-        return replace(arena, settings=settings).play(self.attempts(update, memory))
+        return adjusted(self.supplies.arena, max_turns=self._limit(memory)).play(
+            self.attempts(update, memory)
+        )
 
     def observe(
         self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
@@ -79,7 +80,7 @@ class EarlyStop(Source):
             group: min(math.floor(self.factor * moves + 1e-9), most) if moves else most
             for group, moves in lengths.items()
         }
-        played = arena.play([replace(own, given={HOOK: stop_after(budgets[own.group])}) for own in attempts])
+        played = arena.play([replace(own, given={HOOK: _stop_after(budgets[own.group])}) for own in attempts])
         self._metrics = {
             "budget": fmean(budgets.values()),
             "stopped": fmean(STOPPED in episode.metadata for episode in played),
@@ -95,14 +96,9 @@ class EarlyStop(Source):
             while not game.done:
                 await game.step(await expert_play(game, 0))
 
-        async def play(attempt: Attempt) -> Episode:
-            return await play_one(attempt, arena.make_env, arena.settings, follow)
-
         games = {own.group: replace(own, id=f"{own.group}.expert") for own in attempts}
         try:
-            played = on_loop(
-                play_all(list(games.values()), play, arena.settings.concurrency, arena.on_progress)
-            )
+            played = on_loop(play_as(follow, list(games.values()), arena))
         except AllBroken as failure:
             if not isinstance(arena.make_env, Mix):  # In a mix, a batch may have only members with no expert.
                 raise
@@ -113,3 +109,12 @@ class EarlyStop(Source):
         self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
     ) -> Mapping[str, float]:
         return self._metrics
+
+
+def _stop_after(moves: int) -> Hook:
+    async def hook(turn: Turn) -> Reply:
+        if len(turn.env.steps) >= moves:
+            turn.stop()
+        return await turn.ask()
+
+    return hook
