@@ -29,6 +29,8 @@ from saltus.rollout import Arena, RolloutSettings, chat
 from saltus.rollout.branching import BUILT_IN as RULES
 from saltus.rollout.branching import Tree
 from saltus.rollout.branching.probe import check_forks
+from saltus.rollout.frozen import adjusted
+from saltus.rollout.settings import Role
 from saltus.rollout.trails import Trail
 from saltus.train import sources, train
 from saltus.train.recipe import load_recipe
@@ -236,6 +238,10 @@ def test_rtpo_goes_backwards_with_new_weights_and_resumes_between_turns(quick, t
     assert outcome(tmp_path / "again") == outcome(tmp_path / "run")
 
 
+def test_rtpo_has_a_group_for_each_trunk(quick):
+    assert quick("rtpo", {"source.trunks": 3, "train.updates": 1})[0][0]["groups"] == 6
+
+
 class Hinted(Doors):
     def step(self, action):
         return "shut", 0.0, True
@@ -262,6 +268,18 @@ def test_an_environment_that_can_neither_fork_nor_replay_is_refused(quick, tmp_p
     with pytest.raises(SaltusError, match=cause):
         quick("arpo", {"env.name": env})
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_magrpos_tree_is_probed_as_any_other(quick):
+    changes = {"env.name": Unseeded, "source.forks.name": "full_tree", "source.roots": 2}
+    with pytest.raises(SaltusError, match="these branches need an environment that"):
+        quick("bellman_forks", changes)
+
+
+def test_the_copies_of_a_frozen_role_stay_copies(engine):
+    arena, tree, _, parent = planted(engine, Confined)
+    [found] = adjusted(arena, roles={"policy": Role(trained=False)}).play([tree.fork(parent, 2)])
+    assert [set(call.origins) for call in calls_of(found)] == [{"c"}, {"c"}, {"f"}, {"f"}]
 
 
 def test_each_member_of_a_mix_is_tried():

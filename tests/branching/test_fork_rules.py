@@ -1,9 +1,13 @@
 """Where each rule forks, on cases worked out by hand."""
 
+from dataclasses import replace
+
 import pytest
 from tree_cases import follow, root, turn
 
 from saltus import SaltusError
+from saltus.credit.keying import load_keys
+from saltus.credit.keys import SKIPPED
 from saltus.rollout.branching import BUILT_IN as RULES
 
 RISING, FALLING = root("", [turn(1.0), turn(2.0), turn(0.0)]), root("", [turn(1.0), turn(0.0), turn(0.0)])
@@ -103,3 +107,64 @@ def test_ours_forks_where_the_value_is_least_certain(luck):
     # With nothing earned, it is the state seen least, by the shortest way there.
     fresh = [path("SASAB", 0), path("SBAS", 0)]
     assert follow(RULES["least_certain"], fresh, 3, luck=luck)[1][1] == [(1, 1, 0, 0)]
+
+
+def test_ours_sees_the_states_that_credit_sees():
+    def rooms(group):
+        """A state's first letter. Steps at X do not count."""
+        return [
+            replace(
+                e, steps=tuple(SKIPPED if s.state == "X" else replace(s, state=s.state[0]) for s in e.steps)
+            )
+            for e in group
+        ]
+
+    def path(states, reward):
+        return root("", [turn(0.0, state=state) for state in states.split()], reward)
+
+    # Only to the key are M1 and M2 one state, at which the outcomes differ.
+    fresh = [path("S X M1", 1), path("S X M2", 0), path("S N", 1), path("S N", 1), path("X", 1)]
+    assert follow(RULES["least_certain"], fresh, 6, keys=load_keys(rooms))[1][1] == [(0, 2, 0, 0)]
+    assert follow(RULES["least_certain"], fresh, 6)[1][1] != [(0, 2, 0, 0)]
+
+
+def test_magrpo_forks_at_every_node_that_has_a_next_turn():
+    _, rounds = follow(RULES["full_tree"], [root("", 3), root("", 1)], 8, depth=3)
+    assert rounds == [[None, None], [(0, 1, 0, 0)], [(0, 2, 0, 0), (2, 2, 0, 0)]]
+
+
+WINDOWS = [root("", [turn(0.0, 0.0, 0.1), turn(0.1)]), root("", [turn(0.0, 0.0, 0.06, 0.06)])]
+
+
+@pytest.mark.parametrize(
+    ("settings", "parents"),
+    [
+        ({"per_path": 1}, [0, 1]),
+        ({"per_node": 2}, [0, 1, 0]),
+        ({"least": 0.31}, [0, 1]),
+        ({"path_decay": 0, "node_decay": 0}, [0, 0, 0, 1, 1, 1]),
+        ({"least": 0.1, "per_node": 1}, [0, 1, 0, 1]),
+        ({"least": 0.1, "per_node": 1, "candidates": 1}, [0, 1]),
+    ],
+)
+def test_cbpos_limits(settings, parents):
+    _, rounds = follow(RULES["uncertain_windows"], WINDOWS, 16, window=2, every=2, **settings)
+    assert [plan[0] for plan in rounds[1]] == parents
+
+
+@pytest.mark.parametrize("rule", ["entropy_rise", "entropy_balance"])
+def test_the_settings_of_the_chance_to_fork(rule):
+    def forks(**settings):
+        late_rise = root("", [turn(1.0, 0.0), turn(1.0, 1.0), turn(0.0)])
+        settings |= {"probe": False} if rule == "entropy_balance" else {}
+        _, rounds = follow(RULES[rule], [late_rise] * 3, 3, roots=1, luck=0.6, **settings)
+        return [plan for plan in rounds[1] if plan]
+
+    # After the second turn, the chance is 0.5 + beta.
+    assert forks() == [(0, 2, 0, 0)] and forks(tries=2) == 2 * forks()
+    assert forks(beta=0.05) == forks(tokens=1) == []
+
+
+def test_at2po_without_its_penalty_goes_by_surprise_alone():
+    one, other = (root("", [turn(0.0, surprise=s) for s in own]) for own in [(0.52, 0.5, 9), (0.1, 0.48, 9)])
+    assert follow(RULES["uncertain_turns"], [one, other], 3, penalty=0)[1][1] == [(0, 0, 0, 0)]

@@ -40,7 +40,7 @@ class Draws(Random):
         return self.number
 
 
-def follow(rule, fresh, budget, roots=None, outcome=None, luck=0.5, **settings):
+def follow(rule, fresh, budget, roots=None, outcome=None, luck=0.5, keys=(), **settings):
     """The tree, and each round's plans: (parent's number, step, call, token), or None for a fresh episode.
 
     A branch is as long as its parent and ends alike, unless `outcome(fork)` gives its own steps and reward.
@@ -49,7 +49,7 @@ def follow(rule, fresh, budget, roots=None, outcome=None, luck=0.5, **settings):
     draw.number = luck
     first = Attempt(Task("t"), 0, "first")
     # With a vocabulary of e, entropies are not rescaled.
-    tree = Tree(first, budget, roots or len(fresh), 2.718281828459045, lambda ids: "x" * ids[0], draw)
+    tree = Tree(first, budget, roots or len(fresh), 2.718281828459045, lambda ids: "x" * ids[0], draw, keys)
     for plans in rule(tree, **settings):
         played = []
         for plan in plans:

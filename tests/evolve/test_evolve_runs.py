@@ -1,11 +1,14 @@
 """What every method shares: the budget, the cache, resuming, and the run folder."""
 
+import errno
 import json
 import re
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from support.runs import ENVIRONMENT, contents, metrics_of, refusal
@@ -14,6 +17,7 @@ from support.scripted import Mutator, Noisy, actor, fields, models, proposals_of
 from saltus import SaltusError, Task
 from saltus.cli import main
 from saltus.evolve import Method, Proposal
+from saltus.evolve.ledger import Budget, Ledger
 from saltus.train import evaluate
 
 REPLAY = {
@@ -260,3 +264,51 @@ def test_the_budget_heeds_an_endpoints_own_limit_and_odd_text_harms_nothing(tmp_
         changes |= REPLAY | {"endpoint.options.max_completion_tokens": 8000}
         result = run(tmp_path / "run", changes, budget__tokens=23_000)
     assert result.spent["actor"]["calls"] == 2 and "x ?" in json.dumps(writes)
+
+
+def test_a_candidate_that_does_not_fit_in_the_context_is_only_rejected(tmp_path, caplog):
+    method = {"evolve": {"method": OneByOne, "texts": ["Go. " * 200]}, "model.name": "tiny"}
+    sizes = {"rollout.context_tokens": 100, "rollout.reply_tokens": 2, "eval.tasks": 2}
+    result = run(tmp_path / "run", method | sizes, eval__validation_tasks=2)
+    assert result.proposals["rejected"] == 1 and "no first prompt leaves room" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ('{"format": 2}', "newer Saltus"),
+        ("[]", "line 1, is damaged"),
+        ('{"format": 1, "key": "k", "account": "actor", "refused": "no"}', "line 1, is damaged"),
+    ],
+)
+def test_replies_that_cannot_be_read_are_refused(line, said, tmp_path):
+    (path := tmp_path / "replies.jsonl").write_text(line + "\n")
+    with pytest.raises(SaltusError, match=said):
+        Ledger(path, Budget())
+
+
+def test_a_full_disk_stops_the_run_and_what_was_paid_for_stays(tmp_path, monkeypatch):
+    plain_open, lines = Path.open, []
+
+    @contextmanager
+    def half_written(file):
+        with file:
+            yield file
+            file.truncate(file.seek(0, 2) - 9)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def failing_once(path, mode="r", *arguments, **options):
+        file = plain_open(path, mode, *arguments, **options)
+        lines.extend([path] if mode == "ab" else [])
+        return half_written(file) if mode == "ab" and len(lines) == 3 else file
+
+    with models() as (changes, _, _):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(SaltusError, match=r"replies\.jsonl: No space left"),
+        ):
+            patch.setattr(Path, "open", failing_once)
+            run(tmp_path / "run", changes | REPLAY)
+        result = run(tmp_path / "run", changes | REPLAY, resume=True, budget__rounds=1)
+    entries = map(json.loads, (tmp_path / "run/replies.jsonl").read_text().splitlines())
+    assert {entry["format"] for entry in entries} == {1} and result.before.episodes == 5

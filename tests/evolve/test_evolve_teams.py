@@ -182,6 +182,7 @@ def test_a_team_is_picked_or_invented_and_votes(chosen, settings, action, tmp_pa
         ('role = "Doer"', 'rule = "Doer"', "layers.2.teams.1.nodes.1.rule: unknown key"),
         ('[[layers]]\nname = "plan"', 'vote_on = "("\n[[layers]]\nname = "plan"', "no regular expression"),
         ('[[layers]]\nname = "plan"', 'format = 2\n[[layers]]\nname = "plan"', "newer Saltus"),
+        ('[[layers]]\nname = "plan"', 'format = "2"\n[[layers]]\nname = "plan"', "format: "),
         ('goal = "Act."', "goal = Act", "not valid TOML"),
     ],
 )

@@ -4,14 +4,16 @@ import asyncio
 from functools import partial
 
 import pytest
-from support.games import Talk, calls_of, dictate, play
+from support.games import Talk, attempts, calls_of, dictate, play
 from support.models import make_engine
 
 from saltus import SaltusError
 from saltus.credit import assign
 from saltus.envs import Outcome
 from saltus.envs.host import WORKER_DIED, EnvironmentFailure
-from saltus.rollout import chat
+from saltus.rollout import RolloutSettings, chat
+from saltus.rollout.frozen import FrozenArena
+from saltus.rollout.local import LocalSpeaker
 from saltus.rollout.tally import tally
 
 Choosing = partial(Talk, choices=["x", "y"])
@@ -54,6 +56,7 @@ def test_every_ending_is_recorded_and_counted(engine):
     result = tally(episodes)
     assert (result.success, result.episodes) == (0.25, 4)
     assert all(result.metrics()[f"ended_{ending}"] == 1 for ending in endings)
+    assert "1 ran out of context" in str(result)
 
 
 @pytest.mark.pitfall(17)
@@ -68,6 +71,17 @@ def test_the_context_check_reserves_room_for_the_reply(engine):
 def test_a_context_too_short_for_any_prompt_stops_the_run(engine):
     with pytest.raises(SaltusError, match=r"rollout\.reply_tokens"):
         play(engine, context_tokens=5)
+
+
+def test_a_frozen_model_meets_the_same_limits_of_context(engine):
+    def frozen(lines, **limits):
+        settings = RolloutSettings(reply_tokens=2, **limits)
+        return FrozenArena(LocalSpeaker(engine), partial(Choosing, lines), chat, settings).play(attempts())
+
+    with pytest.raises(SaltusError, match="no first prompt leaves room"):
+        frozen(["z" * engine.context_length])
+    [whole], [short] = frozen(["a", "z" * 300]), frozen(["a", "z" * 300], context_tokens=200)
+    assert (whole.ending, short.ending, len(short.steps)) == ("finished", "context_length", 1)
 
 
 @pytest.mark.pitfall(18, 30)

@@ -7,7 +7,7 @@ from support.games import Talk, calls_of, dictate, play
 from support.models import make_engine
 from support.runs import refusal
 
-from saltus import Task
+from saltus import SaltusError, Task
 from saltus.envs import Observation, Outcome
 from saltus.rollout.adapting import relative_change, rosa
 from saltus.train import evaluate, train
@@ -70,3 +70,9 @@ def test_it_takes_fewer_turns_and_cannot_train(tmp_path, capsys):
     with_rosa = train("rosa", changes | {"warmup.updates": 0, "eval.tasks": 80}, out=tmp_path / "run").after
     assert with_rosa.steps < 0.8 * evaluate(tmp_path / "run", {"agent.name": "chat"}).steps
     assert "cannot train" in refusal(capsys, "train", "rosa2", "--set", "train.updates=1")
+
+
+def test_a_role_with_weights_of_its_own_is_refused(tmp_path):
+    changes = {"model.name": "tiny", "env.name": Picky, "warmup.updates": 0, "eval.tasks": 8}
+    with pytest.raises(SaltusError, match="leave out its adapter 'own'"):
+        train("rosa", changes | {"rollout.roles.policy.adapter": "own"}, out=tmp_path)

@@ -163,6 +163,9 @@ def test_a_folder_holds_readable_files_and_later_ones_win(tmp_path):
     for text, said in {
         "def f(:": "valid Python",
         "# format: 2\ndef f(): pass": "newer",
+        "# format: 2\n# task: in another syntax": "newer",
+        "def f(path=open('made', 'w')): pass": "no computed default",
+        "@print\ndef f(): pass": "no decorator",
         "# task: x": "comments like",
     }.items():
         (tmp_path / "own.py").write_text(text)

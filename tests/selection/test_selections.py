@@ -287,3 +287,34 @@ def test_one_step_pays_for_doing_what_the_expert_did(tmp_path, logged):
         wanted = f"search {thing}" if step.observation.startswith("Where") else f"answer {room}"
         assert step.reward == (step.action == wanted) and step.calls[0].scored
     assert logged or any(own.reward for own in batch)
+
+
+def test_the_settings_of_selections_are_heeded():
+    forms = []
+    episodes, means = played(
+        judge=lambda form, questions: forms.append(questions) or [["A"]] * len(questions)
+    )
+    assert not select.segments(episodes, means, below=0) and not forms
+    select.voted(episodes[:2], means, criteria=("is kinder",))
+    assert {question.label for form in forms for question in form} == {"Which is kinder"}
+    episodes, means = played("desk", teacher=expert_play, tasks=20, size=1)
+    wrong = said(*select.flows(episodes, means, ask="Eh?", decline="No.")[1::2])
+    assert {own for own in wrong if "order" not in own} == {"Eh?", "No."}
+
+
+@pytest.mark.parametrize(
+    ("settings", "replays"), [({}, 1), ({"above": 0.5}, 0), ({"below": 0.03}, 0), ({"spread": 0.03}, 0)]
+)
+def test_what_counts_as_a_past_success_and_as_a_failed_group(settings, replays, means):
+    select.past_successes(made("t", ("a", 0.5), ("b", 0)), means, **settings)
+    again = select.past_successes(made("t", ("c", 0.08), ("d", 0)), means, **settings)
+    assert said(*again) == ["a" if replays else "c", "d"]
+
+
+def test_a_damaged_share_of_successes_is_named(tmp_path):
+    source = source_of("rc_grpo", tmp_path)
+    (tmp_path / "collected").mkdir()
+    for text in ("", "[]", "7"):
+        (tmp_path / "collected/high_share.json").write_text(text)
+        with pytest.raises(SaltusError, match=r"high_share\.json is damaged"):
+            source.next_batch(1, {})

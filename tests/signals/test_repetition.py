@@ -36,6 +36,9 @@ def test_only_a_repeated_query_pays(monkeypatch):
     [[first, second, third]] = repeats([episode], Means(Arena(engine, Talk), None, {}))
     assert not first.any() and not second.any() and not np.any(third[:-4])
     assert third[-4:].tolist() == pytest.approx([-0.075, -0.075, 0, 0])
+    means = Means(Arena(engine, Talk), None, {})
+    assert repeats([episode], means, penalty=0.6)[0][2] == pytest.approx(2 * third)
+    assert not repeats([episode], means, command="answer")[0][2].any()
 
 
 def test_the_query_ends_with_its_line(monkeypatch):

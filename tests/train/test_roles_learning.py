@@ -35,7 +35,7 @@ CASES = {
         "env": ECHO | {"turns": 2},
         "objective.entropy.weight": 0.05,
         "agent": unprompted("verb", "object"),
-        "rollout.group_size": 3,
+        "source.roots": 3,
     },
     "omar": {
         "env.name": "support.roles:QuickNim",

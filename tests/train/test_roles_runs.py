@@ -9,13 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.games import calls_of
-from support.models import save_random_model
+from support.models import make_engine, save_random_model
+from support.roles import QuickNim
 from support.runs import metrics_of, outcome
 
-from saltus import Episode, SaltusError, Step, logs
+from saltus import Episode, SaltusError, Step, Task, logs
+from saltus.rollout import Arena, RolloutSettings
 from saltus.train import evaluate, train
 from saltus.train.recipe import load_recipe
-from saltus.train.sources.roles import sides_of
+from saltus.train.sources.roles import BothSides, sides_of
+from saltus.train.sources.rollouts import Supplies
+from saltus.train.tasks import TaskOrder
 
 pytestmark = pytest.mark.usefixtures("few_words")
 SHORT = {
@@ -92,7 +96,7 @@ def test_jade_trains_every_role_in_one_model(tmp_path):
 
 @pytest.mark.parametrize("env", [{"max_steps": 3}, {"name": "support.roles:Echo", "turns": 3}])
 def test_magrpo_draws_as_many_actions_at_every_node_and_trains_on_each_once(env, tmp_path):
-    changes = {"env": env, "source.depth": 3, "rollout.group_size": 3}
+    changes = {"env": env, "source.forks.depth": 3, "source.roots": 3, "rollout.group_size": 27}
     groups = one_update("magrpo", tmp_path, **changes)
     assert cast_of(*groups) == {"verb": (None, True), "object": ("object", True)}
     for group in groups:
@@ -137,6 +141,28 @@ def test_a_side_is_paid_what_comes_before_its_next_move():
         assert [[step.reward for step in side.steps] for side in sides_of(game, payoff)] == [theirs, [7, 8]]
     with pytest.raises(SaltusError, match="needs the detail seat"):
         sides_of(replace(game, metadata={}), "by_seat")
+
+
+class UnsignedNim(QuickNim):
+    """A loss pays 0."""
+
+    def step(self, action):
+        outcome = super().step(action)
+        return replace(outcome, reward=max(0.0, outcome.reward or 0.0))
+
+
+@pytest.mark.parametrize(
+    ("env", "payoff"), [(UnsignedNim, "complement"), (UnsignedNim, "opposite"), (QuickNim, "opposite")]
+)
+def test_a_loss_that_pays_nothing_is_the_other_sides_win_or_is_pointed_out(env, payoff, caplog):
+    arena = Arena(make_engine(), env, settings=RolloutSettings(tasks=40, group_size=1))
+    source, memory = BothSides(Supplies(arena, TaskOrder([Task("t")], 0), None, None, ""), payoff), {}
+    sides = [side for update in (1, 2) for side in source.next_batch(update, memory)]
+    winners = {a.success + b.success for a, b in zip(sides[::2], sides[1::2], strict=True)}
+    misread = (env, payoff) == (UnsignedNim, "opposite")
+    assert winners == ({0, 1} if misread else {1}) and caplog.text.count('"complement"') == misread
+    if payoff == "complement":
+        assert all(side.reward == side.success for side in sides)
 
 
 @pytest.mark.slow
@@ -213,7 +239,8 @@ def test_a_roles_own_weights_are_trained_resumed_exported_and_evaluated(weights,
         ("matpo", {"agent.prompts.planer": "Plan."}, "did you mean 'planner'"),
         ("strategist", {"rollout.roles.adviser.trained": False}, "nothing to train"),
         ("magrpo", {"rollout.roles": None}, "two or more"),
-        ("magrpo", {"rollout.group_size": 1}, "raise rollout.group_size"),
+        ("magrpo", {"rollout.group_size": 15}, "has 16 episodes; raise rollout.group_size"),
+        ("magrpo", {"source.roots": 1}, "set source.roots to 2"),
         ("eapo", {"agent.name": "chat"}, "never asks an expert"),
         ("omar", {"agent.opponent": "randon"}, "did you mean 'random'"),
     ],

@@ -10,7 +10,7 @@ from saltus.rollout import Attempt
 from saltus.rollout.attempts import Fork
 from saltus.rollout.played import reward_of
 
-SHARPNESS = 0.6
+SHARPNESS, OPENINGS = 0.6, 100_000
 
 
 def outcome(game: Episode) -> int:
@@ -27,8 +27,7 @@ class _Opening:
 class Openings:
     """Each start of a game, with its seed. The rarer it has been, the likelier it is to be played again."""
 
-    def __init__(self, capacity: int = 100_000) -> None:
-        self.capacity = capacity
+    def __init__(self) -> None:
         self._known: dict[tuple[object, ...], _Opening] = {}
 
     def add(self, attempt: Attempt, game: Episode) -> None:
@@ -38,7 +37,7 @@ class Openings:
                 self._known[key] = _Opening(replace(attempt, fork=Fork(game, step)))
             if key in self._known:
                 self._known[key].seen += 1
-        while len(self._known) > self.capacity:
+        while len(self._known) > OPENINGS:
             del self._known[next(iter(self._known))]
 
     def draw(self, draw: Random) -> Attempt | None:

@@ -18,6 +18,7 @@ from saltus.settings import Table
 
 T = TypeVar("T")
 
+FORMAT = 1
 TEST = "test"
 """The account of the held-out tests, which are outside the budget."""
 FRAME = 200
@@ -48,11 +49,13 @@ class Ledger:
         self._whole = (text := path.read_bytes() if path and path.exists() else b"").rfind(b"\n") + 1
         for number, line in enumerate(text[: self._whole].splitlines(), 1):
             try:
-                self._enter(entry := json.loads(line))
+                if (entry := json.loads(line))["format"] > FORMAT:
+                    raise SaltusError(f"{path} is from a newer Saltus; upgrade to read it")
+                self._enter(entry)
+                if "refused" in entry and not entry["too_long"]:  # Its cause, as a quota, may have passed.
+                    del self._entries[entry["key"]]
             except (ValueError, KeyError, TypeError):
                 raise SaltusError(f"{path}, line {number}, is damaged; delete that line") from None
-            if "refused" in entry and not entry["too_long"]:  # Its cause, such as a quota, may have passed.
-                del self._entries[entry["key"]]
 
     async def answer(self, speaker: Speaker, account: str, ask: Ask) -> Answer:
         fields = asdict(ask if ask.temperature else replace(ask, seed=0))
@@ -73,7 +76,7 @@ class Ledger:
         if key not in self._entries:
             if limit := self._exceeded(cost):
                 raise OutOfBudget(f"budget.{limit} = {getattr(self.budget, limit)} is spent")
-            await self._buy(speaker, ask, {"key": key, "account": account}, cost)
+            await self._buy(speaker, ask, {"format": FORMAT, "key": key, "account": account}, cost)
         if "refused" in (entry := self._entries[key]):
             raise (TooLong if entry["too_long"] else Refused)(entry["refused"])
         return Answer(**entry["answer"])
@@ -86,14 +89,23 @@ class Ledger:
             except Refused as refusal:
                 entry |= {"refused": str(refusal), "too_long": isinstance(refusal, TooLong)}
             if self.path:
-                with self.path.open("ab") as file:
-                    file.truncate(self._whole)
-                    self._whole += file.write(json.dumps(entry).encode() + b"\n")
+                self._append(self.path, json.dumps(entry).encode() + b"\n")
             self._enter(entry)
         finally:
             del self._pending[entry["key"]]
             async with self._settled:
                 self._settled.notify_all()
+
+    def _append(self, path: Path, line: bytes) -> None:
+        try:
+            with path.open("ab") as file:
+                file.truncate(self._whole)
+                file.write(line)
+        except OSError as error:  # Within an episode, it would pass for the agent's fault.
+            raise SaltusError(
+                f"cannot add a reply to {path}: {error.strerror}; mend that, and resume"
+            ) from None
+        self._whole += len(line)
 
     def _enter(self, entry: dict[str, Any]) -> None:
         answer = Answer("") if "refused" in entry else Answer(**entry["answer"])

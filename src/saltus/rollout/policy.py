@@ -105,6 +105,11 @@ class Policy:
         `change` is given that reply's log-probability, and says by how much it should move, to first order.
         """
         engine, last = self._engine, self._game.all_steps()[-1].calls[-1]
+        if name := self._settings.roles.get(last.role, _PLAIN).adapter:
+            raise SaltusError(
+                f"the agent changes the policy's weights as it plays, and the role {last.role} has others; "
+                f"leave out its adapter {name!r} in rollout.roles"
+            )
         call = replace(last, origins=origins_of(last.reply, last.choices, SAMPLED))
 
         def shifted() -> Adapter:

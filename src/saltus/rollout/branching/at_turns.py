@@ -1,19 +1,27 @@
-"""Forks between turns, where the model was unsure."""
+"""Forks between turns: where the model was unsure, or everywhere."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from saltus.credit import tree as credit_tree
 from saltus.engine.uncertainty import TOP_ENTROPY
+from saltus.errors import SaltusError
 from saltus.records import Episode, Step
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.branching.tree import Plans, Tree, cycled, reads_entropy
+from saltus.rollout.marks import marked
 from saltus.rollout.played import is_sound
+
+if TYPE_CHECKING:
+    from saltus.train.settings import Recipe
+
+DEPTH = 2
 
 
 def _opening_entropy(tree: Tree, step: Step, tokens: int) -> float:
@@ -102,3 +110,24 @@ def uncertain_turns(tree: Tree, rounds: PositiveInt = 2, penalty: NonNegativeFlo
         scored.append((-penalty * (children[len(before)] - 1), None, 0))  # The root.
         best = cycled(sorted(scored, key=lambda own: -own[0]), math.ceil(tree.room / left))
         yield [tree.fork(e, turn) if e else tree.fresh(1)[0] for _, e, turn in best]
+
+
+def _check_room(recipe: "Recipe") -> None:
+    budget, depth = recipe.rollout.group_size, int(recipe.source["forks"].get("depth", DEPTH))
+    if (width := int(recipe.source.get("roots", budget // 2))) < 2:
+        raise SaltusError("the rule full_tree compares a node's actions; set source.roots to 2 or more")
+    if (leaves := width**depth) > budget:
+        raise SaltusError(
+            f"a full tree of {width} actions a node and {depth} turns has {leaves} episodes; "
+            "raise rollout.group_size to that, or lower source.roots or source.forks.depth"
+        )
+
+
+@marked(check=_check_room, fills=False)
+def full_tree(tree: Tree, depth: Annotated[int, Field(gt=0, le=32)] = DEPTH) -> Plans:
+    """MAGRPO: as many actions at every node of the first `depth` turns as there are roots."""
+    yield tree.fresh(tree.roots)
+    for turn in range(1, depth):
+        going = [episode for episode in tree.sound if len(episode.steps) > turn]
+        # An episode's own step is the first action at its node, so each needs one branch fewer.
+        yield [tree.fork(episode, turn) for episode in going for _ in range(tree.roots - 1)]

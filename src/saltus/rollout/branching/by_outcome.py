@@ -11,6 +11,7 @@ from saltus.credit.bellman import doubts
 from saltus.credit.by_trees import SPLIT
 from saltus.credit.contract import Fraction, Positive
 from saltus.credit.graph import graph_of
+from saltus.credit.keying import keyed
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.branching.tree import Plans, Tree
@@ -34,7 +35,8 @@ def _depths(episode: Episode, rate: float, usual_turns: float) -> list[int]:
 def _is_contrast(one: Episode, other: Episode, rate: float) -> bool:
     if won(one) != won(other):
         return True
-    return 0.5 < rate < 1 and won(one) and one.reward == other.reward and len(one.steps) != len(other.steps)
+    only_length_differs = one.reward == other.reward and len(one.steps) != len(other.steps)
+    return 0.5 < rate < 1 and bool(won(one)) and only_length_differs
 
 
 @marked(fills=False)  # An episode that it has not searched from would be out of place.
@@ -84,12 +86,16 @@ def least_certain(tree: Tree, rounds: PositiveInt = 2, gamma: Fraction = 0.9, pr
     for left in range(rounds, 0, -1):
         if not (sound := tree.sound):
             return
-        spreads, visits = doubts(sound, gamma, prior)
-        places = [(episode.id, turn) for episode in sound for turn in range(len(episode.steps))]
-        state = dict(zip(places, graph_of(sound).sources.tolist(), strict=True))
+        seen = keyed(sound, tree.keys)
+        group = [own.episode for own in seen]
+        spreads, visits = doubts(group, gamma, prior)
+        # An episode whose steps the keys all skip has one all the same, which is none of its turns.
+        places = [(e.id, turn) for e, own in zip(sound, seen, strict=True) for turn in own.places or [-1]]
+        state = dict(zip(places, graph_of(group).sources.tolist(), strict=True))
         ways_in: dict[int, tuple[Episode, int]] = {}
         for episode, turn in sorted(tree.own_turns(), key=lambda own: own[1]):
-            ways_in.setdefault(state[episode.id, turn], (episode, turn))
+            if (episode.id, turn) in state:
+                ways_in.setdefault(state[episode.id, turn], (episode, turn))
         states, plans = tree.draw.sample(list(ways_in), len(ways_in)), []  # Ties fall by chance.
         for _ in range(math.ceil(tree.room / left) if states else 0):
             best = states[np.argmax((spreads / (visits * (visits + 1)))[states].round(9))]

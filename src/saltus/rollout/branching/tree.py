@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
+from saltus.credit.keying import Key
 from saltus.errors import SaltusError
 from saltus.records import Episode, Ids, Place
 from saltus.rollout.attempts import Attempt, Fork, branch
@@ -29,6 +30,8 @@ class Tree:
     vocabulary: int
     decode: Callable[[Ids], str]
     draw: Random
+    keys: Sequence[Key] = ()
+    """What the recipe's credit counts as the same state."""
     episodes: list[Episode] = field(default_factory=list)
     latest: list[Episode] = field(default_factory=list)
     """What came of the last plans, in their order."""

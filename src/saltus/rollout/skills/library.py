@@ -95,12 +95,12 @@ def read_skills(folder: Path) -> list[Skill]:
         try:
             text = path.read_text(encoding="utf-8-sig")
             head = "\n".join(itertools.takewhile(lambda line: line.startswith("#"), text.split("\n")))
-            header = {key: json.loads(value) for key, value in _HEADER.findall(head)}
-            newer = header.pop("format", FORMAT) > FORMAT
+            written = dict(_HEADER.findall(head))
+            if json.loads(written.pop("format", "1")) > FORMAT:  # First, since the rest may have changed.
+                raise SaltusError(f"{path} is from a newer Saltus; upgrade to read it")
+            header = {key: json.loads(value) for key, value in written.items()}
         except (ValueError, TypeError):
             raise SaltusError(f'{path} should be UTF-8, with comments like # scenario: "name"') from None
-        if newer:
-            raise SaltusError(f"{path} is from a newer Saltus; upgrade to read it")
         functions = functions_in(text)
         if not functions or len(functions) < len(re.findall(r"^(?:async )?def ", text, re.MULTILINE)):
             raise SaltusError(

@@ -93,7 +93,7 @@ class Layer(Table):
 
 
 class Network(Table):
-    format: int = FORMAT
+    format: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
     vote_on: str | None = None
     """A regular expression. Voters are compared by its last match, and not by their whole reply."""
     layers: Annotated[tuple[Layer, ...], Field(min_length=1)]

@@ -2,9 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from random import Random
 from statistics import fmean
 from typing import Any, Literal
@@ -12,30 +11,21 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from saltus.credit import Assignment
+from saltus.credit.keying import load_keys
 from saltus.errors import SaltusError, locate
 from saltus.loop import on_loop
 from saltus.records import COPIED, Call, Episode
 from saltus.rollout import Arena, Attempt, branching
 from saltus.rollout.branching import Plans, Tree
 from saltus.rollout.branching.probe import check_forks
-from saltus.rollout.episodes import Fruitless
-from saltus.rollout.frozen import AnyArena
 from saltus.rollout.played import edited
 from saltus.rollout.trails import Trail, close_copies
 from saltus.train.settings import Recipe
 from saltus.train.slot import Slot
-from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
+from saltus.train.sources.rollouts import Memory, Metrics, Source, Supplies, draw, grouped, play_late
 
 log = logging.getLogger("saltus")
 FORKS = Slot("source.forks", "rule", branching.BUILT_IN, lambda part: 1, default="least_certain")
-
-
-def play_late(arena: AnyArena, attempts: Sequence[Attempt]) -> list[Episode]:
-    """A round after the first may be one episode or one task, whose failure should not end the run."""
-    try:
-        return arena.play(attempts)
-    except Fruitless as failure:
-        return failure.episodes
 
 
 class Forking(Source):
@@ -60,9 +50,7 @@ class Forking(Source):
         self._fresh += [episode for episode in played if not episode.fork and not episode.broken]
         return played
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         """Branches are no fair sample of the policy, so the success of the others is given apart."""
         found = {"branches": sum(bool(episode.fork) for episode in episodes), "replays": self._spare}
         fresh, self._fresh, self._spare = self._fresh, [], 0
@@ -85,8 +73,8 @@ class Branching(Forking):
         copies: bool = True,
     ) -> None:
         super().__init__(supplies, copies)
-        self._table, self._roots, self._loss_on, self._copies = forks or {}, roots, loss_on, copies
-        self._unforked = 0
+        self._table, self.roots, self.loss_on, self.copies = forks or {}, roots, loss_on, copies
+        self._keys, self._unforked = load_keys(supplies.keys), 0
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -97,21 +85,21 @@ class Branching(Forking):
             raise SaltusError("this rule for forks needs entropies, which a server does not give")
         if recipe.source.get("roots", 1) >= recipe.rollout.group_size:
             raise SaltusError("source.roots leaves no room for a branch; raise rollout.group_size")
+        if check := getattr(rule, "check", None):
+            check(recipe)
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         arena, rule = self.supplies.arena, FORKS.load(self._table)[0]
         assert isinstance(arena, Arena)
         template, budget = arena.engine.template, arena.settings.group_size
-        tree_of = partial(
-            Tree,
-            budget=budget,
-            roots=self._roots or budget // 2,
-            vocabulary=len(template.tokenizer),
-            decode=template.decode,
-        )
-        kind = {"measure": getattr(rule, "reads_entropy", False), "trail": Trail() if self._copies else None}
-        firsts = grouped(self.supplies.order, draw(memory, arena.settings.tasks), 1, update)
-        trees = [tree_of(replace(own, **kind), draw=Random(own.own_seed)) for own in firsts]  # type: ignore[arg-type]
+        plain = grouped(self.supplies.order, draw(memory, arena.settings.tasks), 1, update)
+        measure, trail = getattr(rule, "reads_entropy", False), Trail() if self.copies else None
+        firsts = [replace(own, measure=measure, trail=trail) for own in plain]
+        roots, words = self.roots or budget // 2, len(template.tokenizer)
+        trees = [
+            Tree(own, budget, roots, words, template.decode, Random(own.own_seed), self._keys)
+            for own in firsts
+        ]
         growing = [(tree, self._plans(tree, getattr(rule, "fills", True))) for tree in trees]
         try:
             # All groups' plans are played together, so that the sampler's batches stay full.
@@ -150,9 +138,9 @@ class Branching(Forking):
             yield tree.fresh(tree.room)
 
     def _with_losses(self, tree: Tree) -> list[Episode]:
-        if self._loss_on == "roots":
+        if self.loss_on == "roots":
             return [edited(own, Call.without_loss) if own.fork else own for own in tree.episodes]
-        if self._loss_on == "paths":
+        if self.loss_on == "paths":
             return [_as_drawn(episode, tree) for episode in tree.episodes]
         return tree.episodes
 

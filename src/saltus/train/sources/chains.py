@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -17,38 +17,35 @@ from saltus.rollout import Attempt
 from saltus.rollout.skills.agent import LIBRARY
 from saltus.rollout.skills.library import Library, Retrieval, Way, read_skills, write_skills
 from saltus.seeds import derive
-from saltus.train.sources.rollouts import Memory, Source, Supplies, draw
+from saltus.train.sources.rollouts import Memory, Source, draw
 from saltus.train.tasks import TaskOrder
 
 log = logging.getLogger("saltus")
 
 
+@dataclass
 class Chains(Source):
     """Training chains come from one scenario and start with no skills. Evaluation starts from `library`."""
 
     warms_up = True
     replayable = False
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        length: PositiveInt = 2,
-        retrieval: Way = "scenario",
-        threshold: float | None = None,
-        most: PositiveInt = 5,
-        encoder: str = ENCODER,
-        library: Path | None = None,
-        save: bool = False,
-    ) -> None:
-        super().__init__(supplies)
-        if save and not library:
+    length: PositiveInt = 2
+    retrieval: Way = "scenario"
+    threshold: float | None = None
+    most: PositiveInt = 5
+    encoder: str = ENCODER
+    library: Path | None = None
+    save: bool = False
+
+    def __post_init__(self) -> None:
+        if self.save and not self.library:
             raise SaltusError("source.save needs source.library, the folder to add the new skills to")
-        if library and not (save or library.exists()):
-            raise SaltusError(f"source.library: there is no folder {library}")
-        self.length, self.retrieval = length, Retrieval(retrieval, threshold, most, encoder)
-        self.folder, self.save = library, save
-        self.stored = read_skills(library) if library else []
-        self.grown = Library(self.retrieval)
+        if self.library and not (self.save or self.library.exists()):
+            raise SaltusError(f"source.library: there is no folder {self.library}")
+        self._picking = Retrieval(self.retrieval, self.threshold, self.most, self.encoder)
+        self.stored = read_skills(self.library) if self.library else []
+        self.grown = Library(self._picking)
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         """Each place in a chain is a group, so an update has `rollout.tasks` groups, like any other."""
@@ -69,7 +66,7 @@ class Chains(Source):
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
         """Each pass over the tasks has a library. Tasks that cannot share a skill are played side by side."""
-        way, passes = self.retrieval.way, Counter[str]()
+        way, passes = self.retrieval, Counter[str]()
         chains: dict[tuple[int, str], list[Attempt]] = defaultdict(list)
         for attempt in attempts:
             task = attempt.task
@@ -82,13 +79,13 @@ class Chains(Source):
             log.warning(
                 "source.library has skills that were written for these very tasks, so they are not new"
             )
-        libraries = [Library(self.retrieval, self.stored) for _ in range(max(passes.values()))]
+        libraries = [Library(self._picking, self.stored) for _ in range(max(passes.values()))]
         self.grown = libraries[0]
         return [one for (number, _), chain in chains.items() for one in _linked(chain, libraries[number])]
 
     def export(self, run: Path | None) -> None:
-        for folder in filter(None, [run and run / "skills", self.folder if self.save else None]):
-            there = Library(self.retrieval, read_skills(folder)).skills
+        for folder in filter(None, [run and run / "skills", self.library if self.save else None]):
+            there = Library(self._picking, read_skills(folder)).skills
             known = {(skill.scenario, skill.code) for skill in there}
             write_skills(folder, new := [s for s in self.grown.skills if (s.scenario, s.code) not in known])
             log.info("Added %d skills to %s", len(new), folder)

@@ -1,7 +1,7 @@
 """SLEA-RL's source: lessons are drawn from each batch, and retrieved at every step of the next."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -15,7 +15,7 @@ from saltus.rollout import Attempt
 from saltus.rollout.coaching import ADVICE
 from saltus.rollout.forms import Text, form, one_of, some
 from saltus.rollout.played import reward_of, rewarded
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.rollouts import Memory, Metrics, Source, count_update
 
 MOST_NEW: dict[Zone, int] = {"strategy": 10, "warning": 5}
 REQUESTS: dict[Zone, str] = {
@@ -28,25 +28,19 @@ def _form(zone: Zone) -> Any:
     return form("Lessons", lessons=some(form("Lesson", level=one_of(LEVELS[zone]), content=Text), 3))
 
 
+@dataclass
 class Experience(Source):
     """Advice starts `after` so many updates, once there are `least` lessons. Evaluation adds none."""
 
     writes = True
     replayable = False
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        ranking: Ranking = "cluster",
-        encoder: str = ENCODER,
-        after: NonNegativeInt = 5,
-        least: PositiveInt = 10,
-        episodes: PositiveInt = 5,
-        threshold: float = 0.5,
-    ) -> None:
-        super().__init__(supplies)
-        self.ranking, self.encoder, self.after, self.least = ranking, encoder, after, least
-        self.episodes, self.threshold = episodes, threshold
+    ranking: Ranking = "cluster"
+    encoder: str = ENCODER
+    after: NonNegativeInt = 5
+    least: PositiveInt = 10
+    episodes: PositiveInt = 5
+    threshold: float = 0.5
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         return self.held_out(super().attempts(update, memory), memory)
@@ -58,9 +52,7 @@ class Experience(Source):
         given = {ADVICE: Adviser(lessons, self.ranking, self.encoder)}
         return [replace(attempt, given=given) for attempt in attempts]
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         lessons, writer = Lessons(memory.get("lessons", ())), self.supplies.writer
         chars = writer.settings.excerpt_chars
         scored = {excerpt(e, chars): reward_of(e) for e in rewarded(episodes)}
@@ -79,7 +71,8 @@ class Experience(Source):
                     new = (Lesson(one.content, one.level, scores[text]) for one in reply.lessons)
                     added += sum(lessons.admit(lesson, zone) for lesson in new)
             replies += written
-        memory |= {"lessons": list(map(asdict, lessons.all)), "updates": memory.get("updates", 0) + 1}
+        memory["lessons"] = list(map(asdict, lessons.all))
+        count_update(memory)
         return {
             "lessons": len(lessons.all),
             "proposals": len(replies),

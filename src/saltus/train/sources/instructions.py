@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 from typing import Annotated
@@ -18,7 +18,7 @@ from saltus.rollout.coaching import INSTRUCTION
 from saltus.rollout.played import noted, reward_of, rewarded
 from saltus.seeds import derive
 from saltus.train.held_out import attempts_at
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.rollouts import Memory, Metrics, Source, count_update, play_late
 
 FAILURES_KEPT, FAILURES_SHOWN = 32, 2
 
@@ -49,27 +49,23 @@ class Population:
         }
 
 
+@dataclass
 class Instructions(Source):
     """Each group is played under one instruction, drawn by the softmax of their recent rewards."""
 
     writes = True
     replayable = False
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        size: Annotated[int, Field(ge=2)] = 7,
-        temperature: PositiveFloat = 0.2,
-        window: PositiveInt = 5,
-        prune_every: PositiveInt = 5,
-        evolve_every: PositiveInt = 15,
-        proposals: PositiveInt = 8,
-        proxy_tasks: PositiveInt = 16,
-    ) -> None:
-        super().__init__(supplies)
-        self.size, self.temperature, self.window = size, temperature, window
-        self.prune_every, self.evolve_every, self.proposals = prune_every, evolve_every, proposals
-        self.proxy = attempts_at(supplies.tasks.validation(proxy_tasks))
+    size: Annotated[int, Field(ge=2)] = 7
+    temperature: PositiveFloat = 0.2
+    window: PositiveInt = 5
+    prune_every: PositiveInt = 5
+    evolve_every: PositiveInt = 15
+    proposals: PositiveInt = 8
+    proxy_tasks: PositiveInt = 16
+
+    def __post_init__(self) -> None:
+        self.proxy = attempts_at(self.supplies.tasks.validation(self.proxy_tasks))
 
     def _population(self, memory: Memory) -> Population:
         return Population(memory.get("population") or {self.supplies.instruction: []}, self.window)
@@ -84,22 +80,17 @@ class Instructions(Source):
         ]
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        return self._play(self.attempts(update, memory))
+        attempts = self.attempts(update, memory)
+        return _labelled(attempts, self.supplies.arena.play(attempts))
 
-    def _play(self, attempts: list[Attempt]) -> list[Episode]:
-        played = zip(self.supplies.arena.play(attempts), attempts, strict=True)
-        return [noted(episode, {"under": attempt.given[INSTRUCTION]}) for episode, attempt in played]
-
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         population, writer = self._population(memory), self.supplies.writer
         for text, reward in _mean_rewards(episodes).items():
             population.note(text, reward)
         lost = sorted((e for e in episodes if not (e.success or e.broken)), key=reward_of)
         new = list(dict.fromkeys(excerpt(episode, writer.settings.excerpt_chars) for episode in lost))[:4]
         memory["failures"] = [*memory.get("failures", []), *new][-FAILURES_KEPT:]
-        age = memory["updates"] = memory.get("updates", 0) + 1
+        age = count_update(memory)
         if age % self.prune_every == 0:
             population.halve()
         metrics: dict[str, float] = {}
@@ -125,7 +116,7 @@ class Instructions(Source):
             for number, text in enumerate(text for text in texts if text not in population.rewards)
             for attempt in self.proxy
         ]
-        scores = _mean_rewards(self._play(trials))
+        scores = _mean_rewards(_labelled(trials, play_late(self.supplies.arena, trials)))
         for text in sorted(scores, key=lambda text: -scores[text])[: self.size - len(population.rewards)]:
             population.note(text, scores[text])
         return {"replays": len(trials), "proposals": len(written), "invalid_proposals": written.count(None)}
@@ -133,6 +124,10 @@ class Instructions(Source):
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
         best = self._population(memory).ranked()[0]
         return [replace(attempt, given={INSTRUCTION: best}) for attempt in attempts]
+
+
+def _labelled(attempts: list[Attempt], played: list[Episode]) -> list[Episode]:
+    return [noted(own, {"under": one.given[INSTRUCTION]}) for one, own in zip(attempts, played, strict=True)]
 
 
 def _mean_rewards(episodes: list[Episode]) -> dict[str, float]:

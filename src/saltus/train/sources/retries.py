@@ -1,7 +1,6 @@
-"""Where a whole group fails, it tries again with a word on what went wrong."""
+"""Sources that play on where a group has nothing to teach: at other tasks, or again with feedback."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
@@ -14,32 +13,53 @@ from saltus.records import Episode, as_text
 from saltus.rollout.coaching import ADVICE
 from saltus.rollout.forms import Text
 from saltus.rollout.played import in_groups, noted, reward_of, rewarded
-from saltus.train.sources.branching import play_late
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.selection.filters import mixed_groups
+from saltus.train.sources.rollouts import Memory, Metrics, Source, play_late
 
 REVIEW = "This attempt at a task failed. Say briefly what went wrong, and what to do in the next."
+
+
+@dataclass
+class Refill(Source):
+    """DAPO: plays on, for up to `rounds` batches, until `rollout.tasks` groups have a success and a failure.
+
+    It gives all that it played, so that the metrics are true. The selection `mixed` then keeps those groups.
+    """
+
+    rounds: PositiveInt = 10
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        arena, played = self.supplies.arena, list[Episode]()
+        for number in range(self.rounds):
+            attempts = self.attempts(update, memory)
+            played += arena.play(
+                [replace(a, id=f"{a.id}/{number}", group=f"{a.group}/{number}") for a in attempts]
+            )
+            if len(mixed_groups(played)) >= arena.settings.tasks:
+                break
+        return played
 
 
 class Feedback(BaseModel):
     feedback: Text
 
 
+@dataclass
 class Retries(Source):
-    """Up to `rounds` more times. The feedback is the best failure's record, or the writer's review of it."""
+    """A group that fails tries again, up to `rounds` times, with its best record or the writer's review."""
 
     replayable = False
 
-    def __init__(
-        self, supplies: Supplies, rounds: PositiveInt = 1, feedback: Literal["record", "writer"] = "record"
-    ) -> None:
-        super().__init__(supplies)
-        self._rounds = rounds
-        vars(self)["writes"] = feedback == "writer"
+    rounds: PositiveInt = 1
+    feedback: Literal["record", "writer"] = "record"
+
+    def __post_init__(self) -> None:
+        vars(self)["writes"] = self.feedback == "writer"
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         arena, attempts = self.supplies.arena, self.attempts(update, memory)
         played = list(latest := arena.play(attempts))
-        for number in range(1, self._rounds + 1):
+        for number in range(1, self.rounds + 1):
             tries = in_groups(rewarded(latest))
             lost = [max(own, key=reward_of) for own in tries if not any(e.success for e in own)]
             if not (said := self._feedback(lost, (update, number))):
@@ -66,9 +86,7 @@ class Retries(Source):
         reviews = zip(lost, writer.write_while_affordable(prompts, Feedback, occasion), strict=False)
         return {episode.group: f"Feedback: {review.feedback}" for episode, review in reviews if review}
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         first = [bool(e.success) for e in episodes if RETRY not in e.metadata and not e.broken]
         found = {"retries": sum(RETRY in episode.metadata for episode in episodes)}
         return found | ({"fresh_success": fmean(first)} if first else {})

@@ -1,65 +1,33 @@
 """Sources for agents with several roles."""
 
+import logging
 import math
-from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from saltus.errors import SaltusError
-from saltus.parts import Part
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.attempts import Fork, branch
+from saltus.rollout.played import is_sound, reward_of, rewarded
 from saltus.rollout.policy import ALL_SIDES
 from saltus.rollout.roles.consulting import CHANCE
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.settings import Recipe
+from saltus.train.sources.rollouts import Memory, Source, count_update
 
-if TYPE_CHECKING:
-    from saltus.train.settings import Recipe
-
-Payoff = Literal["opposite", "shared", "by_seat"]
-
-
-class FullTree(Source):
-    """MAGRPO's: `rollout.group_size` actions at every node of the first `depth` turns."""
-
-    forks = True
-    replayable = False
-
-    def __init__(self, supplies: Supplies, depth: PositiveInt = 2) -> None:
-        super().__init__(supplies)
-        self.depth = depth
-
-    @staticmethod
-    def check(recipe: "Recipe") -> None:
-        if recipe.rollout.group_size < 2:
-            raise SaltusError("the source full_tree compares a node's actions; raise rollout.group_size")
-
-    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        arena, attempts = self.supplies.arena, self.attempts(update, memory)
-        episodes = arena.play(attempts)
-        for turn in range(1, self.depth):
-            # An episode's own step is the first action at its node, so each needs one branch fewer.
-            branches = [
-                branch(attempt.task, Fork(episode, turn, earlier=attempt.fork), name)
-                for attempt, episode in zip(attempts, episodes, strict=True)
-                if len(episode.steps) > turn and not episode.broken
-                for name in range(1, arena.settings.group_size)
-            ]
-            attempts += branches
-            episodes += arena.play(branches)
-        return episodes
+Payoff = Literal["opposite", "complement", "shared", "by_seat"]
+DRAWS = 16
+"""After so many draws and no loss, a reward of 0 is likelier to be meant as a loss."""
 
 
+@dataclass
 class BothSides(Source):
     """OMAR's: a game of two sides gives an episode for each, with that side's moves and rewards."""
 
     replayable = False
 
-    def __init__(self, supplies: Supplies, payoff: Payoff = "opposite") -> None:
-        super().__init__(supplies)
-        self.payoff = payoff
+    payoff: Payoff = "opposite"
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         return [
@@ -72,12 +40,25 @@ class BothSides(Source):
             raise SaltusError(
                 'the source both_sides met no other side to play; for TextArena, set env.opponent = "self"'
             )
+        if self.payoff == "opposite":
+            _doubt_draws([reward_of(game) for game in rewarded(games) if game.ending == "finished"], memory)
         return [side for game in games for side in sides_of(game, self.payoff)]
+
+
+def _doubt_draws(rewards: list[float], memory: Memory) -> None:
+    memory["has_lost"] = memory.get("has_lost", False) or min(rewards, default=0) < 0
+    before = memory.get("draws", 0)
+    memory["draws"] = before + rewards.count(0)
+    if before < DRAWS <= memory["draws"] and not memory["has_lost"]:
+        logging.getLogger("saltus").warning(
+            'no game has paid less than 0, so by source.payoff = "opposite" the other side never wins; '
+            'if a loss pays 0 and a win 1, set it to "complement"'
+        )
 
 
 def sides_of(game: Episode, payoff: Payoff) -> list[Episode]:
     """What is paid during the other side's move goes to a side's last move, or failing that its first."""
-    if game.broken or game.reward is None:
+    if not is_sound(game):
         return [game]  # Credit leaves it out, and says why.
     sides = []
     for actor in dict.fromkeys(step.actor for step in game.steps):
@@ -94,7 +75,7 @@ def sides_of(game: Episode, payoff: Payoff) -> list[Episode]:
                 side,
                 id=f"{game.id}/{actor}",
                 group=f"{game.group}/{actor}",
-                success=game.success if payoff == "shared" else math.fsum(paid) > game.reward,
+                success=game.success if payoff == "shared" else math.fsum(paid) > reward_of(game),
                 final_observation=None,
                 final_state=None,
                 metadata={**game.metadata, "side": actor},
@@ -104,9 +85,12 @@ def sides_of(game: Episode, payoff: Payoff) -> list[Episode]:
 
 
 def _paid(game: Episode, actor: str | None, payoff: Payoff) -> list[float]:
-    if not actor or payoff != "by_seat":
-        sign = -1 if actor and payoff == "opposite" else 1
-        return [sign * (step.reward or 0.0) for step in game.steps]
+    rewards = [step.reward or 0.0 for step in game.steps]
+    if not actor or payoff == "shared":
+        return rewards
+    if payoff != "by_seat":
+        stake = float(payoff == "complement" and game.ending == "finished")
+        return [*(-reward for reward in rewards[:-1]), stake - rewards[-1]]
     seat = game.metadata.get("seat")
     name = f"reward_seat_{1 if seat == 0 else 0}"
     if seat not in (0, 1) or (game.ending == "finished" and name not in game.steps[-1].signals):
@@ -114,25 +98,20 @@ def _paid(game: Episode, actor: str | None, payoff: Payoff) -> list[float]:
     return [step.signals.get(name, 0.0) for step in game.steps]
 
 
+@dataclass
 class FadingExpert(Source):
     """EAPO's: in the stage's n-th update, the expert answers with the chance min(1, `patience` / n)."""
 
     warms_up = True
     replayable = False
 
-    def __init__(self, supplies: Supplies, patience: PositiveFloat = 5.0) -> None:
-        super().__init__(supplies)
-        self.patience = patience
+    patience: PositiveFloat = 5.0
 
     @staticmethod
-    def check(recipe: "Recipe") -> None:
+    def check(recipe: Recipe) -> None:
         if ":" not in (name := recipe.agent["name"]) and name != "consulting":
             raise SaltusError(f'the agent {name} never asks an expert; set agent.name = "consulting"')
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
-        memory["updates"] = memory.get("updates", 0) + 1
-        chance = min(1.0, self.patience / memory["updates"])
+        chance = min(1.0, self.patience / count_update(memory))
         return [replace(own, given={**own.given, CHANCE: chance}) for own in super().attempts(update, memory)]
-
-
-BUILT_IN: dict[str, Part] = {"full_tree": FullTree, "both_sides": BothSides, "fading_expert": FadingExpert}

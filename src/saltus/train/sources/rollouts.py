@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from saltus.credit import Assignment
+from saltus.credit.keying import Keys
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
 from saltus.rollout import Attempt
+from saltus.rollout.episodes import Fruitless
 from saltus.rollout.frozen import AnyArena
 from saltus.seeds import derive
 from saltus.train.tasks import Order, Tasks
 
 Memory = dict[str, Any]
 """All that a source must remember, as JSON values. Checkpoints keep it."""
+Metrics = Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,11 @@ class Supplies:
     """The recipe's `agent.instruction`."""
     scratch: Path | None = None
     """In training, a file for episodes that the source collects."""
+    keys: Keys = ()
+    """The recipe's `credit.keys`."""
 
 
+@dataclass
 class Source:
     """Fresh episodes: a group for each of the next tasks. A subclass's other parameters are settings."""
 
@@ -46,8 +52,7 @@ class Source:
     writes: ClassVar[bool] = False
     """Whether it asks the writer, which is then checked before training starts."""
 
-    def __init__(self, supplies: Supplies) -> None:
-        self.supplies = supplies
+    supplies: Supplies
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         settings = self.supplies.arena.settings
@@ -56,9 +61,7 @@ class Source:
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         return self.supplies.arena.play(self.attempts(update, memory))
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         """Hear how the last batch fared. What it returns joins the metrics."""
         return {}
 
@@ -77,9 +80,23 @@ def draw(memory: Memory, count: int) -> range:
     return range(first, first + count)
 
 
+def count_update(memory: Memory) -> int:
+    """Count one, and give the stage's total. A source's `update` counts the earlier stages too."""
+    memory["updates"] = memory.get("updates", 0) + 1
+    return memory["updates"]
+
+
 def grouped(order: Order, places: range, size: int, update: int) -> list[Attempt]:
     return [
         Attempt(order[place], derive(order.seed, "reset", place), f"{update}.{at}.{member}", f"{update}.{at}")
         for at, place in enumerate(places)
         for member in range(size)
     ]
+
+
+def play_late(arena: AnyArena, attempts: Sequence[Attempt]) -> list[Episode]:
+    """A round after the first may be one episode or one task, whose failure should not end the run."""
+    try:
+        return arena.play(attempts)
+    except Fruitless as failure:
+        return failure.episodes

@@ -1,7 +1,7 @@
 """Sources of episodes that were played before: by another program, a teacher, or the policy as it was."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -22,12 +22,13 @@ from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.signals.stage import Dropped
 from saltus.toolcalls import read_calls
-from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
+from saltus.train.sources.rollouts import Memory, Metrics, Source, draw, grouped
 from saltus.train.tasks import TaskOrder
 
 UNFIT = "steps that do not fit in the context; try a shorter agent.history"
 
 
+@dataclass
 class Stored(Source):
     """The episodes of `file`, or of the environment if it is a log.
 
@@ -36,25 +37,15 @@ class Stored(Source):
 
     reads_logs = True
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        file: Path | None = None,
-        options: dict[str, Any] | None = None,
-        thoughts: bool = False,
-        player: Literal["policy", "expert", "random"] = "policy",
-        tasks: PositiveInt = 256,
-    ) -> None:
-        super().__init__(supplies)
-        self.file, self.options, self.thoughts, self.player, self.tasks = (
-            file,
-            options,
-            thoughts,
-            player,
-            tasks,
-        )
-        self.log = log_of(supplies.arena.make_env)
-        self.logged, self.dropped = bool(file or self.log), Dropped()
+    file: Path | None = None
+    options: dict[str, Any] | None = None
+    thoughts: bool = False
+    player: Literal["policy", "expert", "random"] = "policy"
+    tasks: PositiveInt = 256
+
+    def __post_init__(self) -> None:
+        self.log = log_of(self.supplies.arena.make_env)
+        self.logged, self.dropped = bool(self.file or self.log), Dropped()
 
     @property
     def arena(self) -> Arena:
@@ -116,9 +107,7 @@ class Stored(Source):
         self.dropped.note("steps", sum(not step.calls for own in batch for step in own.steps), UNFIT)
         return batch
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return self.dropped.take()
 
 

@@ -1,8 +1,9 @@
 """RC-GRPO: teach the model to play well or badly on request, then ask for both within each group."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -17,7 +18,7 @@ from saltus.rollout.coaching import INSTRUCTION, Coached
 from saltus.rollout.played import noted, won
 from saltus.seeds import derive
 from saltus.train.settings import Recipe
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.rollouts import Memory, Metrics, Source, Supplies
 from saltus.train.sources.stored import Stored
 
 GOALS = {"high": "Reward: high", "low": "Reward: low"}
@@ -62,6 +63,7 @@ class RewardLabelled(Stored):
         return batch
 
 
+@dataclass
 class RewardConditioned(Source):
     """Each episode is asked for a high reward with chance `high_share`, and else for a low one.
 
@@ -70,9 +72,7 @@ class RewardConditioned(Source):
 
     replayable = False
 
-    def __init__(self, supplies: Supplies, high_share: Fraction | None = None) -> None:
-        super().__init__(supplies)
-        self.high_share = high_share
+    high_share: Fraction | None = None
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -88,7 +88,10 @@ class RewardConditioned(Source):
             return self.high_share
         if not (path := _share_file(self.supplies)).exists():
             raise SaltusError(UNTAUGHT)
-        return json.loads(path.read_bytes())
+        with suppress(ValueError, TypeError):
+            if 0 <= (share := json.loads(path.read_bytes())) <= 1:
+                return share
+        raise SaltusError(f"{path} is damaged; write the first stage's share of successes in it, as 0.5")
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         if "high_share" not in memory:
@@ -101,9 +104,7 @@ class RewardConditioned(Source):
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> list[Attempt]:
         return [self._asked(attempt, "high") for attempt in attempts]
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         whole = [episode for episode in episodes if not episode.broken]
         wins = {goal: [bool(won(own)) for own in whole if own.metadata.get(GOAL) == goal] for goal in GOALS}
         return {f"success_{goal}": fmean(own) for goal, own in wins.items() if own}

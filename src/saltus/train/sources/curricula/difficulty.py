@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 from typing import Literal, get_args
@@ -19,7 +19,7 @@ from saltus.rollout.played import in_groups, noted, won
 from saltus.seeds import derive
 from saltus.selection.remembering import BUFFERS, MAY_REPLAY, REPLAYED
 from saltus.train.settings import Recipe
-from saltus.train.sources.rollouts import Memory, Source, Supplies, draw, grouped
+from saltus.train.sources.rollouts import Memory, Metrics, Source, Supplies, draw, grouped
 from saltus.train.tasks import TaskOrder
 
 Kind = Literal["learnable", "hard", "infeasible"]
@@ -37,12 +37,15 @@ def _replay_metrics(episodes: Sequence[Episode], memory: Memory) -> dict[str, fl
     }
 
 
+@dataclass
 class Screened(Source):
     """Replay ARPO's tasks: those, of `tasks`, that the starting policy solves at least once in `tries`."""
 
-    def __init__(self, supplies: Supplies, tasks: PositiveInt = 256, tries: PositiveInt = 16) -> None:
-        super().__init__(supplies)
-        self.pool, self.tries = _first_tasks(supplies, tasks), tries
+    tasks: PositiveInt = 256
+    tries: PositiveInt = 16
+
+    def __post_init__(self) -> None:
+        self.pool = _first_tasks(self.supplies, self.tasks)
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         settings = self.supplies.arena.settings
@@ -64,12 +67,11 @@ class Screened(Source):
             )
         return solved
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return {"solvable_tasks": len(memory["solvable"]), **_replay_metrics(episodes, memory)}
 
 
+@dataclass
 class Dtac(Source):
     """DTAC: mostly tasks that are passed about half the time, with a share of hard and of infeasible ones.
 
@@ -77,22 +79,17 @@ class Dtac(Source):
     data has `infeasible = true`.
     """
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        tasks: PositiveInt = 256,
-        decay: Fraction = 0.8,
-        floor: PositiveFloat = 0.01,
-        hard: Fraction = 0.25,
-        hard_share: Fraction = 0.2,
-        infeasible_share: Fraction = 0.05,
-    ) -> None:
-        super().__init__(supplies)
-        self.decay, self.floor, self.hard = decay, floor, hard
-        self.hard_share, self.infeasible_share = hard_share, infeasible_share
-        pool = _first_tasks(supplies, tasks).values()
+    tasks: PositiveInt = 256
+    decay: Fraction = 0.8
+    floor: PositiveFloat = 0.01
+    hard: Fraction = 0.25
+    hard_share: Fraction = 0.2
+    infeasible_share: Fraction = 0.05
+
+    def __post_init__(self) -> None:
+        pool, every = _first_tasks(self.supplies, self.tasks).values(), self.supplies.tasks.splits["train"]
         self.feasible = [task for task in pool if not task.data.get("infeasible")]
-        self.infeasible = [task for task in supplies.tasks.splits["train"] if task.data.get("infeasible")]
+        self.infeasible = [task for task in every if task.data.get("infeasible")]
         self._drawn = Counter[Kind]()
         if not self.feasible:
             raise SaltusError(f"all {len(pool)} tasks that dtac drew are infeasible; raise source.tasks")
@@ -139,8 +136,6 @@ class Dtac(Source):
         self._drawn = Counter(kind for _, kind in chosen)
         return [noted(own, {MAY_REPLAY: chosen[at // size][1] == "hard"}) for at, own in enumerate(played)]
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         drawn = {f"{kind}_tasks": self._drawn[kind] for kind in get_args(Kind)}
         return {**drawn, **_replay_metrics(episodes, memory)}

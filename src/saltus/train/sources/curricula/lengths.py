@@ -1,8 +1,8 @@
 """Sources that say how long an episode may last. Held-out ones keep `rollout.max_turns`."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Annotated
 
@@ -22,22 +22,17 @@ from saltus.rollout.hooks.turns import STOPPED
 from saltus.rollout.played import won
 from saltus.rollout.teachers import expert_play
 from saltus.train.settings import Recipe
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.rollouts import Memory, Metrics, Source, count_update
 
 
+@dataclass
 class Horizons(Source):
     """ScalingInter-RL: the turn limit moves on to the next of `turns` after `every` updates."""
 
     replayable = False
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        turns: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 30),
-        every: PositiveInt = 100,
-    ) -> None:
-        super().__init__(supplies)
-        self.turns, self.every = turns, every
+    turns: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 30)
+    every: PositiveInt = 100
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -48,26 +43,26 @@ class Horizons(Source):
         return self.turns[min((memory["updates"] - 1) // self.every, len(self.turns) - 1)]
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        memory["updates"] = memory.get("updates", 0) + 1  # `update` counts the earlier stages too.
+        count_update(memory)
         return adjusted(self.supplies.arena, max_turns=self._limit(memory)).play(
             self.attempts(update, memory)
         )
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return {"horizon": self._limit(memory)}
 
 
+@dataclass
 class EarlyStop(Source):
     """ActiveVLN: a hook stops an episode that has taken `factor` times the moves of the expert."""
 
     replayable = False
 
-    def __init__(self, supplies: Supplies, factor: Annotated[float, Field(ge=1)] = 2.0) -> None:
-        super().__init__(supplies)
-        self.factor, self._metrics = factor, dict[str, float]()
-        if supplies.scratch and not supplies.tasks.has_expert:
+    factor: Annotated[float, Field(ge=1)] = 2.0
+
+    def __post_init__(self) -> None:
+        self._metrics: Metrics = {}
+        if self.supplies.scratch and not self.supplies.tasks.has_expert:
             raise SaltusError(
                 'early_stop needs an environment with an expert() method; try source.name = "horizons"'
             )
@@ -105,9 +100,7 @@ class EarlyStop(Source):
             played = failure.episodes
         return {own.group: len(own.steps) if won(own) and not own.broken else None for own in played}
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return self._metrics
 
 
