@@ -124,8 +124,8 @@ def test_ours_sees_the_states_that_credit_sees():
 
     # Only to the key are M1 and M2 one state, at which the outcomes differ.
     fresh = [path("S X M1", 1), path("S X M2", 0), path("S N", 1), path("S N", 1), path("X", 1)]
-    assert follow(RULES["least_certain"], fresh, 6, keys=load_keys(rooms))[1][1] == [(0, 2, 0, 0)]
-    assert follow(RULES["least_certain"], fresh, 6)[1][1] != [(0, 2, 0, 0)]
+    assert follow(RULES["least_certain"], fresh, 6, keys=load_keys(rooms), rounds=1)[1][1] == [(0, 2, 0, 0)]
+    assert follow(RULES["least_certain"], fresh, 6, rounds=1)[1][1] != [(0, 2, 0, 0)]
 
 
 def test_magrpo_forks_at_every_node_that_has_a_next_turn():

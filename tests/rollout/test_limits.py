@@ -11,6 +11,7 @@ from saltus import SaltusError
 from saltus.credit import assign
 from saltus.envs import Outcome
 from saltus.envs.host import WORKER_DIED, EnvironmentFailure
+from saltus.rollout import BUILT_IN as AGENTS
 from saltus.rollout import RolloutSettings, chat
 from saltus.rollout.frozen import FrozenArena
 from saltus.rollout.local import LocalSpeaker
@@ -162,3 +163,12 @@ def test_a_batch_that_was_lost_with_its_worker_is_played_once_more(engine, cause
     else:
         with pytest.raises(SaltusError, match=f"all 2 episodes failed: {cause}"):
             play(engine, dying, count=2)
+
+
+@pytest.mark.parametrize("name", ["rosa", "t2po", "ergo"])
+def test_agents_that_build_on_chat_pass_its_settings_on(engine, name):
+    agent = partial(AGENTS[name], use_choices=False, reasoning_tokens=2, cut_off="send", system="Be brief.")
+    [episode] = play(engine, partial(Choosing, ["one"]), agent=agent, reply_tokens=1)
+    reasoning, action = calls_of(episode)
+    assert (len(reasoning.reply), action.choices, action.cut_off) == (2, None, True)
+    assert (episode.system, episode.ending) == ("Be brief.", "finished")
