@@ -120,6 +120,13 @@ def test_slea_rl_retrieves_at_every_step_once_it_may_and_evaluation_adds_nothing
     assert outcome(run)["model/model.safetensors"] == outcome(tmp_path / "parted")["model/model.safetensors"]
 
 
+def test_slea_rl_takes_only_warnings_from_episodes_at_or_under_its_threshold(tmp_path):
+    with models(write=teacher) as (changes, _, writes):
+        trained(tmp_path / "run", changes, {"name": "experience", "threshold": 1, "episodes": 32}, 1)
+    asked = json.dumps(writes)
+    assert "Score: 1" in asked and "went badly" in asked and "went well" not in asked
+
+
 def test_duplicates_raise_a_score_and_a_full_level_takes_only_the_better():
     words = lambda number: " ".join(random.Random(number).sample([f"w{n}" for n in range(9000)], 6))  # noqa: E731
     lessons = Lessons({"content": words(n), "level": "mistake", "score": 0.5 + n / 1000} for n in range(50))

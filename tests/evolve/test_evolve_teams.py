@@ -107,6 +107,19 @@ def test_ann_keeps_only_well_formed_changes_that_gain_in_validation(tmp_path):
     assert proposals_of(folder)[-1]["score"] == plan.best.score
 
 
+def test_ann_tries_a_layer_so_often_and_recalls_so_many_critiques(tmp_path):
+    def write(request):
+        if fields(request) == {"critique", "layers"}:
+            return json.dumps({"critique": "All is amiss.", "layers": ["act"]})
+        return json.dumps({"note": f"Critique {len(prompts_for(writes, 'note'))}."})  # And no revision.
+
+    with models(member, write) as (changes, _, writes):
+        changes |= recipe_with(tmp_path, TEAMS) | {"evolve": {"method": "ann", "attempts": 2, "momentum": 1}}
+        run(tmp_path / "run", changes, budget__rounds=3, eval__tasks=2, eval__validation_tasks=2)
+    assert len(prompts_for(writes, "layers")) == 2
+    assert re.findall(r"Critique (\d)\. \(", prompts_for(writes, "note")[-1]) == ["2"]
+
+
 def played(tmp_path, text, act, **agent):
     (tmp_path / "recipe.toml").write_text(
         '[env]\nname = "support.scripted:Noisy"\nturns = 2\n[eval]\ntasks = 1'

@@ -136,7 +136,16 @@ def test_the_splits_part_a_steps_calls_and_a_pairs_sides():
         assert any(len({0, 1} & {i for i, _ in part}) == 1 for part in parts)
 
 
-def surrogate(t, clip=0.2, clip_high=None, dual_clip=None, span="token", keep_gradient=False, correct=None):
+def surrogate(
+    t,
+    clip=0.2,
+    clip_high=None,
+    dual_clip=None,
+    span="token",
+    keep_gradient=False,
+    correct=None,
+    correction_cap=2,
+):
     """The token's loss, and the part of its unclipped loss whose gradient is removed."""
     spans = {"token": [t], "turn": tokens_of(t.episode, t.turn), "episode": tokens_of(t.episode)}
     change = mean(u.now.item() - (u.rescored if correct else u.sampler) for u in spans[span])
@@ -145,7 +154,9 @@ def surrogate(t, clip=0.2, clip_high=None, dual_clip=None, span="token", keep_gr
     loss = -held.detach() * gain * t.now if keep_gradient else max(-gain * ratio, -gain * held)
     if dual_clip and gain < 0:
         loss = min(loss, torch.tensor(-gain * dual_clip))
-    weight = min(math.exp(sum(u.rescored - u.sampler for u in spans[correct])), 2) if correct else 1
+    weight = (
+        min(math.exp(sum(u.rescored - u.sampler for u in spans[correct])), correction_cap) if correct else 1
+    )
     return weight * loss, weight * -gain * ratio * (loss != -gain * ratio)
 
 
@@ -160,6 +171,7 @@ def surrogate(t, clip=0.2, clip_high=None, dual_clip=None, span="token", keep_gr
         {"keep_gradient": True, "span": "turn"},
         {"correct": "token"},
         {"correct": "turn"},
+        {"correct": "turn", "correction_cap": 1.0},
         {"correct": "episode", "span": "turn"},
     ],
     ids=str,

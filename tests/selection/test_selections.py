@@ -318,3 +318,10 @@ def test_a_damaged_share_of_successes_is_named(tmp_path):
         (tmp_path / "collected/high_share.json").write_text(text)
         with pytest.raises(SaltusError, match=r"high_share\.json is damaged"):
             source.next_batch(1, {})
+
+
+@pytest.mark.parametrize("thoughts", [False, True])
+def test_a_logs_thoughts_are_imitated_on_request(thoughts, tmp_path):
+    logs.write(tmp_path / "log.jsonl", [Episode("t", (Step("hall", "north", 1.0, thought="hm"),))])
+    source = source_of("sft", tmp_path, {"source.file": tmp_path / "log.jsonl", "source.thoughts": thoughts})
+    assert ("<think>hm" in calls_of(*source.next_batch(1, {}))[0].text) == thoughts

@@ -249,6 +249,8 @@ def test_dtac_draws_by_variance_within_its_quotas():
     expected = {(name, "learnable"): weight / 0.54 for name, weight in weights.items()}
     assert {key: count / 3000 for key, count in counts.items()} == pytest.approx(expected, abs=0.025)
     assert Counter(kind for _, kind in drawn({}).elements()) == {"learnable": 3800, "infeasible": 200}
+    source.floor = 100  # It drowns the variances.
+    assert drawn(memory)["never", "learnable"] / 3000 == pytest.approx(0.25, abs=0.025)
 
 
 def test_dtac_follows_fresh_pass_rates_and_replays_only_on_hard_tasks(run):
