@@ -11,8 +11,8 @@ from support.scripted import Noisy, bag_of_words, fields, models, prompts_for, s
 
 from saltus import logs
 from saltus.evolve.lessons import Adviser, Lesson, Lessons
-from saltus.evolve.population import Population
 from saltus.train import evaluate, train
+from saltus.train.sources.instructions import Population
 
 
 async def obedient(env, model):
@@ -118,6 +118,13 @@ def test_slea_rl_retrieves_at_every_step_once_it_may_and_evaluation_adds_nothing
     assert skills == {(str(update), f"skill {3 * (update > 3)}") for update in range(1, 6)}
     assert summary.after.success > 0.7 and metrics_of(run)[-1]["lessons"] == 3
     assert outcome(run)["model/model.safetensors"] == outcome(tmp_path / "parted")["model/model.safetensors"]
+
+
+def test_slea_rl_takes_only_warnings_from_episodes_at_or_under_its_threshold(tmp_path):
+    with models(write=teacher) as (changes, _, writes):
+        trained(tmp_path / "run", changes, {"name": "experience", "threshold": 1, "episodes": 32}, 1)
+    asked = json.dumps(writes)
+    assert "Score: 1" in asked and "went badly" in asked and "went well" not in asked
 
 
 def test_duplicates_raise_a_score_and_a_full_level_takes_only_the_better():

@@ -8,13 +8,14 @@ from random import Random
 from saltus.records import Episode, as_text
 from saltus.rollout import Attempt
 from saltus.rollout.attempts import Fork
+from saltus.rollout.played import reward_of
 
-SHARPNESS = 0.6
+SHARPNESS, OPENINGS = 0.6, 100_000
 
 
 def outcome(game: Episode) -> int:
     """For the side whose reward is paid: 1 for a win, 0 for a draw, -1 for a loss."""
-    return 1 if game.success else -1 if (game.reward or 0) < 0 else 0
+    return 1 if game.success else -1 if reward_of(game) < 0 else 0
 
 
 @dataclass
@@ -26,8 +27,7 @@ class _Opening:
 class Openings:
     """Each start of a game, with its seed. The rarer it has been, the likelier it is to be played again."""
 
-    def __init__(self, capacity: int = 100_000) -> None:
-        self.capacity = capacity
+    def __init__(self) -> None:
         self._known: dict[tuple[object, ...], _Opening] = {}
 
     def add(self, attempt: Attempt, game: Episode) -> None:
@@ -37,7 +37,7 @@ class Openings:
                 self._known[key] = _Opening(replace(attempt, fork=Fork(game, step)))
             if key in self._known:
                 self._known[key].seen += 1
-        while len(self._known) > self.capacity:
+        while len(self._known) > OPENINGS:
             del self._known[next(iter(self._known))]
 
     def draw(self, draw: Random) -> Attempt | None:

@@ -1,8 +1,9 @@
 """RC-GRPO: teach the model to play well or badly on request, then ask for both within each group."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -14,10 +15,10 @@ from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import INSTRUCTION, Coached
+from saltus.rollout.played import noted, won
 from saltus.seeds import derive
-from saltus.signals.for_objectives import won
 from saltus.train.settings import Recipe
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.rollouts import Memory, Metrics, Source, Supplies
 from saltus.train.sources.stored import Stored
 
 GOALS = {"high": "Reward: high", "low": "Reward: low"}
@@ -34,10 +35,6 @@ def _share_file(supplies: Supplies) -> Path:
     """Stages have no memory in common, so the first leaves its share of successes in the run folder."""
     assert supplies.scratch
     return supplies.scratch.with_name("high_share.json")
-
-
-def _marked(episode: Episode, goal: str) -> Episode:
-    return replace(episode, metadata={**episode.metadata, GOAL: goal})
 
 
 class RewardLabelled(Stored):
@@ -61,11 +58,12 @@ class RewardLabelled(Stored):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         drawn, batch = [episode for group in self.draw_groups(update, memory) for episode in group], []
         for goal, words in GOALS.items():
-            if alike := [_marked(own, goal) for own in drawn if won(own) == (goal == "high")]:
+            if alike := [noted(own, {GOAL: goal}) for own in drawn if won(own) == (goal == "high")]:
                 batch += self.render(replace(self.arena, agent=Coached(self.arena.agent, words)), alike)
         return batch
 
 
+@dataclass
 class RewardConditioned(Source):
     """Each episode is asked for a high reward with chance `high_share`, and else for a low one.
 
@@ -74,9 +72,7 @@ class RewardConditioned(Source):
 
     replayable = False
 
-    def __init__(self, supplies: Supplies, high_share: Fraction | None = None) -> None:
-        super().__init__(supplies)
-        self.high_share = high_share
+    high_share: Fraction | None = None
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -92,7 +88,10 @@ class RewardConditioned(Source):
             return self.high_share
         if not (path := _share_file(self.supplies)).exists():
             raise SaltusError(UNTAUGHT)
-        return json.loads(path.read_bytes())
+        with suppress(ValueError, TypeError):
+            if 0 <= (share := json.loads(path.read_bytes())) <= 1:
+                return share
+        raise SaltusError(f"{path} is damaged; write the first stage's share of successes in it, as 0.5")
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         if "high_share" not in memory:
@@ -100,14 +99,12 @@ class RewardConditioned(Source):
         attempts, draw = self.attempts(update, memory), Random(derive(self.supplies.order.seed, GOAL, update))
         goals = ["high" if draw.random() < memory["high_share"] else "low" for _ in attempts]
         played = self.supplies.arena.play(list(map(self._asked, attempts, goals)))
-        return list(map(_marked, played, goals))
+        return [noted(own, {GOAL: goal}) for own, goal in zip(played, goals, strict=True)]
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> list[Attempt]:
         return [self._asked(attempt, "high") for attempt in attempts]
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         whole = [episode for episode in episodes if not episode.broken]
         wins = {goal: [bool(won(own)) for own in whole if own.metadata.get(GOAL) == goal] for goal in GOALS}
         return {f"success_{goal}": fmean(own) for goal, own in wins.items() if own}

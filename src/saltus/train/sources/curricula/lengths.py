@@ -1,8 +1,8 @@
 """Sources that say how long an episode may last. Held-out ones keep `rollout.max_turns`."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Annotated
 
@@ -13,30 +13,26 @@ from saltus.envs.mix import Mix
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode
-from saltus.rollout import Attempt, Game
+from saltus.rollout import Attempt, Game, Reply
 from saltus.rollout.coaching import HOOK
-from saltus.rollout.episodes import AllBroken, play_all, play_one
-from saltus.rollout.hooks.stopping import stop_after
+from saltus.rollout.episodes import AllBroken, play_as
+from saltus.rollout.frozen import adjusted
+from saltus.rollout.hooks import Hook, Turn
 from saltus.rollout.hooks.turns import STOPPED
+from saltus.rollout.played import won
 from saltus.rollout.teachers import expert_play
-from saltus.signals.for_objectives import won
 from saltus.train.settings import Recipe
-from saltus.train.sources.rollouts import Memory, Source, Supplies
+from saltus.train.sources.rollouts import Memory, Metrics, Source, count_update
 
 
+@dataclass
 class Horizons(Source):
     """ScalingInter-RL: the turn limit moves on to the next of `turns` after `every` updates."""
 
     replayable = False
 
-    def __init__(
-        self,
-        supplies: Supplies,
-        turns: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 30),
-        every: PositiveInt = 100,
-    ) -> None:
-        super().__init__(supplies)
-        self.turns, self.every = turns, every
+    turns: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 30)
+    every: PositiveInt = 100
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -47,26 +43,26 @@ class Horizons(Source):
         return self.turns[min((memory["updates"] - 1) // self.every, len(self.turns) - 1)]
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        memory["updates"] = memory.get("updates", 0) + 1  # `update` counts the earlier stages too.
-        arena = self.supplies.arena
-        settings = arena.settings.model_copy(update={"max_turns": self._limit(memory)})
-        return replace(arena, settings=settings).play(self.attempts(update, memory))
+        count_update(memory)
+        return adjusted(self.supplies.arena, max_turns=self._limit(memory)).play(
+            self.attempts(update, memory)
+        )
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return {"horizon": self._limit(memory)}
 
 
+@dataclass
 class EarlyStop(Source):
     """ActiveVLN: a hook stops an episode that has taken `factor` times the moves of the expert."""
 
     replayable = False
 
-    def __init__(self, supplies: Supplies, factor: Annotated[float, Field(ge=1)] = 2.0) -> None:
-        super().__init__(supplies)
-        self.factor, self._metrics = factor, dict[str, float]()
-        if supplies.scratch and not supplies.tasks.has_expert:
+    factor: Annotated[float, Field(ge=1)] = 2.0
+
+    def __post_init__(self) -> None:
+        self._metrics: Metrics = {}
+        if self.supplies.scratch and not self.supplies.tasks.has_expert:
             raise SaltusError(
                 'early_stop needs an environment with an expert() method; try source.name = "horizons"'
             )
@@ -79,7 +75,7 @@ class EarlyStop(Source):
             group: min(math.floor(self.factor * moves + 1e-9), most) if moves else most
             for group, moves in lengths.items()
         }
-        played = arena.play([replace(own, given={HOOK: stop_after(budgets[own.group])}) for own in attempts])
+        played = arena.play([replace(own, given={HOOK: _stop_after(budgets[own.group])}) for own in attempts])
         self._metrics = {
             "budget": fmean(budgets.values()),
             "stopped": fmean(STOPPED in episode.metadata for episode in played),
@@ -95,21 +91,23 @@ class EarlyStop(Source):
             while not game.done:
                 await game.step(await expert_play(game, 0))
 
-        async def play(attempt: Attempt) -> Episode:
-            return await play_one(attempt, arena.make_env, arena.settings, follow)
-
         games = {own.group: replace(own, id=f"{own.group}.expert") for own in attempts}
         try:
-            played = on_loop(
-                play_all(list(games.values()), play, arena.settings.concurrency, arena.on_progress)
-            )
+            played = on_loop(play_as(follow, list(games.values()), arena))
         except AllBroken as failure:
             if not isinstance(arena.make_env, Mix):  # In a mix, a batch may have only members with no expert.
                 raise
             played = failure.episodes
         return {own.group: len(own.steps) if won(own) and not own.broken else None for own in played}
 
-    def observe(
-        self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory
-    ) -> Mapping[str, float]:
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return self._metrics
+
+
+def _stop_after(moves: int) -> Hook:
+    async def hook(turn: Turn) -> Reply:
+        if len(turn.env.steps) >= moves:
+            turn.stop()
+        return await turn.ask()
+
+    return hook
