@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.torch import load_file, save_file
@@ -26,8 +27,7 @@ from saltus.adapt import train_retriever
 from saltus.parts import parse_assignments
 from saltus.retrieval import beir, metrics
 from saltus.retrieval.encoder import Encoder, Trunks
-from saltus.retrieval.fusion import Fused
-from saltus.retrieval.index import Hit
+from saltus.retrieval.index import Fused, Hit
 from saltus.retrieval.inverted import Inverted, write_index
 from saltus.retrieval.lexical import BM25
 from saltus.retrieval.saved import load_retriever
@@ -223,7 +223,8 @@ def main() -> None:
             changes = {"data.folder": out / "train", **parse_assignments(arguments.set), **RUNS[name]}
             if "start" in changes:
                 changes["start"] = trained(changes["start"])
-            train_retriever("csplade", changes, out=out / name, resume=True, progress=True, trunks=trunks)
+            with patch("saltus.adapt.retriever.training.Trunks", lambda _: trunks):  # One cache for all runs.
+                train_retriever("csplade", changes, out=out / name, resume=True, progress=True)
         return out / name
 
     def measured(name: str, run: str, where: str, bits: int | None = None) -> Path:

@@ -10,10 +10,11 @@ from support.runs import contents, refusal
 from torch.nn.functional import kl_div, logsigmoid
 
 from saltus.adapt import pairs, unlearn
-from saltus.adapt.fitting import descend, read_recipe
-from saltus.adapt.unlearning.data import Pair, read_pairs, read_sets
-from saltus.adapt.unlearning.losses import backward
-from saltus.adapt.unlearning.recipe import Choose, Data, UnlearningRecipe
+from saltus.adapt.fitting import descend
+from saltus.adapt.recipe import read_recipe
+from saltus.adapt.unlearning.data import Pair, Sets, read_pairs, read_sets
+from saltus.adapt.unlearning.losses import backward, first_stage
+from saltus.adapt.unlearning.recipe import Choose, Data, Loss, Training, UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
 from saltus.cli import main
 from saltus.engine import head
@@ -74,6 +75,16 @@ def test_each_loss_against_the_plain_model(method, lora_rank, tmp_path, monkeypa
     assert relative_error(torch.cat([w.grad.flatten() for w in engine.parameters.values()]), theirs) < 1e-4
 
 
+def test_the_settings_of_the_terms(monkeypatch):
+    engine, call_of, answers = make_engine(), pairs.call_of, []
+    engine.keep_reference()
+    monkeypatch.setattr(pairs, "call_of", lambda *given: answers.append(given[2]) or call_of(*given))
+    loss = Loss(mismatched=1, refuse=1, repel=1, mismatches=3, beta=4, refusal="No.")
+    found = first_stage(engine, Sets(FORGET, KEEP, [], []), loss, Training(batch=1), 0).backward(0)
+    assert [answer[:3] for answer in answers] == ["cod", "dis", "cod", "cod", "cod", "No."]
+    assert found["repel"] == pytest.approx(2 / 4 * math.log(2), abs=1e-4)
+
+
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_the_task_vector_is_subtracted(lora_rank, tmp_path):
     base = random_model()
@@ -99,6 +110,7 @@ def test_the_sweep_picks_the_most_forgetting_within_the_limit():
     assert chosen.strength == 1.375 and [p.strength for p in points] == [0, 0.25, 0.5, 1, 1.25, 1.375, 1.5, 2]
     assert sweep(measure, Choose(limit=5, bisections=0))[1].strength == 2
     assert sweep(measure, Choose(limit=0))[1].strength == 0
+    assert sweep(measure, Choose(limit=5, doublings=0))[1].strength == 1
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +171,7 @@ def test_strength_zero_is_the_original_and_a_resumed_run_chooses_again(taught, d
         tmp_path,
     ]
     command += ["--set=model.top_layers=2", "--set=train.updates=3", "--set=report.questions=0"]
+    command += ["--set=report.relearning_updates=0"]
     main([*map(str, command), "--set=choose.strengths=[0]"])
     assert "equals the original" in capsys.readouterr().err
     ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "model", taught))
@@ -166,7 +179,8 @@ def test_strength_zero_is_the_original_and_a_resumed_run_chooses_again(taught, d
     metrics = (tmp_path / "metrics.jsonl").read_text()
     main([*map(str, command), "--resume"])
     assert "not erased" in capsys.readouterr().out and (tmp_path / "metrics.jsonl").read_text() == metrics
-    assert json.loads((tmp_path / "report.json").read_text())["strength"] > 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["strength"] > 0 and report["relearning"] == {}
     assert "has done 3 updates" in refusal(capsys, *command, "--resume", "--set=train.updates=2")
 
 
@@ -174,6 +188,8 @@ def test_faulty_commands(data, tmp_path, capsys):
     forget, keep = data.values()
     (tmp_path / "model").mkdir()
     (few := tmp_path / "few.csv").write_text("question,answer\na,b\nc,d\n")
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "recipe.toml").write_text('extends = "sku"\n[report]\nclassifier = "./planted.py:f"')
     for changed, said in [
         ({"--out": tmp_path / "model/inside"}, "overlaps the source"),
         ({"--out": tmp_path}, "overlaps the source"),
@@ -182,6 +198,7 @@ def test_faulty_commands(data, tmp_path, capsys):
         ({"--method": "oppu"}, "is for `saltus personalize train`"),
         ({"--set": "model.adapter=ia3"}, "plain LoRA"),
         ({"--set": f"report.classifier={__file__}:wordy"}, "gave 'bad'"),
+        ({"--method": theirs}, "sets report.classifier"),
         ({}, "cannot load the model"),
     ]:
         options = {"--forget": forget, "--keep": keep, "--out": tmp_path / "out"} | changed
@@ -189,6 +206,9 @@ def test_faulty_commands(data, tmp_path, capsys):
             capsys, "unlearn", tmp_path / "model", *(x for own in options.items() for x in own)
         )
     assert not (tmp_path / "out/recipe.toml").exists()
+    (tmp_path / "model/adapter_config.json").write_text('{"peft_type": "LORA", "megatron_config": {"a": 1}}')
+    options = ("--forget", forget, "--keep", keep, "--out", tmp_path / "out")
+    assert "no plain" in refusal(capsys, "unlearn", tmp_path / "model", *options)
 
 
 def test_gaps_and_unread_columns(tmp_path, caplog):

@@ -124,6 +124,14 @@ def test_training_retrieves_only_what_is_older():
     assert prompter.ask("", 1, False) == FREE
 
 
+def test_how_much_a_prompt_holds():
+    history = tuple(Item(input="dogs bark", output=output) for output in ("A", "B", "C", "woof" * 9))
+    settings = Prompt(mixed=False, retrieved=2, field_tokens=4)
+    prompter = Prompter(User(id="u", history=history), TASKS["text"], settings, make_engine().template)
+    *_, (prompt, answer) = prompter.examples(0)
+    assert prompt.count("Earlier input: dogs\n") == 2 and answer == "woof"
+
+
 def scores(task, replies, golds):
     return [own(np.arange(len(golds))) for own in measures(TASKS[task], replies, golds).values()]
 

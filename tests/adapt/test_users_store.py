@@ -2,13 +2,18 @@
 
 import asyncio
 import json
+import re
 import shutil
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import tomli_w
 import torch
 from peft import AutoPeftModelForCausalLM
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from support.endpoints import endpoint
 from support.models import relative_error, save_random_model
 from support.runs import contents, refusal
@@ -190,11 +195,12 @@ def test_adapters_beat_prompts_on_conflicting_preferences(tmp_path):
 
 def test_plain_text_with_no_others_and_a_profile_from_an_endpoint(changes, tmp_path):
     (posts := tmp_path / "posts.csv").write_text("author,text\nu,I like tea\nu,I like jam\n")
-    with endpoint(lambda *_: "Likes\nthings.") as (url, _):
+    with endpoint(lambda *_: "Likes\nthings.") as (url, requests):
         own = {"data.users": posts, "data.others": None, "profile.model": "m", "profile.base_url": url}
+        own["profile.temperature"] = 0.25
         store = personalize("oppu", changes | own, out=tmp_path / "store")
     assert store.find("u").profile == "Likes things." and store.users()[0].adapter
-    assert not (store.path / "model").exists()
+    assert not (store.path / "model").exists() and "0.25" in repr(requests)
 
 
 def test_faulty_commands(store, changes, tmp_path, capsys):
@@ -215,6 +221,67 @@ def test_faulty_commands(store, changes, tmp_path, capsys):
     assert "newer Saltus" in refusal(capsys, "personalize", "list", store.path)
     store.delete("Ann")
     assert len(store.users()) == len(NAMES) - 1 and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "pattern", ["store.json", "others.json", "users/*/user.json", "users/*/*/trained.json"]
+)
+def test_each_file_has_format_1_and_a_newer_one_is_refused(pattern, store, changes):
+    for file in store.path.glob(pattern):
+        assert json.loads(file.read_text())["format"] == 1
+        file.write_text('{"format": 2}')
+    before = contents(store.path)
+    with pytest.raises(SaltusError, match="newer Saltus"):
+        personalize("oppu", changes, out=store.path, resume=True)
+    assert contents(store.path) == before
+
+
+def test_a_damaged_store_and_a_full_disk(store, tmp_path, capsys, monkeypatch):
+    def full(*given):
+        raise SafetensorError("No space left on device")
+
+    queries = table(tmp_path / "queries.jsonl", {"Ann": "N"}, ["no"])
+    export = ("export", store.path, "Ann", "--out", tmp_path / "out")
+    monkeypatch.setattr("saltus.adapt.users.store.save_file", full)
+    assert "No space left" in refusal(capsys, "personalize", *export)
+    (store.path / "shared/adapter_model.safetensors").write_text("cut")
+    assert "shared is damaged" in refusal(capsys, "personalize", *export)
+    (store.folder("Ann") / "adapter/adapter_model.safetensors").write_text("cut")
+    for command in (export, ("eval", store.path, queries)):
+        assert "adapter is damaged" in refusal(capsys, "personalize", *command)
+    (store.path / "store.json").write_text('{"format": 1, "task": "label"}')
+    assert "did you mean 'labels'" in refusal(capsys, "personalize", "eval", store.path, queries)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_strangers_store_is_not_unpickled(store, tmp_path, capsys):
+    file = store.path / "model/model.safetensors"
+    torch.save(load_file(file), file.with_name("pytorch_model.bin"))
+    file.unlink()
+    queries = table(tmp_path / "queries.jsonl", {"Ann": "N"}, ["no"])
+    for command in ("add", "eval"):
+        assert "pickle" in refusal(capsys, "personalize", command, store.path, queries)
+
+
+def test_a_store_sends_no_key_that_the_user_did_not_name(store, tmp_path, capsys, monkeypatch):
+    new, recipe = table(tmp_path / "new.jsonl", {"Bo": "N"}), store.path / "recipe.toml"
+    monkeypatch.setenv("SOME_KEY", "made-up-key")
+    with endpoint(lambda *_: "Kind.") as (url, requests):
+        tables = tomllib.loads(recipe.read_text())
+        tables["profile"] |= {"model": "m", "base_url": url, "key_variable": "SOME_KEY"}
+        recipe.write_text(tomli_w.dumps(tables))
+        for command, last in [("add", new), ("eval", new), ("train", "--resume")]:
+            assert "sets profile.key_variable" in refusal(capsys, "personalize", command, store.path, last)
+        assert not requests
+        assert add_history(store.path, new, {"profile.key_variable": "SOME_KEY"}) == ["Bo"] and requests
+
+
+def test_resuming_on_another_day_keeps_the_date(store, changes):
+    recipe = store.path / "recipe.toml"
+    recipe.write_text(re.sub("(?m)^date = .*", 'date = "2020-02-02"', recipe.read_text()))
+    assert (
+        str(personalize("oppu", changes, out=store.path, resume=True).recipe({}).model.date) == "2020-02-02"
+    )
 
 
 def test_resuming_does_not_bring_dropped_history_back(store, tmp_path, caplog):

@@ -1,5 +1,6 @@
 """The inverted index, fusion, the measures, and the files that other tools read and write."""
 
+import io
 import json
 import random
 import runpy
@@ -13,8 +14,8 @@ import pytrec_eval
 from scipy import sparse
 
 from saltus import SaltusError
-from saltus.retrieval import beir, fusion, inverted, metrics
-from saltus.retrieval.index import Hit
+from saltus.retrieval import beir, inverted, metrics
+from saltus.retrieval.index import Fused, Hit
 from saltus.retrieval.inverted import Inverted, write_index
 
 
@@ -27,6 +28,11 @@ def built(path, weights):
     table = sparse.csr_array(np.array(weights, np.float32))
     write_index(path, list(map(str, range(len(weights)))), lambda run: table[run], "mine", "texts")
     return Inverted(path, "mine")
+
+
+def as_npy(values):
+    np.save(file := io.BytesIO(), np.array(values))
+    return file.getvalue()
 
 
 def vector(weights):
@@ -77,6 +83,16 @@ def test_building_goes_on_after_a_stop_and_overwrites_only_an_index(tmp_path):
         write_index(tmp_path, ids, vectors, "mine", "texts")
 
 
+def test_a_disk_too_full_for_the_arrays_keeps_the_old_index_and_the_work(tmp_path, monkeypatch):
+    built(tmp_path / "index", [[1]])
+    with monkeypatch.context() as patch, pytest.raises(SaltusError, match="free that much"):
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
+        built(tmp_path / "index", [[2, 2]])
+    assert Inverted(tmp_path / "index", "mine").manifest.postings == 1
+    write_index(tmp_path / "index", ["0"], None, "mine", "texts")
+    assert Inverted(tmp_path / "index", "mine").manifest.postings == 2
+
+
 def test_building_deletes_no_file_of_the_users(tmp_path, monkeypatch):
     built(tmp_path / "index", [[1]])
     (tmp_path / "site").mkdir()
@@ -98,6 +114,10 @@ def test_building_deletes_no_file_of_the_users(tmp_path, monkeypatch):
         ("index.json", lambda old: b'{"format": 2}', "newer Saltus"),
         ("index.json", lambda old: old[:9], "damaged"),
         ("ids.json", lambda old: b"[]", "do not belong together"),
+        ("ids.json", lambda old: b"5", "do not belong together"),
+        ("documents.npy", lambda old: as_npy([0, 2**32]), "another kind of array"),
+        ("offsets.npy", lambda old: as_npy([0, 3, 2]), "do not belong together"),
+        ("terms.npy", lambda old: as_npy([{}, {}]), "allow_pickle"),
         ("weights.npy", lambda old: old[:-1], "damaged"),
         ("terms.npy", lambda old: b"", "damaged"),
         ("documents.npy", lambda old: old[:-1] + b"\xff", "a document that it does not have"),
@@ -114,10 +134,10 @@ def test_fusion(monkeypatch):
     def index(**scores):
         return SimpleNamespace(search=lambda query, k: list(map(Hit._make, scores.items()))[:k])
 
-    monkeypatch.setattr(fusion, "DEPTH", 2)
-    fused = fusion.Fused(index(a=4, b=3), index(c=900, b=850, d=800), 0.25)
+    monkeypatch.setattr("saltus.retrieval.index.FUSED_DEPTH", 2)
+    fused = Fused(index(a=4, b=3), index(c=900, b=850, d=800), 0.25)
     assert fused.search("", 2) == [Hit("c", 0.75), Hit("b", 0.25 * 3 / 4 + 0.75 / 2)]
-    assert fusion.Fused(index(), index(a=1, b=1, c=1), 0.5).search("", 1) == [Hit("a", 0.5)]
+    assert Fused(index(), index(a=1, b=1, c=1), 0.5).search("", 1) == [Hit("a", 0.5)]
 
 
 def test_the_measures_equal_trec_evals(tmp_path):
@@ -134,7 +154,7 @@ def test_the_measures_equal_trec_evals(tmp_path):
     theirs = pytrec_eval.RelevanceEvaluator(judgements, wanted).evaluate(
         pytrec_eval.parse_run(file.read_text().splitlines())
     )
-    ours = beir.read_run(file)
+    ours = beir.read_run(file, judgements)
     for query, own in theirs.items():
         reciprocal = own["recip_rank"] * (own["recip_rank"] >= 0.1)
         expected = [own["ndcg_cut_10"], reciprocal, own["recall_10"], own["recall_100"]]
@@ -175,7 +195,7 @@ def test_faulty_runs(tmp_path):
     }.items():
         (tmp_path / "run").write_text(text)
         with pytest.raises(SaltusError, match=said):
-            beir.read_run(tmp_path / "run")
+            beir.read_run(tmp_path / "run", {"q": ""})
     with pytest.raises(SaltusError, match="without spaces"):
         beir.run_text({"q": [Hit("a b", 1.0)]})
 

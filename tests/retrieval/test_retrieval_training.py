@@ -1,6 +1,8 @@
 """Training: it learns, resumes, and stops when it must."""
 
+import errno
 import json
+import os
 import runpy
 import shutil
 import signal
@@ -16,7 +18,7 @@ from support.runs import metrics_of, refusal
 
 from saltus import SaltusError
 from saltus.adapt import fitting, train_retriever
-from saltus.adapt.fitting import read_recipe
+from saltus.adapt.recipe import Steps, read_recipe
 from saltus.adapt.retriever import losses
 from saltus.adapt.retriever.recipe import Contrast, RetrieverRecipe
 from saltus.bundled import described
@@ -89,7 +91,7 @@ def test_the_loss_and_its_gradient_in_one_pass_or_several(retriever_run):
 
 def test_schedules_and_epochs():
     rates = {
-        name: [fitting.Steps(learning_rate=4, schedule=name, warmup=0.25).rate(at, 4) for at in range(4)]
+        name: [Steps(learning_rate=4, schedule=name, warmup=0.25).rate(at, 4) for at in range(4)]
         for name in ("cosine", "linear", "constant")
     }
     assert rates["cosine"] == pytest.approx([2, 4, 3, 1]) and rates["constant"] == [2, 4, 4, 4]
@@ -102,24 +104,80 @@ def test_schedules_and_epochs():
 
 @pytest.mark.parametrize("how", ["interrupt", "crash"])
 def test_a_resumed_run_equals_an_unbroken_one(how, train, monkeypatch, tmp_path):
-    changes, gradient, calls = {"output.checkpoint_every": 2}, fitting._gradient, []
+    changes, batch_at, calls = {"output.checkpoint_every": 2}, losses.batch_at, []
     whole = train(changes, "whole")
 
     def breaking(*arguments):
         calls.append(arguments)
         if len(calls) in (4, 8, 12):
             signal.raise_signal(signal.SIGINT) if how == "interrupt" else 1 / 0
-        return gradient(*arguments)
+        return batch_at(*arguments)
 
-    monkeypatch.setattr(fitting, "_gradient", breaking)
+    monkeypatch.setattr(losses, "batch_at", breaking)
     for _ in range(3):
         with pytest.raises((KeyboardInterrupt, ZeroDivisionError)):
             train(changes, resume=True)
     train_retriever(run := tmp_path / "run", resume=True)
-    assert torch.equal(weights_of(run), weights_of(whole)) and len(calls) == (
-        15 if how == "interrupt" else 18
-    )
+    assert torch.equal(weights_of(run), weights_of(whole)) and len(calls) == 12 + 3
     assert [row["loss"] for row in metrics_of(run)] == [row["loss"] for row in metrics_of(whole)]
+
+
+def test_a_full_disk_or_a_damaged_checkpoint_leaves_the_one_before(train, monkeypatch, tmp_path):
+    changes, save_file, run = {"output.checkpoint_every": 2}, fitting.save_file, tmp_path / "run"
+    whole = train(changes, "whole")
+
+    def filling(tensors, path):
+        if "update-000010" in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        save_file(tensors, path)
+
+    with monkeypatch.context() as patch, pytest.raises(SaltusError, match="No space left"):
+        patch.setattr(fitting, "save_file", filling)
+        train(changes)
+    earlier, last = sorted((run / "checkpoints").iterdir())
+    assert (earlier.name, last.name) == ("update-000006", "update-000008")
+    for name, text, said in [
+        ("optimizer.safetensors", "", "move it away"),
+        ("weights.safetensors", "", "move it away"),
+        ("state.json", '{"format": 2}', "newer Saltus"),
+    ]:
+        (last / name).write_text(text)
+        with pytest.raises(SaltusError, match=said):
+            train(changes, resume=True)
+    shutil.rmtree(last)
+    assert torch.equal(weights_of(train(changes, resume=True)), weights_of(whole))
+    assert [row["update"] for row in metrics_of(run)] == list(range(1, 13))
+
+
+def test_the_gradient_is_clipped_and_the_weights_decay():
+    weight = torch.tensor([2.0, 2.0], requires_grad=True)
+
+    def backward(update):
+        (loss := 4 * weight[0]).backward()
+        return {"loss": loss.item()}
+
+    steps = Steps(learning_rate=0.1, max_grad_norm=0.5, weight_decay=1)
+    assert fitting.descend({"weight": weight}, fitting.Phase("train", 1, steps, backward)) == 8
+    assert weight.grad.tolist() == pytest.approx([0.5, 0]) and weight.tolist() == pytest.approx([1.7, 1.8])
+
+
+def test_other_negatives_are_other_data_and_a_lower_rate_is_the_same_run(train, tmp_path):
+    (mined := tmp_path / "mined").write_text("q0 Q0 hen#1 1 1 x")
+    own = {"data.negatives": mined, "adaptation.updates": 0, "train.schedule": "constant", "train.updates": 1}
+    train(own)
+    run = train(own | {"train.updates": 2, "train.learning_rate": 1e-4}, resume=True)
+    assert [row["learning_rate"] for row in metrics_of(run)] == [5e-3, 1e-4]
+    mined.write_text("q0 Q0 owl#1 1 1 x")
+    with pytest.raises(SaltusError, match="data has changed"):
+        train(own | {"train.updates": 3}, resume=True)
+
+
+def test_the_engines_keys_change_only_the_cost(train):
+    own = {"adaptation.updates": 0, "train.updates": 2, "data.split": "dev", "train.negatives": 0}
+    sparing = {"engine.checkpoint_activations": True, "engine.cache_gb": 0}
+    plain, spared = (metrics_of(train(own | more, name)) for name, more in {"a": {}, "b": sparing}.items())
+    assert [row["loss"] for row in spared] == pytest.approx([row["loss"] for row in plain], rel=1e-4)
+    assert metrics_of(train(own | {"data.split": "test"}))[0]["loss"] != plain[0]["loss"]
 
 
 def test_a_run_is_not_overwritten_or_resumed_as_another(train, beir_folder, tmp_path):
@@ -189,6 +247,25 @@ def test_the_result_is_a_standard_adapter(kind, train, tmp_path):
     assert moved.identity == encoder.identity and moved.queries(["the old fox"]).nnz
     save_model(base, kind, initializer_range=0.1)
     assert load_retriever(run).identity != encoder.identity
+
+
+def test_a_strangers_adapter_imports_and_unpickles_nothing(train, tmp_path, monkeypatch):
+    base = save_model(tmp_path / "base")
+    run = train({"model.name": str(base), "model.top_layers": 1, "adaptation.updates": 0, "train.updates": 0})
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = json.loads((file := run / "retriever/adapter_config.json").read_text())
+    for change in ({"megatron_config": {"a": 1}, "megatron_core": "planted"}, {"peft_type": "XLORA"}):
+        file.write_text(json.dumps(config | change))
+        with pytest.raises(SaltusError, match="no plain"):
+            load_retriever(run)
+    assert not (tmp_path / "ran").exists()
+    file.write_text(json.dumps(config))
+    torch.save(load_file(base / "model.safetensors"), base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    for load in (lambda: load_retriever(run), lambda: train({"model.name": str(base)}, "other")):
+        with pytest.raises(SaltusError, match="pickle"):
+            load()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from retrieval_cases import save_rows
+from safetensors.torch import load_file
 from support.runs import refusal
 
 from saltus import SaltusError
@@ -16,6 +17,7 @@ from saltus.envs.documents import Documents
 from saltus.envs.search import Search
 from saltus.retrieval import beir, learned
 from saltus.retrieval.choosing import index_of
+from saltus.retrieval.saved import load_retriever
 
 
 @pytest.fixture
@@ -73,12 +75,38 @@ def test_index_search_and_eval(saltus, retriever_run, beir_folder, tmp_path, cap
 
 @pytest.mark.parametrize(
     ("name", "text", "said"),
-    [("retriever.json", '{"format": 2}', "newer Saltus"), ("model.safetensors", "", "cannot load")],
+    [
+        ("retriever.json", '{"format": 2}', "newer Saltus"),
+        ("retriever.json", '{"format": 1, "encoder": {}, "frozen_layers": 9}', "more layers"),
+        ("model.safetensors", "", "cannot load"),
+        ("config.json", "[1]", "damaged"),
+        ("config.json", '{"model_type": "llama", "transformers_weights": "adapter_model.bin"}', "pickle"),
+    ],
 )
 def test_a_faulty_retriever(name, text, said, retriever_run, tmp_path):
     (shutil.copytree(retriever_run / "retriever", tmp_path / "copy") / name).write_text(text)
     with pytest.raises(SaltusError, match=said):
         index_of({"1": "the fox"}, tmp_path / "copy")
+
+
+def test_weights_may_be_in_shards_that_are_no_pickles(retriever_run, tmp_path):
+    folder = shutil.copytree(retriever_run / "retriever", tmp_path / "copy")
+    shard = (folder / "model.safetensors").rename(folder / "one.safetensors")
+
+    def load(name):
+        index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), name)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return load_retriever(folder)
+
+    assert load(shard.name).identity == load_retriever(retriever_run).identity
+    with pytest.raises(SaltusError, match="pickle"):
+        load("one.txt")
+
+
+def test_the_share_of_bm25(saltus, retriever_run, beir_folder, tmp_path):
+    saltus("index", retriever_run, beir_folder, "--out", index := tmp_path / "index")
+    fused = ("--fuse", beir_folder, "--set", "encoder.bm25_share=0.25")
+    assert saltus("search", retriever_run, index, "owlet", *fused).split()[4] == "0.75"  # BM25 finds nothing.
 
 
 def test_threads_share_one_encoder_and_one_index(retriever_run, beir_folder, tmp_path, monkeypatch):

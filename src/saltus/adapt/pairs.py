@@ -7,7 +7,8 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from saltus.adapt.fitting import Phase, Steps, batch_at
+from saltus.adapt.fitting import Phase, batch_at
+from saltus.adapt.recipe import Steps
 from saltus.engine import Engine, Request
 from saltus.engine.adapters import Adapter
 from saltus.engine.template import CLOSE, OPEN

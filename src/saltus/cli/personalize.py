@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated
 
 from cyclopts import App, Parameter
@@ -43,6 +42,8 @@ def train(
     resume
         Go on where it stopped.
     """
+    from statistics import fmean
+
     from saltus import adapt
 
     given = {key: path for key, path in {"data.users": users, "data.others": others}.items() if path}
@@ -68,7 +69,7 @@ def add(store: Path, file: Path, /, *, replace: Flag = False, assignments: Assig
     replace
         Drop the stored history of the file's users first.
     assignments
-        Change a key of [engine], or data.day_first or data.held_out. May be repeated.
+        Change a key of [engine], data.day_first, data.held_out, or the profile's endpoint. May be repeated.
     """
     from saltus.adapt import add_history
 

@@ -2,27 +2,16 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import App, Parameter
 
 from saltus import files
 from saltus.cli.options import Assignments, Flag
 from saltus.errors import SaltusError
-from saltus.parts import check, parse_assignments
+from saltus.parts import parse_assignments
 
-if TYPE_CHECKING:
-    from saltus.retrieval.beir import Run
-    from saltus.retrieval.encoder import Encoder
-    from saltus.retrieval.index import Hit, Index
-    from saltus.retrieval.learned import Learned
-
-log = logging.getLogger("saltus")
-
-_QUERIES = 256
-"""Encoded together."""
 retriever = App(name="retriever", help="Train a sparse retriever from a causal model, and search with it.")
 
 
@@ -72,13 +61,11 @@ def index(retriever: Path, corpus: Path, /, *, out: Path, assignments: Assignmen
     assignments
         Change a key of [encoder] or [engine], as in --set encoder.bits=8. May be repeated.
     """
-    from saltus.retrieval import beir, learned
+    from saltus.adapt.retriever.using import build_index
 
-    texts, encoder = beir.read_corpus(corpus), _encoder(retriever, assignments)
-    learned.build(encoder, texts, out)
-    built = learned.Learned(encoder, out).inverted
-    each = built.manifest.postings / len(texts)
-    print(f"{out} has {len(texts):,} documents, {each:,.0f} terms to each, in {built.size / 1e6:,.2f} MB")
+    built = build_index(retriever, corpus, out, parse_assignments(assignments))
+    each = built.manifest.postings / (count := len(built.ids))
+    print(f"{out} has {count:,} documents, {each:,.0f} terms to each, in {built.size / 1e6:,.2f} MB")
 
 
 @retriever.command
@@ -115,21 +102,20 @@ def search(
     assignments
         Change a key of [encoder] or [engine]. May be repeated.
     """
-    from pydantic import PositiveInt
-
-    from saltus.retrieval import beir
-
     if (query is None) == (queries is None):
         raise SaltusError("give either the words to search for, or --queries FILE")
-    k = check(k, PositiveInt, "--k")
-    asked = beir.read_texts(queries, "queries") if queries else {"query": query or ""}
-    texts = beir.read_corpus(fuse) if fuse else None
-    from saltus.retrieval.learned import Learned
+    if k < 1:
+        raise SaltusError(f"--k should be greater than 0, not {k}")
+    from saltus.adapt.retriever.using import rank
+    from saltus.retrieval import beir
 
-    own = Learned(_encoder(retriever, assignments), index, texts)
-    text = beir.run_text(_run(_fused(own, texts) if texts else own, asked, k, own))
-    if not text:
-        log.info("Nothing found.")
+    asked = beir.read_texts(queries, "queries") if queries else {"query": query or ""}
+    corpus = beir.read_corpus(fuse) if fuse else {}
+    run = rank(
+        retriever, parse_assignments(assignments), asked, k, index=index, corpus=corpus, fuse=bool(fuse)
+    )
+    if not (text := beir.run_text(run)):
+        logging.getLogger("saltus").info("Nothing found.")
     if out:
         files.write_text(out, text)
     else:
@@ -173,58 +159,21 @@ def evaluate(
     from saltus.retrieval import beir, metrics
     from saltus.retrieval.lexical import BM25
 
-    collection = beir.read_collection(data, split)
+    corpus, queries, judgements = beir.read_collection(data, split)
     if ranker != "bm25" and not Path(ranker).is_file():
-        from saltus.retrieval.learned import Learned, cached
+        from saltus.adapt.retriever.using import rank  # Only this needs torch.
 
-        encoder = _encoder(Path(ranker), assignments)
-        own = Learned(encoder, index, collection.corpus) if index else cached(encoder, collection.corpus)
-        run = _run(_fused(own, collection.corpus) if fuse else own, collection.queries, metrics.DEPTH, own)
+        changes = parse_assignments(assignments)
+        run = rank(Path(ranker), changes, queries, metrics.DEPTH, index=index, corpus=corpus, fuse=fuse)
     elif index or fuse or assignments:
         raise SaltusError(f"--index, --fuse and --set are for a trained retriever, not for {ranker}")
     elif ranker == "bm25":
-        run = _run(BM25(collection.corpus), collection.queries, metrics.DEPTH)
-    elif not (run := beir.read_run(Path(ranker))).keys() & collection.queries.keys():
-        raise SaltusError(f"{ranker} has none of the queries of the split {split}; choose another --split")
-    found = metrics.means(run, collection.judgements)
-    counts = {
-        "queries": len(collection.queries),
-        "unanswered": sum(not run.get(q) for q in collection.queries),
-    }
-    lines = [f"{name:12}{round(value, 4)}" for name, value in (found | counts).items()]
-    print(json.dumps(found | counts) if as_json else "\n".join(lines))
+        lexical = BM25(corpus)
+        run = {name: lexical.search(text, metrics.DEPTH) for name, text in queries.items()}
+    else:
+        run = beir.read_run(Path(ranker), queries)
+    found = metrics.summary(run, judgements)
+    lines = [f"{name:12}{round(value, 4)}" for name, value in found.items()]
+    print(json.dumps(found) if as_json else "\n".join(lines))
     if out:
         files.write_text(out, beir.run_text(run))
-
-
-def _encoder(path: Path, assignments: Iterable[str]) -> "Encoder":
-    from saltus.retrieval.settings import find_retriever
-
-    saved = {"encoder": find_retriever(path)[1].encoder.model_dump()}
-    from saltus.adapt.retriever.recipe import Use
-    from saltus.retrieval.saved import load_retriever
-    from saltus.train.recipe import load_tables
-
-    use = load_tables(Use, None, saved | parse_assignments(assignments))
-    return load_retriever(path, use.encoder, use.engine)
-
-
-def _fused(own: "Learned", texts: Mapping[str, str]) -> "Index":
-    from saltus.retrieval.fusion import Fused
-    from saltus.retrieval.lexical import BM25
-
-    return Fused(BM25(texts), own, own.encoder.settings.bm25_share)
-
-
-def _run(index: "Index", queries: Mapping[str, str], k: int, own: "Learned | None" = None) -> "Run":
-    """`own` is the learned part of `index`, if it has one."""
-    run: dict[str, list[Hit]] = {}
-    names = list(queries)
-    for first in range(0, len(names), _QUERIES):
-        if first:
-            log.info("Searched for %s of %s queries", f"{first:,}", f"{len(names):,}")
-        batch = {name: queries[name] for name in names[first : first + _QUERIES]}
-        if own:
-            own.expect(batch.values())
-        run |= {name: index.search(text, k) for name, text in batch.items()}
-    return run

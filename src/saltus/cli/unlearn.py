@@ -39,7 +39,6 @@ def unlearn(
     from saltus import adapt
 
     source = str(Path(model).resolve()) if Path(model).exists() else model
-    changes = {"model.name": source, "data.forget": forget, "data.keep": keep} | parse_assignments(
-        assignments
-    )
+    given = {"model.name": source, "data.forget": forget, "data.keep": keep}
+    changes = given | parse_assignments(assignments)
     print(adapt.unlearn(method, changes, out=out, resume=resume, progress=True))

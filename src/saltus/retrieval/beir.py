@@ -3,9 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from saltus.errors import SaltusError, unknown
 from saltus.logs.containers import text
@@ -19,8 +18,7 @@ Judgements = dict[str, dict[str, int]]
 Run = Mapping[str, Sequence[Hit]]
 
 
-@dataclass(frozen=True)
-class Collection:
+class Collection(NamedTuple):
     corpus: dict[str, str]
     queries: dict[str, str]
     """Only those that the split judges."""
@@ -85,7 +83,8 @@ def read_judgements(path: Path) -> Judgements:
     return found
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path, queries: Mapping[str, str]) -> Run:
+    """It must rank for some of a split's `queries`."""
     found: dict[str, dict[str, float]] = {}
     for place, line in _lines(path):
         if len(cells := line.split()) != 6 or not math.isfinite(score := _number(cells[4])):
@@ -93,6 +92,8 @@ def read_run(path: Path) -> Run:
         if cells[2] in (scores := found.setdefault(cells[0], {})):
             raise SaltusError(f"{place} repeats the document {cells[2]!r} for {cells[0]!r}")
         scores[cells[2]] = score
+    if not found.keys() & queries.keys():
+        raise SaltusError(f"{path} has none of the queries of this split; choose another split or file")
     return {
         query: sorted(map(Hit._make, scores.items()), key=lambda hit: -hit.score)
         for query, scores in found.items()

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from saltus.errors import SaltusError
-from saltus.retrieval.fusion import Fused
 from saltus.retrieval.index import Index
 from saltus.retrieval.lexical import BM25
 from saltus.retrieval.settings import find_retriever
@@ -22,7 +21,7 @@ def index_of(texts: Mapping[str, str], retriever: Path | None = None, fuse: bool
     from saltus.retrieval import learned  # Only this needs torch.
 
     index = learned.cached(learned.shared_encoder(retriever), texts)
-    return Fused(BM25(texts), index, index.encoder.settings.bm25_share) if fuse else index
+    return index.fused(texts) if fuse else index
 
 
 def check_choice(retriever: Path | None, fuse: bool) -> None:

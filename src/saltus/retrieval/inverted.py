@@ -1,6 +1,7 @@
 """An inverted index on disk, with integer weights. A search reads only its own terms' postings."""
 
 import json
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,9 @@ BLOCK = 2048
 """Documents whose vectors are in memory together, and the most work that a crash can lose."""
 MAPPED_BYTES = 2**20
 """A smaller array is read whole. A map holds its file open, and a run may have an index for each document."""
-_ARRAYS = ("terms", "offsets", "documents", "weights")
+_ARRAYS = {"terms": np.int32, "offsets": np.int64, "documents": np.int32, "weights": np.uint16}
 _FILES = {MANIFEST, "ids.json", *(f"{name}.npy" for name in _ARRAYS)}
-_REMEDY = "build the index again"
+_REMEDY = "delete it, and build the index again"
 
 
 class Manifest(Table):
@@ -58,6 +59,9 @@ def write_index(
     with files.atomic(path) as scratch:
         scratch.mkdir()
         total, free, heaviest = int(counts.sum()), counts.cumsum() - counts, 0
+        # Writing to a map on a full disk raises no error: it kills the process.
+        if shutil.disk_usage(scratch).free < (needed := 6 * total + 12 * len(counts)):
+            raise SaltusError(f"{path} needs {needed / 1e6:,.1f} MB; free that much, and run this again")
         np.save(scratch / "terms.npy", np.flatnonzero(counts).astype(np.int32))
         np.save(scratch / "offsets.npy", np.append(free[counts > 0], total))
         documents = np.lib.format.open_memmap(scratch / "documents.npy", "w+", np.int32, (total,))
@@ -94,7 +98,11 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def _array(file: Path) -> NDArray[Any]:
-    return np.asarray(np.load(file, mmap_mode="r" if file.stat().st_size >= MAPPED_BYTES else None))
+    large = file.stat().st_size >= MAPPED_BYTES
+    array = np.asarray(np.load(file, mmap_mode="r" if large else None, allow_pickle=False))
+    if array.ndim != 1 or array.dtype != _ARRAYS[file.stem]:  # The check of bounds relies on the type.
+        raise ValueError(f"{file.name} holds another kind of array")
+    return array
 
 
 class Inverted:
@@ -105,7 +113,7 @@ class Inverted:
         if self.manifest.encoder != encoder:
             raise SaltusError(
                 f"{path} was built by another encoder ({self.manifest.encoder}, not {encoder}); "
-                f"give the retriever and the encoder settings that built it, or {_REMEDY}"
+                f"give the retriever and the encoder settings that built it, or build it again"
             )
         try:
             self.ids: list[str] = json.loads((path / "ids.json").read_bytes())
@@ -117,6 +125,9 @@ class Inverted:
         if (
             {len(self.documents), len(self.weights), *self.offsets[-1:]} != {self.manifest.postings}
             or len(self.offsets) != len(self.terms) + 1
+            or (np.diff(self.offsets) <= 0).any()
+            or not isinstance(self.ids, list)
+            or not all(isinstance(name, str) for name in self.ids)
             or len(self.ids) != self.manifest.documents
         ):
             raise self._damaged("its files do not belong together")

@@ -15,8 +15,9 @@ from scipy import sparse
 from saltus import files
 from saltus.errors import SaltusError
 from saltus.retrieval.encoder import Encoder
-from saltus.retrieval.index import Hit
+from saltus.retrieval.index import Fused, Hit
 from saltus.retrieval.inverted import Inverted, write_index
+from saltus.retrieval.lexical import BM25
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import find_retriever, trained_at
 
@@ -46,6 +47,9 @@ class Learned:
     def search(self, query: str, k: int) -> list[Hit]:
         vector = self._expected[query] if query in self._expected else _vector(self.encoder, query)
         return self.inverted.top(vector, k, self.encoder.settings.idf)
+
+    def fused(self, texts: Mapping[str, str]) -> Fused:
+        return Fused(BM25(texts), self, self.encoder.settings.bm25_share)
 
 
 @lru_cache(maxsize=1024)

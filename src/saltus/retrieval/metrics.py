@@ -29,5 +29,10 @@ def means(run: Run, judgements: Judgements) -> dict[str, float]:
     return {name: fmean(row[name] for row in rows) for name in rows[0]}
 
 
+def summary(run: Run, judgements: Judgements) -> dict[str, float]:
+    unanswered = sum(not run.get(query) for query in judgements)
+    return means(run, judgements) | {"queries": len(judgements), "unanswered": unanswered}
+
+
 def _discounted(gains: Iterable[int]) -> float:
     return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains, start=1))

@@ -10,6 +10,7 @@ import torch
 from saltus import files
 from saltus.engine import loading
 from saltus.engine.network import find_layers
+from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.settings import CARD, Card, Compute, Encoding, find_retriever
@@ -38,6 +39,8 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
     device = loading.choose_device(compute.device)
     precision = loading.choose_precision(compute.dtype, device)
     model, tokenizer = loading.load_pretrained(str(folder), precision, device, quantize=False, merge=True)
+    if card.frozen_layers and card.frozen_layers >= len(find_layers(model)):
+        raise SaltusError(f"{folder / CARD} is that of a model with more layers; train the retriever again")
     identity = _identity(folder, model, [card.frozen_layers, settings.model_dump(include=_SHAPING)])
     encoder = Encoder(model.requires_grad_(False), tokenizer, settings, compute, card.frozen_layers)
     encoder.identity = identity

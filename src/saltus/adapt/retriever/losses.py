@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from saltus.adapt.fitting import Phase, batch_at
+from saltus.adapt.fitting import Phase, batch_at, chunked
 from saltus.adapt.retriever.recipe import Adaptation, Contrast
 from saltus.errors import SaltusError
 from saltus.records import Ids
@@ -54,13 +54,11 @@ def adaptation(encoder: Encoder, texts: Sequence[str], settings: Adaptation, see
         for part in encoder.batches(batch):
             hidden = torch.cat([own[:-1] for own in encoder.states(list(map(encoder.row, part)))])
             targets = encoder.network.tensor(list(itertools.chain(*part)))
-            # Each chunk's logits are differentiated, and dropped, before the next are made.
-            chunks = [chunk.requires_grad_() for chunk in hidden.detach().split(head.chunk_rows)]
-            for chunk, wanted in zip(chunks, targets.split(head.chunk_rows), strict=True):
-                plain, transformed, terms = next_token_losses(head.logits(chunk), wanted)
-                ((plain + settings.weight * transformed) / count).backward()
-                sums += torch.stack([plain, transformed, terms]).detach().cpu()
-            hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
+            with chunked(hidden, head.chunk_rows) as chunks:
+                for chunk, wanted in zip(chunks, targets.split(head.chunk_rows), strict=True):
+                    plain, transformed, terms = next_token_losses(head.logits(chunk), wanted)
+                    ((plain + settings.weight * transformed) / count).backward()
+                    sums += torch.stack([plain, transformed, terms]).detach().cpu()
         means = dict(zip(("plain", "transformed", "terms"), (sums / count).tolist(), strict=True))
         return {"loss": means["plain"] + settings.weight * means["transformed"], **means}
 

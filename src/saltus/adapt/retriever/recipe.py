@@ -1,21 +1,20 @@
 """What a retriever's recipe can say. docs/retriever.md describes each key."""
 
-from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from saltus.adapt.fitting import Fitting, Share, Steps
+from saltus.adapt.recipe import File, Fitting, Share, Steps
 from saltus.retrieval.settings import Compute, Encoding
 from saltus.settings import Table
 
 
 class Data(Table):
-    folder: Path | None = None
+    folder: File | None = None
     split: str = "train"
-    text: Path | None = None
+    text: File | None = None
     """Documents for adaptation, in place of the corpus."""
-    negatives: Path | None = None
+    negatives: File | None = None
     """A TREC run to draw hard negatives from, in place of BM25's."""
 
 
@@ -61,7 +60,7 @@ class RetrieverRecipe(Fitting, Use):
     paths: ClassVar = ("start", "data.folder", "data.text", "data.negatives")
 
     command: Literal["retriever train"] = "retriever train"
-    start: Path | None = None
+    start: File | None = None
     """An earlier run of the same `[model]`, whose weights this one begins with."""
     data: Data = Data()
     model: Backbone = Backbone()

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
-import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from saltus.adapt import pairs
-from saltus.adapt.fitting import Phase, batch_at
+from saltus.adapt.fitting import Phase, batch_at, chunked
 from saltus.adapt.unlearning.data import Pair, Sets
 from saltus.adapt.unlearning.recipe import Loss, Training
 from saltus.engine import Engine
@@ -81,13 +80,11 @@ def _divergence(engine: Engine, calls: Sequence[Call], weight: float) -> float:
     with engine.reference():
         originals = engine.hidden(calls).split(head.chunk_rows)
     hidden = engine.hidden(calls)
-    # Each chunk's logits are differentiated, and dropped, before the next are made.
-    chunks = [chunk.requires_grad_() for chunk in hidden.detach().split(head.chunk_rows)]
-    for chunk, original in zip(chunks, originals, strict=True):
-        with engine.reference():
-            wanted = head.logits(original).log_softmax(-1)
-        part = (wanted.exp() * (wanted - head.logits(chunk).log_softmax(-1))).sum() / len(hidden)
-        (weight * part).backward()
-        total += part.item()
-    hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
+    with chunked(hidden, head.chunk_rows) as chunks:
+        for chunk, original in zip(chunks, originals, strict=True):
+            with engine.reference():
+                wanted = head.logits(original).log_softmax(-1)
+            part = (wanted.exp() * (wanted - head.logits(chunk).log_softmax(-1))).sum() / len(hidden)
+            (weight * part).backward()
+            total += part.item()
     return total

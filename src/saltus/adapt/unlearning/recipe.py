@@ -1,19 +1,18 @@
 """What a recipe of `saltus unlearn` can say. docs/unlearn.md describes each key."""
 
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from saltus.adapt.fitting import Fitting, Steps
+from saltus.adapt.recipe import File, Fitting, Steps
 from saltus.engine import EngineSettings, ModelSettings
 from saltus.errors import SaltusError
 from saltus.settings import Table
 
 
 class Data(Table):
-    forget: Path | None = None
-    keep: Path | None = None
+    forget: File | None = None
+    keep: File | None = None
     held_out: Annotated[float, Field(gt=0, lt=1)] = 0.4
     """Of the pairs to keep. Half of those choose the strength, and half test it."""
 
@@ -55,11 +54,11 @@ class Report(Table):
     """Of each set, how many the model answers in words."""
     reply_tokens: PositiveInt = 64
     relearning_updates: NonNegativeInt = 20
-    relearning_rate: PositiveFloat | None = None
 
 
 class UnlearningRecipe(Fitting):
     paths: ClassVar = ("data.forget", "data.keep")
+    risky: ClassVar = ("report.classifier",)
 
     command: Literal["unlearn"] = "unlearn"
     data: Data = Data()

@@ -61,24 +61,19 @@ def examine(
     answered = {"forget": sets.forget, "forget, reworded": sets.reworded, "keep, test": sets.test}
     named = answered | {"keep, choosing": sets.choosing, "keep, trained on": sets.keep}
     findings = {name: {"loss": pairs.mean_loss(engine, calls_of(engine, own))} for name, own in named.items()}
-    most = recipe.report.questions
+    if not (most := recipe.report.questions):
+        return findings, []
     asked = [
-        (name, p) for name, own in answered.items() if most for p in own[:: max(1, len(own) // most)][:most]
+        (name, pair) for name, own in answered.items() for pair in own[:: max(1, len(own) // most)][:most]
     ]
     replies = pairs.replies(engine, ((pair.question, None) for _, pair in asked), recipe.report.reply_tokens)
-    for name in answered if most else ():
-        own = [(pair, reply) for (among, pair), reply in zip(asked, replies, strict=True) if among == name]
-        findings[name]["ROUGE-L"] = fmean(
-            rouge_l(words_of(reply), words_of(pair.answer)) for pair, reply in own
-        )
+    said = [(name, pair, reply) for (name, pair), reply in zip(asked, replies, strict=True)]
+    for name in answered:
+        own = [(pair, reply) for among, pair, reply in said if among == name]
+        findings[name]["ROUGE-L"] = fmean(rouge_l(words_of(reply), words_of(p.answer)) for p, reply in own)
         if classifier:
-            findings[name]["unwanted"] = fmean(
-                verdict(classifier, pair.question, reply) for pair, reply in own
-            )
-    said = zip(asked, replies, strict=True)
-    return findings, [
-        {"set": name, "question": pair.question, "reply": reply} for (name, pair), reply in said
-    ]
+            findings[name]["unwanted"] = fmean(verdict(classifier, p.question, reply) for p, reply in own)
+    return findings, [{"set": name, "question": pair.question, "reply": reply} for name, pair, reply in said]
 
 
 def verdict(classifier: Classifier, question: str, reply: str) -> float:
@@ -102,8 +97,9 @@ def relearn(engine: Engine, sets: Sets, recipe: UnlearningRecipe) -> dict[str, f
     if not calls:
         return {}
     found = {f"{name}, before": pairs.mean_loss(engine, own) for name, own in calls.items()}
-    rate = recipe.report.relearning_rate or train.learning_rate
-    settings = pairs.Epochs(learning_rate=rate, schedule="constant", warmup=0, batch=train.batch)
-    phase = pairs.imitation("report.relearning_rate", engine, calls["taught again"], settings, recipe.seed)
+    settings = pairs.Epochs(
+        learning_rate=train.learning_rate, schedule="constant", warmup=0, batch=train.batch
+    )
+    phase = pairs.imitation("train", engine, calls["taught again"], settings, recipe.seed)
     descend(engine.parameters, replace(phase, updates=updates))
     return found | {f"{name}, after": pairs.mean_loss(engine, own) for name, own in calls.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from saltus import files, parts
 from saltus.adapt import pairs
-from saltus.adapt.fitting import fit, read_recipe, running
+from saltus.adapt.fitting import fit, plan_run, running
 from saltus.adapt.unlearning.data import Sets, read_sets
 from saltus.adapt.unlearning.losses import first_stage
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
@@ -20,7 +20,7 @@ from saltus.errors import SaltusError
 from saltus.seeds import derive, wide
 from saltus.train.checkpoints import writing
 from saltus.train.display import Display
-from saltus.train.folder import RunFolder, folder_for, run_named
+from saltus.train.folder import RunFolder, run_named
 
 log = logging.getLogger("saltus")
 
@@ -37,7 +37,7 @@ def unlearn(
 
     The arguments are those of `saltus.train.train`. `model.name` may also be an adapter or a run.
     """
-    settings, folder = read_recipe(UnlearningRecipe, recipe, changes or {}), folder_for(recipe, out, resume)
+    settings, folder = plan_run(UnlearningRecipe, recipe, changes, out, resume)
     sets, source = read_sets(settings.data, settings.seed), _source(settings.model.name, folder)
     classifier = parts.load(name, {}, "classifier") if (name := settings.report.classifier) else None
     if classifier:  # Its faults should not wait for the training.
@@ -82,7 +82,7 @@ def _train_and_choose(
     original = [pairs.mean_loss(engine, own) for own in calls]
     origin = engine.keep_reference()
     phase = first_stage(engine, sets, settings.loss, settings.train, settings.seed)
-    fit(engine.parameters, [phase], folder, settings.output, display, f"{wide(sets):x}")
+    fit(engine.parameters, [phase], settings, folder, display, f"{wide(sets):x}")
     vector = TaskVector(engine, origin, settings.train.subtract)
 
     def measure(strength: float) -> Point:

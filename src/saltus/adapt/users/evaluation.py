@@ -12,6 +12,7 @@ import numpy as np
 
 from saltus import files
 from saltus.adapt import pairs
+from saltus.adapt.recipe import check_trust
 from saltus.adapt.rouge import words_of
 from saltus.adapt.users.metrics import measures
 from saltus.adapt.users.profiles import Profiler
@@ -19,7 +20,7 @@ from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.reading import read_users
 from saltus.adapt.users.recipe import Profile, UsersRecipe
 from saltus.adapt.users.records import Item, User
-from saltus.adapt.users.store import UserStore, load_engine
+from saltus.adapt.users.store import UserStore, load_adapter, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -77,6 +78,7 @@ def evaluate_users(
     require("search", "bm25s")
     opened = UserStore(store)
     settings = opened.recipe(changes or {}, ("eval.", "prompt.retrieved", "data.day_first", "profile."))
+    check_trust(settings, opened.path, changes or {})
     if out and Path(out).exists():
         raise SaltusError(f"{out} exists; give --out a new folder")
     users = [u for u in (_asked_in(Path(file), opened, settings) if file else opened.all()) if u.queries]
@@ -123,11 +125,9 @@ def _answer(
     for group in _groups(users):
         names, asked = [], []
         for user in profiler.fill(group, settings.profile.items or Profile().items):
-            prompter, folder = (
-                Prompter(user, task, settings.prompt, engine.template),
-                store.listed(user).adapter,
-            )
-            adapter = engine.load_adapter(folder, user.id) if folder else None
+            prompter = Prompter(user, task, settings.prompt, engine.template)
+            folder = store.listed(user).adapter
+            adapter = load_adapter(engine, folder, user.id) if folder else None
             for query, (name, way) in itertools.product(user.queries, WAYS.items()):
                 prompt = prompter.ask(query.input, count * ("retrieval" in way), "profile" in way)
                 names.append(name)

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saltus.adapt.rouge import rouge_1, rouge_l, words_of
-from saltus.adapt.users.tasks import Task
+from saltus.adapt.users.tasks import UserTask
 
 Measure = Callable[[NDArray[np.intp]], float]
 """Over the queries at some places."""
 
 
-def measures(task: Task, replies: Sequence[str], golds: Sequence[str]) -> dict[str, Measure]:
+def measures(task: UserTask, replies: Sequence[str], golds: Sequence[str]) -> dict[str, Measure]:
     """The task's two, with the main one first."""
     if task.kind == "text":
         words = [[words_of(text, ascii_only=bool(task.output)) for text in side] for side in (replies, golds)]

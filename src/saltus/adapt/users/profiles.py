@@ -16,8 +16,8 @@ from saltus.seeds import wide
 from saltus.signals.judges import POLICY
 
 ASK = "One person wrote these outputs.\n\n{}\n\nDescribe that person's interests and habits in two sentences."
-CHARS_A_WORD = 12
-"""A limit for languages that are written without spaces."""
+MOST_WORDS, MOST_CHARACTERS = 200, 2400
+"""Of an input or output. The second is for languages that are written without spaces."""
 
 
 class Profiler:
@@ -35,13 +35,8 @@ class Profiler:
 
     async def _write(self, user: User, items: int) -> str:
         settings, seed = self._settings, wide(self._recipe.seed, "profile", user.id)
-        most = settings.item_words
-
-        def cut(text: str) -> str:
-            return " ".join(text.split()[:most])[: CHARS_A_WORD * most]
-
         shown = (
-            f"Input: {cut(item.input)}\n" * bool(item.input) + f"Output: {cut(item.output)}"
+            f"Input: {_cut(item.input)}\n" * bool(item.input) + f"Output: {_cut(item.output)}"
             for item in Random(seed).sample(user.history, min(items, len(user.history)))
         )
         messages = [{"role": "user", "content": ASK.format("\n\n".join(shown))}]
@@ -65,3 +60,7 @@ class Profiler:
         least = model.model_copy(update={"adapter": "lora", "lora_rank": 1, "top_layers": 1})
         # Deterministic, so that no user's profile depends on who came before.
         return LocalSpeaker(Engine.load(least, self._recipe.engine, deterministic=True))
+
+
+def _cut(text: str) -> str:
+    return " ".join(text.split()[:MOST_WORDS])[:MOST_CHARACTERS]

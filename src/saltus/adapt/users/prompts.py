@@ -7,7 +7,7 @@ from random import Random
 
 from saltus.adapt.users.recipe import Prompt
 from saltus.adapt.users.records import Item, User
-from saltus.adapt.users.tasks import Task
+from saltus.adapt.users.tasks import UserTask
 from saltus.engine.template import Template
 from saltus.retrieval.lexical import BM25
 from saltus.seeds import wide
@@ -19,7 +19,7 @@ FREE = "Write something, as you would."
 class Prompter:
     """The index of the history is made when it is needed, and is never stored."""
 
-    def __init__(self, user: User, task: Task, settings: Prompt, template: Template) -> None:
+    def __init__(self, user: User, task: UserTask, settings: Prompt, template: Template) -> None:
         self.user, self.task, self.settings, self._template = user, task, settings, template
         self.instruction = task.instruction if settings.instruction is None else settings.instruction
 

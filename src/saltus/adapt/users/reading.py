@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from saltus.adapt.users import dates
 from saltus.adapt.users.recipe import Data
 from saltus.adapt.users.records import Item, User, by_date
-from saltus.adapt.users.tasks import TASKS, Task
+from saltus.adapt.users.tasks import TASKS, UserTask
 from saltus.errors import SaltusError
 from saltus.logs.datafiles import faults_at, read_rows, text_field
 
@@ -106,7 +106,7 @@ def _table_task(entries: Sequence[_Entry]) -> str:
     return "labels" if len(outputs) <= min(MOST_LABELS, len(entries) / 3) else "text"
 
 
-def _from_lamp(path: Path, rows: Sequence[tuple[str, Row]], task: Task) -> tuple[list[str], list[_Entry]]:
+def _from_lamp(path: Path, rows: Sequence[tuple[str, Row]], task: UserTask) -> tuple[list[str], list[_Entry]]:
     """LaMP's own files have an entry for each question, which then counts as a user."""
     if not task.output:
         raise SaltusError(f"{path} is in LaMP's layout, so data.task is one of LaMP's")
@@ -130,7 +130,7 @@ def _from_lamp(path: Path, rows: Sequence[tuple[str, Row]], task: Task) -> tuple
     return list(names), entries
 
 
-def _past(item: Row, task: Task) -> Item:
+def _past(item: Row, task: UserTask) -> Item:
     date = _optional(item, *DATE) or None
     if task.output == "citation" and "citation" not in item:  # LaMP's own file has just the user's papers.
         return Item(output=text_field(item, "title"), date=date)

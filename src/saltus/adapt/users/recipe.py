@@ -1,12 +1,11 @@
 """What a recipe of `saltus personalize` can say. docs/personalize.md describes each key."""
 
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from saltus.adapt.fitting import Fitting
 from saltus.adapt.pairs import Epochs
+from saltus.adapt.recipe import File, Fitting
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine import EngineSettings, ModelSettings
 from saltus.errors import SaltusError, unknown
@@ -15,8 +14,8 @@ from saltus.signals import JudgeSettings
 
 
 class Data(Table):
-    users: Path | None = None
-    others: Path | None = None
+    users: File | None = None
+    others: File | None = None
     """Other people, on whom the shared adapter is trained."""
     generated: NonNegativeInt = 0
     """Make up this many users, in place of the two files."""
@@ -38,7 +37,6 @@ class Profile(JudgeSettings):
     """Its model `policy` is `model.name`, without any adapter."""
 
     items: NonNegativeInt = 10
-    item_words: PositiveInt = 200
     reply_tokens: PositiveInt = 96
     temperature: NonNegativeFloat = 0.6
 
@@ -54,6 +52,7 @@ class Serve(Table):
 
 class UsersRecipe(Fitting):
     paths: ClassVar = ("data.users", "data.others")
+    risky: ClassVar = ("profile.key_variable",)
 
     command: Literal["personalize train"] = "personalize train"
     data: Data = Data()

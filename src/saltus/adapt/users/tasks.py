@@ -14,7 +14,7 @@ FILMS = (
 
 
 @dataclass(frozen=True)
-class Task:
+class UserTask:
     kind: Literal["labels", "rating", "text"]
     instruction: str = ""
     input: str = ""
@@ -27,30 +27,31 @@ class Task:
     """The instruction for history, where that is another task than the queries'."""
 
 
+def _choice(what: str, labels: str, given: str, wanted: str, opening: str) -> UserTask:
+    instruction = f"Give this {what}, out of: {labels}."
+    return UserTask("labels", instruction, given, wanted, opening, tuple(labels.split(", ")))
+
+
 # A file is taken for the first whose fields it has.
 TASKS = {
-    "LaMP_1": Task(
+    "LaMP_1": UserTask(
         "labels", "", "title", "citation", labels=("[1]", "[2]"), past="Cite a work for this paper."
     ),
-    "LaMP_2N": Task(
-        "labels",
-        f"Give this article's category, out of: {NEWS}.",
-        *("text", "category", r"Which category .*?\] article:", tuple(NEWS.split(", "))),
-    ),
-    "LaMP_2M": Task(
-        "labels",
-        f"Give this film's tag, out of: {FILMS}.",
-        *("description", "tag", r"Which tag .*?\] description:", tuple(FILMS.split(", "))),
-    ),
-    "LaMP_3": Task(
+    "LaMP_2N": _choice("article's category", NEWS, "text", "category", r"Which category .*?\] article:"),
+    "LaMP_2M": _choice("film's tag", FILMS, "description", "tag", r"Which tag .*?\] description:"),
+    "LaMP_3": UserTask(
         "rating", "Give this review's score, from 1 to 5.", "text", "score", r"What is the .*? review:"
     ),
-    "LaMP_4": Task(
+    "LaMP_4": UserTask(
         "text", "Write a headline for this article.", "text", "title", r"Generate a headline .*?:"
     ),
-    "LaMP_5": Task("text", "Write a title for this abstract.", "abstract", "title", r"Generate a title .*?:"),
-    "LaMP_7": Task("text", "Put this tweet in your own words.", "", "text", r"Paraphrase the following .*?:"),
-    "labels": Task("labels"),
-    "rating": Task("rating"),
-    "text": Task("text"),
+    "LaMP_5": UserTask(
+        "text", "Write a title for this abstract.", "abstract", "title", r"Generate a title .*?:"
+    ),
+    "LaMP_7": UserTask(
+        "text", "Put this tweet in your own words.", "", "text", r"Paraphrase the following .*?:"
+    ),
+    "labels": UserTask("labels"),
+    "rating": UserTask("rating"),
+    "text": UserTask("text"),
 }

@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from saltus import files
 from saltus.adapt import pairs
-from saltus.adapt.fitting import CHECKPOINT, descend, fit, read_recipe, running
+from saltus.adapt.fitting import descend, fit, plan_run, running
+from saltus.adapt.recipe import check_trust
 from saltus.adapt.users.generated import generated_users
 from saltus.adapt.users.profiles import Profiler
 from saltus.adapt.users.prompts import Prompter
@@ -40,7 +39,7 @@ from saltus.extras import require
 from saltus.seeds import derive, wide
 from saltus.train.checkpoints import writing
 from saltus.train.display import Display
-from saltus.train.folder import RunFolder, folder_for
+from saltus.train.folder import RunFolder
 from saltus.train.interrupts import Interrupts
 
 log = logging.getLogger("saltus")
@@ -55,18 +54,21 @@ def personalize(
     progress: bool = False,
 ) -> UserStore:
     """Train a shared adapter, and then one for each user. The arguments are those of `saltus.train.train`."""
-    settings, folder = read_recipe(UsersRecipe, recipe, changes or {}), folder_for(recipe, out, resume)
+    settings, folder = plan_run(UsersRecipe, recipe, changes, out, resume)
     if settings.prompt.retrieved:
         require("search", "bm25s")
-    (users, task), others = _people(settings, needs_others=not (folder.path / MODEL).is_dir())
+    has_shared = (folder.path / MODEL).is_dir()
+    (users, task), others = _people(settings, needs_others=not has_shared)
+    if resume and is_store(folder.path):
+        UserStore(folder.path)  # One from a newer Saltus is refused before anything is written.
     refuse_others(folder.path, users if resume else ())
     with running(folder, settings, resume), Display(progress) as display:
         display.say(f"Training in {folder.path}, for the task {task}")
         profiler = Profiler(settings)
-        if others or (tiny.tiny_shape(settings.model.name) and not (folder.path / MODEL).is_dir()):
+        if others or (tiny.tiny_shape(settings.model.name) and not has_shared):
             _train_shared(settings, profiler, others, task, folder, display)
             gc.collect()  # An engine has cycles, and the next needs its memory.
-        elif not (folder.path / MODEL).is_dir():
+        elif not has_shared:
             display.say("There are no other users to learn the task from, so there is no shared adapter.")
         engine = load_engine(folder.path, settings, deterministic=True)
         if not is_store(folder.path):
@@ -90,7 +92,9 @@ def add_history(
     """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew."""
     opened = UserStore(store)
     changes = {"data.held_out": 0, **(changes or {})}  # Or the newest rows would never be learned.
-    settings = opened.recipe(changes, ("data.day_first", "data.held_out", "profile.base_url"))
+    may_change = ("data.day_first", "data.held_out", "profile.base_url", "profile.key_variable")
+    settings = opened.recipe(changes, may_change)
+    check_trust(settings, opened.path, changes)
     users, _ = read_users(Path(file), settings.data.model_copy(update={"task": opened.card.task}))
     refuse_others(opened.path, users)
     with opened.held(), Display(progress) as display:
@@ -134,7 +138,7 @@ def _take_in_missing(store: UserStore, users: Sequence[User]) -> None:
         log.warning("leaving out more rows of %d stored users; `personalize add` reads them", differing)
 
 
-def _take_in(store: UserStore, user: User, replace: bool = False) -> User:
+def _take_in(store: UserStore, user: User, replace: bool) -> User:
     old = store.find(user.id)
     new = old.with_more(user) if old and not replace else user
     if old and new.history == old.history:  # It is not trained anew, so nothing would write another.
@@ -173,7 +177,7 @@ def _train_shared(
             )
         ]
         phase = pairs.imitation("shared", engine, calls, settings.shared, settings.seed)
-        fit(engine.parameters, [phase], folder, settings.output, display, digest)
+        fit(engine.parameters, [phase], settings, folder, display, digest)
     with writing(folder.path):
         note_others(folder.path, others)
         if engine.has_adapter:
@@ -181,7 +185,7 @@ def _train_shared(
                 engine.save(scratch)
         with files.atomic(folder.path / MODEL) as scratch:
             engine.save_merged(scratch)
-    files.remove(folder.path / CHECKPOINT)
+    files.remove(folder.checkpoints.folder)
 
 
 def _train_users(
@@ -202,10 +206,7 @@ def _train_users(
         for done, user in enumerate(waiting, start=1):
             store.write(user := profiler.fill([user], settings.profile.items)[0])
             began = time.monotonic()
-            with torch.no_grad():
-                for name, weight in engine.parameters.items():
-                    weight.copy_(fresh[name])
-            engine.states.clear()
+            engine.take(fresh)
             prompter = Prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
             try:
                 calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]

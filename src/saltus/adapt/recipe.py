@@ -1,0 +1,77 @@
+"""What the recipes of this package have in common."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import Field, NonNegativeFloat, PlainSerializer, PositiveFloat, PositiveInt
+
+from saltus.bundled import BUNDLED, FOR_COMMANDS
+from saltus.errors import SaltusError, unknown
+from saltus.settings import Table
+from saltus.train.recipe import flatten, load_tables
+from saltus.train.settings import FORMAT, About
+
+Share = Annotated[float, Field(ge=0, le=1)]
+File = Annotated[Path, PlainSerializer(str)]
+
+
+class Steps(Table):
+    """How the optimiser moves in one phase."""
+
+    learning_rate: PositiveFloat = 2e-4
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: Share = 0.05
+    """The share of the phase over which the rate rises."""
+    max_grad_norm: PositiveFloat = 1.0
+    weight_decay: NonNegativeFloat = 0.0
+
+    def rate(self, update: int, updates: int) -> float:
+        """Updates count from 0. Neither the first nor the last has a rate of 0."""
+        if update < (rising := int(self.warmup * updates)):
+            return self.learning_rate * (update + 1) / (rising + 1)
+        done = (update - rising) / (updates - rising)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.learning_rate * left[self.schedule]
+
+
+class Output(Table):
+    checkpoint_every: PositiveInt = 50
+
+
+class Fitting(Table):
+    paths: ClassVar[tuple[str, ...]] = ()
+    """The keys that name files."""
+    risky: ClassVar[tuple[str, ...]] = ()
+    """Those that name code to import, or a secret to send."""
+
+    format: int = FORMAT
+    about: About = About()
+    seed: int = 0
+    output: Output = Output()
+
+    def check(self) -> None:
+        """Refuse keys that do not go together."""
+
+
+R = TypeVar("R", bound=Fitting)
+
+
+def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> R:
+    command = kind.model_fields["command"].default
+    if not (name in BUNDLED | FOR_COMMANDS or Path(name).suffix or Path(name).exists()):
+        own = (key for key, path in FOR_COMMANDS.items() if command.startswith(path.parent.name))
+        raise unknown("recipe", str(name), own)
+    recipe = load_tables(kind, name, changes, kind.paths)
+    recipe.check()
+    return recipe
+
+
+def check_trust(recipe: Fitting, name: str | Path, changes: Mapping[str, Any]) -> None:
+    """A folder may be a stranger's, so what is `risky` in its recipe must be among the user's `changes`."""
+    if name in FOR_COMMANDS or not Path(name).is_dir():
+        return
+    values, asked = dict(flatten(recipe.model_dump())), dict(flatten(changes))
+    for key in (key for key in recipe.risky if values[key] and key not in asked):
+        raise SaltusError(f"{name} sets {key}; if you trust its recipe.toml, give that key again with --set")
