@@ -11,7 +11,7 @@ from support.runs import QUICK, contents, refusal
 
 from saltus import SaltusError, logs
 from saltus.audit import compare, merge, noise
-from saltus.audit.comparison import side_by_side
+from saltus.audit.comparison import comparison_of
 from saltus.audit.runs import Run
 from saltus.cli import main
 
@@ -94,6 +94,31 @@ def test_runs_from_other_machines_merge_without_running_their_code(recipe, tmp_p
     assert "copy, which is not finished" in caplog.text
 
 
+def test_a_strangers_folder_is_not_imported_from_and_may_hold_anything(recipe, tmp_path, caplog):
+    compare(recipe, ["grpo", "rloo"], seeds=1, changes=SHORT, out=(out := tmp_path / "out"))
+    assert json.loads((out / "comparison.json").read_text())["format"] == 1
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    text = (file := out / "grpo/seed-0/recipe.toml").read_text()
+    file.write_text(text.replace("support.runs:", f"{tmp_path}/planted.py:"))
+    with pytest.raises(SaltusError, match=r"another env\.name"):
+        compare(recipe, ["grpo"], seeds=1, changes=SHORT, out=out)
+    assert not (tmp_path / "ran").exists()
+    for old, new, said in [
+        ("format = 1", "format = 2", "newer Saltus"),
+        ("seed = 0", 'seed = "0"', "cannot read the run"),
+        ('method = "grpo"', "", "cannot read the run"),
+    ]:
+        file.write_text(text.replace(old, new))
+        with pytest.raises(SaltusError, match=said):
+            merge([out])
+    file.write_text('command = "unlearn"')
+    assert [row.variant for row in merge([out]).rows] == ["rloo"] and "run of saltus unlearn" in caplog.text
+    file.write_text(text)
+    tested = file.parent / "held_out/after.jsonl"
+    logs.write(tested, [replace(episode, ending="error", error="down") for episode in logs.read(tested)])
+    assert len(merge([out]).rows) == 1 and "every episode broke" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
@@ -136,7 +161,7 @@ def test_equal_methods_seldom_give_a_winner(seeds, monkeypatch):
         [run for name in "abc" for run in runs_of(name, draw.uniform(0.3, 0.7, seeds), draw, 50)]
         for _ in range(200)
     )
-    assert sum(side_by_side(runs).winner is not None for runs in trials) <= 10
+    assert sum(comparison_of(runs).winner is not None for runs in trials) <= 10
 
 
 @pytest.mark.parametrize(
@@ -150,9 +175,9 @@ def test_equal_methods_seldom_give_a_winner(seeds, monkeypatch):
 def test_an_unfair_lead_names_no_winner(change, said):
     draw = np.random.default_rng(0)
     strong, weak = runs_of("strong", [0.8] * 5, draw), runs_of("weak", [0.4] * 4, draw)
-    fair = side_by_side(strong + weak)
+    fair = comparison_of(strong + weak)
     assert (fair.winner, fair.seeds) == ("strong", [0, 1, 2, 3]) and "left out: 4" in str(fair)
-    unfair = side_by_side(strong + [replace(run, **change) for run in weak])
+    unfair = comparison_of(strong + [replace(run, **change) for run in weak])
     assert unfair.winner is None and said in str(unfair)
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from scipy import stats
 
-from saltus.audit.noise import LEVEL, RESAMPLES
+from saltus.audit.noise import LEVEL, margin, middle, redraws
 from saltus.audit.players import Gradient
 from saltus.audit.truth import Truth
 from saltus.credit import Credit
@@ -51,7 +50,7 @@ def _ratio(above: Floats, below: Floats) -> Floats:
 def measures(by_group: Sequence[Sums]) -> dict[str, Floats]:
     """Each measure on the groups as they are, then on each redraw. All methods get the same redraws."""
     count = len(by_group)
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    draws = redraws(count, np.random.default_rng(0))
     totals = np.vstack([np.ones(count), draws]) @ np.array([list(sums.values()) for sums in by_group])
     s = dict(zip(by_group[0], totals.T, strict=True))
     spreads = (s["xx"] - s["x"] ** 2 / s["n"]) * (s["yy"] - s["y"] ** 2 / s["n"])
@@ -65,18 +64,10 @@ def measures(by_group: Sequence[Sums]) -> dict[str, Floats]:
     }
 
 
-def interval(values: Floats, level: float = LEVEL) -> tuple[float, float]:
-    low, high = np.quantile(values[1:], [level / 2, 1 - level / 2])
-    return float(low), float(high)
-
-
 def is_positive(values: Floats, groups: int, level: float = LEVEL) -> bool:
     """Beyond the noise. A bootstrap over few groups is too confident, so Student's test must agree."""
     error = values[1:].std() * (groups / (groups - 1)) ** 0.5 if groups >= FEWEST_GROUPS else np.inf
-    return bool(
-        min(interval(values, level)[0], values[0] - stats.t.ppf(1 - level / 2, groups - 1) * error)
-        > NEGLIGIBLE
-    )
+    return bool(min(middle(values[1:], level)[0], values[0] - margin(error, groups, level)) > NEGLIGIBLE)
 
 
 def level_with(best: str, cosines: Mapping[str, Floats], groups: int) -> Iterator[str]:

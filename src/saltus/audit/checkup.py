@@ -87,27 +87,20 @@ class _Examination:
         if any(episode.broken for episode in played):
             return
         record.rubbish.append(await self._play(replace(group[0], id="rubbish"), self._with_rubbish))
+        pairs = [*zip(group[:2], played, strict=False)]
         if record.has_expert:
-            record.expert.append(await self._play(replace(group[0], id="expert"), self._as_expert))
+            record.expert.append(await self._play(attempt := replace(group[0], id="expert"), self._as_expert))
+            pairs += [] if record.expert[-1].broken else [(attempt, record.expert[-1])]
         if record.side_effects:
             self.findings.append(advise("replay", "not checked, since it says side_effects = True"))
             return
-        pairs = [*zip(group[:2], played, strict=False)]
-        pairs += [
-            (replace(group[0], id="expert"), e)
-            for e in record.expert
-            if e.task_id == task.id and not e.broken
-        ]
         self.findings += [finding async for finding in self._replays(pairs)]
 
     async def _play(self, attempt: Attempt, act: Callable[[Game, Random], Any]) -> Episode:
         async def player(game: Game) -> None:
             draw, record = Random(attempt.own_seed), self.record
-            record.has_expert, record.instant = (
-                game.host.has("expert"),
-                getattr(game.host.env, "instant", False),
-            )
-            game.system = game.instructions
+            game.system, record.has_expert = game.instructions, game.host.has("expert")
+            record.instant = getattr(game.host.env, "instant", False)
             record.side_effects = getattr(game.host.env, "side_effects", False)
             while not game.done:
                 record.seen.append((attempt.task.id, game.observation))
@@ -182,10 +175,7 @@ class _Examination:
                     await game.step(step.action)
                 copy = await game.host.call("fork")
                 async with Host(lambda: copy, self.settings.step_timeout) as forked:
-                    for who, host in {
-                        "a fork": forked,
-                        "the original, after its fork played,": game.host,
-                    }.items():
+                    for who, host in ("a fork", forked), ("the original, after its fork played,", game.host):
                         for step, then in zip(episode.steps[middle:], later, strict=True):
                             outcome: Any = as_outcome(await host.call("step", step.action))
                             if (now := outcome.observation.content) != then or outcome.reward != step.reward:

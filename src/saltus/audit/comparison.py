@@ -19,7 +19,9 @@ from saltus.audit.runs import Run, find_runs
 from saltus.credit.contract import Floats
 from saltus.errors import SaltusError
 from saltus.report.plot import Curve, plot
-from saltus.train.settings import METHOD_TABLES
+from saltus.train.settings import FORMAT, METHOD_TABLES
+
+_OF_A_RECIPE = (*(f"{table}." for table in METHOD_TABLES), "train.epochs", "train.minibatches")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Comparison:
         return "\n".join([*lines, verdict, *self.notes])
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / "comparison.json", dataclasses.asdict(self))
+        files.write_json(folder / "comparison.json", {"format": FORMAT, **dataclasses.asdict(self)})
         curves = {row.variant: row.curve for row in self.rows}
         title = "Success in training: the mean and the range over seeds"
         files.write_text(folder / "comparison.svg", plot(curves, title, "episodes", (",.0f", ".0%"), top=1))
@@ -75,10 +77,10 @@ class Comparison:
 
 def merge(folders: Iterable[str | Path]) -> Comparison:
     """Compare the finished runs in or below some folders, wherever they were trained."""
-    return side_by_side(find_runs(map(Path, folders)))
+    return comparison_of(find_runs(map(Path, folders)))
 
 
-def side_by_side(runs: Sequence[Run]) -> Comparison:
+def comparison_of(runs: Sequence[Run]) -> Comparison:
     variants = _variants(runs)
     seeds = sorted(set.intersection(*(set(by_seed) for by_seed in variants.values()))) if variants else []
     if not seeds:
@@ -92,13 +94,8 @@ def side_by_side(runs: Sequence[Run]) -> Comparison:
     clear = others and not notes and all(noise.beats(best, other, level) for other in others)
     if spare := sorted({run.seed for run in runs} - set(seeds)):
         notes.append(f"Seeds that not every variant has are left out: {', '.join(map(str, spare))}.")
-    return Comparison(
-        rows,
-        seeds,
-        rows[0].variant if clear else None,
-        notes,
-        spending({row.variant: kept[row.variant] for row in rows}),
-    )
+    spent = spending({row.variant: kept[row.variant] for row in rows})
+    return Comparison(rows, seeds, rows[0].variant if clear else None, notes, spent)
 
 
 def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
@@ -115,22 +112,17 @@ def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
 
 def _name(run: Run, runs: Sequence[Run]) -> str:
     """Its method, and what else sets it apart. A method's own settings count only against that method's."""
-    label = "credit.method"
-    owned: tuple[str, ...] = ("credit.", "signals.")
-    if _are_recipes(runs):
-        label, owned = (
-            "about.method",
-            (*(f"{own}." for own in METHOD_TABLES), "train.epochs", "train.minibatches"),
-        )
+    label = "about.method" if _are_recipes(runs) else "credit.method"
+    owned = _OF_A_RECIPE if _are_recipes(runs) else ("credit.", "signals.")
     method = run.settings[label]
     alike = [other for other in runs if other.settings[label] == method]
-    differing = [
-        key
-        for key in sorted({key for other in runs for key in other.settings} - {label})
-        if len({json.dumps(other.settings.get(key)) for other in (alike if key.startswith(owned) else runs)})
-        > 1
-    ]
+    keys = sorted({key for other in runs for key in other.settings} - {label})
+    differing = [key for key in keys if _differ(alike if key.startswith(owned) else runs, key)]
     return " ".join([method, *(f"{key}={_written(run.settings.get(key))}" for key in differing)])
+
+
+def _differ(runs: Sequence[Run], key: str, default: object = None) -> bool:
+    return len({json.dumps(run.settings.get(key, default)) for run in runs}) > 1
 
 
 def _are_recipes(runs: Sequence[Run]) -> bool:
@@ -165,7 +157,7 @@ def _unfairness(runs: Sequence[Run]) -> Iterator[str]:
         yield "The runs were tested on different tasks."
     if len({max(run.episodes, default=0) for run in runs}) > 1:
         yield "The runs played different numbers of episodes."
-    if len({run.settings["credit.method"] for run in runs}) > 1 and not _are_recipes(runs):
+    if _differ(runs, "credit.method") and not _are_recipes(runs):
         for key, default in (("credit.pool", "episodes"), ("credit.keys", []), ("objective.aggregation", "")):
-            if len({json.dumps(run.settings.get(key, default)) for run in runs}) > 1:
+            if _differ(runs, key, default):
                 yield f"The runs differ in {key} as well as in their method."

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean, median
 from typing import Literal
 
@@ -100,15 +101,10 @@ def _keys(record: Record) -> Finding:
 
 def _moves_on(record: Record) -> bool:
     """Whether valid actions led to several different views within one episode."""
-    return any(
-        len(
-            {now.observation for before, now in zip(e.steps, e.steps[1:], strict=False) if before.valid}
-            | {e.steps[0].observation}
-        )
-        > 1
-        for e in record.episodes
-        if e.steps
-    )
+    for steps in (episode.steps for episode in record.episodes):
+        if any(before.valid and now.observation != steps[0].observation for before, now in pairwise(steps)):
+            return True
+    return False
 
 
 def _rewards(record: Record) -> Finding:

@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class Measurement:
     """One method against the truth. docs/audit.md defines the measures."""
 
     method: str
@@ -31,7 +31,7 @@ class TruthError:
 
 @dataclass(frozen=True)
 class Audit:
-    findings: list[Finding]
+    findings: list[Measurement]
     """By gradient cosine, the best first."""
     recommended: str | None
     """The first, unless even its cosine is within the noise of 0."""
@@ -48,7 +48,7 @@ class Audit:
     truth_error: TruthError | None
 
     @property
-    def method(self) -> str:
+    def conditions(self) -> str:
         lines = [
             f"{self.groups:,} groups, {self.steps:,} steps; {self.policy} succeeds in {self.success:.0%}."
         ]
@@ -66,16 +66,12 @@ class Audit:
         lines = [f"Not measured, {name}: {reason}." for name, reason in self.skipped.items()]
         if not self.recommended:
             return "\n".join([*lines, "No method is shown to follow the true gradient; try more --groups."])
-        rest = f"Within the noise of it: {', '.join(self.level)}." if self.level else ""
-        return "\n".join(
-            [
-                *lines,
-                f"Recommended: {self.recommended}, whose gradient is nearest the true one. {rest}".strip(),
-            ]
-        )
+        rest = f" Within the noise of it: {', '.join(self.level)}." if self.level else ""
+        verdict = f"Recommended: {self.recommended}, whose gradient is nearest the true one.{rest}"
+        return "\n".join([*lines, verdict])
 
     def __str__(self) -> str:
-        def cell(finding: Finding, name: str, form: str) -> str:
+        def cell(finding: Measurement, name: str, form: str) -> str:
             low, high = finding.intervals[name]
             return f"{getattr(finding, name):{form}} ({low:{form}}, {high:{form}})"
 
@@ -86,4 +82,4 @@ class Audit:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         legend = "In brackets, 95% intervals. A negative length bias favours short episodes."
-        return "\n".join([self.method, "", *table, legend, "", self.recommendation])
+        return "\n".join([self.conditions, "", *table, legend, "", self.recommendation])

@@ -5,14 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from saltus import parts
-from saltus.audit import agreement
+from saltus.audit import agreement, noise
 from saltus.audit.evidence import Evidence, PolicyName, TruthName, gather
-from saltus.audit.findings import Audit, Finding, TruthError
+from saltus.audit.findings import Audit, Measurement, TruthError
 from saltus.audit.variants import variants_of, without_settings
 from saltus.credit import BUILT_IN, Credit, Estimator, inputs_of
 from saltus.credit.by_roles import BY_ROLES
@@ -103,17 +103,16 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
 
     measured = {name: agreement.measures(by_group) for name, by_group in sums.items()}
     findings = [
-        Finding(
+        Measurement(
             name,
             **{key: float(values[0]) for key, values in own.items()},
-            intervals={key: agreement.interval(values) for key, values in own.items()},
+            intervals={key: noise.middle(values[1:]) for key, values in own.items()},
         )
         for name, own in measured.items()
     ]
     findings.sort(key=lambda finding: -round(finding.gradient_cosine, 9))
     cosines = {finding.method: measured[finding.method]["gradient_cosine"] for finding in findings}
     best, count = findings[0].method, len(evidence.groups)
-    kind: Literal["exact", "sampled"] = "sampled" if errors else "exact"
     return Audit(
         findings,
         best if agreement.is_positive(cosines[best], count) else None,
@@ -124,7 +123,7 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
         count,
         sum(len(episode.steps) for episode in episodes),
         evidence.discount,
-        kind,
+        "sampled" if errors else "exact",
         _truth_error(errors) if errors else None,
     )
 
@@ -132,8 +131,8 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
 def _truth_error(by_group: Sequence[agreement.Sums]) -> TruthError:
     total = {name: math.fsum(sums[name] for sums in by_group) for name in by_group[0]}
 
-    def ceiling(noise: str, whole: str) -> float:
-        return math.sqrt(max(0, 1 - total[noise] / total[whole])) if total[whole] else 0.0
+    def ceiling(error: str, whole: str) -> float:
+        return math.sqrt(max(0, 1 - total[error] / total[whole])) if total[whole] else 0.0
 
     error, spread = (math.sqrt(total[name] / total["n"]) for name in ("xx", "yy"))
     return TruthError(error, spread, ceiling("xx", "yy"), ceiling("gg", "tt"))

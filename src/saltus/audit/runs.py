@@ -16,6 +16,7 @@ from saltus.errors import SaltusError, describe
 from saltus.rollout.tally import wins_by
 from saltus.train.folder import RunFolder
 from saltus.train.recipe import flatten
+from saltus.train.settings import FORMAT
 from saltus.train.summary import read_summary
 
 log = logging.getLogger("saltus")
@@ -64,9 +65,13 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
     folder = RunFolder(path)
     try:
         recipe = tomllib.loads(folder.recipe.read_text(encoding="utf-8"))
-        if recipe.get("evolve"):
-            log.warning("leaving out %s, which trained no weights", path)
+        if (version := recipe.get("format", FORMAT)) > FORMAT:
+            raise SaltusError(f"{path} has format {version}, from a newer Saltus; upgrade to read it")
+        if command := "evolve" if recipe.get("evolve") else recipe.get("command"):
+            log.warning("leaving out %s, which is a run of saltus %s", path, command)
             return None
+        if not (isinstance(recipe["seed"], int) and isinstance(recipe["credit"]["method"], str)):
+            raise TypeError("its seed should be a number, and its credit.method a name")
         planned = recipe["warmup"]["updates"] + sum(
             own["train"]["updates"] for own in (recipe, *recipe.get("stages", {}).values())
         )
@@ -83,6 +88,9 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
         }
         tested = logs.read(folder.held_out / "after.jsonl")
         wins = wins_by((episode for episode in tested if not episode.broken), lambda e: [e.task_id])
+        if not wins:
+            log.warning("leaving out %s, in whose test every episode broke", path)
+            return None
         return Run(
             path,
             recipe["seed"],
@@ -95,7 +103,7 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             any("fresh_success" in row for row in trained),
             {at for at, row in enumerate(trained) if "branches" in row and "fresh_success" not in row},
         )
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SaltusError(f"cannot read the run in {path} ({describe(error)})") from error
 
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from saltus.audit.comparison import Comparison, side_by_side
+from saltus.audit.comparison import Comparison, comparison_of
 from saltus.audit.runs import find_runs
 from saltus.audit.variants import variants_of
 from saltus.errors import SaltusError
 from saltus.seeds import derive
 from saltus.train import train
-from saltus.train.folder import RunFolder
-from saltus.train.recipe import code_of, load_recipe
+from saltus.train.folder import ADJUSTABLE, RunFolder
+from saltus.train.recipe import code_of, flatten, load_recipe, load_settings
 from saltus.train.settings import Recipe
 from saltus.train.summary import read_summary
 
@@ -38,9 +38,8 @@ def compare(
         raise SaltusError("a comparison needs at least one seed")
     folder = Path(out or f"runs/{Path(recipe).stem}-compared")
     variants = variants_of(recipe, methods, vary or {}, changes or {})
-    recipes = {
-        name: load_recipe(recipe, variant) for name, variant in variants.items()
-    }  # Any fault shows now.
+    # Any fault shows now, before anything trains.
+    recipes = {name: load_recipe(recipe, variant) for name, variant in variants.items()}
     first = min(resolved.seed for resolved in recipes.values())
     for name, resolved in recipes.items():
         for path in (folder / _folder_name(name)).glob("seed-*"):
@@ -54,7 +53,7 @@ def compare(
     for number, (path, variant) in enumerate(plan, start=1):
         log.info("Run %d of %d: %s", number, len(plan), path)
         train(recipe, variant, out=path, resume=True, progress=progress)
-    comparison = side_by_side(find_runs((path for path, _ in plan), vary or ()))
+    comparison = comparison_of(find_runs((path for path, _ in plan), vary or ()))
     comparison.write(folder)
     log.info("The plot is %s", folder / "comparison.svg")
     return comparison
@@ -62,7 +61,14 @@ def compare(
 
 def _check_same(run: RunFolder, recipe: Recipe, folder: Path) -> None:
     """A comparison goes on only with the recipe and the code that it began with."""
-    changed = [key for key in run.differences(recipe) if key != "seed"] if run.recipe.exists() else []
+    changed = []
+    if run.recipe.exists():  # It may be a stranger's, so nothing that it names is imported.
+        theirs = dict(flatten(load_settings(run.recipe, {}).model_dump(mode="json")))
+        ours = dict(flatten(recipe.model_dump(mode="json")))
+        differing = (key for key in theirs | ours if theirs.get(key) != ours.get(key))
+        changed = [
+            key for key in differing if not (key in ("seed", "model.date") or ADJUSTABLE.fullmatch(key))
+        ]
     if run.summary.exists():
         then, now = read_summary(run.summary).code, code_of(recipe)
         changed += [f"version of the file in {key}" for key in then if then[key] != now.get(key)]

@@ -74,4 +74,4 @@ def audit(
     whole = dataclasses.asdict(result)
     shared = {key: whole[key] for key in ("truth", "discount", "truth_error")}
     print(json.dumps([finding | shared for finding in whole["findings"]], indent=2))
-    logging.getLogger("saltus").info("%s\n%s", result.method, result.recommendation)
+    logging.getLogger("saltus").info("%s\n%s", result.conditions, result.recommendation)
