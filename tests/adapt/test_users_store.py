@@ -248,7 +248,7 @@ def test_a_damaged_store_and_a_full_disk(store, tmp_path, capsys, monkeypatch):
     assert "shared is damaged" in refusal(capsys, "personalize", *export)
     (store.folder("Ann") / "adapter/adapter_model.safetensors").write_text("cut")
     for command in (export, ("eval", store.path, queries)):
-        assert "adapter is damaged" in refusal(capsys, "personalize", *command)
+        assert re.search("ann-.*adapter.*damaged", refusal(capsys, "personalize", *command))
     (store.path / "store.json").write_text('{"format": 1, "task": "label"}')
     assert "did you mean 'labels'" in refusal(capsys, "personalize", "eval", store.path, queries)
     assert not (tmp_path / "out").exists()
