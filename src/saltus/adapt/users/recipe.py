@@ -1,22 +1,22 @@
 """What a recipe of `saltus personalize` can say. docs/personalize.md describes each key."""
 
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from saltus.adapt.fitting import Fitting
 from saltus.adapt.pairs import Epochs
+from saltus.adapt.recipe import File, Fitting
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine import EngineSettings, ModelSettings
 from saltus.errors import SaltusError, unknown
+from saltus.retrieval.saved import refuse_code
 from saltus.settings import Table
 from saltus.signals import JudgeSettings
 
 
 class Data(Table):
-    users: Path | None = None
-    others: Path | None = None
+    users: File | None = None
+    others: File | None = None
     """Other people, on whom the shared adapter is trained."""
     generated: NonNegativeInt = 0
     """Make up this many users, in place of the two files."""
@@ -38,7 +38,6 @@ class Profile(JudgeSettings):
     """Its model `policy` is `model.name`, without any adapter."""
 
     items: NonNegativeInt = 10
-    item_words: PositiveInt = 200
     reply_tokens: PositiveInt = 96
     temperature: NonNegativeFloat = 0.6
 
@@ -54,6 +53,7 @@ class Serve(Table):
 
 class UsersRecipe(Fitting):
     paths: ClassVar = ("data.users", "data.others")
+    risky: ClassVar = ("profile.key_variable",)
 
     command: Literal["personalize train"] = "personalize train"
     data: Data = Data()
@@ -68,6 +68,8 @@ class UsersRecipe(Fitting):
 
     def check(self) -> None:
         self.profile.check("profile")
+        refuse_code(self.model.name)
+        refuse_code(self.profile.model)
         if self.data.task not in (None, *TASKS):
             raise unknown("data.task", str(self.data.task), TASKS)
         if not self.model.lora_rank:
