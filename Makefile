@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 VERL_BIN := .venv-verl/bin
+BOUNDS ?= .venv-bounds
 
-.PHONY: demo test test-slow test-verl lint benchmark gpu-check
+.PHONY: demo test test-slow test-verl test-bounds lint benchmark gpu-check
 
 demo: .venv/.installed
 	$(BIN)/saltus train lake
@@ -18,6 +19,11 @@ test-slow: .venv/.installed-extras .venv-other/.installed .venv-servers/.install
 # verl needs an older transformers, and Python 3.11 or 3.12. No GPU is used, and Ray is not started.
 test-verl: .venv-verl/.installed
 	$(VERL_BIN)/pytest tests/integrations/verl_plugin
+
+# The quick tests on the lowest versions that pyproject.toml allows and that have wheels for PYTHON.
+# Delete .venv-bounds before naming another interpreter.
+test-bounds: $(BOUNDS)/.installed
+	$(BOUNDS)/bin/pytest --numprocesses 2
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/against_trl.py
@@ -64,4 +70,12 @@ lint: .venv/.installed-dev
 .venv-verl/.installed: pyproject.toml constraints-verl.txt
 	test -x $(VERL_BIN)/python || $(PYTHON) -m venv .venv-verl
 	$(VERL_BIN)/python -m pip install --quiet --no-compile --constraint constraints-verl.txt --editable '.[verl]' pytest
+	touch $@
+
+# pip cannot ask for the lowest versions. rouge-score is plain Python, and has no wheel.
+$(BOUNDS)/.installed: pyproject.toml
+	test -x $(BOUNDS)/bin/python || $(PYTHON) -m venv $(BOUNDS)
+	$(BOUNDS)/bin/python -m pip install --quiet uv
+	$(BOUNDS)/bin/uv pip install --quiet --python $(BOUNDS) --upgrade --resolution lowest-direct \
+		--only-binary :all: --no-binary rouge-score --requirements pyproject.toml --extra dev --editable .
 	touch $@
