@@ -1,9 +1,11 @@
 """Inference servers as samplers, and sampling ahead of the update."""
 
 import ast
+import asyncio
 import builtins
 import typing
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pydantic
@@ -14,6 +16,7 @@ from support.servers import StandIn, served
 
 from saltus import SaltusError, Task, logs
 from saltus.engine import ModelSettings, Request, servers
+from saltus.loop import on_loop, side_by_side
 from saltus.train import train
 from saltus.train.learner import Learner
 
@@ -32,6 +35,10 @@ SCHEMAS = {
     "/release_memory_occupation": (SGLANG, "ReleaseMemoryOccupationReqInput"),
     "/resume_memory_occupation": (SGLANG, "ResumeMemoryOccupationReqInput"),
 }
+
+NOT_FINITE = (
+    '{"choices": [{"token_ids": [1], "logprobs": {"token_logprobs": [NaN]}, "finish_reason": "stop"}]}'
+)
 
 
 class Chatter:
@@ -139,6 +146,7 @@ def test_a_warm_up_is_drawn_in_its_sources_way_when_sampling_ahead(run, tmp_path
     [
         ([httpx.ConnectError("refused")], "has gone", 0),
         ([httpx.Response(503, text="hush-hush")] * 3 + [httpx.Response(200, text="hush-hush")], "<key>", 1),
+        ([httpx.Response(200, text=NOT_FINITE)], "have diverged", 0),
     ],
 )
 def test_trouble_with_a_server_that_had_whole_weights(
@@ -158,6 +166,29 @@ def test_trouble_with_a_server_that_had_whole_weights(
     with pytest.raises(SaltusError, match=said):
         sample(engine, [Request((5,), 0, 1)])
     assert caplog.text.count("trying again") == warnings and "hush-hush" not in caplog.text
+
+
+def test_a_request_waits_while_others_are_answered_and_not_on_a_silent_server(tmp_path, monkeypatch):
+    clock, answered = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(servers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    own = servers.Servers(make_engine(), "vllm", ["http://127.0.0.1"], tmp_path, 1, 1, patience=0.01)
+
+    async def answer(request):
+        if request.url.path == "/hangs":
+            await asyncio.Event().wait()
+        return httpx.Response(200)
+
+    async def others():
+        for _ in range(5):
+            await asyncio.sleep(0.011)
+            clock.now += 0.006
+            answered.append(await own._post(0, ("/works", {})))
+        clock.now += 1
+
+    monkeypatch.setattr(own, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
+    with pytest.raises(SaltusError, match=r"/hangs has answered nothing for 0\.01 s.*cluster\.patience"):
+        on_loop(side_by_side([own._post(0, ("/hangs", {})), others()]))
+    assert len(answered) == 5
 
 
 def schema_of(file, name):

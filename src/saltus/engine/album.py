@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from saltus import files
 from saltus.engine.tree import Nodes
 from saltus.errors import SaltusError
 from saltus.records import Episode, Ids, Image, images_in
@@ -41,7 +42,8 @@ def add(image: Image) -> int:
     key = int(image.digest, 16) % 2**KEY_BITS
     with _writing:
         if not (file := Path(_folder().name, str(key))).exists():
-            file.write_bytes(image.data)
+            with files.atomic(file) as scratch:  # Or, after a full disk, it would look like another image.
+                scratch.write_bytes(image.data)
         elif file.read_bytes() != image.data:
             raise SaltusError(f"the image {image.digest} has another's key, by rare chance; change a pixel")
     return key

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from saltus.engine import loading, passes, probe, scoring, tiny, tree
+from saltus.engine import hub, loading, passes, probe, scoring, tiny, tree
 from saltus.engine.adapters import Adapter, Switch
 from saltus.engine.budgets import Budgets
 from saltus.engine.cache import TreeCache
@@ -18,7 +19,8 @@ from saltus.engine.cores import THREADS
 from saltus.engine.generation import Generation, Request
 from saltus.engine.grammar import Grammar
 from saltus.engine.guidance import Guide
-from saltus.engine.network import Network
+from saltus.engine.head import ValueHead
+from saltus.engine.network import Network, seeded
 from saltus.engine.passes import MicroBatch
 from saltus.engine.remote import Samplers
 from saltus.engine.rows import RowCache
@@ -26,7 +28,6 @@ from saltus.engine.sampler import Job, Sampler
 from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
-from saltus.engine.values import ValueHead
 from saltus.engine.vision import Vision, takes_images
 from saltus.errors import SaltusError
 from saltus.records import Call, Ids
@@ -57,7 +58,10 @@ class Engine:
         self.version = 0
         """How many optimiser steps the weights have taken."""
         if model_settings.template:
-            tokenizer.chat_template = Path(model_settings.template).read_text(encoding="utf-8-sig")
+            try:
+                tokenizer.chat_template = Path(model_settings.template).read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise SaltusError(f"model.template should be a Jinja file in UTF-8 ({error})") from None
         ends = model.generation_config.eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
         self.template = Template(
@@ -115,7 +119,7 @@ class Engine:
             )
         vision, options = None, model_settings.image_options
         if takes_images(model.config):
-            vision = Vision.load(model, model_settings.name, options)
+            vision = loading.load_vision(model, model_settings.name, options)
         elif options:
             raise SaltusError(f"{model_settings.name} is given no images, so leave out model.image_options")
         return cls(
@@ -240,7 +244,8 @@ class Engine:
         return dict(metrics)
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm([w.grad for w in self.parameters.values() if w.grad is not None])
+        gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
+        return torch.nn.utils.get_total_norm(gradients)
 
     def sibling(self, seed: int) -> "Engine":
         """An engine on these very frozen weights, and their cache, with its own copy of those that train."""
@@ -264,7 +269,8 @@ class Engine:
 
     def add_value_head(self, outputs: int, seed: int) -> None:
         network = self.network
-        network.value_head = ValueHead(network.head.weight.shape[1], outputs, seed).to(network.device)
+        with seeded(seed):
+            network.value_head = ValueHead(network.head.weight.shape[1], outputs).to(network.device)
         self.parameters |= dict(network.value_head.named_parameters("value_head"))
 
     def values(self, calls: Sequence[Call]) -> Tensor:
@@ -318,15 +324,13 @@ class Engine:
         """Inside, `score` asks the reference, without gradients."""
         if not self._reference:
             raise RuntimeError("call keep_reference before training")
-        own = {name: weight.data for name, weight in self.parameters.items()}
-        try:  # By assignment and not by swapping, so that an interrupt part way is undone too.
-            for name, weight in self.parameters.items():
-                weight.data = self._reference[name]
+        switch = Switch(self.parameters, lambda: None)  # Scoring reads only frozen layers from the cache.
+        try:
+            switch.to(Adapter("reference", self._reference))
             with torch.no_grad():
                 yield
         finally:
-            for name, weight in self.parameters.items():
-                weight.data = own[name]
+            switch.to(None)
 
     @property
     def kept_reference(self) -> Mapping[str, Tensor]:
@@ -353,14 +357,15 @@ class Engine:
     def save(self, folder: Path) -> None:
         """Write the adapter or the model in the Hugging Face layout."""
         self.save_weights(folder)
-        if self.network.vision:
-            self.network.vision.processor.save_pretrained(folder)
-        self.template.tokenizer.save_pretrained(folder)
+        with _writing(folder):
+            if self.network.vision:
+                self.network.vision.processor.save_pretrained(folder)
+            self.template.tokenizer.save_pretrained(folder)
 
     def save_weights(self, folder: Path, **options: Any) -> None:
         # Left to decide, peft asks the hub whether the vocabulary grew.
         options |= {"save_embedding_layers": False} if self.has_adapter else {}
-        with loading.quietly():
+        with _writing(folder), loading.quietly():
             self.model.save_pretrained(folder, **options)
 
     def save_merged(self, folder: Path) -> None:
@@ -372,26 +377,36 @@ class Engine:
     def read_weights(self, folder: Path) -> dict[str, Tensor]:
         """Those that train, from what `save` wrote."""
         if self.has_adapter:
-            saved = load_file(folder / "adapter_model.safetensors")
+            saved = load_file(folder / loading.ADAPTER_WEIGHTS)
             # peft leaves the adapter's name out of what it saves.
             keys = {
                 key: key.replace(".default", "").replace("_vector.weight", "_vector")
                 for key in self.parameters
             }
-            if {keys[key]: shape for key, shape in self.shapes().items()} != {
-                k: w.shape for k, w in saved.items()
-            }:
+            shapes = {keys[key]: shape for key, shape in self.shapes().items()}
+            if shapes != {key: weight.shape for key, weight in saved.items()}:
                 raise SaltusError(f"the adapter in {folder} does not fit this model")
             return {key: saved[own] for key, own in keys.items()}
-        with loading.quietly():
-            saved = type(self.model).from_pretrained(folder, dtype=torch.float32).state_dict()
+        saved = loading.load_model(str(folder), hub.FROM_DISK, dtype=torch.float32).state_dict()
         return {key: saved[key] for key in self.parameters}
 
     def load_adapter(self, folder: Path, name: str) -> Adapter:
         """What `restore` would put in place, for a request to ask for. Any thread may call this."""
-        saved = self.read_weights(folder)
+        with loading.reading("adapter", folder):
+            saved = self.read_weights(folder)
         return Adapter(name, {key: saved[key].to(own, copy=True) for key, own in self.parameters.items()})
 
     def restore(self, folder: Path) -> None:
         """Take over the weights that `save` wrote."""
         self.take(self.read_weights(folder))
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """On a full disk, safetensors raises an error of its own, and tokenizers a bare `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) in (SafetensorError, Exception):
+            raise OSError(f"cannot write {folder} ({error}); check its free space and permissions") from error
+        raise

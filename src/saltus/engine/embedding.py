@@ -7,10 +7,9 @@ from functools import cache
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel
 
-from saltus.engine.loading import quietly
-from saltus.errors import SaltusError, describe
+from saltus.engine import hub, loading
 
 BATCH = 8
 REMEMBERED = 20_000
@@ -19,15 +18,10 @@ REMEMBERED = 20_000
 @cache
 def encoder(name: str) -> Callable[[list[str]], NDArray[np.float32]]:
     """A function from texts to the mean of each one's last hidden states. It runs on the CPU."""
-    try:
-        with quietly():
-            tokenizer = AutoTokenizer.from_pretrained(name)
-            model = AutoModel.from_pretrained(name, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
-        raise SaltusError(
-            f"cannot load the encoder {name!r}; give a Hugging Face model such as sentence-transformers/"
-            f"all-MiniLM-L6-v2, its folder, or ./file.py:name ({describe(error):.200})"
-        ) from error
+    with loading.reading("encoder", name):
+        source = hub.options_for(name)
+        model = loading.load_model(name, source, AutoModel, dtype=torch.float32).eval()
+        tokenizer = loading.load_tokenizer(name, source)
     limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
 
     @cache

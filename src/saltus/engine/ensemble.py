@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from saltus.engine import scoring
@@ -60,10 +59,6 @@ class Ensemble(Engine):
         for index, call in enumerate(calls):
             shares.setdefault(self._members.get(call.adapter or "", self), []).append(index)
         return shares
-
-    def gradient_norm(self) -> Tensor:
-        gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
-        return torch.nn.utils.get_total_norm(gradients)
 
     def lower_budgets(self, longest: int) -> None:
         for engine in (self, *self._learning.values()):

@@ -16,6 +16,11 @@ from saltus.engine.uncertainty import MEASURES, Enough, measures
 from saltus.errors import SaltusError
 from saltus.records import FORCED, SAMPLED, Call, Ids
 
+DIVERGED = (
+    "the model's probabilities are not finite, so its weights have diverged or are damaged; "
+    "go back to an earlier checkpoint, and lower train.learning_rate"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -117,9 +122,8 @@ def draw(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
     confined = [row for row, generation in enumerate(generations) if generation.allowed]
     free = [row for row, generation in enumerate(generations) if not generation.allowed]
     size = head.chunk_rows
-    for rows in filter(
-        None, [confined, *(free[first : first + size] for first in range(0, len(free), size))]
-    ):
+    chunks = [free[first : first + size] for first in range(0, len(free), size)]
+    for rows in filter(None, [confined, *chunks]):
         _draw_alike([generations[row] for row in rows], hidden[rows], head)
 
 
@@ -133,11 +137,11 @@ def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head) -
         if generation.grammar:
             forbidden = generation.grammar.forbidden().to(hidden.device)
             logprobs[row] = logprobs[row].masked_fill(forbidden, -torch.inf).log_softmax(-1)
-    if tilt := generations[0].tilt:
+    if (tilt := generations[0].tilt) and not logprobs.isnan().any():
         logprobs = tilt(generations, logprobs)
     cumulative = logprobs.exp().cumsum(-1)
     if not cumulative[:, -1].isfinite().all():
-        raise SaltusError("the model's probabilities are not finite; lower train.learning_rate")
+        raise SaltusError(DIVERGED)
     # In (0, 1], so that neither end of the search can land on a token of probability 0.
     uniform = torch.tensor(
         [[1 - generation.random.random()] for generation in generations], device=hidden.device

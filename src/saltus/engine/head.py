@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from saltus.engine.kernels import linear, product
@@ -13,6 +13,21 @@ from saltus.records import Ids
 
 CHUNK_LOGITS = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27}
 """The most logits that exist at one time, in the forward or the backward pass."""
+VALUE_SCALE = 4.0
+"""The length that a value head gives hidden states. Theirs differs a hundredfold between models, and would
+decide how fast it learns."""
+
+
+class ValueHead(nn.Linear):
+    """Gives numbers in place of tokens, which makes an engine a critic."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__(width, outputs)
+        nn.init.normal_(self.weight, std=0.01)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(VALUE_SCALE * nn.functional.normalize(input.float(), dim=-1))
 
 
 class Head:
@@ -52,9 +67,8 @@ class Head:
         tokens, columns = np.unique(padded.clip(0), return_inverse=True)
         logits = self.logits(hidden, torch.as_tensor(tokens, device=hidden.device))
         logits = logits.gather(1, torch.as_tensor(columns, device=hidden.device)) / temperature[:, None]
-        return logits.masked_fill(torch.as_tensor(padded < 0, device=hidden.device), -torch.inf).log_softmax(
-            -1
-        )
+        padding = torch.as_tensor(padded < 0, device=hidden.device)
+        return logits.masked_fill(padding, -torch.inf).log_softmax(-1)
 
     def score_free(
         self, hidden: Tensor, temperature: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool

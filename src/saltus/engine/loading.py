@@ -1,21 +1,32 @@
-"""Loading a model and choosing which of its weights train."""
+"""Loading a model and choosing which of its weights train.
+
+A model may be a stranger's, so no code that its files hold or name is run, and weights are safetensors.
+"""
 
 import copy
+import importlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from saltus.engine.network import find_layers
+from saltus.engine import hub
+from saltus.engine.hub import NotLoadable
+from saltus.engine.network import find_layers, seeded
 from saltus.engine.settings import ModelSettings
-from saltus.engine.vision import takes_images
-from saltus.errors import SaltusError, describe
+from saltus.engine.vision import GRIDDED, Vision, takes_images
+from saltus.errors import SaltusError, describe, unknown
 from saltus.extras import require
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,53 +48,111 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the bars that `transformers` draws for each load and save."""
+    """Without the bars and tables that `transformers` prints for each load and save."""
     from transformers.utils import logging
 
-    previous = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
-        logging.set_tqdm_hook(previous)
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
 
 
-def load_tokenizer(name: str) -> Any:
+@contextmanager
+def reading(what: str, name: object) -> Iterator[None]:
+    """Any failure inside becomes one line."""
+    try:
+        yield
+    except SaltusError:
+        raise
+    except Exception as error:  # The hub, the file system and the parsers each have errors of their own.
+        cause = f"{describe(error):.300}; if its files are damaged or incomplete, fetch them again"
+        raise SaltusError(
+            f"cannot load the {what} {str(name)!r}: {error if isinstance(error, NotLoadable) else cause}"
+        ) from error
+
+
+def load_tokenizer(name: str, source: Mapping[str, Any] = hub.FROM_DISK) -> Any:
+    """Here and below, `source` is from `hub.options_for`."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(name, **source)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # What some classes make of no files at all.
+        raise NotLoadable("it has no tokenizer; save one beside the weights")
+    return tokenizer
 
 
-def _in_four_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    from transformers import BitsAndBytesConfig
+def load_config(name: str, source: Mapping[str, Any]) -> Any:
+    from transformers import AutoConfig
 
-    require("quantize", "bitsandbytes")
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return {"quantization_config": config, "device_map": {"": str(device)}}
+    if Path(name, ADAPTER_CONFIG).exists():
+        raise NotLoadable("it is an adapter; merge it into its model first (peft's merge_and_unload)")
+    if Path(name).is_dir() and not Path(name, hub.CONFIG).is_file():
+        raise NotLoadable(f"the folder has no {hub.CONFIG}; name the one that has that and the weights")
+    try:
+        config = AutoConfig.from_pretrained(name, **source)
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise NotLoadable("it needs its own code, which is never run; choose another") from error
+        raise
+    # These may name code on the hub, which transformers would fetch and run.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def auto_class(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
+
+
+def load_model(name: str, source: Mapping[str, Any], loader: Any = None, **options: Any) -> Any:
+    """With every weight read from the files. By default, the class is that of a language model."""
+    config = load_config(name, source)
+    _refuse_pickles(Path(name), config)
+    # Or, for a model that has only pickles, transformers would ask the hub to open a pull request on it.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    options |= {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options["adapter_kwargs"] = {"local_files_only": source["local_files_only"]}  # It is not passed on.
+    with quietly():
+        model, found = (loader or auto_class(config)).from_pretrained(
+            name, config=config, **source, **options
+        )
+    # These have been given random values. An encoder's pooler is never used.
+    made_up = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    if made_up := {key for key in made_up if not key.startswith("pooler.")}:
+        raise NotLoadable(
+            f"{min(made_up)} is missing from its weights, or has another shape than {hub.CONFIG} says; "
+            "fetch it again, or choose another"
+        )
+    return model
+
+
+def _refuse_pickles(folder: Path, config: Any) -> None:
+    """Even when told to use safetensors, transformers opens any file that these name."""
+    named = [getattr(config, "transformers_weights", None) or "model.safetensors"]
+    for index in {folder / "model.safetensors.index.json", folder / named[0]}:
+        if index.suffix == ".json" and index.is_file():
+            named += json.loads(index.read_bytes())["weight_map"].values()
+    only_pickles = any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors"))
+    if only_pickles or not all(name.endswith((".safetensors", ".safetensors.index.json")) for name in named):
+        raise NotLoadable("its weights are pickles, which are never opened; convert them to safetensors")
 
 
 def load_pretrained(
     name: str, dtype: torch.dtype, device: torch.device, quantize: bool, merge: bool = False
 ) -> tuple[Any, Any]:
     """The model and its tokenizer, from the hub or a folder, which with `merge` may be an adapter's."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-
-    if (Path(name) / ADAPTER_CONFIG).is_file():
-        if merge:
-            return _merged(Path(name), dtype, device)
-        raise SaltusError(
-            f"model.name = {name!r} is an adapter; merge it into its model first (peft's merge_and_unload)"
-        )
     options = _in_four_bits(dtype, device) if quantize else {}
-    try:
-        with quietly():
-            tokenizer = load_tokenizer(name)
-            sees = takes_images(AutoConfig.from_pretrained(name, trust_remote_code=False))
-            loader: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-            model = loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
-    except Exception as error:  # The hub, the file system and the parsers each have errors of their own.
-        raise SaltusError(
-            f"cannot load the model {name!r}; check model.name and the network ({describe(error):.300})"
-        ) from error
+    with reading("model", name):
+        if merge and Path(name, ADAPTER_CONFIG).is_file():
+            return _merged(Path(name), dtype, device)
+        source = hub.options_for(name)
+        model = load_model(name, source, dtype=dtype, **options)
+        tokenizer = load_tokenizer(name, source)
     for module in model.modules():
         # On some processors, bitsandbytes would repack the weights for a kernel that is meant for inference.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -92,20 +161,63 @@ def load_pretrained(
 
 
 def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
-    from peft import PeftModel
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    # With other settings, peft imports a module that the file names, or opens further adapters.
+    if config["peft_type"] not in ("LORA", "IA3", "LOKR") or config.get("megatron_config"):
+        raise NotLoadable("it is no plain LoRA, DoRA, IA3 or LoKr; merge it first (peft's merge_and_unload)")
+    if not (folder / ADAPTER_WEIGHTS).is_file():  # peft would look for a pickle, and on the hub.
+        raise NotLoadable(f"it has no {ADAPTER_WEIGHTS}; save or copy it again")
+    model, tokenizer = load_pretrained(config["base_model_name_or_path"], dtype, device, quantize=False)
+    if (folder / "tokenizer_config.json").is_file():
+        tokenizer = load_tokenizer(str(folder))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        adapted = _peft().PeftModel.from_pretrained(model, folder)
+    return adapted.merge_and_unload(), tokenizer
 
+
+def load_vision(model: Any, name: str, options: Mapping[str, Any]) -> Vision:
+    require("vision", "PIL")
+    from transformers import AutoImageProcessor, AutoProcessor
+
+    # Qwen's whole processor needs torchvision for its videos, and adds nothing for images.
+    loader: Any = AutoImageProcessor if model.config.model_type in GRIDDED else AutoProcessor
+    with reading("image processor of", name):
+        processor = loader.from_pretrained(name, **hub.options_for(name), **options)
+    known = getattr(processor, "image_processor", processor).valid_kwargs.__annotations__
+    for option in options.keys() - known:
+        raise unknown("image option", option, known)
+    return Vision(model, processor)
+
+
+def _in_four_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    from transformers import BitsAndBytesConfig
+
+    require("quantize", "bitsandbytes")
+    import_bitsandbytes()
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return {"quantization_config": config, "device_map": {"": str(device)}}
+
+
+@cache
+def import_bitsandbytes() -> None:
+    """If it is installed, and without the inference kernel that it fetches from the hub, or warns about."""
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None  # Importing that now fails.
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    log.addFilter(lambda record: "kernels-community" not in record.getMessage())
     try:
-        base = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-        model, tokenizer = load_pretrained(base, dtype, device, quantize=False)
-        (folder / "adapter_model.safetensors").stat()  # Or peft would look for a pickle, and on the hub.
-        if (folder / "tokenizer_config.json").is_file():
-            tokenizer = load_tokenizer(str(folder))
-        adapted: Any = PeftModel.from_pretrained(model, folder)
-        return adapted.merge_and_unload(), tokenizer
-    except SaltusError:
-        raise
-    except Exception as error:  # peft, safetensors and the parsers each have errors of their own.
-        raise SaltusError(f"{folder} is damaged ({describe(error):.200}); copy it again") from error
+        with suppress(ModuleNotFoundError):
+            importlib.import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels:
+            modules["kernels"] = kernels
+
+
+def _peft() -> Any:
+    import_bitsandbytes()  # Before peft does.
+    return importlib.import_module("peft")
 
 
 def with_same_weights(model: Any, frozen_only: bool = False) -> Any:
@@ -132,7 +244,6 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
         trained.requires_grad_(True)
         return model, trunk
 
-    from peft import get_peft_model
     from transformers.pytorch_utils import Conv1D
 
     inside = set(trained.modules()) - {model.get_output_embeddings()}
@@ -142,16 +253,12 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
         if m in inside and isinstance(m, torch.nn.Linear | Conv1D)
     }
     config = _adapter_config(settings, list(targets), any(isinstance(m, Conv1D) for m in targets.values()))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return get_peft_model(model, config), trunk
+    with seeded(seed):
+        return _peft().get_peft_model(model, config), trunk
 
 
 def _adapter_config(settings: ModelSettings, targets: list[str], transposed: bool) -> Any:
-    import peft
-
-    kind, rank = settings.adapter, settings.lora_rank
-    alpha: Any = settings.lora_alpha  # peft takes any number, though it declares an int.
+    peft, kind, rank, alpha = _peft(), settings.adapter, settings.lora_rank, settings.lora_alpha
     common: dict[str, Any] = {"task_type": "CAUSAL_LM", "target_modules": targets}
     if kind == "lokr":
         if transposed or settings.quantize:

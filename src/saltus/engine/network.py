@@ -22,6 +22,14 @@ from saltus.engine.vision import Vision
 from saltus.errors import SaltusError
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For making new weights, which leaves PyTorch's own random stream where it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def find_layers(model: Any) -> nn.ModuleList:
     count = model.config.get_text_config().num_hidden_layers
     stacks = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m) == count)
@@ -69,13 +77,10 @@ class Network:
         # Set on the text model alone, and left set: checkpointed layers run again in the backward pass.
         self.config._attn_implementation = attention.NAME if on else self._own_attention
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
+    def autocast(self) -> torch.autocast:
         """Weights that train are kept in float32, where small steps are not rounded away."""
-        with torch.autocast(
-            self.device.type, self.precision, enabled=self.precision != self.head.weight.dtype
-        ):
-            yield
+        is_mixed = self.precision != self.head.weight.dtype
+        return torch.autocast(self.device.type, self.precision, enabled=is_mixed)
 
     def tree(
         self,

@@ -90,18 +90,12 @@ def score_in_slices(
         hidden = network.tree(tokens, chains, layers, below, seam=seam)
         hidden = seam.join(network.layers.stop, hidden)
         if indices := np.flatnonzero((piece.nodes.start <= ends) & (ends < piece.nodes.stop)).tolist():
-            paths = {
-                context: piece.local(packed.paths[context])
-                for context in {contexts[index] for index in indices}
-            }
-            yield (
-                indices,
-                scoring.score([calls[index] for index in indices], network, hidden, paths, entropy),
-            )
-        else:
-            hidden.backward(
-                torch.zeros_like(hidden)
-            )  # It has no loss of its own, but passes on what it is owed.
+            paths = {contexts[index]: packed.paths[contexts[index]] for index in indices}
+            paths = {context: piece.local(path) for context, path in paths.items()}
+            own = [calls[index] for index in indices]
+            yield indices, scoring.score(own, network, hidden, paths, entropy)
+        else:  # It has no loss of its own, but passes on what it is owed.
+            hidden.backward(torch.zeros_like(hidden))
         if len(stem) and not seam.left:
             raise RuntimeError("call backward on each micro-batch before asking for the next")
         owed, later_stem = seam.left, piece.stem

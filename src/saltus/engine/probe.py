@@ -8,7 +8,7 @@ from torch import Tensor
 from saltus.engine.attention import UnsupportedError
 from saltus.engine.budgets import Budgets
 from saltus.engine.cache import TreeCache
-from saltus.engine.generation import Generation, Request
+from saltus.engine.generation import DIVERGED, Generation, Request
 from saltus.engine.network import Network
 from saltus.engine.tree import pack
 from saltus.errors import SaltusError, describe
@@ -22,6 +22,8 @@ def check_head(network: Network) -> None:
     row = _rows(network)[0]
     with network.autocast():
         expected = network.model(input_ids=network.tensor(row)[None], use_cache=False).logits[0]
+    if expected.isnan().any():
+        raise SaltusError(DIVERGED)
     if not _agree(network, network.head.logits(network.row(row)), expected):
         raise SaltusError(
             f"{type(network.model).__name__} changes its logits in a way that Saltus cannot follow"

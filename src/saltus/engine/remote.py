@@ -1,5 +1,6 @@
 """Samplers outside this process, which are kept in step with the engine's weights."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from saltus.engine.generation import Request
+from saltus.engine.generation import DIVERGED, Request
 from saltus.errors import SaltusError
 from saltus.loop import on_loop, side_by_side
 from saltus.records import Call
@@ -81,10 +82,12 @@ class Samplers(ABC):
         calls = on_loop(side_by_side(self.ask(place, self._probe) for place in range(self.count)))
         for place, call in enumerate(calls):
             gap = float((self.engine.score([call]).logprobs.cpu() - torch.tensor(call.logprobs)).abs().mean())
+            if not math.isfinite(gap):
+                raise SaltusError(DIVERGED)
             before, was = self._probed.get(place, (None, 0.0))
             # A small step hides in the rounding between two engines, but not in an answer that never moved.
             unmoved = before and before.logprobs == call.logprobs and gap > 2 * was + 1e-4
-            if unmoved or not gap <= self._max_gap:
+            if unmoved or gap > self._max_gap:
                 cause = (
                     "so the update did not arrive; look at its log, and then --resume"
                     if before

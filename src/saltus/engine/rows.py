@@ -52,9 +52,8 @@ class RowCache:
 
     def _read(self, generation: Generation) -> Tensor:
         seen, past = self.running[generation]
-        if (
-            past is None or len(generation.tokens) > seen + 1
-        ):  # Recurrent layers may only resume by one token.
+        # Recurrent layers may only resume by one token.
+        if past is None or len(generation.tokens) > seen + 1:
             seen, past = 0, None
         hidden, past = self.network.extend_row(generation.tokens, seen, past)
         self.running[generation] = (len(generation.tokens), past)

@@ -16,7 +16,7 @@ import torch
 
 from saltus import files
 from saltus.engine.dialects import DIALECTS, Post, Written
-from saltus.engine.generation import Request
+from saltus.engine.generation import DIVERGED, Request
 from saltus.engine.remote import Samplers
 from saltus.errors import SaltusError, describe
 from saltus.loop import on_loop, side_by_side
@@ -29,6 +29,8 @@ log = logging.getLogger("saltus")
 
 PAUSE = 0.5
 """Seconds before a request is sent again."""
+CLOSING = 20.0
+"""The most seconds that a silent server is waited for once the run is over."""
 
 
 class Servers(Samplers):
@@ -51,11 +53,14 @@ class Servers(Samplers):
         self._key, self._sleeps, self._patience = key, sleeps, patience
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(None, connect=patience),
+            timeout=None,
             limits=httpx.Limits(max_connections=None),
         )
         self._name, self._asleep = "", sleeps  # A run that was killed may have left them asleep.
+        self._closing = False
         self._awaited: set[int] = set()
+        self._heard = [-math.inf] * len(urls)
+        """When each last answered anything."""
         self._replies = Counter[str]()
         """How many are in progress, under each name that the servers have."""
         self._open = asyncio.Event()
@@ -125,7 +130,9 @@ class Servers(Samplers):
     def _read(self, place: int, response: httpx.Response) -> Written:
         with suppress(ValueError, LookupError, TypeError):
             ids, logprobs, ending = written = self._dialect.read(response.json())
-            if ending == "abort" or (0 < len(ids) == len(logprobs) and math.isfinite(sum(logprobs))):
+            if not math.isfinite(sum(logprobs)):
+                raise SaltusError(DIVERGED)
+            if ending == "abort" or 0 < len(ids) == len(logprobs):
                 return written
         text = self._without_key(response.text)
         raise SaltusError(
@@ -144,7 +151,7 @@ class Servers(Samplers):
         url, since = self._urls[place] + post[0], math.inf
         while True:
             try:
-                response = await self._client.post(url, json=post[1])
+                response = await self._send(place, post)
             except httpx.RequestError as error:
                 # Started again, it would refuse a lost adapter, but answer from its first whole weights.
                 if isinstance(error, httpx.ConnectError) and not may_restart:
@@ -160,12 +167,30 @@ class Servers(Samplers):
                 trouble = f"answered {response.status_code}: {' '.join(response.text.split())}"
                 final = response.status_code not in (429, 502, 503)
             since, trouble = min(since, time.monotonic()), self._without_key(trouble)
-            if final or time.monotonic() - since > self._patience:
+            if final or self._closing or time.monotonic() - since > self._patience:
                 raise SaltusError(f"{url} {trouble:.300}; docs/scaling.md has the flags to start it with")
             if place not in self._awaited:
                 self._awaited.add(place)
                 log.warning("%s %.300s; trying again for %g s", url, trouble, self._patience)
             await asyncio.sleep(PAUSE)
+
+    async def _send(self, place: int, post: Post) -> httpx.Response:
+        """A request may queue for as long as the server answers others, and then `patience` seconds more."""
+        url, sent = self._urls[place] + post[0], time.monotonic()
+        sending = asyncio.create_task(self._client.post(url, json=post[1]))
+        try:
+            while not sending.done():
+                if (left := max(sent, self._heard[place]) + self._patience - time.monotonic()) <= 0:
+                    raise SaltusError(
+                        f"{url} has answered nothing for {self._patience:g} s; look at its log, or raise "
+                        "cluster.patience if it is only slow, and then --resume"
+                    )
+                await asyncio.wait([sending], timeout=left)
+        finally:
+            sending.cancel()
+        response = sending.result()
+        self._heard[place] = time.monotonic()
+        return response
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -184,7 +209,7 @@ class Servers(Samplers):
 
     def close(self) -> None:
         """Leave the servers awake, and without our adapters, if they are still there."""
-        self._patience = 0
+        self._closing, self._patience = True, min(self._patience, CLOSING)
         with suppress(SaltusError):
             self._wake()
             for name in list(self._replies):

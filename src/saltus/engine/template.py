@@ -167,9 +167,8 @@ class Template:
                 continue
             # Some tokenizers put a space at the start of a text, but not after a special token.
             anchor = "" if opening and not index else self.tokenizer.eos_token
-            ids += self.tokenizer.encode(anchor + piece, add_special_tokens=False, verbose=False)[
-                bool(anchor) :
-            ]
+            own = self.tokenizer.encode(anchor + piece, add_special_tokens=False, verbose=False)
+            ids += own[1:] if anchor else own
         return tuple(ids)
 
     def encode_reply(self, action: str, tools: bool = False) -> Ids:
@@ -281,13 +280,9 @@ def _check_tools_shown(text: str, messages: Sequence[Message], tools: Tools) -> 
             raise SaltusError(
                 f"the chat template leaves out the tool {name!r} or a call to it; try model.template"
             )
-    for message in messages:
+    for result in (message["content"] for message in messages if message["role"] == "tool"):
         # One word, since a template may quote, escape or trim the rest.
-        word = (
-            max(re.findall(r"[A-Za-z0-9]+", message["content"]), key=len, default="")
-            if message["role"] == "tool"
-            else ""
-        )
+        word = max(re.findall(r"[A-Za-z0-9]+", result), key=len, default="")
         if word not in text:
             raise SaltusError("the chat template leaves out a tool's result; try model.template")
 

@@ -30,7 +30,8 @@ class Tree:
     paths: dict[Ids, Nodes]
 
 
-def shared_length(a: Ids, b: Ids) -> int:
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """Of the start that two tuples, or two lists, have in common."""
     if b[: len(a)] == a:
         return len(a)
     return bisect_left(range(min(len(a), len(b))), True, key=lambda last: a[: last + 1] != b[: last + 1])

@@ -3,9 +3,8 @@
 import io
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from saltus.engine import album
 from saltus.engine.tree import Nodes
-from saltus.errors import SaltusError, describe, unknown
-from saltus.extras import require
+from saltus.errors import SaltusError, describe
 from saltus.records import Ids
 
 TILED, GRIDDED = ("idefics3", "smolvlm"), ("qwen2_vl", "qwen2_5_vl")
@@ -50,24 +48,6 @@ class Vision:
         self._layouts: dict[int, Layout] = {}
         self._features: OrderedDict[int, Tensor] = OrderedDict()
         self._processing = threading.Lock()  # Agents ask for layouts while the model's thread encodes.
-
-    @classmethod
-    def load(cls, model: Any, name: str, options: Mapping[str, Any]) -> Self:
-        require("vision", "PIL")
-        from transformers import AutoImageProcessor, AutoProcessor
-
-        # Qwen's whole processor needs torchvision for its videos, and adds nothing for images.
-        loader: Any = AutoImageProcessor if model.config.model_type in GRIDDED else AutoProcessor
-        try:
-            processor = loader.from_pretrained(name, trust_remote_code=False, **options)
-        except Exception as error:
-            raise SaltusError(
-                f"cannot load the image processor of {name!r} ({describe(error):.300})"
-            ) from error
-        known = getattr(processor, "image_processor", processor).valid_kwargs.__annotations__
-        for option in options.keys() - known:
-            raise unknown("image option", option, known)
-        return cls(model, processor)
 
     def layout(self, key: int) -> Layout:
         if key not in self._layouts:

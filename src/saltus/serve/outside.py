@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -16,6 +16,7 @@ from pydantic import Field
 from saltus import extras, parts
 from saltus.engine.template import CLOSE
 from saltus.engine.tool_syntax import Message, calls_in
+from saltus.engine.tree import shared_length
 from saltus.envs import Observation, Outcome
 from saltus.envs.host import EnvironmentFailure
 from saltus.envs.taskfiles import read_tasks
@@ -161,7 +162,7 @@ class Outside:
         for ask in self.asks[: self._answered]:
             assert ask.answer
             known.append([*map(_gist, ask.chat.history), ("assistant", ask.answer.content, ask.answer.calls)])
-        old = max((_shared(gists, earlier) for earlier in known), default=0)
+        old = max((shared_length(gists, earlier) for earlier in known), default=0)
         new = history[old:] or history[-1:]
         texts = [write_results([m["content"]]) if m["role"] == "tool" else m["content"] for m in new]
         return Observation("\n".join(filter(None, texts)), tools=self.asked.chat.schemas)
@@ -217,11 +218,6 @@ def _reply_tokens(chat: Chat, settings: RolloutSettings) -> int:
 def _gist(message: Message) -> tuple[Any, ...]:
     """What is left of a message however a library writes it."""
     return message["role"], message["content"].strip(), tuple(calls_in(message))
-
-
-def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
-    pairs = list(zip(one, other, strict=False))
-    return next((at for at, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
 @cache

@@ -1,0 +1,246 @@
+"""A model that is missing, damaged or hostile gives one line, and one in the cache needs no network."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+from support.models import make_engine, nudge, sample, save_random_model
+
+from saltus import SaltusError
+from saltus.engine import Engine, ModelSettings, Request
+from saltus.engine.embedding import encoder
+from saltus.engine.guidance import Guide
+
+WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
+
+
+def load(name, merge=False, **settings):
+    return Engine.load(ModelSettings(name=str(name), **settings), merge=merge)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    load(save_random_model(folder / "model")).save(folder / "adapter")
+    return folder
+
+
+@pytest.fixture
+def model(saved, tmp_path):
+    return shutil.copytree(saved / "model", tmp_path / "model")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:-9])
+
+
+def drop_a_weight(file):
+    save_file(dict(sorted(load_file(file).items())[:-1]), file, {"format": "pt"})
+
+
+def pickle(folder, name="pytorch_model.bin"):
+    torch.save(weights := load_file(folder / WEIGHTS), folder / name)
+    (folder / WEIGHTS).unlink()
+    return weights
+
+
+def pickle_in_an_index(folder):
+    index = {"metadata": {}, "weight_map": dict.fromkeys(pickle(folder, "shard"), "shard")}
+    (folder / f"{WEIGHTS}.index.json").write_text(json.dumps(index))
+
+
+def pickle_in_the_config(folder):
+    torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
+    edit(folder / "config.json", transformers_weights="adapter_model.bin")
+
+
+def own_code(folder):
+    (folder / "own.py").write_text("raise SystemExit")
+    edit(folder / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
+
+
+FAULTS = {
+    "no folder": (shutil.rmtree, "there is no such folder"),
+    "no model": (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+    "truncated": (lambda folder: truncate(folder / WEIGHTS), "fetch them again"),
+    "weight missing": (lambda folder: drop_a_weight(folder / WEIGHTS), "norm.weight is missing"),
+    "other shapes": (lambda folder: edit(folder / "config.json", intermediate_size=8), "another shape"),
+    "adapter": (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),
+    "pickle": (pickle, "are pickles"),
+    "pickle in an index": (pickle_in_an_index, "are pickles"),
+    "pickle in the config": (pickle_in_the_config, "are pickles"),
+    "own code": (own_code, "needs its own code"),
+}
+
+
+@pytest.mark.parametrize("loader", [load, encoder], ids=["model", "encoder"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_folder_is_refused_in_one_line(fault, loader, model, capfd):
+    spoil, said = FAULTS[fault]
+    spoil(model)
+    with pytest.raises(SaltusError, match=f"cannot load the .*{said}") as caught:
+        loader(str(model))
+    assert "\n" not in str(caught.value) and capfd.readouterr() == ("", "")
+
+
+def test_a_folder_without_a_tokenizer(tmp_path):
+    for file in list(save_random_model(tmp_path, "gpt2").glob("token*")):
+        file.unlink()
+    with pytest.raises(SaltusError, match=r"cannot load the model.*tokenizer"):
+        load(tmp_path)
+
+
+def test_a_kernel_that_the_configuration_names_is_not_fetched(model, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    edit(
+        model / "config.json", attn_implementation="some/kernel", _attn_implementation_internal="some/kernel"
+    )
+    assert load(model).shares_prefixes
+
+
+def test_a_template_is_sandboxed_and_takes_options(model, tmp_path):
+    file, plain = tmp_path / "template.jinja", (model / "chat_template.jinja").read_text()
+    with pytest.raises(SaltusError, match=r"model\.template should be"):
+        load(model, template=str(file))
+    file.write_text("{{ cycler.__init__.__globals__.os.getcwd() }}" + plain)
+    with pytest.raises(SaltusError, match="SecurityError"):
+        load(model, template=str(file))
+    file.write_text("{{ greeting }}" + plain)
+    template = load(model, template=str(file), template_options={"greeting": "Hail!"}).template
+    assert template.render([{"role": "user", "content": "?"}]).startswith("Hail!<|user|>?")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda folder: truncate(folder / ADAPTER), "damaged"),
+        (lambda folder: truncate(folder / "adapter_config.json"), "damaged"),
+        (lambda folder: drop_a_weight(folder / ADAPTER), "missing adapter keys"),
+        (lambda folder: (folder / ADAPTER).rename(folder / "adapter_model.bin"), f"has no {ADAPTER}"),
+        (lambda folder: edit(folder / "adapter_config.json", megatron_config={"a": 1}), "no plain LoRA"),
+    ],
+)
+def test_a_faulty_adapter_is_not_merged(spoil, said, saved, tmp_path):
+    spoil(folder := shutil.copytree(saved / "adapter", tmp_path / "adapter"))
+    with pytest.raises(SaltusError, match=said):
+        load(folder, merge=True)
+
+
+def test_a_truncated_adapter_is_not_served(saved, tmp_path):
+    truncate(shutil.copytree(saved / "adapter", tmp_path / "adapter") / ADAPTER)
+    with pytest.raises(SaltusError, match="cannot load the adapter"):
+        load(saved / "model").load_adapter(tmp_path / "adapter", "ann")
+
+
+def test_diverged_weights_are_named_at_load_and_under_a_guide(tmp_path):
+    nudge(engine := make_engine(), float("nan"))
+    engine.save(tmp_path)
+    with pytest.raises(SaltusError, match="have diverged"):
+        load(tmp_path)
+    engine.guide = Guide(lambda sequences: torch.stack([torch.zeros(()) for _ in sequences]), 1.0, 3)
+    with pytest.raises(SaltusError, match="have diverged"):
+        sample(engine, [Request((5,), 0, 2)])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_an_ordinary_error(tmp_path):
+    (tmp_path / "tokenizer.json").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left"):
+        make_engine().save(tmp_path)
+
+
+@contextmanager
+def hub_that_answers(status, code, asked):
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def use_hub(saved, tmp_path, monkeypatch):
+    """Points the client at a port on loopback, with only `some/cached` in its cache."""
+    entry, commit = tmp_path / "cache/models--some--cached", "0" * 40
+    shutil.copytree(saved / "model", entry / "snapshots" / commit)
+    (entry / "refs").mkdir()
+    (entry / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+
+    def use(port, offline=False):
+        endpoint = f"http://127.0.0.1:{port}"
+        url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [
+        (404, "RepoNotFound", "nor on the hub"),
+        (403, "GatedRepo", "is gated"),
+        (404, "EntryNotFound", "no config.json"),
+        (503, "", "asking the hub failed"),
+    ],
+)
+def test_a_hub_that_refuses_is_asked_once(status, code, said, use_hub, tmp_path):
+    with hub_that_answers(status, code, asked := []) as port:
+        use_hub(port)
+        with pytest.raises(SaltusError, match=said):
+            load("some/other")
+        load("some/cached").save(tmp_path)
+    assert '"some/cached"' in (tmp_path / "adapter_config.json").read_text()
+    assert asked == [f"/some/{name}/resolve/main/config.json" for name in ("other", "cached")]
+
+
+@pytest.mark.parametrize(("offline", "said"), [(False, "the network"), (True, "unset HF_HUB_OFFLINE")])
+def test_with_no_network_only_the_cache_is_read(offline, said, use_hub):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # Ours, and never listening.
+        use_hub(closed.getsockname()[1], offline)
+        with pytest.raises(SaltusError, match=said):
+            load("some/other")
+        assert load("some/cached").shares_prefixes
+
+
+def test_bitsandbytes_is_imported_in_silence_and_fetches_nothing(tmp_path):
+    (tmp_path / "kernels.py").write_text("import sys; print('fetched', file=sys.stderr)")
+    (tmp_path / "bitsandbytes.py").write_text(
+        "import logging\n"
+        "try: import kernels\n"
+        "except ImportError: logging.getLogger('bitsandbytes.backends.cpu.ops').warning('kernels-community')"
+    )
+    code = (
+        "import sys; from saltus.engine import loading; loading.import_bitsandbytes();"
+        "print('bitsandbytes' in sys.modules, file=sys.stderr); import kernels"
+    )
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stderr == "True\nfetched\n"
