@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from support.models import make_engine, nudge, sample, save_random_model
 
 from saltus import SaltusError
-from saltus.engine import Engine, ModelSettings, Request
+from saltus.engine import Engine, ModelSettings, Request, loading
 from saltus.engine.embedding import encoder
 from saltus.engine.guidance import Guide
 
@@ -138,6 +138,17 @@ def test_a_faulty_adapter_is_not_merged(spoil, said, saved, tmp_path):
     spoil(folder := shutil.copytree(saved / "adapter", tmp_path / "adapter"))
     with pytest.raises(SaltusError, match=said):
         load(folder, merge=True)
+
+
+def test_images_on_an_old_transformers_name_the_install_command(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.9.0")
+    with pytest.raises(SaltusError, match=r"pip install '\.\[vision\]'"):
+        loading.load_vision(None, "any", {})
+
+
+def test_lora_alpha_scales_the_adapter(saved):
+    layer = load(saved / "model", lora_rank=2, lora_alpha=5).network.decoder.layers[0].self_attn.q_proj
+    assert layer.scaling == {"default": 2.5}
 
 
 def test_a_truncated_adapter_is_not_served(saved, tmp_path):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
+import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -37,6 +38,7 @@ def picture(seed, width=32, height=32):
 
 def save_vision_model(kind, folder, words=()):
     """As the hub would have it: `idefics3` is SmolVLM's kind."""
+    pytest.importorskip("transformers", minversion="5.18")  # What the extra `vision` asks for.
     tokenizer, qwen = tiny_tokenizer(words), kind.startswith("qwen")
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", *FRAMES]})
     tokenizer.chat_template = TEMPLATE.replace(

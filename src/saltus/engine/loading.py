@@ -178,8 +178,10 @@ def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any
 
 def load_vision(model: Any, name: str, options: Mapping[str, Any]) -> Vision:
     require("vision", "PIL")
-    from transformers import AutoImageProcessor, AutoProcessor
+    from transformers import AutoImageProcessor, AutoProcessor, __version__
 
+    if tuple(map(int, __version__.split(".")[:2])) < (5, 18):
+        raise SaltusError("images need transformers 5.18; run pip install '.[vision]' in a clone of Saltus")
     # Qwen's whole processor needs torchvision for its videos, and adds nothing for images.
     loader: Any = AutoImageProcessor if model.config.model_type in GRIDDED else AutoProcessor
     with reading("image processor of", name):
