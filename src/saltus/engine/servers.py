@@ -97,7 +97,7 @@ class Servers(Samplers):
         if request.choices or request.schema:
             raise SaltusError(
                 "a server cannot confine a reply to choices or a schema and give its exact probabilities; "
-                "set agent.use_choices = false, or use cluster.samplers in place of cluster.server"
+                "set agent.use_choices = false (for a judge, judge.model), or use cluster.samplers instead"
             )
         template, began = self.engine.template, time.monotonic()
         while True:
