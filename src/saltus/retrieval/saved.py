@@ -10,7 +10,7 @@ import torch
 from saltus import files
 from saltus.engine import loading
 from saltus.engine.network import find_layers
-from saltus.errors import SaltusError, describe
+from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.settings import CARD, Card, Compute, Encoding, find_retriever
@@ -34,7 +34,6 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
     """With any adapter merged. `settings` replace those that were saved."""
     folder, card = find_retriever(path)
     settings, compute = settings or card.encoder, compute or Compute()
-    refuse_code(folder)
     if settings.bits:
         require("quantize", "bitsandbytes")
     device = loading.choose_device(compute.device)
@@ -48,34 +47,6 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
     if settings.bits:
         _quantize(model, settings.bits, precision, device)
     return encoder
-
-
-def refuse_code(model: str | Path) -> None:
-    """Refuse a folder for which `transformers` would unpickle weights, or `peft` import what it names."""
-
-    def table(name: str) -> dict[str, Any]:
-        return dict(json.loads((folder / name).read_bytes())) if (folder / name).is_file() else {}
-
-    folder = Path(model)
-    try:
-        if adapter := table(loading.ADAPTER_CONFIG):
-            if adapter["peft_type"] not in ("LORA", "IA3", "LOKR") or adapter.get("megatron_config"):
-                raise SaltusError(
-                    f"{folder} is no plain adapter, and loading it could run code; merge it first"
-                )
-            folder = Path(adapter["base_model_name_or_path"])
-        if not (config := table("config.json")):
-            return
-        whole = {"model.safetensors"} if (folder / "model.safetensors").is_file() else set()
-        weights = whole or set(table("model.safetensors.index.json").get("weight_map", {}).values())
-        is_plain = weights and all(name.endswith(".safetensors") for name in weights)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise SaltusError(f"{folder} is damaged ({describe(error):.200}); copy it again") from None
-    if not is_plain or "transformers_weights" in config:
-        raise SaltusError(
-            f"{folder} has no weights in model.safetensors, and a pickle could run code; "
-            "if you trust it, save it again with transformers"
-        )
 
 
 def _identity(folder: Path, model: Any, settings: object) -> str:

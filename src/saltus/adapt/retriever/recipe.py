@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus.adapt.recipe import File, Fitting, Share, Steps
-from saltus.retrieval.saved import refuse_code
 from saltus.retrieval.settings import Compute, Encoding
 from saltus.settings import Table
 
@@ -67,6 +66,3 @@ class RetrieverRecipe(Fitting, Use):
     model: Backbone = Backbone()
     adaptation: Adaptation = Adaptation()
     train: Contrast = Contrast()
-
-    def check(self) -> None:
-        refuse_code(self.model.name)

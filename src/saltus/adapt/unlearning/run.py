@@ -17,7 +17,6 @@ from saltus.adapt.unlearning.report import Unlearned, calls_of, examine, relearn
 from saltus.adapt.unlearning.sweep import Point, TaskVector, picture, sweep
 from saltus.engine import Engine
 from saltus.errors import SaltusError
-from saltus.retrieval.saved import refuse_code
 from saltus.seeds import derive, wide
 from saltus.train.checkpoints import writing
 from saltus.train.display import Display
@@ -40,7 +39,6 @@ def unlearn(
     """
     settings, folder = plan_run(UnlearningRecipe, recipe, changes, out, resume)
     sets, source = read_sets(settings.data, settings.seed), _source(settings.model.name, folder)
-    refuse_code(source)
     classifier = parts.load(name, {}, "classifier") if (name := settings.report.classifier) else None
     if classifier:  # Its faults should not wait for the training.
         verdict(classifier, sets.forget[0].question, sets.forget[0].answer)

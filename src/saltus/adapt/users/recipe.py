@@ -9,7 +9,6 @@ from saltus.adapt.recipe import File, Fitting
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine import EngineSettings, ModelSettings
 from saltus.errors import SaltusError, unknown
-from saltus.retrieval.saved import refuse_code
 from saltus.settings import Table
 from saltus.signals import JudgeSettings
 
@@ -68,8 +67,6 @@ class UsersRecipe(Fitting):
 
     def check(self) -> None:
         self.profile.check("profile")
-        refuse_code(self.model.name)
-        refuse_code(self.profile.model)
         if self.data.task not in (None, *TASKS):
             raise unknown("data.task", str(self.data.task), TASKS)
         if not self.model.lora_rank:

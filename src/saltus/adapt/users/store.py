@@ -21,7 +21,6 @@ from saltus.adapt.users.tasks import TASKS
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
 from saltus.errors import SaltusError, describe, unknown
-from saltus.retrieval.saved import refuse_code
 from saltus.seeds import derive
 from saltus.settings import Table, read_versioned
 from saltus.train.checkpoints import writing
@@ -191,7 +190,6 @@ def load_engine(store: Path, recipe: UsersRecipe, deterministic: bool = False) -
     """The shared model, with a new adapter that changes nothing yet."""
     model = recipe.model
     if (merged := store / MODEL).is_dir():
-        refuse_code(merged)
         model = model.model_copy(update={"name": str(merged.resolve()), "template": None})
     elif recipe.data.others or recipe.data.generated:
         raise SaltusError(f"{merged} is missing; {_RESTORE}")
