@@ -16,7 +16,8 @@ from saltus.adapt.fitting import descend
 from saltus.adapt.unlearning.data import read_pairs, read_sets
 from saltus.adapt.unlearning.recipe import Data
 from saltus.adapt.unlearning.report import calls_of
-from saltus.engine import Engine, ModelSettings
+from saltus.engine import Engine
+from saltus.engine.settings import ModelSettings
 from saltus.parts import parse_assignments
 
 METHODS = ("sku", "sku_near", "negation", "ascent", "door")

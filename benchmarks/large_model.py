@@ -23,9 +23,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from saltus import Episode, Step
 from saltus.credit import Credit
-from saltus.engine import Engine, EngineSettings, ModelSettings, Request, tree
+from saltus.engine import Engine, tree
+from saltus.engine.generation import Request
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
-from saltus.objectives import Objective, Term
+from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import clipped
 from saltus.train.learner import Learner
 from saltus.train.settings import TrainSettings

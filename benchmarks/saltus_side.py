@@ -25,10 +25,11 @@ from workloads import (
 
 from saltus import Call, Episode, logs
 from saltus.credit import Credit
-from saltus.engine import Engine, EngineSettings, ModelSettings, kernels, tree
+from saltus.engine import Engine, kernels, tree
 from saltus.engine.cores import THREADS
 from saltus.engine.scoring import context_of
-from saltus.objectives import Objective, Term
+from saltus.engine.settings import EngineSettings, ModelSettings
+from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import clipped
 from saltus.rollout import Arena, RolloutSettings
 from saltus.train import slots

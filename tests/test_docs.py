@@ -8,7 +8,7 @@ from support.models import make_engine
 from support.runs import QUICK, metrics_of
 from support.scripted import models, run
 
-from saltus.adapt.fitting import Steps, read_recipe
+from saltus.adapt.recipe import Steps, read_recipe
 from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.users.recipe import UsersRecipe
@@ -17,7 +17,7 @@ from saltus.credit import methods
 from saltus.endpoint import EndpointSettings
 from saltus.rollout.teams.network import parse_network
 from saltus.train import train
-from saltus.train.recipe import known_keys
+from saltus.train.keys import known_keys
 
 ROOT = Path(__file__).parents[1]
 

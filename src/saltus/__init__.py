@@ -12,6 +12,7 @@ __all__ = ["Call", "Episode", "Image", "Parent", "SaltusError", "Step", "Task"]
 _SUBPACKAGES = (
     "adapt",
     "audit",
+    "cli",
     "credit",
     "engine",
     "envs",

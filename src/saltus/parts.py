@@ -10,15 +10,16 @@ import inspect
 import math
 import sys
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from saltus.errors import SaltusError, describe, unknown
 from saltus.seeds import derive
 
 Part = Callable[..., Any]
+Function = TypeVar("Function", bound=Part)
 
 
 def load(name: str, built_in: Mapping[str, Part | str], kind: str) -> Part:
@@ -192,3 +193,25 @@ def parse_value(text: str) -> Any:
     except tomllib.TOMLDecodeError:
         return text
     return table["value"]["is"] if list(table["value"]) == ["is"] and len(table) == 1 else text
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested tables, with its dotted key."""
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def marked(**facts: object) -> Callable[[Function], Function]:
+    """Set attributes, as a part that is a class would have them.
+
+    One of them is `check`: a function that sees each recipe that names the part, before any model loads.
+    """
+
+    def mark(function: Function) -> Function:
+        vars(function).update(facts)
+        return function
+
+    return mark

@@ -191,4 +191,5 @@ class Episode:
     def reward(self) -> float | None:
         """The sum of the step rewards; `None` if there is no step, or a reward is missing or not finite."""
         known = [step.reward for step in self.steps if step.reward is not None and math.isfinite(step.reward)]
-        return math.fsum(known) if known and len(known) == len(self.steps) else None
+        is_whole = known and len(known) == len(self.steps) and math.isfinite(sum(map(abs, known)))
+        return math.fsum(known) if is_whole else None

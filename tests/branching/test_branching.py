@@ -27,7 +27,7 @@ from saltus.envs import Observation
 from saltus.envs.mix import Mix
 from saltus.rollout import Arena, RolloutSettings, chat
 from saltus.rollout.branching import BUILT_IN as RULES
-from saltus.rollout.branching import Tree
+from saltus.rollout.branching import Tree, by_outcome
 from saltus.rollout.branching.probe import check_forks
 from saltus.rollout.frozen import adjusted
 from saltus.rollout.settings import Role
@@ -384,3 +384,10 @@ def test_each_recipe_beats_a_scrambled_environment(name, tmp_path):
         changes |= {"rollout.group_size": 4, "train.updates": 75}
     assert_learns(ROOT / "benchmarks/small_quiz.toml", changes, tmp_path, margin=0.2, control=scrambled)
     assert sum(row.get("branches", row.get("retries", 0)) for row in metrics_of(tmp_path / "real")) > 0
+
+
+def test_least_certain_is_given_the_recipes_keys(quick, monkeypatch):
+    seen, keyed = [], by_outcome.keyed
+    monkeypatch.setattr(by_outcome, "keyed", lambda group, keys: seen.append(keys) or keyed(group, keys))
+    quick("bellman_forks", {"credit.keys": ["observation"]})
+    assert seen and all(len(keys) == 1 for keys in seen)

@@ -10,7 +10,8 @@ from support.runs import refusal
 from saltus import Call, Episode, Step
 from saltus.batches import Answering, Line, Lost
 from saltus.cli import main
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
+from saltus.engine.generation import Request
 from saltus.engine.remote import SLACK, Samplers
 from saltus.engine.sharded import shares_of
 from saltus.engine.tree import pack

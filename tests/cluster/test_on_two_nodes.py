@@ -15,8 +15,8 @@ from support.runs import ENVIRONMENT, QUICK, metrics_of
 from two_nodes import TwoNodes
 
 from saltus import logs
+from saltus.parts import flatten
 from saltus.train import train
-from saltus.train.recipe import flatten
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 

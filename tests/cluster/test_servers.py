@@ -15,7 +15,9 @@ from support.runs import QUICK, Doors, metrics_of
 from support.servers import StandIn, served
 
 from saltus import SaltusError, Task, logs
-from saltus.engine import ModelSettings, Request, servers
+from saltus.engine import servers
+from saltus.engine.generation import Request
+from saltus.engine.settings import ModelSettings
 from saltus.loop import on_loop, side_by_side
 from saltus.train import train
 from saltus.train.learner import Learner

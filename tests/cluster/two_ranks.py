@@ -12,7 +12,8 @@ from support.models import make_engine, nudge, random_calls, random_model, relat
 
 from saltus import Episode, Step
 from saltus.credit import Credit
-from saltus.engine import EngineSettings, ModelSettings, Request
+from saltus.engine.generation import Request
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.sharded import shares_of
 from saltus.train import slots
 from saltus.train.cluster import trainers

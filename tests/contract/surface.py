@@ -1,6 +1,5 @@
 """Everything that a user's program or recipe may rely on. Run this file to pin what has been added."""
 
-import dataclasses
 import importlib
 import inspect
 import re
@@ -13,7 +12,8 @@ from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.cli import app
-from saltus.train.recipe import known_keys
+from saltus.integrations import trl
+from saltus.train.keys import known_keys
 from saltus.train.settings import Recipe
 from saltus.train.slots import SLOTS
 from saltus.train.sources.branching import FORKS
@@ -24,10 +24,14 @@ PACKAGES = sorted(path.parent.name for path in Path(saltus.__file__).parent.glob
 
 
 def rows(heading):
-    """A table of docs/api.md: for the name in each first cell, the names in the second."""
+    """A table of docs/api.md: for each name in a first cell, the names in the second."""
     section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    cells = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", section, re.MULTILINE)
-    return {name: re.findall(r"`(\w+)`", listed) for name, listed in cells}
+    cells = (line.split("|")[1:3] for line in section.splitlines() if line.startswith("| `"))
+    quoted = re.compile(r"`([\w.]+)`").findall
+    return {name: quoted(second) for first, second in cells for name in quoted(first)}
+
+
+YOURS, OURS = rows("Classes that you make"), rows("Classes that Saltus makes")
 
 
 def exported():
@@ -46,18 +50,15 @@ def arguments(function):
 
 
 def python():
-    members = rows("Members")
-    for package, names in exported().items():
+    for package, names in (exported() | {trl.__name__: trl.__all__}).items():
         yield package, names
         for name in names:
             thing = getattr(importlib.import_module(package), name)
-            is_record = dataclasses.is_dataclass(thing) and name in rows("Records")
-            if inspect.isfunction(thing) or is_record or "__init__" in members.get(name, ()):
+            if inspect.isfunction(thing) or name in (*YOURS, "SaltusGRPOTrainer"):
                 yield f"{package}.{name}()", arguments(thing)
-            if listed := members.get(name) or rows("Records").get(name):
-                yield f"{package}.{name}", listed
-            for member in listed or ():
-                if member != "__init__" and inspect.isfunction(method := getattr(thing, member, None)):
+            yield f"{package}.{name}", (members := (YOURS | OURS).get(name, []))
+            for member in members:
+                if inspect.isfunction(method := getattr(thing, member, None)):
                     yield f"{package}.{name}.{member}()", arguments(method)
 
 

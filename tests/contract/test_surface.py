@@ -16,7 +16,9 @@ def test_nothing_public_is_gone():
 
 
 def test_nothing_becomes_public_unnoticed():
-    assert sorted(surface.present() - surface.pinned()) == [], "if this is meant, run tests/contract/surface.py"
+    assert sorted(surface.present() - surface.pinned()) == [], (
+        "if this is meant, run tests/contract/surface.py"
+    )
 
 
 def test_the_page_lists_the_public_names():
@@ -31,9 +33,13 @@ def test_the_page_says_what_is_public_of_each_class():
         for name in names
         if inspect.isclass(thing := getattr(importlib.import_module(package), name))
     }
-    listed = surface.rows("Records") | surface.rows("Members")
-    assert listed.keys() == classes.keys() - {"SaltusError"}
+    listed = surface.YOURS | surface.OURS
+    assert listed.keys() == classes.keys() - {"Environment", "SaltusError"}
     for name, members in listed.items():
-        source = "".join(inspect.getsource(own) for own in classes[name].__mro__ if "saltus" in own.__module__)
+        source = "".join(
+            inspect.getsource(own) for own in classes[name].__mro__ if "saltus" in own.__module__
+        )
         for member in members:
-            assert hasattr(classes[name], member) or re.search(rf"self\.{member}\b|\n    {member}:", source), member
+            assert hasattr(classes[name], member) or re.search(
+                rf"self\.{member}\b|\n    {member}:", source
+            ), member

@@ -19,7 +19,9 @@ from support.models import (
 )
 
 from saltus import SaltusError
-from saltus.engine import Engine, EngineSettings, ModelSettings, Request, kernels
+from saltus.engine import Engine, kernels
+from saltus.engine.generation import Request
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
 
 

@@ -13,12 +13,14 @@ from support.models import make_engine, nudge, random_calls, random_model, relat
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
-from saltus.engine import Engine, EngineSettings, ModelSettings, blocks, tree
+from saltus.engine import Engine, blocks, tree
 from saltus.engine.budgets import tokens_that_fit
 from saltus.engine.flex import FlexAttention
 from saltus.engine.network import Network
 from saltus.engine.scoring import context_of
-from saltus.objectives import Objective, Term, clipped, kl
+from saltus.engine.settings import EngineSettings, ModelSettings
+from saltus.objectives import clipped, kl
+from saltus.objectives.objective import Objective, Term
 from saltus.rollout import chat
 from saltus.train.learner import Learner
 from saltus.train.settings import TrainSettings

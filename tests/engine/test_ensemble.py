@@ -17,9 +17,10 @@ from support.models import (
     sampled_logprobs,
 )
 
-from saltus.engine import EngineSettings, ModelSettings, Request
 from saltus.engine.ensemble import Ensemble
+from saltus.engine.generation import Request
 from saltus.engine.scoring import places_of
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
 
 

@@ -21,7 +21,8 @@ from support.models import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from saltus import SaltusError
-from saltus.engine import Request, kernels, probe
+from saltus.engine import kernels, probe
+from saltus.engine.generation import Request
 
 
 def requests_like(calls):

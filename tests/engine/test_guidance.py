@@ -8,7 +8,7 @@ import torch
 from support.games import dictate
 from support.models import END, make_engine, plain_scores, random_model, sample, sampled_logprobs
 
-from saltus.engine import Request
+from saltus.engine.generation import Request
 from saltus.engine.guidance import Guide
 
 PROMPT, MODEL = (5, 6, 7), functools.cache(random_model)

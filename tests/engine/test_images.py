@@ -19,7 +19,9 @@ from support.vision import REAL_VISION_MODEL, Seeing, picture, save_vision_model
 from transformers import AutoModelForImageTextToText
 
 from saltus import Call, Image, SaltusError, logs
-from saltus.engine import Engine, EngineSettings, ModelSettings, Request, vision
+from saltus.engine import Engine, vision
+from saltus.engine.generation import Request
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tree import pack, shared_length
 from saltus.rollout.chat import chat
 from saltus.rollout.coaching import Coached

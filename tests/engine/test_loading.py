@@ -17,9 +17,11 @@ from safetensors.torch import load_file, save_file
 from support.models import make_engine, nudge, sample, save_random_model
 
 from saltus import SaltusError
-from saltus.engine import Engine, ModelSettings, Request, loading
+from saltus.engine import Engine, loading
 from saltus.engine.embedding import encoder
+from saltus.engine.generation import Request
 from saltus.engine.guidance import Guide
+from saltus.engine.settings import ModelSettings
 
 WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 

@@ -18,7 +18,7 @@ from support.models import (
 )
 
 from saltus import Call, SaltusError
-from saltus.engine import Request
+from saltus.engine.generation import Request
 from saltus.rollout import chat
 
 PROMPT = (5, 6, 7)

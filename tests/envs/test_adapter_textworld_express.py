@@ -16,7 +16,7 @@ SMALL = {"numLocations": 1, "numItemsToPutAway": 1, "includeDoors": 0, "limitInv
 
 
 def small(**settings):
-    return TextWorldExpress(parameters=SMALL, **settings)
+    return TextWorldExpress(options=SMALL, **settings)
 
 
 @pytest.mark.parametrize("game", get_args(Name))
@@ -106,7 +106,7 @@ def test_the_jvm_ends_with_the_run_and_the_next_run_gets_another():
 
 def test_mistakes_are_named(monkeypatch, tmp_path):
     with pytest.raises(SaltusError, match="Known properties: numLocations"):
-        TextWorldExpress(parameters={"rooms": 1})
+        TextWorldExpress(options={"rooms": 1})
     with pytest.raises(SaltusError, match="max_steps must be at least 1"):
         small(max_steps=0)
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))

@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 
-from saltus.engine import Engine, ModelSettings
+from saltus.engine import Engine
+from saltus.engine.settings import ModelSettings
 from saltus.envs.quiz import Quiz
 from saltus.evolve.insights import Operations
 from saltus.evolve.prompt_replay import TurnFeedback

@@ -13,7 +13,8 @@ from support.models import gradient, make_engine, nudge, plain_scores, random_mo
 
 from saltus import Call, Episode, Step
 from saltus.credit import Credit
-from saltus.objectives import Objective, Term, clipped, imitation, kl, odds_ratio, preference
+from saltus.objectives import clipped, imitation, kl, odds_ratio, preference
+from saltus.objectives.objective import Objective, Term
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 

@@ -10,8 +10,10 @@ from transformers import AutoModelForImageTextToText
 
 from saltus import Call, Episode, Step
 from saltus.credit import Credit
-from saltus.engine import Engine, EngineSettings, ModelSettings
-from saltus.objectives import Objective, Term, anchor, clipped, kl
+from saltus.engine import Engine
+from saltus.engine.settings import EngineSettings, ModelSettings
+from saltus.objectives import anchor, clipped, kl
+from saltus.objectives.objective import Objective, Term
 from saltus.objectives.observed import observed_examples
 
 SEEN = [("one", picture(0)), ("two", picture(1)), "three"]

@@ -15,7 +15,8 @@ from torch.nn.functional import logsigmoid
 
 from saltus import Call, Episode, Step
 from saltus.credit import Credit
-from saltus.objectives import BUILT_IN, Objective, Term
+from saltus.objectives import BUILT_IN
+from saltus.objectives.objective import Objective, Term
 from saltus.objectives.pairs import turn_weights
 from saltus.train.learner import Learner
 from saltus.train.settings import TrainSettings

@@ -12,8 +12,8 @@ from saltus import Episode, SaltusError, Step, logs
 from saltus import endpoint as client
 from saltus.engine import sampler
 from saltus.engine.tiny import tiny_tokenizer
-from saltus.signals import BUILT_IN, Judge, JudgeSettings, Means, Question
-from saltus.signals.judges import read_answers
+from saltus.signals import BUILT_IN, Judge, Means, Question
+from saltus.signals.judges import JudgeSettings, read_answers
 from saltus.train import train
 
 QUESTIONS = [Question("Grade 1", ("1", "10")), Question("Grade 10 uses", ("a", "b", "c"), many=True)]

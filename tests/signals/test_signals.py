@@ -10,7 +10,8 @@ from support.runs import metrics_of, refusal
 
 from saltus import Call, SaltusError, logs
 from saltus.rollout import Attempt, chat
-from saltus.signals import BUILT_IN, Judge, JudgeSettings, Means
+from saltus.signals import BUILT_IN, Judge, Means
+from saltus.signals.judges import JudgeSettings
 from saltus.signals.stage import Signals
 from saltus.train import train
 from saltus.train.display import Display

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from saltus import Call
-from saltus.engine import Engine, EngineSettings, ModelSettings
+from saltus.engine import Engine
 from saltus.engine.scoring import places_of
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

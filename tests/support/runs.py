@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import saltus
 from saltus import Task
 from saltus.cli import main
 from saltus.envs import Observation
@@ -38,7 +39,8 @@ checkpoint_every = 2
 """
 
 # For a child process, so that it finds this package and computes as a worker does.
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+_SEARCHED = os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, saltus.__file__))
+ENVIRONMENT = {**os.environ, "PYTHONPATH": _SEARCHED, "OMP_NUM_THREADS": "1"}
 
 
 class Doors:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
+from saltus.engine.generation import Request
 
 
 class StandIn:

@@ -23,8 +23,9 @@ from torch.nn.functional import logsigmoid
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
-from saltus.engine import Request
-from saltus.objectives import Objective, Term, imitation
+from saltus.engine.generation import Request
+from saltus.objectives import imitation
+from saltus.objectives.objective import Objective, Term
 from saltus.rollout import Arena, RolloutSettings
 from saltus.signals import Means
 from saltus.train.critics import BUILT_IN, off_policy

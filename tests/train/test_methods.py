@@ -9,9 +9,10 @@ from support.runs import contents, metrics_of, outcome
 from saltus import SaltusError, logs
 from saltus.cli import main
 from saltus.engine import Engine
+from saltus.parts import flatten
 from saltus.train import evaluate, train
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import flatten, load_recipe
+from saltus.train.recipe import load_recipe
 from saltus.train.stages import Stage
 
 SHORT = {

@@ -12,7 +12,7 @@ from support.runs import QUICK, metrics_of, outcome, refusal
 from saltus import SaltusError
 from saltus.cli import main
 from saltus.engine import Engine
-from saltus.objectives import Objective
+from saltus.objectives.objective import Objective
 from saltus.train import train
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder

@@ -12,7 +12,8 @@ from saltus.engine import Engine
 from saltus.train import slots
 from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import known_keys, load_recipe, load_settings
+from saltus.train.keys import known_keys
+from saltus.train.recipe import load_recipe, load_settings
 from saltus.train.settings import Recipe
 
 

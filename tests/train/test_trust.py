@@ -8,6 +8,7 @@ import pytest
 import tomli_w
 from support.runs import refusal
 
+from saltus import SaltusError
 from saltus.cli import main
 from saltus.train import evaluate, train
 from saltus.train.trust import check_trust
@@ -75,6 +76,23 @@ def test_code_from_elsewhere_needs_trust(naming, tables, tmp_path, capsys):
 def test_an_evolved_recipe_is_looked_at_too(naming, capsys):
     naming({"env": {"name": "./strange.py:Game"}}, "evolved.toml")
     assert "add --trust-code" in refusal(capsys, "eval", "run")
+
+
+@pytest.mark.parametrize("command", ["audit run", "compare run --methods grpo"])
+def test_other_commands_that_play_a_run_ask_too(naming, command, tmp_path, capsys):
+    naming({"env": {"name": "./strange.py:Game"}})
+    assert "add --trust-code" in refusal(capsys, *command.split())
+    assert not list(tmp_path.rglob("imported"))
+
+
+@pytest.mark.parametrize(
+    "tables", [{"env": {"name": "./strange.py:Game"}}, {"signals": {"run.strange:Game": {}}}]
+)
+def test_resuming_ones_own_recipe_in_a_strangers_folder(naming, tables, tmp_path):
+    naming(tables)
+    with pytest.raises(SaltusError, match="was trained with"):
+        train("lake", SMALL, out="run", resume=True)
+    assert not list(tmp_path.rglob("imported"))
 
 
 @pytest.mark.parametrize("command", ["play", "check-env"])

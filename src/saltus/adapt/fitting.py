@@ -6,26 +6,25 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from random import Random
-from typing import Any, cast
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from saltus import files
-from saltus.adapt.optimizer import Optimizer
 from saltus.adapt.recipe import Fitting, R, Steps, check_trust, read_recipe
 from saltus.errors import SaltusError
-from saltus.train.checkpoints import STATE, State, read_state, reading, writing
+from saltus.parts import flatten
+from saltus.train.checkpoints import State, read_state, reading
 from saltus.train.display import Display
 from saltus.train.folder import LOCK, RunFolder, folder_for
 from saltus.train.interrupts import Interrupts
-from saltus.train.learner import OPTIMIZER
-from saltus.train.recipe import flatten, load_tables
+from saltus.train.optimizer import OPTIMIZER, Optimizer
+from saltus.train.recipe import load_tables
 from saltus.train.settings import MAIN
 
 log = logging.getLogger("saltus")
@@ -102,7 +101,7 @@ def running(folder: RunFolder, recipe: Fitting, resume: bool) -> Iterator[None]:
     """Hold the folder for this recipe. A run that fails with nothing saved leaves it free for another try."""
     with folder.claim(resume):
         try:
-            folder.begin(cast(Any, recipe), None)
+            folder.begin(recipe, None)
             yield
         except BaseException:
             left = {path.name for path in folder.path.iterdir()} - {LOCK, folder.recipe.name}
@@ -127,17 +126,17 @@ def fit(
         take_weights(weights, last)
     if (done := state.update) > (total := sum(phase.updates for phase in phases)):
         raise SaltusError(f"{folder.path} has done {done} updates, more than {total}; choose another --out")
-    folder.begin(cast(Any, recipe), state.update)
+    folder.begin(recipe, state.update)
     with Interrupts() as interrupts:
         for phase in phases:
-            optimizer = Optimizer(weights, phase.name, phase.steps.weight_decay, interrupts.hold)
+            optimizer = Optimizer(weights, phase.name, phase.steps.weight_decay)
             done = state.update - start
             if last and 0 < done < phase.updates:
                 with reading(last):
                     optimizer.take_state(load_file(last / OPTIMIZER))
             display.stage(phase.name, min(done, phase.updates), phase.updates)
             try:
-                for metrics in _updates(phase, optimizer, done):
+                for metrics in _updates(phase, optimizer, done, interrupts.hold):
                     state.update, done = state.update + 1, done + 1
                     folder.record({"update": state.update, "stage": phase.name, **metrics}, (), 0)
                     if state.update % recipe.output.checkpoint_every == 0 or done == phase.updates:
@@ -155,11 +154,13 @@ def fit(
 
 def descend(weights: Mapping[str, Tensor], phase: Phase) -> float:
     """A phase too short for a checkpoint. Gives its last loss."""
-    *_, metrics = _updates(phase, Optimizer(weights, phase.name, phase.steps.weight_decay), 0)
+    *_, metrics = _updates(phase, Optimizer(weights, phase.name, phase.steps.weight_decay))
     return metrics["loss"]
 
 
-def _updates(phase: Phase, optimizer: Optimizer, first: int) -> Iterator[dict[str, float]]:
+def _updates(
+    phase: Phase, optimizer: Optimizer, first: int = 0, before_step: Callable[[], None] = lambda: None
+) -> Iterator[dict[str, float]]:
     phase.changed()
     for update in range(first, phase.updates):
         began = time.monotonic()
@@ -169,20 +170,18 @@ def _updates(phase: Phase, optimizer: Optimizer, first: int) -> Iterator[dict[st
         except torch.OutOfMemoryError:
             raise SaltusError("out of memory; lower engine.batch_tokens, and add --resume") from None
         rate = phase.steps.rate(update, phase.updates)
-        metrics |= optimizer.step(metrics["loss"], rate, phase.steps.max_grad_norm)
+        metrics |= optimizer.step(metrics["loss"], rate, phase.steps.max_grad_norm, before_step)
         phase.changed()
         yield metrics | {"seconds": time.monotonic() - began}
 
 
 def _save(folder: RunFolder, state: State, optimizer: Optimizer) -> None:
-    if not (path := folder.checkpoints.path(state.update)).exists():
-        with writing(path), files.atomic(path) as scratch:
-            files.write_json(scratch / STATE, asdict(state))
-            weights = {name: own.detach().contiguous() for name, own in optimizer.weights.items()}
-            save_file(weights, scratch / WEIGHTS)
-            save_file(optimizer.state(), scratch / OPTIMIZER)
-    for old in folder.checkpoints.all()[:-KEPT_CHECKPOINTS]:
-        files.remove(old)
+    def write(path: Path) -> None:
+        path.mkdir()
+        for file, tensors in {WEIGHTS: optimizer.weights, OPTIMIZER: optimizer.state()}.items():
+            save_file({name: own.detach().contiguous() for name, own in tensors.items()}, path / file)
+
+    folder.checkpoints.save(state, write, KEPT_CHECKPOINTS)
 
 
 @torch.no_grad()

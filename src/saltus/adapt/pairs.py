@@ -9,8 +9,9 @@ from torch import Tensor
 
 from saltus.adapt.fitting import Phase, batch_at
 from saltus.adapt.recipe import Steps
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
+from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN
 from saltus.errors import SaltusError
 from saltus.loop import side_by_side

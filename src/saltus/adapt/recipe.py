@@ -9,8 +9,9 @@ from pydantic import Field, NonNegativeFloat, PlainSerializer, PositiveFloat, Po
 
 from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.errors import SaltusError, unknown
+from saltus.parts import flatten
 from saltus.settings import Table
-from saltus.train.recipe import flatten, load_tables
+from saltus.train.recipe import load_tables
 from saltus.train.settings import FORMAT, About
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -23,6 +23,7 @@ from saltus.rollout.tally import tally
 from saltus.train import slots
 from saltus.train.display import Display
 from saltus.train.recipe import load_recipe
+from saltus.train.trust import check_trust
 
 log = logging.getLogger("saltus")
 
@@ -39,12 +40,15 @@ def audit(
     discount: float = 0.95,
     groups: int | None = None,
     continuations: int = 16,
+    trust_code: bool = False,
     progress: bool = False,
 ) -> Audit:
     """Measure methods of credit against the truth, on a recipe's training tasks.
 
     By default the methods are the recipe's own, and all that need no signal. `vary` tries their settings.
     """
+    if not trust_code:
+        check_trust(run_or_recipe, changes)
     vary, changes = dict(vary or {}), dict(changes or {})
     if stray := [key for key in vary if not key.startswith("credit.")]:
         raise SaltusError(f"all methods meet the same episodes, so only credit.* can vary, not {stray[0]}")

@@ -14,7 +14,7 @@ from saltus.credit.contract import Floats
 from saltus.envs import Environment, Observation, Situation
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
-from saltus.objectives import Objective, Term
+from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import imitation
 from saltus.records import SAMPLED, Call, Episode, Task, as_text
 from saltus.rollout import Arena, Attempt, Game, RolloutSettings

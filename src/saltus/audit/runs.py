@@ -12,10 +12,10 @@ from statistics import fmean
 from typing import Any
 
 from saltus import logs
-from saltus.errors import SaltusError, describe
+from saltus.errors import SaltusError, check_format, describe
+from saltus.parts import flatten
 from saltus.rollout.tally import wins_by
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import flatten
 from saltus.train.settings import FORMAT
 from saltus.train.summary import read_summary
 
@@ -65,8 +65,7 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
     folder = RunFolder(path)
     try:
         recipe = tomllib.loads(folder.recipe.read_text(encoding="utf-8"))
-        if (version := recipe.get("format", FORMAT)) > FORMAT:
-            raise SaltusError(f"{path} has format {version}, from a newer Saltus; upgrade to read it")
+        check_format(path, recipe.get("format"), FORMAT)
         if command := "evolve" if recipe.get("evolve") else recipe.get("command"):
             log.warning("leaving out %s, which is a run of saltus %s", path, command)
             return None

@@ -12,10 +12,11 @@ from saltus.audit.variants import variants_of
 from saltus.errors import SaltusError
 from saltus.seeds import derive
 from saltus.train import train
-from saltus.train.folder import ADJUSTABLE, RunFolder
-from saltus.train.recipe import code_of, flatten, load_recipe, load_settings
+from saltus.train.folder import RunFolder
+from saltus.train.recipe import code_of, load_recipe
 from saltus.train.settings import Recipe
 from saltus.train.summary import read_summary
+from saltus.train.trust import check_trust
 
 log = logging.getLogger("saltus")
 
@@ -28,12 +29,15 @@ def compare(
     seeds: int = 3,
     changes: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
+    trust_code: bool = False,
     progress: bool = False,
 ) -> Comparison:
     """Train each method with each combination of the values in `vary`, on `seeds` seeds from the recipe's.
 
     Calling it again goes on where it stopped. `out` gets a folder for each run, and the table and the plot.
     """
+    if not trust_code:
+        check_trust(recipe, changes)
     if seeds < 1:
         raise SaltusError("a comparison needs at least one seed")
     folder = Path(out or f"runs/{Path(recipe).stem}-compared")
@@ -61,14 +65,7 @@ def compare(
 
 def _check_same(run: RunFolder, recipe: Recipe, folder: Path) -> None:
     """A comparison goes on only with the recipe and the code that it began with."""
-    changed = []
-    if run.recipe.exists():  # It may be a stranger's, so nothing that it names is imported.
-        theirs = dict(flatten(load_settings(run.recipe, {}).model_dump(mode="json")))
-        ours = dict(flatten(recipe.model_dump(mode="json")))
-        differing = (key for key in theirs | ours if theirs.get(key) != ours.get(key))
-        changed = [
-            key for key in differing if not (key in ("seed", "model.date") or ADJUSTABLE.fullmatch(key))
-        ]
+    changed = [key for key in run.differences(recipe) if key != "seed"] if run.recipe.exists() else []
     if run.summary.exists():
         then, now = read_summary(run.summary).code, code_of(recipe)
         changed += [f"version of the file in {key}" for key in then if then[key] != now.get(key)]

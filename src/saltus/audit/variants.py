@@ -9,8 +9,9 @@ from saltus import parts
 from saltus.credit import BUILT_IN
 from saltus.credit.contract import provenance_of
 from saltus.errors import SaltusError, unknown
+from saltus.parts import flatten
 from saltus.train import slots
-from saltus.train.recipe import flatten, load_recipe
+from saltus.train.recipe import load_recipe
 
 # `history` means one thing to SALT and another to HGPO. Only these carry over to other methods.
 SHARED = ("pool", "keys")

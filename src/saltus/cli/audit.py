@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from saltus.cli.options import Assignments, Flag, Repeated, names, variations
+from saltus.cli.options import Assignments, Flag, Repeated, TrustCode, names, variations
 from saltus.parts import parse_assignments
 
 
@@ -24,6 +24,7 @@ def audit(
     discount: float = 0.95,
     groups: int | None = None,
     continuations: int = 16,
+    trust_code: TrustCode = False,
     as_json: Annotated[Flag, Parameter(name="--json")] = False,
 ) -> None:
     """Measure methods of credit against the true advantage, and recommend one.
@@ -66,6 +67,7 @@ def audit(
         discount=discount,
         groups=groups,
         continuations=continuations,
+        trust_code=trust_code,
         progress=True,
     )
     if not as_json:

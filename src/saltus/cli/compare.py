@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from saltus.cli.options import Assignments, Repeated, names, variations
+from saltus.cli.options import Assignments, Repeated, TrustCode, names, variations
 from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
 
@@ -16,6 +16,7 @@ def compare(
     seeds: int | None = None,
     assignments: Assignments = (),
     out: Path | None = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train variants of a recipe on the same seeds and tasks, or compare runs that are finished.
 
@@ -56,6 +57,7 @@ def compare(
             seeds=3 if seeds is None else seeds,
             changes=parse_assignments(assignments),
             out=out,
+            trust_code=trust_code,
             progress=True,
         )
     print(comparison)

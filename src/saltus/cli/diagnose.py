@@ -66,7 +66,8 @@ class DiagnosisOptions:
                     "--judge-url, --judge-key-variable and --labels need --judge, the model's name"
                 )
             return None
-        from saltus.signals import Judge, JudgeSettings
+        from saltus.signals import Judge
+        from saltus.signals.judges import JudgeSettings
         from saltus.signals.labels import LABELS, labeller
 
         settings = JudgeSettings(

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from saltus.cli.options import Assignments, Flag
+from saltus.cli.options import Assignments, TrustCode
 from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
 from saltus.records import Episode, as_text
@@ -19,7 +19,7 @@ def evaluate(
     checkpoint: str | None = None,
     split: Literal["test", "validation", "train"] = "test",
     out: Path | None = None,
-    trust_code: Flag = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Play the held-out tasks, and print the result as JSON.
 
@@ -37,8 +37,6 @@ def evaluate(
         Which tasks to play. Demonstrations should come from train.
     out
         Also write the episodes to this file.
-    trust_code
-        Let a run import or start code from outside Saltus and the current folder.
     """
     import saltus.train
 

@@ -9,6 +9,9 @@ from saltus.parts import parse_value
 
 Assignments = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), json_list=False)]
 Flag = Annotated[bool, Parameter(negative=())]
+TrustCode = Annotated[
+    Flag, Parameter(help="Let a run import or start code from outside Saltus and the current folder.")
+]
 Repeated = Annotated[tuple[str, ...], Parameter(negative=(), json_list=False)]
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import PositiveInt
 
 from saltus.endpoint import Refused
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, check_format
 from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker, TooLong
 from saltus.settings import Table
 
@@ -49,8 +49,7 @@ class Ledger:
         self._whole = (text := path.read_bytes() if path and path.exists() else b"").rfind(b"\n") + 1
         for number, line in enumerate(text[: self._whole].splitlines(), 1):
             try:
-                if (entry := json.loads(line))["format"] > FORMAT:
-                    raise SaltusError(f"{path} is from a newer Saltus; upgrade to read it")
+                check_format(path, (entry := json.loads(line))["format"], FORMAT)
                 self._enter(entry)
                 if "refused" in entry and not entry["too_long"]:  # Its cause, as a quota, may have passed.
                     del self._entries[entry["key"]]

@@ -13,7 +13,7 @@ from saltus.loop import side_by_side
 from saltus.rollout.forms import Form, read_form, schema_of
 from saltus.rollout.speakers import Ask, Speaker
 from saltus.seeds import wide
-from saltus.signals import JudgeSettings
+from saltus.signals.judges import JudgeSettings
 
 log = logging.getLogger("saltus")
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
+from saltus.engine.generation import Request
 from saltus.engine.template import Template
 from saltus.envs import Environment
 from saltus.records import Call, Episode

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, check_format
 from saltus.logs.options import STANDARD_INPUT, Paths
 
 RUN_FORMAT = 1
@@ -72,8 +72,7 @@ def check_run_format(folder: Path) -> None:
     """Refuse a newer run. A damaged recipe is no reason to leave its episodes unread."""
     with suppress(OSError, ValueError, RecursionError):
         version = tomllib.loads((folder / "recipe.toml").read_text(encoding="utf-8-sig")).get("format")
-        if isinstance(version, int) and version > RUN_FORMAT:
-            raise SaltusError(f"{folder} has format {version}, from a newer Saltus; upgrade to read it")
+        check_format(folder, version, RUN_FORMAT)
 
 
 def _below(folder: Path) -> Iterator[Path]:

@@ -1,7 +1,6 @@
 """Losses: a sum of small terms over scored tokens."""
 
 from saltus.objectives.for_branches import entropy_clipped, future_clipped
-from saltus.objectives.objective import Objective, Term
 from saltus.objectives.pairs import odds_ratio, preference, regression, turn_ranking
 from saltus.objectives.terms import (
     anchor,
@@ -15,7 +14,7 @@ from saltus.objectives.terms import (
 )
 from saltus.objectives.tokens import Tokens, needs
 
-__all__ = ["Objective", "Term", "Tokens", "needs"]
+__all__ = ["Tokens", "needs"]
 
 _OVER_TOKENS = (anchor, clipped, corridor, distil, entropy, fading_imitation, imitation, kl)
 _OVER_PAIRS = (odds_ratio, preference, regression, turn_ranking)

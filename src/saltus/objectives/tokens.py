@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from saltus.parts import Function, marked
 from saltus.records import Episode
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 SIGNAL = "signals."
 
 
@@ -64,9 +63,4 @@ def needs(
     - "observed.images", "observed.text" or "observed.auto": it gets those tokens of prompts, not of replies.
     - "advantage" says that the term is 0 without one, so that such steps can be skipped.
     """
-
-    def mark(function: Function) -> Function:
-        vars(function)["needs"] = lambda settings: {*needed, *also(**settings)}
-        return function
-
-    return mark
+    return marked(needs=lambda settings: {*needed, *also(**settings)})

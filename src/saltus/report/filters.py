@@ -6,6 +6,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from saltus.errors import SaltusError, unknown
+from saltus.parts import flatten
 from saltus.records import Episode
 
 
@@ -13,7 +14,7 @@ def matching(episodes: Iterable[Episode], where: Mapping[str, Any]) -> Iterator[
     """Those with these values, and their places. It is an error if there is none."""
     known, found = {"task_id"}, False
     for at, episode in enumerate(episodes):
-        facts = {"task_id": episode.task_id, **dict(_flat(episode.metadata))} if where else {}
+        facts = {"task_id": episode.task_id, **dict(flatten(episode.metadata))} if where else {}
         known.update(facts)
         if all(key in facts and _equal(facts[key], value) for key, value in where.items()):
             found = True
@@ -24,14 +25,6 @@ def matching(episodes: Iterable[Episode], where: Mapping[str, Any]) -> Iterator[
         raise SaltusError(
             "no episode has " + " and ".join(f"{key} = {value!r}" for key, value in where.items())
         )
-
-
-def _flat(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in metadata.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _equal(fact: Any, wanted: Any) -> bool:

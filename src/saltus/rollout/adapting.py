@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat
 
 from saltus.engine.tool_syntax import Message
+from saltus.parts import marked
 from saltus.records import DEMONSTRATED, as_text, joined
 from saltus.rollout.chat import CutOff, History, chat
 from saltus.rollout.game import Game
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy, with_chat
 from saltus.rollout.replies import Reply
 

@@ -4,7 +4,8 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
+from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.records import Call
 from saltus.rollout.speakers import Answer, Ask, TooLong

@@ -4,14 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from saltus.credit import steps
 from saltus.credit.calling import groups
 from saltus.records import Call, Episode, Step
-
-
-def won(episode: Episode) -> bool | None:
-    """As credit counts it; `None` if it has neither a `success` nor a reward."""
-    return None if episode.success is None and episode.reward is None else bool(steps.won([episode])[0])
 
 
 def is_sound(episode: Episode) -> bool:

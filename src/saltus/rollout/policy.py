@@ -6,10 +6,11 @@ from typing import Any, cast
 
 import torch
 
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
 from saltus.engine.choices import origins_of
 from saltus.engine.ensemble import Ensemble
+from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, Transcript
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.uncertainty import Enough

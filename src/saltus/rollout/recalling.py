@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from saltus.engine import Request
+from saltus.engine.generation import Request
 from saltus.engine.template import Template
 from saltus.records import COPIED, Call
 from saltus.rollout.game import Game

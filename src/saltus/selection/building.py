@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from saltus.parts import Function, marked
 from saltus.records import Call, Episode, Step
-from saltus.rollout.marks import Function, marked
 from saltus.rollout.played import calls_of, edited, noted
 from saltus.signals import Means
 from saltus.signals.for_objectives import rescored

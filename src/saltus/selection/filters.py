@@ -6,8 +6,9 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from saltus.credit.steps import succeeded
 from saltus.records import Episode
-from saltus.rollout.played import in_groups, reward_of, rewarded, won
+from saltus.rollout.played import in_groups, reward_of, rewarded
 from saltus.selection.building import gives
 from saltus.signals import Means
 
@@ -16,7 +17,9 @@ def successes(episodes: list[Episode], means: Means, most: PositiveInt | None = 
     """Rejection sampling: each distinct success, or the `most` shortest of each group."""
     kept = []
     for group in in_groups(episodes):
-        distinct = {tuple(step.action for step in own.steps): own for own in reversed(group) if won(own)}
+        distinct = {
+            tuple(step.action for step in own.steps): own for own in reversed(group) if succeeded(own)
+        }
         kept += sorted(distinct.values(), key=lambda own: len(own.steps))[:most]
     return kept
 
@@ -44,5 +47,5 @@ def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
     return [
         group
         for group in in_groups(episodes)
-        if {won(own) for own in group if not own.broken} >= {True, False}
+        if {succeeded(own) for own in group if not own.broken} >= {True, False}
     ]

@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import PositiveInt
 
 from saltus.credit.contract import Floats
+from saltus.credit.steps import succeeded
 from saltus.records import Episode
-from saltus.rollout.played import calls_of, decided, in_groups, reward_of, rewarded, won
+from saltus.rollout.played import calls_of, decided, in_groups, reward_of, rewarded
 from saltus.selection.building import Pair, gives, paired
 from saltus.signals import Means, Question
 from saltus.signals.for_objectives import numbered
@@ -46,7 +47,7 @@ def contrast(episodes: list[Episode], means: Means) -> list[Episode]:
     pairs = []
     for group in in_groups(episodes):
         ranked = sorted(group, key=lambda own: likelihood[id(own)])
-        right, wrong = ([own for own in ranked if won(own) == side] for side in (True, False))
+        right, wrong = ([own for own in ranked if succeeded(own) == side] for side in (True, False))
         pairs += [(right[0], wrong[-1], 1.0)] if right and wrong else []
     return paired(pairs, means)
 

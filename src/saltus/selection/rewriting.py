@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from saltus.credit.steps import succeeded
 from saltus.engine.choices import origins_of
 from saltus.engine.editing import with_words
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, Call, Episode, Step
-from saltus.rollout.played import in_groups, won
+from saltus.rollout.played import in_groups
 from saltus.selection.building import Pair, gives, paired, part_of
 from saltus.signals import Means
 from saltus.toolcalls import read_calls
@@ -30,7 +31,7 @@ def flows(
     For a call at once, it asks needlessly or declines. For asking first, it calls too early or declines.
     For declining, it makes another dialogue's call, or asks needlessly.
     """
-    right = [episode for episode in episodes if won(episode) is not False and episode.steps[0].calls]
+    right = [episode for episode in episodes if succeeded(episode) is not False and episode.steps[0].calls]
     calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in right]
     if not any(calls):
         means.dropped.note("pairs", len(right), "batches of dialogues in none of which a tool is called")

@@ -6,7 +6,7 @@ from random import Random
 
 from pydantic import PositiveInt
 
-from saltus.engine import Request
+from saltus.engine.generation import Request
 from saltus.loop import side_by_side
 from saltus.records import Call, Episode, Step
 from saltus.rollout import Arena

@@ -6,8 +6,9 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
+from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, Template
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError

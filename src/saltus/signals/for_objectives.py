@@ -10,11 +10,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from saltus.credit.steps import succeeded
 from saltus.engine.editing import with_hint
 from saltus.records import Call, Episode, as_text
-from saltus.rollout.played import calls_of
-from saltus.rollout.played import edited as edited
-from saltus.rollout.played import won as won
+from saltus.rollout.played import calls_of, edited
 from saltus.signals.judges import Question
 from saltus.signals.stage import Means
 
@@ -59,7 +58,10 @@ def usual_entropy(episodes: list[Episode], means: Means) -> list[list[float]]:
 
 def hindsight(episodes: list[Episode], means: Means) -> ByToken:
     """In a failed episode, each token's log-probability once the judge has said where and how it failed."""
-    engine, failed = means.arena.engine, [at for at, episode in enumerate(episodes) if won(episode) is False]
+    engine, failed = (
+        means.arena.engine,
+        [at for at, episode in enumerate(episodes) if succeeded(episode) is False],
+    )
     forms = [
         (
             f"{numbered(episodes[at])}\nThis failed. Find the first step that could not be made good.",

@@ -8,7 +8,8 @@ from functools import cached_property
 from pydantic import PositiveInt
 
 from saltus.endpoint import Endpoint, EndpointSettings, Unavailable
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
+from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError

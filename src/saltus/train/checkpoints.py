@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,6 @@ from safetensors import SafetensorError
 from saltus import files
 from saltus.errors import SaltusError, check_format, describe
 from saltus.rollout import Tally
-from saltus.train.learner import Learner
 from saltus.train.settings import FORMAT, MAIN
 
 STATE = "state.json"
@@ -92,14 +91,14 @@ class Checkpoints:
             )
         return names[name]
 
-    def save(self, state: State, learner: Learner, keep: int) -> Path:
+    def save(self, state: State, write: Callable[[Path], None], keep: int) -> Path:
+        """`write` makes a folder, with the tensors in it."""
         path = self.path(state.update)
         if path.exists():  # The weights are these very ones. Only an evaluation can have been added.
             files.write_json(path / STATE, dataclasses.asdict(state))
         else:
             with writing(path), files.atomic(path) as scratch:
-                learner.engine.save(scratch)
-                learner.save(scratch)
+                write(scratch)
                 files.write_json(scratch / STATE, dataclasses.asdict(state))
         for old in self.all()[:-keep]:
             if state.best is None or old != self.path(state.best):

@@ -1,15 +1,16 @@
-"""Refusing a stage whose parts cannot work together, before any model loads."""
+"""Refusing a recipe whose parts cannot work together, before any model loads."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from saltus.credit.steps import succeeded
+from saltus.engine.loading import choose_device
 from saltus.envs.log import CONTEXT, read_stored
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.teachers import TEACHERS
-from saltus.signals.for_objectives import won
 from saltus.train import slots
 from saltus.train.settings import Recipe
 from saltus.train.tasks import Tasks
@@ -149,13 +150,15 @@ def _check_log(recipe: Recipe, needs: Sequence[str], file: Path, episodes: Seque
     chosen = recipe.select.get("name")
     if recipe.source["name"] == "one_step" or chosen == "successes":
         allowed = (True,) if recipe.source["name"] == "stored" else (True, None)
-        if not any(won(episode) in allowed for episode in episodes):
+        if not any(succeeded(episode) in allowed for episode in episodes):
             raise SaltusError(
                 f"no episode of {file} is known to have succeeded; to imitate them all, use sft"
             )
         return
     by_outcome = chosen in BY_OUTCOME or recipe.select.get("by") == "reward"
-    known = (won(episode) if chosen in ("mixed", "contrast") else episode.reward for episode in episodes)
+    known = (
+        succeeded(episode) if chosen in ("mixed", "contrast") else episode.reward for episode in episodes
+    )
     if (by_outcome or slots.make_estimator(recipe.credit).needs_reward) and all(
         outcome is None for outcome in known
     ):
@@ -175,4 +178,29 @@ def _refuse_preferences(file: Path, episodes: Sequence[Episode]) -> None:
     if CONTEXT in episodes[0].metadata:
         raise SaltusError(
             f"this would imitate the rejected replies of {file} too; for the chosen alone, use rft"
+        )
+
+
+def check_together(recipe: Recipe) -> None:
+    choose_device(recipe.engine.device)
+    recipe.judge.check("judge")
+    recipe.endpoint.check("endpoint")
+    recipe.writer.check("writer")
+    if recipe.model.quantize and not recipe.model.lora_rank:
+        raise SaltusError(
+            "model.quantize needs a pretrained model and a model.lora_rank: 4-bit weights cannot train"
+        )
+    if recipe.model.template and not Path(recipe.model.template).is_file():
+        raise SaltusError(f"model.template: there is no file {recipe.model.template}")
+    if (
+        recipe.warmup.teacher not in TEACHERS
+        and recipe.warmup.updates
+        and not Path(recipe.warmup.teacher).exists()
+    ):
+        raise SaltusError(
+            f"warmup.teacher is random, expert or a file of episodes; there is no {recipe.warmup.teacher}"
+        )
+    if recipe.warmup.teacher not in TEACHERS and not recipe.warmup.updates:
+        raise SaltusError(
+            "warmup.teacher names a file, and warmup.updates is 0; say how many updates imitate it"
         )

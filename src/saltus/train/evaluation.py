@@ -20,8 +20,9 @@ from saltus.train.display import Display
 from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score
+from saltus.train.layers import find_recipe
 from saltus.train.learner import CRITIC
-from saltus.train.recipe import find_recipe, load_recipe, load_settings
+from saltus.train.recipe import load_recipe, load_settings
 from saltus.train.roles import adapters_of
 from saltus.train.settings import EvalSettings, Recipe
 from saltus.train.setup import make_arena, make_frozen_arena

@@ -20,10 +20,12 @@ from saltus.errors import SaltusError, describe
 from saltus.logs import images
 from saltus.logs.encoding import encode
 from saltus.logs.writing import write_rows
+from saltus.parts import flatten
 from saltus.records import Episode
 from saltus.report import view
+from saltus.settings import Table
 from saltus.train.checkpoints import Checkpoints
-from saltus.train.recipe import flatten, load_recipe
+from saltus.train.recipe import load_recipe, load_settings
 from saltus.train.settings import Recipe
 
 log = logging.getLogger("saltus")
@@ -114,16 +116,25 @@ class RunFolder:
                 f"{self.path} was trained with {key} = {then!r}, not {now!r}; "
                 f"to go on as it was, run: saltus {verb} {shlex.quote(str(self.path))} --resume"
             )
-        return _dated(recipe, load_recipe(self.recipe))
+        return _dated(recipe, load_settings(self.recipe, {}))
 
     def differences(self, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
         """The stored and the given value of each key that differs, and that a resumed run may not change."""
-        stored = load_recipe(self.recipe)
-        then, now = (dict(flatten(tomllib.loads(_as_toml(one)))) for one in (stored, _dated(recipe, stored)))
-        values = {key: (then.get(key), now.get(key)) for key in then | now if not ADJUSTABLE.fullmatch(key)}
-        return {key: pair for key, pair in values.items() if pair[0] != pair[1]}
+        # The stored recipe may be a stranger's. Only if it names the same parts are they imported, to fill in
+        # the defaults of settings that they have gained since.
+        for load in (load_settings, load_recipe):
+            stored = load(self.recipe, {})
+            then, now = (
+                dict(flatten(tomllib.loads(_as_toml(one)))) for one in (stored, _dated(recipe, stored))
+            )
+            keys = [
+                key for key in then | now if then.get(key) != now.get(key) and not ADJUSTABLE.fullmatch(key)
+            ]
+            if any(isinstance(then.get(key), str | list | dict) or ":" in key for key in keys):
+                break
+        return {key: (then.get(key), now.get(key)) for key in keys}
 
-    def begin(self, recipe: Recipe, update: int | None) -> None:
+    def begin(self, recipe: Table, update: int | None) -> None:
         """Write the recipe, and forget what was recorded after any `update`, which will be done again."""
         files.remove_partials(self.path)
         text = _as_toml(recipe)
@@ -185,7 +196,7 @@ def _dated(recipe: Recipe, stored: Recipe) -> Recipe:
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"date": stored.model.date})})
 
 
-def _as_toml(recipe: Recipe) -> str:
+def _as_toml(recipe: Table) -> str:
     try:
         return tomli_w.dumps(recipe.model_dump(exclude_none=True))
     except TypeError as error:

@@ -8,8 +8,8 @@ from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode, Task
 from saltus.rollout import Arena, Attempt, Game, Tally
-from saltus.rollout.episodes import play_all, play_one
-from saltus.rollout.frozen import AnyArena
+from saltus.rollout.episodes import play_as
+from saltus.rollout.frozen import AnyArena, adjusted
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
 from saltus.train.likelihood import recall
@@ -37,7 +37,7 @@ def play_held_out(
         if not isinstance(arena, Arena):
             raise SaltusError("a log is tested by the model's probabilities, which an endpoint does not give")
         return recall(arena, log, tasks)
-    arena = replace(arena, settings=arena.settings.model_copy(update={"temperature": settings.temperature}))
+    arena = adjusted(arena, temperature=settings.temperature)
     return arena.play(equip(attempts_at(tasks, settings.attempts)))
 
 
@@ -55,10 +55,7 @@ def idle_success(arena: AnyArena, tasks: Tasks, held_out: Sequence[Task]) -> flo
         while not game.done:
             await game.step(game.host.env.idle_action)
 
-    async def play(attempt: Attempt) -> Episode:
-        return await play_one(attempt, arena.make_env, arena.settings, idle)
-
     if not tasks.can_idle:
         return None
-    played = play_all(attempts_at(held_out), play, arena.settings.concurrency, arena.on_progress)
+    played = play_as(idle, attempts_at(held_out), arena)
     return tally(on_loop(played)).success

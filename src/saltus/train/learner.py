@@ -1,9 +1,7 @@
 """Turning a batch with credit into optimiser steps."""
 
 import itertools
-import math
 import random
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,15 +14,15 @@ from torch import Tensor
 
 from saltus.credit import Credit
 from saltus.engine import Engine
-from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.train import shards
+from saltus.train.optimizer import OPTIMIZER, Optimizer
 from saltus.train.settings import TrainSettings
 
 if TYPE_CHECKING:
     from saltus.train.critics import Critic
 
-OPTIMIZER, CRITIC = "optimizer.safetensors", "critic"
+CRITIC = "critic"
 Batch = Sequence[tuple[Episode, Credit]]
 
 
@@ -48,9 +46,7 @@ class Learner:
         self.engine, self.objective, self.settings = engine, objective, settings
         self.before_step, self.critic = before_step, critic
         self.weights = list(engine.trainable().values())
-        self.optimizer = torch.optim.AdamW(
-            self.weights, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
-        )
+        self.optimizer = Optimizer(engine.trainable(), "train", settings.weight_decay, settings.betas)
 
     def learn(self, batch: Batch, progress: float = 0.0, seed: int = 0) -> dict[str, float]:
         """One update, `progress` of the way through the stage. Gives no metrics if no token is scored."""
@@ -82,28 +78,27 @@ class Learner:
         if not (metrics := self._backward(minibatch, progress)):
             return {}
         rate = self.settings.learning_rate * (1 - progress if self.settings.schedule == "linear" else 1)
-        self.optimizer.param_groups[0]["lr"] = rate
         for weight in self.weights:  # So that skipping steps without a loss cannot change what Adam does.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         norm = self.engine.gradient_norm()
-        torch.nn.utils.clip_grads_with_norm_(self.weights, self.settings.max_grad_norm, norm)
-        if not math.isfinite(float(norm) + metrics["loss"]):
-            raise SaltusError(
-                "the loss or its gradient is not finite, and was not applied; lower train.learning_rate"
-            )
-        self.before_step()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        metrics |= self.optimizer.step(
+            metrics["loss"], rate, self.settings.max_grad_norm, self.before_step, norm
+        )
+        self.optimizer.adam.zero_grad()
         self.engine.weights_changed()
-        return metrics | {"grad_norm": float(norm), "learning_rate": rate}
+        return metrics
 
     def _backward(self, minibatch: Batch, progress: float) -> dict[str, float]:
         while True:
-            self.optimizer.zero_grad()
+            self.optimizer.adam.zero_grad()
             with suppress(torch.OutOfMemoryError):
                 return self.objective.backward(self.engine, minibatch, progress)
             calls = (call for episode, _ in minibatch for step in episode.steps for call in step.calls)
             self.engine.lower_budgets(max((len(call.prompt + call.reply) for call in calls), default=1))
+
+    def checkpoint(self, folder: Path) -> None:
+        self.engine.save(folder)
+        self.save(folder)
 
     def save(self, folder: Path) -> None:
         self.save_state(folder)
@@ -124,9 +119,7 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """The optimiser's and the reference's tensors, each named `kind/weight`."""
         found = {f"reference/{name}": own for name, own in self.engine.kept_reference.items()}
-        for name, weight in self.engine.trainable().items():
-            found |= {f"{kind}/{name}": own for kind, own in self.optimizer.state.get(weight, {}).items()}
-        return found
+        return found | self.optimizer.state()
 
     def blank_state(self, keys: Iterable[str]) -> dict[str, Tensor]:
         kinds, weights = {key: key.partition("/") for key in keys}, self.engine.trainable()
@@ -144,13 +137,7 @@ class Learner:
     def take_state(self, state: dict[str, Tensor]) -> None:
         for name, own in self.engine.kept_reference.items():
             own.copy_(state[f"reference/{name}"])
-        places = {name: at for at, name in enumerate(self.engine.trainable())}
-        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, value in state.items():
-            kind, _, name = key.partition("/")
-            if kind != "reference":
-                moments[places[name]][kind] = value.clone()
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        self.optimizer.take_state({k: own for k, own in state.items() if not k.startswith("reference/")})
 
 
 def _minibatches(batch: Batch, count: int, shuffler: random.Random, in_pairs: bool) -> list[Batch]:

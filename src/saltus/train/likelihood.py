@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from saltus.credit.steps import succeeded
 from saltus.envs.log import CONTEXT, Log
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
 from saltus.rollout.rendering import rendered
-from saltus.signals.for_objectives import by_token, won
+from saltus.signals.for_objectives import by_token
 
 
 def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
@@ -41,5 +42,5 @@ def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
     if CONTEXT in stored[0].metadata:
         pairs = zip(found[::2], found[1::2], strict=True)
         return [replace(chosen, success=ours < theirs) for (chosen, ours), (_, theirs) in pairs]
-    good = [episode for (episode, _), own in zip(found, stored, strict=True) if won(own) is not False]
+    good = [episode for (episode, _), own in zip(found, stored, strict=True) if succeeded(own) is not False]
     return good or [episode for episode, _ in found]

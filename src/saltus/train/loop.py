@@ -209,7 +209,7 @@ class Run:
     def save(self) -> None:
         self.interrupts.hold()
         self.state.seconds = time.monotonic() - self.started
-        self.folder.checkpoints.save(self.state, self.learner, self.recipe.output.keep_checkpoints)
+        self.folder.checkpoints.save(self.state, self.learner.checkpoint, self.recipe.output.keep_checkpoints)
         self.interrupts.release()
 
     def finish(self) -> Summary:

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus.endpoint import EndpointSettings
-from saltus.engine import EngineSettings, ModelSettings
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.errors import SaltusError
 from saltus.evolve.ledger import Budget
 from saltus.evolve.writer import WriterSettings
 from saltus.objectives.examples import Aggregation
 from saltus.rollout import RolloutSettings
 from saltus.settings import Table
-from saltus.signals import JudgeSettings
+from saltus.signals.judges import JudgeSettings
 from saltus.train.cluster.settings import ClusterSettings
 
 FORMAT = 1

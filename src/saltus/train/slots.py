@@ -7,6 +7,7 @@ from typing import Any, get_type_hints
 from saltus import credit, evolve, objectives, parts, rollout, selection, signals
 from saltus.engine import Engine
 from saltus.errors import SaltusError, unknown
+from saltus.objectives.objective import Objective, Term
 from saltus.parts import Part
 from saltus.rollout.coaching import Coached
 from saltus.seeds import derive
@@ -115,10 +116,10 @@ def resolve_terms(tables: Mapping[str, Any]) -> dict[str, Any]:
     return resolved
 
 
-def make_objective(settings: ObjectiveSettings) -> objectives.Objective:
+def make_objective(settings: ObjectiveSettings) -> Objective:
     terms = []
     for label, table in (settings.model_extra or {}).items():
         function, given = _term_slot(label).load(table)
         if weight := given.pop("weight"):
-            terms.append(objectives.Term(function, weight, parts.settings(function, given, inputs=1)))
-    return objectives.Objective(terms, settings.aggregation, settings.invalid_penalty, settings.length)
+            terms.append(Term(function, weight, parts.settings(function, given, inputs=1)))
+    return Objective(terms, settings.aggregation, settings.invalid_penalty, settings.length)

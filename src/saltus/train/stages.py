@@ -12,7 +12,7 @@ from saltus.engine.ensemble import Ensemble
 from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
-from saltus.objectives import Objective
+from saltus.objectives.objective import Objective
 from saltus.parts import Part
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
@@ -136,6 +136,7 @@ def make_source(
         make_writer(recipe, actor, ledger),
         recipe.agent.get("instruction", ""),
         folder / "collected" / f"{name}.jsonl" if folder else None,
+        recipe.credit.get("keys", ()),
     )
     if not isinstance(source := slots.SOURCE.bind(recipe.source)(supplies), Source):
         raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")

@@ -125,7 +125,7 @@ def _checked(given: Any, split: Split) -> list[Task]:
             f"the environment's tasks({split!r}) must return a list of saltus.Task, with strings as ids"
         )
     if not given and split != "validation":
-        raise SaltusError(f"the environment has no {split} tasks")
+        raise SaltusError(f"the environment has no {split} tasks; give it more, or mark some for that split")
     for task_id, count in Counter(task.id for task in given).most_common(1):
         if count > 1:
             raise SaltusError(

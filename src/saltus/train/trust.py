@@ -17,12 +17,10 @@ import httpx
 from saltus import objectives, parts, signals
 from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError
+from saltus.parts import flatten
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import flatten, load_settings
+from saltus.train.recipe import load_settings
 from saltus.train.slots import SLOTS
-
-CODE_FOLDERS = ("root", "checkout")
-"""The settings by which an adapter imports a benchmark from its clone."""
 
 
 def check_trust(run_or_recipe: str | Path, changes: Mapping[str, Any] | None) -> None:
@@ -74,7 +72,7 @@ def _risk(key: str, value: Any, run: Path, search: list[Path]) -> str | None:
         if last == "tools" and (command := next((own for own in value if isinstance(own, list)), None)):
             return f"start {' '.join(map(str, command))}"
     elif table == "env" and isinstance(value, str) and value != last:
-        is_foreign_clone = last in CODE_FOLDERS and not _is_own(Path(value), run)
+        is_foreign_clone = last == "root" and not _is_own(Path(value), run)  # An adapter imports from it.
         if last == "python" or is_foreign_clone:
             return f"run code from {value}"
     if (place := _place(key, value)) and not _may_import(value, place, run, search):

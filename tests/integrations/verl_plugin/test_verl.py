@@ -16,7 +16,7 @@ from verl_runs import DOORS, Run, configure, write_doors
 
 from saltus import SaltusError
 from saltus.integrations import step_advantages
-from saltus.integrations.verl import SaltusTrainer
+from saltus.integrations.verl.trainer import SaltusTrainer
 
 WINDOWED = {"+saltus.agent.history": 0}
 

@@ -11,7 +11,8 @@ from saltus.adapt.fitting import fit, plan_run, running, take_weights
 from saltus.adapt.recipe import read_recipe
 from saltus.adapt.retriever.losses import adaptation, contrast
 from saltus.adapt.retriever.recipe import RetrieverRecipe
-from saltus.engine import ModelSettings, loading, tiny
+from saltus.engine import loading, tiny
+from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
 from saltus.retrieval import beir
 from saltus.retrieval.encoder import Encoder, Trunks

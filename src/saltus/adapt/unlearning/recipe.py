@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus.adapt.recipe import File, Fitting, Steps
-from saltus.engine import EngineSettings, ModelSettings
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.errors import SaltusError
 from saltus.settings import Table
 

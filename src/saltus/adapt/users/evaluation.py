@@ -20,7 +20,7 @@ from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.reading import read_users
 from saltus.adapt.users.recipe import Profile, UsersRecipe
 from saltus.adapt.users.records import Item, User
-from saltus.adapt.users.store import UserStore, load_adapter, load_engine
+from saltus.adapt.users.store import UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -127,7 +127,7 @@ def _answer(
         for user in profiler.fill(group, settings.profile.items or Profile().items):
             prompter = Prompter(user, task, settings.prompt, engine.template)
             folder = store.listed(user).adapter
-            adapter = load_adapter(engine, folder, user.id) if folder else None
+            adapter = engine.load_adapter(folder, user.id) if folder else None
             for query, (name, way) in itertools.product(user.queries, WAYS.items()):
                 prompt = prompter.ask(query.input, count * ("retrieval" in way), "profile" in way)
                 names.append(name)

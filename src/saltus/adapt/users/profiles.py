@@ -7,7 +7,8 @@ from random import Random
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
 from saltus.endpoint import Unavailable
-from saltus.engine import Engine, ModelSettings
+from saltus.engine import Engine
+from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
 from saltus.loop import side_by_side
 from saltus.rollout.local import LocalSpeaker

@@ -7,10 +7,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from saltus.adapt.pairs import Epochs
 from saltus.adapt.recipe import File, Fitting
 from saltus.adapt.users.tasks import TASKS
-from saltus.engine import EngineSettings, ModelSettings
+from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.errors import SaltusError, unknown
 from saltus.settings import Table
-from saltus.signals import JudgeSettings
+from saltus.signals.judges import JudgeSettings
 
 
 class Data(Table):

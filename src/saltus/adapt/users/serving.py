@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
-from saltus.adapt.users.store import ADAPTER, CARD, TRAINED, USER, UserStore, load_adapter, load_engine
+from saltus.adapt.users.store import ADAPTER, CARD, TRAINED, USER, UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine.adapters import Adapter
 from saltus.engine.tool_syntax import Message
@@ -72,7 +72,7 @@ class ServedUsers(Served):
     def _load(self, user: User, stamp: object) -> _Loaded:
         prompter = Prompter(user, TASKS[self.store.card.task], self.recipe.prompt, self.engine.template)
         folder = self.store.folder(user.id) / ADAPTER
-        return _Loaded(stamp, prompter, load_adapter(self.engine, folder, user.id) if user.history else None)
+        return _Loaded(stamp, prompter, self.engine.load_adapter(folder, user.id) if user.history else None)
 
 
 def open_users(name: str, changes: Mapping[str, Any], checkpoint: str | None) -> ServedUsers:

@@ -19,7 +19,6 @@ from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine import Engine
-from saltus.engine.adapters import Adapter
 from saltus.errors import SaltusError, describe, unknown
 from saltus.seeds import derive
 from saltus.settings import Table, read_versioned
@@ -171,11 +170,6 @@ class UserStore:
                     *found, folder, trained.seconds, sum(f.stat().st_size for f in folder.iterdir())
                 )
         return Listed(*found, None, 0.0, 0)
-
-
-def load_adapter(engine: Engine, folder: Path, user: str) -> Adapter:
-    with _reading(folder, _RETRAIN):
-        return engine.load_adapter(folder, user)
 
 
 @contextmanager

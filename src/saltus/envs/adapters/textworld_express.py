@@ -36,7 +36,7 @@ _generating = threading.Lock()  # A generator is shared, and is not known to be 
 
 
 class TextWorldExpress:
-    """The splits are the package's folds. `parameters` are the game's own, such as `numLocations`.
+    """The splits are the package's folds. `options` are the game's own, such as `numLocations`.
 
     `hide` takes commands that start with these words off the choices, and `brief` takes the filler out of
     descriptions. Without `partial_credit` only a win pays.
@@ -49,7 +49,7 @@ class TextWorldExpress:
     def __init__(
         self,
         game: Name = "twc",
-        parameters: dict[str, int] | None = None,
+        options: dict[str, int] | None = None,
         max_steps: int = 50,
         hide: Sequence[str] = (),
         brief: bool = False,
@@ -63,7 +63,7 @@ class TextWorldExpress:
         if self.solitary and not in_own_process():
             raise SaltusError("games of sorting in one JVM disturb one another; set env.process=true")
         self.version, self.jar, self.game = __version__, constants.JAR_PATH, game
-        self.parameters = ",".join(f"{name}={value}" for name, value in (parameters or {}).items())
+        self.options = ",".join(f"{name}={value}" for name, value in (options or {}).items())
         self.max_steps, self.hide, self.brief, self.partial_credit = max_steps, hide, brief, partial_credit
         self.server = self._interface()
 
@@ -116,7 +116,7 @@ class TextWorldExpress:
         gateway = jvm.gateway(self.jar)
         server = gateway.jvm.textworldexpress.runtime.PythonInterface()
         with _generating:
-            getattr(server, "gameGenerator_$eq")(_generator(gateway, self.game, self.parameters))
+            getattr(server, "gameGenerator_$eq")(_generator(gateway, self.game, self.options))
         return server
 
     def _generate(self, server: Any, gold: bool) -> Any:
@@ -133,9 +133,9 @@ class TextWorldExpress:
 
 
 @cache
-def _generator(gateway: Any, game: str, parameters: str) -> Any:
+def _generator(gateway: Any, game: str, options: str) -> Any:
     """Making one reads the game's data again, which costs many times more than a reset."""
     server = gateway.jvm.textworldexpress.runtime.PythonInterface()
-    if fault := server.load(game, parameters):
-        raise SaltusError(f"env.parameters: {fault.strip()}")
+    if fault := server.load(game, options):
+        raise SaltusError(f"env.options: {fault.strip()}")
     return server.gameGenerator()

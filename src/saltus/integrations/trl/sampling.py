@@ -8,8 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from saltus.engine import Request
-from saltus.engine.generation import Generation, draw
+from saltus.engine.generation import Generation, Request, draw
 from saltus.engine.head import Head
 from saltus.engine.rows import RowCache
 from saltus.engine.sampler import Sampler

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from saltus.engine import Request
+from saltus.engine.generation import Request
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import SAMPLED, Call

@@ -12,10 +12,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from saltus.credit import tree as credit_tree
 from saltus.engine.uncertainty import TOP_ENTROPY
 from saltus.errors import SaltusError
+from saltus.parts import marked
 from saltus.records import Episode, Step
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.branching.tree import Plans, Tree, cycled, reads_entropy
-from saltus.rollout.marks import marked
 from saltus.rollout.played import is_sound
 
 if TYPE_CHECKING:

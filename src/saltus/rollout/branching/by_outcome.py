@@ -12,31 +12,32 @@ from saltus.credit.by_trees import SPLIT
 from saltus.credit.contract import Fraction, Positive
 from saltus.credit.graph import graph_of
 from saltus.credit.keying import keyed
+from saltus.credit.steps import succeeded
 from saltus.errors import SaltusError
+from saltus.parts import marked
 from saltus.records import Episode
 from saltus.rollout.branching.tree import Plans, Tree
-from saltus.rollout.marks import marked
-from saltus.rollout.played import is_sound, won
+from saltus.rollout.played import is_sound
 
 
 def _depths(episode: Episode, rate: float, usual_turns: float) -> list[int]:
     """How many last turns to draw again, for each try."""
     if episode.ending in ("reply_length", "context_length") or not episode.steps[-1].valid:
         return []
-    if 0.5 < rate < 1 and won(episode) and len(episode.steps) - usual_turns >= 0.1:
+    if 0.5 < rate < 1 and succeeded(episode) and len(episode.steps) - usual_turns >= 0.1:
         return [2] * 5
     if rate == 1:
         return [1]
-    if rate < 0.5 and not won(episode):
+    if rate < 0.5 and not succeeded(episode):
         return [1, 1, 2, 2, 3, 3]
-    return [1, 1, 2, 2] if rate <= 0.75 or not won(episode) else []
+    return [1, 1, 2, 2] if rate <= 0.75 or not succeeded(episode) else []
 
 
 def _is_contrast(one: Episode, other: Episode, rate: float) -> bool:
-    if won(one) != won(other):
+    if succeeded(one) != succeeded(other):
         return True
     only_length_differs = one.reward == other.reward and len(one.steps) != len(other.steps)
-    return 0.5 < rate < 1 and bool(won(one)) and only_length_differs
+    return 0.5 < rate < 1 and bool(succeeded(one)) and only_length_differs
 
 
 @marked(fills=False)  # An episode that it has not searched from would be out of place.
@@ -44,7 +45,7 @@ def contrasts(tree: Tree) -> Plans:
     """BranPO: play the last turns again, ever further back, until they end otherwise. Keep only that try."""
     yield tree.fresh(tree.roots)
     sound = tree.sound
-    turns = [len(episode.steps) for episode in sound if won(episode)]
+    turns = [len(episode.steps) for episode in sound if succeeded(episode)]
     rate = len(turns) / max(1, len(sound))
     searches = [(episode, _depths(episode, rate, fmean(turns or [0]))) for episode in sound]
     while tried := [(episode, depths) for episode, depths in searches if depths][: tree.room]:

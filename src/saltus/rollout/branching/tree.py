@@ -8,9 +8,9 @@ from typing import Any
 
 from saltus.credit.keying import Key
 from saltus.errors import SaltusError
+from saltus.parts import marked
 from saltus.records import Episode, Ids, Place
 from saltus.rollout.attempts import Attempt, Fork, branch
-from saltus.rollout.marks import marked
 from saltus.rollout.played import decided, noted, rewarded
 from saltus.rollout.trails import Trail
 

@@ -9,11 +9,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from saltus.credit.contract import Floats, Fraction
 from saltus.engine.uncertainty import ENTROPY, TOP_SURPRISE
+from saltus.parts import marked
 from saltus.rollout.chat import CutOff, History, chat
 from saltus.rollout.game import Game
 from saltus.rollout.hooks.measuring import measured, refuse_unmeasured
 from saltus.rollout.hooks.turns import Turn, hooked
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
 

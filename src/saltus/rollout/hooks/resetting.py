@@ -7,12 +7,12 @@ from statistics import fmean
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from saltus.engine.uncertainty import ENTROPY
+from saltus.parts import marked
 from saltus.records import images_in, joined
 from saltus.rollout.chat import CutOff, chat
 from saltus.rollout.game import Game
 from saltus.rollout.hooks.measuring import measured, refuse_unmeasured
 from saltus.rollout.hooks.turns import Turn, hooked
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
 

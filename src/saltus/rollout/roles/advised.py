@@ -5,9 +5,9 @@ from functools import partial
 
 from pydantic import PositiveInt
 
+from saltus.parts import marked
 from saltus.records import Content
 from saltus.rollout.game import Game
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from pydantic import PositiveInt
 
 from saltus import parts
+from saltus.parts import marked
 from saltus.records import Content
 from saltus.rollout.game import Game
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 from saltus.rollout.teachers import expert_play

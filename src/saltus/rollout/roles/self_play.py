@@ -8,9 +8,9 @@ from pydantic import NonNegativeInt
 from saltus import parts
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
+from saltus.parts import marked
 from saltus.rollout.chat import History, chat
 from saltus.rollout.game import Game
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy, Teacher, with_chat
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.teachers import expert_play

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, PositiveInt
 
+from saltus.parts import marked
 from saltus.records import Content, as_text
 from saltus.rollout.game import Game
-from saltus.rollout.marks import marked
 from saltus.rollout.policy import Policy
 from saltus.rollout.roles.cast import Cast, Prompts, check_cast, saying
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from saltus import files
 from saltus.credit.embeddings import embed, load_encoder
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, check_format
 from saltus.rollout.skills.code import functions_in, names_in
 
 FORMAT = 1
@@ -96,8 +96,7 @@ def read_skills(folder: Path) -> list[Skill]:
             text = path.read_text(encoding="utf-8-sig")
             head = "\n".join(itertools.takewhile(lambda line: line.startswith("#"), text.split("\n")))
             written = dict(_HEADER.findall(head))
-            if json.loads(written.pop("format", "1")) > FORMAT:  # First, since the rest may have changed.
-                raise SaltusError(f"{path} is from a newer Saltus; upgrade to read it")
+            check_format(path, int(written.pop("format", "1")), FORMAT)  # First: the rest may have changed.
             header = {key: json.loads(value) for key, value in written.items()}
         except (ValueError, TypeError):
             raise SaltusError(f'{path} should be UTF-8, with comments like # scenario: "name"') from None

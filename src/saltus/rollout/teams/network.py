@@ -13,7 +13,7 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
 
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, check_format
 from saltus.rollout.forms import Text
 from saltus.settings import Table
 
@@ -143,8 +143,7 @@ def as_toml(part: Table) -> str:
 def parse_network(text: str, place: object = "the teams") -> Network:
     try:
         data = tomllib.loads(text)
-        if isinstance(data.get("format"), int) and data["format"] > FORMAT:
-            raise SaltusError(f"{place} is from a newer Saltus; upgrade to read it")
+        check_format(place, data.get("format"), FORMAT)
         return Network.model_validate(data)
     except tomllib.TOMLDecodeError as error:
         raise SaltusError(f"{place} is not valid TOML: {error}") from None

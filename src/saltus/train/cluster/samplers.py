@@ -12,7 +12,8 @@ import ray
 import torch
 
 from saltus.batches import Answering
-from saltus.engine import Engine, Request
+from saltus.engine import Engine
+from saltus.engine.generation import Request
 from saltus.engine.remote import Samplers
 from saltus.loop import event_loop
 from saltus.records import Call

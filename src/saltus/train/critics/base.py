@@ -10,8 +10,9 @@ from pydantic import NonNegativeInt, PositiveFloat
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from saltus.engine import Engine, ModelSettings
+from saltus.engine import Engine
 from saltus.engine.scoring import places_of
+from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
 from saltus.records import Call, Episode
 from saltus.settings import Table

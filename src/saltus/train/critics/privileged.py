@@ -12,13 +12,13 @@ from saltus.credit import Credit
 from saltus.engine import Engine
 from saltus.engine.editing import with_hint
 from saltus.errors import SaltusError
-from saltus.objectives import Objective, Term
+from saltus.objectives.objective import Objective, Term
 from saltus.objectives.pairs import preference
 from saltus.records import Episode
+from saltus.rollout.played import edited
 from saltus.selection.building import paired
 from saltus.selection.ranking import extremes
 from saltus.signals import Means
-from saltus.signals.for_objectives import edited
 from saltus.signals.rescoring import mean_logprobs
 from saltus.train.critics.base import Critic, Workshop
 from saltus.train.learner import Batch

@@ -11,12 +11,13 @@ from pydantic import PositiveInt
 
 from saltus import logs
 from saltus.credit import Assignment
+from saltus.credit.steps import succeeded
 from saltus.envs.log import CONTEXT, log_of, read_stored
 from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout import Arena, Attempt
 from saltus.rollout.attempts import Fork, branch
-from saltus.rollout.played import decided, in_groups, won
+from saltus.rollout.played import decided, in_groups
 from saltus.rollout.rendering import rendered, replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
@@ -118,7 +119,7 @@ class OneStep(Stored):
     forks = True
 
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        if not (good := [episode for episode in episodes if won(episode) is not False]):
+        if not (good := [episode for episode in episodes if succeeded(episode) is not False]):
             raise SaltusError("one_step has no episode that succeeded; give it an expert's episodes")
         return good
 

@@ -11,11 +11,12 @@ from statistics import fmean
 from saltus import files
 from saltus.credit import Assignment
 from saltus.credit.contract import Fraction
+from saltus.credit.steps import succeeded
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import INSTRUCTION, Coached
-from saltus.rollout.played import noted, won
+from saltus.rollout.played import noted
 from saltus.seeds import derive
 from saltus.train.settings import Recipe
 from saltus.train.sources.rollouts import Memory, Metrics, Source, Supplies
@@ -45,9 +46,9 @@ class RewardLabelled(Stored):
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
         if self.file:
             self.supplies.tasks.refuse_held_out(episodes, "source.file")
-        known = [episode for episode in episodes if won(episode) is not None]
+        known = [episode for episode in episodes if succeeded(episode) is not None]
         self.dropped.note("episodes", len(episodes) - len(known), "episodes whose outcome is not known")
-        if not 0 < (wins := sum(bool(won(episode)) for episode in known)) < len(known):
+        if not 0 < (wins := sum(bool(succeeded(episode)) for episode in known)) < len(known):
             raise SaltusError(
                 f"reward_labelled needs both successes and failures, and {wins} of {len(known)} episodes "
                 "succeeded; change the warm-up or source.player, or give a source.file"
@@ -58,7 +59,7 @@ class RewardLabelled(Stored):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         drawn, batch = [episode for group in self.draw_groups(update, memory) for episode in group], []
         for goal, words in GOALS.items():
-            if alike := [noted(own, {GOAL: goal}) for own in drawn if won(own) == (goal == "high")]:
+            if alike := [noted(own, {GOAL: goal}) for own in drawn if succeeded(own) == (goal == "high")]:
                 batch += self.render(replace(self.arena, agent=Coached(self.arena.agent, words)), alike)
         return batch
 
@@ -106,5 +107,7 @@ class RewardConditioned(Source):
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         whole = [episode for episode in episodes if not episode.broken]
-        wins = {goal: [bool(won(own)) for own in whole if own.metadata.get(GOAL) == goal] for goal in GOALS}
+        wins = {
+            goal: [bool(succeeded(own)) for own in whole if own.metadata.get(GOAL) == goal] for goal in GOALS
+        }
         return {f"success_{goal}": fmean(own) for goal, own in wins.items() if own}

@@ -12,10 +12,11 @@ from pydantic import PositiveFloat, PositiveInt
 
 from saltus.credit import Assignment
 from saltus.credit.contract import Fraction
+from saltus.credit.steps import succeeded
 from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt
-from saltus.rollout.played import in_groups, noted, won
+from saltus.rollout.played import in_groups, noted
 from saltus.seeds import derive
 from saltus.selection.remembering import BUFFERS, MAY_REPLAY, REPLAYED
 from saltus.train.settings import Recipe
@@ -60,7 +61,7 @@ class Screened(Source):
     def _screen(self) -> list[str]:
         order = TaskOrder(list(self.pool.values()), derive(self.supplies.order.seed, "screen"))
         played = self.supplies.arena.play(grouped(order, range(len(self.pool)), self.tries, 0))
-        if not (solved := sorted({own.task_id for own in played if won(own) and not own.broken})):
+        if not (solved := sorted({own.task_id for own in played if succeeded(own) and not own.broken})):
             raise SaltusError(
                 f"the policy solved none of {len(self.pool)} tasks in {self.tries} tries each; "
                 "give it a warm-up, or raise source.tries"
@@ -131,7 +132,7 @@ class Dtac(Source):
         # Now, before a replayed success can pass for a fresh one.
         rates = memory.setdefault("pass_rates", {})
         for group in in_groups([episode for episode in played if not episode.broken]):
-            task, passed = group[0].task_id, fmean(bool(won(episode)) for episode in group)
+            task, passed = group[0].task_id, fmean(bool(succeeded(episode)) for episode in group)
             rates[task] = self.decay * rates.get(task, 0.5) + (1 - self.decay) * passed
         self._drawn = Counter(kind for _, kind in chosen)
         return [noted(own, {MAY_REPLAY: chosen[at // size][1] == "hard"}) for at, own in enumerate(played)]

@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from saltus.credit import Assignment
+from saltus.credit.steps import succeeded
 from saltus.envs.mix import Mix
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
@@ -19,7 +20,6 @@ from saltus.rollout.episodes import AllBroken, play_as
 from saltus.rollout.frozen import adjusted
 from saltus.rollout.hooks import Hook, Turn
 from saltus.rollout.hooks.turns import STOPPED
-from saltus.rollout.played import won
 from saltus.rollout.teachers import expert_play
 from saltus.train.settings import Recipe
 from saltus.train.sources.rollouts import Memory, Metrics, Source, count_update
@@ -98,7 +98,7 @@ class EarlyStop(Source):
             if not isinstance(arena.make_env, Mix):  # In a mix, a batch may have only members with no expert.
                 raise
             played = failure.episodes
-        return {own.group: len(own.steps) if won(own) and not own.broken else None for own in played}
+        return {own.group: len(own.steps) if succeeded(own) and not own.broken else None for own in played}
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return self._metrics

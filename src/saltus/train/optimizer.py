@@ -6,40 +6,52 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from saltus.errors import SaltusError
 
+OPTIMIZER = "optimizer.safetensors"
+
 
 class Optimizer:
-    """`table` is the recipe's, for messages. `before_step` is called before weights change."""
+    """`table` is the recipe's, for messages."""
 
     def __init__(
         self,
         weights: Mapping[str, Tensor],
         table: str,
         weight_decay: float,
-        before_step: Callable[[], None] = lambda: None,
+        betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
-        self.weights, self.table, self.before_step = weights, table, before_step
-        self.adam = torch.optim.AdamW(weights.values(), weight_decay=weight_decay, fused=True)
+        self.weights, self.table = weights, table
+        self.adam = torch.optim.AdamW(weights.values(), betas=betas, weight_decay=weight_decay, fused=True)
 
-    def step(self, loss: float, rate: float, max_norm: float) -> dict[str, float]:
-        """Clip the gradient that `loss` left, and apply it."""
-        norm = float(torch.nn.utils.clip_grad_norm_(self.weights.values(), max_norm))
-        if not math.isfinite(norm + loss):
+    def step(
+        self,
+        loss: float,
+        rate: float,
+        max_norm: float,
+        before: Callable[[], None],
+        norm: Tensor | None = None,
+    ) -> dict[str, float]:
+        """Clip the gradient that `loss` left, call `before`, and apply it. Shards give their joint `norm`."""
+        if norm is None:
+            norm = get_total_norm([own.grad for own in self.weights.values() if own.grad is not None])
+        clip_grads_with_norm_(self.weights.values(), max_norm, norm)
+        if not math.isfinite(float(norm) + loss):
             raise SaltusError(
                 "the loss or its gradient is not finite, and was not applied; "
                 f"lower {self.table}.learning_rate"
             )
         self.adam.param_groups[0]["lr"] = rate
-        self.before_step()
+        before()
         self.adam.step()
-        return {"grad_norm": norm, "learning_rate": rate}
+        return {"grad_norm": float(norm), "learning_rate": rate}
 
     def state(self) -> dict[str, Tensor]:
         """Each tensor is named `kind/weight`."""
         return {
-            f"{kind}/{name}": own.contiguous()
+            f"{kind}/{name}": own
             for name, weight in self.weights.items()
             for kind, own in self.adam.state.get(weight, {}).items()
         }
