@@ -66,7 +66,7 @@ def commands(group=app, words="saltus"):
     for name in (name for name in group if not name.startswith("-")):
         if group[name].default_command:
             found = group[name].assemble_argument_collection()
-            yield f"{words} {name}", [flag for own in found for flag in own.names]
+            yield f"{words} {name}", [flag for own in found for flag in own.names if flag != "*"]
         yield from commands(group[name], f"{words} {name}")
 
 

@@ -36,6 +36,7 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
     settings, compute = settings or card.encoder, compute or Compute()
     if settings.bits:
         require("quantize", "bitsandbytes")
+        loading.import_bitsandbytes()
     device = loading.choose_device(compute.device)
     precision = loading.choose_precision(compute.dtype, device)
     model, tokenizer = loading.load_pretrained(str(folder), precision, device, quantize=False, merge=True)

@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 
-from saltus.engine import loading, tiny
+from saltus.engine import hub, loading, tiny
 from saltus.engine.budgets import GPU_BATCH, cache_bytes
 from saltus.engine.head import CHUNK_LOGITS
 from saltus.engine.network import find_layers
-from saltus.engine.vision import takes_images
-from saltus.errors import SaltusError, describe
 from saltus.train import slots
 from saltus.train.settings import Recipe
 
@@ -78,13 +76,8 @@ def estimate(recipe: Recipe) -> Estimate:
 
 
 def _shape_of(name: str) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-
     if shape := tiny.tiny_shape(name):
         return tiny.tiny_model(tiny.tiny_tokenizer(), *shape, 0)
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        loader: Any = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
-        return loader.from_config(config)
-    except Exception as error:  # The hub, the file system and the parsers each have errors of their own.
-        raise SaltusError(f"cannot read the configuration of {name!r} ({describe(error):.300})") from error
+    with loading.reading("model", name):
+        config = loading.load_config(name, hub.options_for(name))
+        return loading.auto_class(config).from_config(config, trust_remote_code=False)
