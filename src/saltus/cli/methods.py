@@ -1,8 +1,10 @@
 """`saltus methods`"""
 
-import dataclasses
 import json
-from typing import Annotated
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -10,33 +12,62 @@ from saltus.cli.options import Flag
 
 
 def methods(*, as_json: Annotated[Flag, Parameter(name="--json")] = False) -> None:
-    """List the methods of credit with their settings, and the other recipes with what they need.
+    """List the methods, with their sources and settings, and the other recipes, with what they need.
 
     Parameters
     ----------
     as_json
         Print a JSON list, and not tables.
     """
-    from rich.console import Console
-    from rich.table import Table
-
-    import saltus.credit
-    from saltus.bundled import described
-
-    found, recipes = saltus.credit.methods(), described()
     if as_json:
-        listed = [{"kind": "credit", **dataclasses.asdict(method)} for method in found]
-        listed += [{"kind": "recipe", "name": name, **about} for name, about in recipes.items()]
-        print(json.dumps(listed, indent=2))
+        print(json.dumps(list(_entries()), indent=2))
         return
-    table = Table("credit", "source", "what it gives", "settings", box=None, pad_edge=False, leading=1)
-    for method in found:
-        settings = "\n".join(f"{key}={str(value).lower()}" for key, value in method.settings.items())
-        table.add_row(method.name, method.source, f"{method.summary} ({method.reference})", settings)
-    others = Table("recipe", "source", "what it is", box=None, pad_edge=False, leading=1)
-    others.columns[0].no_wrap = True
-    for name, about in recipes.items():
-        labels = {"summary": "", "reference": "From: ", "needs": "Needs: ", "not_run": "NOT RUN: "}
-        lines = [label + about[key] for key, label in labels.items() if key in about]
-        others.add_row(name, about.get("source", ""), "\n".join(lines))
-    Console(markup=False).print(table, "", others)
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    for topic, entries in groupby(_entries(), lambda entry: entry["topic"]):
+        columns = Column(topic, width=18), Column("source", width=11), "what it is"
+        table = Table(*columns, box=None, pad_edge=False, leading=1)
+        for entry in entries:
+            table.add_row(entry["name"], entry["source"], _details(entry))
+        Console(markup=False).print(table, "")
+
+
+def _entries() -> Iterator[dict[str, Any]]:
+    """One for each name, which may be that of an estimator, of a recipe, or of both."""
+    import saltus.credit
+    from saltus.bundled import BUNDLED, ESTIMATORS, TOPICS, described
+
+    estimators, recipes = {method.name: method for method in saltus.credit.methods()}, described()
+    for topic in TOPICS:
+        names = [name for name in estimators if name not in recipes] if topic is ESTIMATORS else []
+        for name in names or topic.names.split():
+            own, about = estimators.get(name), recipes.get(name, {})
+            told = (asdict(own) if own else {}) | about
+            yield {
+                "name": name,
+                "kind": topic.kind,
+                "topic": topic.title,
+                **{
+                    key: told.get(key) or None
+                    for key in ("summary", "source", "reference", "needs", "not_run")
+                },
+                "page": f"docs/{topic.page}.md",
+                "command": topic.command if about or name in BUNDLED else None,
+                "estimator": own is not None,
+                "settings": told.get("settings", {}),
+                "signals": told.get("signals", ()),
+            }
+
+
+def _details(entry: dict[str, Any]) -> str:
+    settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in entry["settings"].items())
+    lines = {
+        "": entry["summary"],
+        "From: ": entry["reference"],
+        "Estimator: ": entry["estimator"] and (settings or "no settings"),
+        "Needs: ": entry["needs"],
+        "NOT RUN: ": entry["not_run"],
+        "See: ": entry["page"],
+    }
+    return "\n".join(label + text for label, text in lines.items() if text)

@@ -1,0 +1,87 @@
+"""Every block of the manual is run, or is in exceptions.py with its reason."""
+
+import re
+
+import pytest
+from manual import stand_ins
+from manual.checks import check_command
+from manual.exceptions import BENCHMARKS, NOT_RUN, SLOW
+from manual.pages import PAGES, Piece, inline_commands, pieces, prose
+from manual.reader import TRAINING, Reader, matches
+from support.endpoints import endpoint
+from support.models import save_random_model
+
+from saltus.train import train
+
+EVERY_PIECE = [piece for page in PAGES for piece in pieces(page)]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    train("lake", TRAINING, out=folder / "run")
+    return folder / "run", save_random_model(folder / "model")
+
+
+@pytest.fixture
+def reader(models, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for name, value in {"XDG_CACHE_HOME": tmp_path / "cache", "MY_KEY": "key", "JUDGE_KEY": "key"}.items():
+        monkeypatch.setenv(name, str(value))
+    with endpoint(stand_ins.reply, whole=True) as (address, _):
+        yield Reader(address, *models, capsys, monkeypatch)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in BENCHMARKS and any(pieces(page))])
+def test_a_page_can_be_followed(page, reader):
+    reader.follow(pieces(page))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "piece", [own for own in EVERY_PIECE if matches(SLOW, own)], ids=lambda own: own.text[:24]
+)
+def test_what_needs_an_extra(piece, reader):
+    reader.follow([piece], slow=True)
+
+
+@pytest.mark.parametrize("page", BENCHMARKS)
+def test_the_benchmarks_parse_and_exist(page):
+    for piece in pieces(page):
+        assert piece.language == "sh" and re.match("(saltus|make|python|pytest) ", piece.text), piece.text
+        check_command(piece.text)
+
+
+def test_the_commands_in_prose_parse():
+    for command in {command for page in PAGES for command in inline_commands(page)}:
+        check_command(command, whole=False)
+
+
+def test_no_code_hides_in_an_indented_or_unusual_block():
+    for page in PAGES:
+        assert not re.findall(r"\n\n(?: {4}|\t).*|```.*|~~~.*", prose(page)), page
+
+
+def test_every_exception_is_still_needed():
+    assert [key for key in NOT_RUN | SLOW if not any(matches([key], piece) for piece in EVERY_PIECE)] == []
+
+
+@pytest.mark.parametrize(
+    ("piece", "why"),
+    [
+        (Piece("sh", "frobnicate lake", None), "nothing runs this"),
+        (Piece("yaml", "seed: 1\n", None), "nothing runs this"),
+        (Piece("json", "{}\n", None), "nothing runs this"),
+        (Piece("python", "def unused(): ...\n", "mine.py"), "nothing on the page runs"),
+        (Piece("sh", "saltus train laek", None), "no such recipe"),
+        (Piece("sh", "saltus train lake --set train.updatse=1", None), "unknown key"),
+        (Piece("sh", "saltus train webshop --set env.chekout=x", None), "chekout"),
+        (Piece("sh", "pip install '.[nothing]'", None), "no such extra"),
+        (Piece("toml", "[train]\nupdatse = 1\n", None), "unknown key"),
+        (Piece("text", "Where is Sam?\n> look   Here.\n", None, "quiz"), "no game of quiz"),
+    ],
+)
+def test_a_wrong_or_unknown_block_fails(piece, why, reader):
+    with pytest.raises((AssertionError, pytest.fail.Exception), match=why):
+        reader.follow([piece])
