@@ -14,8 +14,10 @@ OPENING = """\
 
 This page is what `saltus methods` prints. Do not edit it: `python tests/manual/methods_page.py` writes it.
 
-A name is that of a bundled [recipe](recipes.md), of an [estimator](credit.md) for `credit.method`, or of both. Each
-links to the page with its equations and our choices. The source says how closely it follows its authors:
+A name is that of a bundled [recipe](recipes.md), of an [estimator](credit.md) for `credit.method`, or of
+both. Each links to the page with its equations and our choices.
+
+The source says how closely it follows its authors:
 
 | Source | Meaning |
 |---|---|

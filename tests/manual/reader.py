@@ -17,6 +17,7 @@ import pytest
 from manual import stand_ins
 from manual.checks import check_command, check_transcript, saltus_arguments
 from manual.exceptions import NOT_RUN, SLOW
+from manual.pages import Piece
 
 import saltus.train
 from saltus.cli import main
@@ -29,13 +30,13 @@ TRAINING = {
     "rollout.tasks": 2,
     "rollout.group_size": 2,
     "rollout.reply_tokens": 4,
-    "warmup.episodes": 2,
     "train.updates": 1,
     "eval.tasks": 2,
     "eval.validation_tasks": 1,
     "eval.attempts": 1,
     "eval.every": 1,
 }
+LAKE = TRAINING | {"warmup.updates": 1, "warmup.episodes": 2}
 
 
 def sets(changes):
@@ -45,11 +46,16 @@ def sets(changes):
 SMALLER = {
     r"train |evolve |compare .*--(methods|vary)": sets(TRAINING),
     r"train .*--resume": "--set train.updates=2",
-    r"train .*--data": "--set warmup=none",
+    r"train (?!apps|code|math|bfcl|\S+toml|.*--data)": "--set warmup.updates=1 --set warmup.episodes=2",
+    r"train (stages|mine/recipe)": "--set warmup.updates=1 --set warmup.episodes=2",
+    r"train stages": sets({f"stages.{name}.train.updates": 1 for name in ("imitate", "prefer")}),
+    r"train stages.toml": sets({f"stages.{name}.source.tasks": 8 for name in ("imitate", "prefer")}),
     r"train .*method=replay_arpo": "--set source.tasks=16 --set source.tries=8",
-    r"compare .*--(methods|vary)": "--seeds 1",
+    r"train rosa": "--set train.updates=0",
+    r"compare .*--(methods|vary)": "--seeds 1 --set warmup.updates=0 --set eval.every=0",
     r"eval ": "--set eval.tasks=2 --set eval.attempts=1",
     r"eval (?!runs/|pages)": "--set model.name=tiny --set rollout.reply_tokens=4",
+    r"train asker|eval examples/clerk": "--set model.name=random-model",
     r"eval pages": "--set model.name=vision-model --set rollout.reply_tokens=4",
     r"eval runs/reader --set document": "--set agent.cut_off=send",
     r"evolve ": f"--set budget.rounds=1 --set writer.model=writer --set writer.base_url={ADDRESS}",
@@ -57,9 +63,10 @@ SMALLER = {
     r"audit ": "--groups 2 --continuations 2",
     r"check-env ": "--tasks 2",
     r"serve ": "--port 0",
-    r"retriever train ": "--set model.name=tiny --set train.updates=1",
+    r"retriever train ": "--set model.name=tiny --set train.updates=1 --set encoder.margin=20",
     r"personalize train ": "--set model.name=tiny --set profile.reply_tokens=2 --set eval.reply_tokens=2",
     r"personalize train mailboxes": "--set data.generated=2 --set user.epochs=1 --set shared.epochs=1",
+    r"personalize train |unlearn ": "--set model.top_layers=1",
     r"unlearn ": sets({"train.updates": 1, "report.relearning_updates": 1, "report.reply_tokens": 2}),
 }
 """What is added to a command that starts so. It replaces any value that the page gives."""
@@ -80,13 +87,13 @@ def shrunk(arguments):
 
 
 class Reader:
-    def __init__(self, address, trained, model, capsys, monkeypatch):
-        """The endpoint at `address`, the run `trained` and the folder `model` stand in for the user's."""
-        self.address, self.trained, self.model = address, trained, model
+    def __init__(self, address, trained, capsys, monkeypatch):
+        """The endpoint at `address` and the run `trained` stand in for the user's."""
+        self.address, self.trained = address, trained
         self.capsys, self.monkeypatch = capsys, monkeypatch
         self.unused, self.printed = set(), ""
         train = saltus.train.train
-        self.small_train = lambda recipe, changes, **options: train(recipe, changes | TRAINING, **options)
+        self.small_train = lambda recipe, changes, **options: train(recipe, changes | LAKE, **options)
 
     def follow(self, pieces, slow=False):
         self.rest = list(pieces)
@@ -114,12 +121,14 @@ class Reader:
         text = f"{piece.text} {piece.file or ''}"
         if piece.language == "sh":
             text = " ".join(shrunk(saltus_arguments(text) or [text]))
-        self.unused -= {
-            file for file in self.unused if file in text or Path(file).parent.name in text.split("=")
+        self.unused = {
+            file for file in self.unused if file not in text and f"={Path(file).parent} " not in text
         }
-        text = re.sub(r"out[ =]\S+", "", text)
+        made = re.findall(r"\bout[ =]\"?([\w/.-]+)", text)
         for name in [*stand_ins.FILES, *stand_ins.RUNS]:
-            if re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", text) and not Path(name).exists():
+            if re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", text) and not (
+                name in made or Path(name).exists()
+            ):
                 (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
                 stand_ins.FILES.get(name, lambda path: shutil.copytree(self.trained, path))(path)
 
@@ -157,7 +166,8 @@ class Reader:
         self.unused.add(piece.file)
 
     def load(self, recipe, *keys):
-        small = ["--set", f"model.name={self.model}", "--set", "model.top_layers=none"]
+        self.provide(Piece("text", "random-model", None))
+        small = ["--set", "model.name=random-model", "--set", "model.top_layers=none"]
         self.saltus(["train", str(recipe), *keys, *small, "--dry-run"])
 
     def saltus(self, arguments):

@@ -3,9 +3,9 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 from manual.pages import ROOT, saved
+from support.models import save_random_model
 from support.papers import PAGES, write_pdf, write_rows
 from support.vision import picture, save_vision_model
 
@@ -82,15 +82,15 @@ def from_page(page, file):
 FILES = {
     "examples": lambda path: shutil.copytree(ROOT / "examples", path),
     "guess.py": from_page("own-environment", "guess.py"),
-    "mine.py:late": lambda path: from_page("credit", "mine.py")(Path("mine.py")),
+    "mine.py": from_page("credit", "mine.py"),
     "game-venv/bin/python": lambda path: path.symlink_to(sys.executable),
     "log.json": log,
     "log.jsonl": log,
     "preferences.jsonl": rows(
         lambda number, name: {"prompt": f"Who {number}?", "chosen": name, "rejected": "No."}
     ),
-    "train.jsonl": rows(lambda number, name: question(number, name) | {"split": SPLITS[number % 3]}),
-    "test.jsonl": rows(lambda number, name: question(number + 20, name)),
+    "train.jsonl": lambda path: write_rows(path, [question(number, "Ada") for number in range(30, 60)]),
+    "test.jsonl": rows(lambda number, name: question(number, name)),
     "forget.jsonl": rows(question),
     "keep.jsonl": rows(lambda number, name: {"question": f"Who owns bridge {number}?", "answer": name}),
     "HumanEval.jsonl": in_split(program),
@@ -102,6 +102,7 @@ FILES = {
     "data/documents": lambda path: write_pdf(path / "report.pdf", PAGES),
     "data/samples.json": lambda path: path.write_text(json.dumps([sample(0, "Ada")])),
     "page.png": lambda path: path.write_bytes(picture(0).data),
+    "random-model": save_random_model,
     "vision-model": lambda path: save_vision_model("idefics3", path),
     "beir/": beir,
     "users.csv": histories("ann", "bob"),
@@ -110,14 +111,14 @@ FILES = {
 }
 """Each is made when a page first names it."""
 
-RUNS = ("runs/mine", "runs/other")
+RUNS = ("runs/mine", "runs/other", "from-the-cluster/")
 """Each is a copy of one short run of `lake`, unless the page trains it."""
 
 
 def reply(request):
-    """Fills in the form that is asked for, if there is one."""
+    """Fills in a writer's form. Any other request gets a judge's verdict, which a game takes as invalid."""
     schema = request.get("response_format", {}).get("json_schema", {}).get("schema")
-    return json.dumps(filled(schema, schema)) if schema else "go to sink"
+    return json.dumps(filled(schema, schema)) if schema else "The agent: none"
 
 
 def filled(part, schema):

@@ -7,9 +7,8 @@ from manual import stand_ins
 from manual.checks import check_command
 from manual.exceptions import BENCHMARKS, NOT_RUN, SLOW
 from manual.pages import PAGES, Piece, inline_commands, pieces, prose
-from manual.reader import TRAINING, Reader, matches
+from manual.reader import LAKE, Reader, matches
 from support.endpoints import endpoint
-from support.models import save_random_model
 
 from saltus.train import train
 
@@ -17,20 +16,19 @@ EVERY_PIECE = [piece for page in PAGES for piece in pieces(page)]
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("manual")
-    train("lake", TRAINING, out=folder / "run")
-    return folder / "run", save_random_model(folder / "model")
+def trained(tmp_path_factory):
+    train("lake", LAKE, out=(run := tmp_path_factory.mktemp("manual") / "run"))
+    return run
 
 
 @pytest.fixture
-def reader(models, tmp_path, capsys, monkeypatch):
+def reader(trained, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name, value in {"XDG_CACHE_HOME": tmp_path / "cache", "MY_KEY": "key", "JUDGE_KEY": "key"}.items():
         monkeypatch.setenv(name, str(value))
     with endpoint(stand_ins.reply, whole=True) as (address, _):
-        yield Reader(address, *models, capsys, monkeypatch)
+        yield Reader(address, trained, capsys, monkeypatch)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in BENCHMARKS and any(pieces(page))])
