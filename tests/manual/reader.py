@@ -48,8 +48,14 @@ SMALLER = {
     r"train .*--resume": "--set train.updates=2",
     r"train (?!apps|code|math|bfcl|\S+toml|.*--data)": "--set warmup.updates=1 --set warmup.episodes=2",
     r"train (stages|mine/recipe)": "--set warmup.updates=1 --set warmup.episodes=2",
-    r"train stages": sets({f"stages.{name}.train.updates": 1 for name in ("imitate", "prefer")}),
-    r"train stages.toml": sets({f"stages.{name}.source.tasks": 8 for name in ("imitate", "prefer")}),
+    r"train stages": sets(
+        {
+            f"stages.{name}.{key}": 4
+            for name in ("imitate", "prefer")
+            for key in ("train.updates", "source.tasks")
+        }
+    ),
+    r"train bfcl": "--set eval.every=0",  # Its first validation task is too long for `tiny`.
     r"train .*method=replay_arpo": "--set source.tasks=16 --set source.tries=8",
     r"train rosa": "--set train.updates=0",
     r"compare .*--(methods|vary)": "--seeds 1 --set warmup.updates=0 --set eval.every=0",
@@ -121,14 +127,11 @@ class Reader:
         text = f"{piece.text} {piece.file or ''}"
         if piece.language == "sh":
             text = " ".join(shrunk(saltus_arguments(text) or [text]))
-        self.unused = {
-            file for file in self.unused if file not in text and f"={Path(file).parent} " not in text
-        }
+        self.unused -= {file for file in self.unused if file in text or f"={Path(file).parent} " in text}
         made = re.findall(r"\bout[ =]\"?([\w/.-]+)", text)
         for name in [*stand_ins.FILES, *stand_ins.RUNS]:
-            if re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", text) and not (
-                name in made or Path(name).exists()
-            ):
+            is_named = re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", text)
+            if is_named and name not in made and not Path(name).exists():
                 (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
                 stand_ins.FILES.get(name, lambda path: shutil.copytree(self.trained, path))(path)
 
