@@ -28,5 +28,5 @@ SLOW = {
 }
 """Run by `make test-slow`, each in an empty folder."""
 
-NOT_PUBLIC = {"saltus.rollout.hooks.hooked", "saltus.envs.sandbox.SANDBOXES", "saltus.envs.sandbox.Limits"}
+NOT_PUBLIC = {"saltus.envs.sandbox.SANDBOXES", "saltus.envs.sandbox.Limits"}
 """Names that a block imports, although docs/api.md does not have them."""

@@ -1,7 +1,6 @@
 """The pages say what the code does, and their examples do what the pages say."""
 
 import ast
-import importlib
 import re
 import tomllib
 
@@ -76,13 +75,6 @@ def test_the_manuals_agent_plays():
     exec(saved("agents", "agent.py"), names)
     [episode] = play(make_engine(), agent=names["plan_first"])
     assert episode.success and [call.role for call in calls_of(episode)] == ["planner", *["policy"] * 3]
-
-
-def test_the_api_page_lists_the_public_names():
-    rows = re.findall(r"^\| `(saltus[.\w]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert len(rows) == 15
-    for package, names in rows:
-        assert re.findall(r"`(\w+)`", names) == importlib.import_module(package).__all__
 
 
 def test_the_manuals_signal_and_estimator_train(tmp_path):

@@ -66,15 +66,20 @@ def check_stage(recipe: Recipe) -> None:
         raise SaltusError(f'the actions of {chosen} earn no reward; set credit.method = "critic_lead"')
     if check := getattr(critic, "check", None):
         check(recipe.critic)
-    if recipe.train.updates and getattr(slots.AGENT.load(recipe.agent)[0], "changes_weights", False):
-        raise SaltusError(
-            f"the agent {recipe.agent['name']} plays with weights of its own, so its episodes cannot train; "
-            "set train.updates = 0, or train with chat and give --set agent.name to saltus eval"
-        )
     _check_source(recipe, needs, guides)
     for part in (slots.AGENT.load(recipe.agent)[0], slots.SOURCE.load(recipe.source)[0]):
         if check := getattr(part, "check", None):
             check(recipe)
+
+
+def check_agent_trains(recipe: Recipe) -> None:
+    if recipe.updates > recipe.warmup.updates and getattr(
+        slots.AGENT.load(recipe.agent)[0], "changes_weights", False
+    ):
+        raise SaltusError(
+            f"the agent {recipe.agent['name']} plays with weights of its own, so its episodes cannot train; "
+            "set train.updates = 0, or train with chat and give --set agent.name to saltus eval"
+        )
 
 
 def _check_source(recipe: Recipe, needs: Sequence[str], guides: bool) -> None:

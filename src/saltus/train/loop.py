@@ -19,6 +19,7 @@ from saltus.train.advice import Adviser
 from saltus.train.checkpoints import State, read_state, reading, writing
 from saltus.train.cluster.checks import check_cluster
 from saltus.train.cluster.placing import Cluster, follow_if_launched
+from saltus.train.combinations import check_agent_trains
 from saltus.train.display import Display
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder, folder_for
@@ -72,6 +73,7 @@ def train(
 def trainable(name: str | Path, changes: Mapping[str, Any] | None) -> Recipe:
     if (recipe := load_recipe(name, changes)).evolve:
         raise SaltusError(f"{name} has an evolve.method, which changes no weights; run it with saltus evolve")
+    check_agent_trains(recipe)
     check_cluster(recipe)
     check_trackers(recipe.output)
     return recipe

@@ -126,7 +126,8 @@ def contrast(
             raise SaltusError(
                 f"the encoder has collapsed: at update {update + 1} of [train], all weights of the "
                 f"{'documents' if asked.any() else 'queries'} are 0 and no gradient is left; raise "
-                "adaptation.updates, or lower train.learning_rate, train.query_flops and train.document_flops"
+                "adaptation.updates or any encoder.margin, or lower train.learning_rate, "
+                "train.query_flops and train.document_flops"
             )
         targets = encoder.network.tensor(list(map(documents.index, right)))
         also_right = [
