@@ -31,6 +31,8 @@ def test_aepo_splits_its_budget_and_tires_of_forking():
     # The chance is 0.5, then 1 - 0.5 / 0.95 = 0.474, and after a round without a fork 0.5 again.
     _, rounds = follow(RULES["entropy_balance"], [flat], 3, luck=0.48, probe=False)
     assert rounds[1:] == [[(0, 1, 0, 0)], [(0, 3, 0, 0)]]
+    _, rounds = follow(RULES["entropy_balance"], [flat], 3, luck=0.48, probe=False, penalty=0)
+    assert rounds[1:] == [[(0, 1, 0, 0)], [(0, 2, 0, 0)]]
 
 
 def test_at2po_draws_surprising_turns_again_but_no_leaf():
@@ -107,6 +109,13 @@ def test_ours_forks_where_the_value_is_least_certain(luck):
     # With nothing earned, it is the state seen least, by the shortest way there.
     fresh = [path("SASAB", 0), path("SBAS", 0)]
     assert follow(RULES["least_certain"], fresh, 3, luck=luck)[1][1] == [(1, 1, 0, 0)]
+
+
+@pytest.mark.parametrize(("settings", "forked"), [({}, 0), ({"prior": 50, "gamma": 1}, 4)])
+def test_ours_with_a_strong_prior_goes_by_visits_alone(settings, forked):
+    paths = [("SM", 1), ("SM", 0), ("SM", 1), ("SM", 0), ("SN", 1), ("SN", 1), ("SN", 1)]
+    fresh = [root("", [turn(0.0, state=state) for state in states], reward) for states, reward in paths]
+    assert follow(RULES["least_certain"], fresh, 8, **settings)[1][1] == [(forked, 1, 0, 0)]
 
 
 def test_ours_sees_the_states_that_credit_sees():

@@ -106,6 +106,11 @@ def test_lake_learns_as_in_one_process(staleness, alone, nodes, tmp_path):
     assert max(row.get("policy_lag", 0) for row in rows) == staleness
 
 
+def test_a_worker_that_asks_for_more_cpus_than_there_are(nodes, quick, tmp_path):
+    cluster = {"address": nodes.address, "env_workers": 1, "cpus": 5, "patience": 3}
+    assert "ask for fewer" in start(nodes, quick, tmp_path / "run", {"cluster": cluster}).wait(status=2)
+
+
 def test_the_real_model_makes_updates_on_a_ray_of_its_own(nodes, tmp_path):
     snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     changes = {

@@ -103,6 +103,7 @@ def test_each_update_arrives_and_the_server_sleeps_through_it(kind, lora_rank, r
     [
         ({"train.learning_rate": 1e-4}, {"deaf": True}, "the update did not arrive"),
         ({"rollout.temperature": 0.5}, {"raw": True}, "processed_logprobs"),
+        ({"cluster.max_gap": 1e-12}, {}, "raise cluster.max_gap"),
         ({"env.name": "support.runs:Doors"}, {}, "cannot confine a reply"),
         ({"cluster.sleep": True, "cluster.staleness": 1}, {}, "cannot go with cluster.staleness"),
     ],

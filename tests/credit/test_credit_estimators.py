@@ -116,3 +116,7 @@ def test_assign_clears_and_reports_what_it_leaves_out(caplog):
 def test_torch_is_never_imported():
     code = "import sys, saltus.credit, saltus.logs; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_rewards_too_large_to_add_count_as_missing():
+    assert Episode("t", (Step("a", "b", 1e308),) * 2).reward is None

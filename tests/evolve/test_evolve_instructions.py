@@ -53,6 +53,14 @@ def test_polca_finds_the_best_text_through_the_noise(seed, tmp_path):
     )
 
 
+@pytest.mark.parametrize("shown", [1, 3])
+def test_polca_shows_the_writer_so_many_episodes(shown, tmp_path):
+    with models() as (changes, _, writes):
+        polca = {"method": "polca", "encoder": BAG, "minibatch": 4, "shown": shown}
+        run(tmp_path / "run", changes | {"evolve": polca}, budget__rounds=1)
+    assert prompts_for(writes, "instruction")[0].count("Agent: ") == shown
+
+
 def polca(**settings):
     return POLCA(
         SimpleNamespace(agent={"instruction": "Go"}, counts=Counter()), encoder=bag_of_words, **settings

@@ -261,3 +261,11 @@ def test_the_fields_of_a_steps_order_and_state_can_be_named(path):
     ]
     [episode] = read(saved(path, *rows), step_field="n", state_field="at")
     assert [(step.action, step.state) for step in episode.steps] == [("go 0", "room 0"), ("go 1", "room 1")]
+
+
+def test_what_a_step_saw_before_and_after_can_be_named(path):
+    steps = [{"was": "hall", "action": "north", "then": "kitchen", "reward": 1}]
+    [episode] = read(
+        saved(path, {"task": "t", "steps": steps}), observation_field="was", next_observation_field="then"
+    )
+    assert (episode.steps[0].observation, episode.final_observation) == ("hall", "kitchen")

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from support.models import ARCHITECTURES, gradient, random_model, relative_error
@@ -126,3 +127,9 @@ def test_adaptation_equals_two_cross_entropies(length, rows):
     assert found["loss"] == pytest.approx((loss := losses[0] + 0.5 * losses[1]).item(), rel=1e-5)
     ours = torch.cat([weight.grad.flatten() for weight in encoder.network.model.parameters()])
     assert relative_error(ours, gradient(loss, model.parameters())) < 1e-4
+
+
+def test_a_query_is_cut_at_its_own_limit():
+    short, whole = (encoder_of(random_model(), query_tokens=count) for count in (2, 64))
+    assert np.allclose(short.queries(["abcdef"]).toarray(), whole.queries(["ab"]).toarray())
+    assert not np.allclose(short.queries(["abcdef"]).toarray(), whole.queries(["abcdef"]).toarray())

@@ -4,9 +4,12 @@ from functools import partial
 
 import pytest
 from support.games import Talk
-from support.roles import Echo, Lookup, QuickNim, perform
+from support.roles import Echo, Lookup, QuickNim, Script, perform
 
-from saltus import SaltusError
+from saltus import SaltusError, Task
+from saltus.loop import on_loop
+from saltus.rollout import Attempt, RolloutSettings
+from saltus.rollout.episodes import play_one
 from saltus.rollout.roles import BUILT_IN as AGENTS
 from saltus.rollout.roles.consulting import CHANCE, REFUSAL
 
@@ -78,6 +81,15 @@ def test_the_model_plays_both_sides_in_training_and_one_in_evaluation():
     play = partial(perform, AGENTS["self_play"], QuickNim, opponent=f"{__name__}:take_two")  # A pile of 8.
     assert actions(play(*"22211")[0]) == list("22211")
     assert actions(play(*"111", group=None)[0]) == list("121212")
+
+
+def test_both_sides_reason_if_asked():
+    script, agent = Script(*"22211"), AGENTS["self_play"]
+    attempt = Attempt(Task("task"), 0, "0", "g")
+    on_loop(
+        play_one(attempt, QuickNim, RolloutSettings(), lambda game: agent(game, script, reasoning_tokens=3))
+    )
+    assert [options["reasoning_tokens"] for options in script.options] == [3] * 5
 
 
 def test_the_expert_is_there_only_in_training_and_only_so_often():

@@ -44,12 +44,12 @@ def test_the_target():
 def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings, monkeypatch):
     dictate(monkeypatch, engine := make_engine(**settings), *["blue"] * 6)
     before = [weight.detach().clone() for weight in engine.parameters.values()]
-    agent, options = partial(rosa, history=0, scale=0.01, use_choices=False), {"max_turns": 2}
+    agent, options = partial(rosa, history=0, beta=2, scale=0.01, use_choices=False), {"max_turns": 2}
     episodes = play(engine, partial(Picky, feedback), 2, agent, **options)
     for episode in episodes:
         first, second = calls_of(episode)
         assert (first.reply, first.adapter, second.adapter) == (second.reply, None, "conversation")
-        asked = 0.01 * relative_change(sum(first.logprobs), feedback or -1, 1)
+        asked = 0.01 * relative_change(sum(first.logprobs), feedback or -1, 2)
         assert sum(second.logprobs) - sum(first.logprobs) == pytest.approx(asked, rel=0.05)
     assert all(map(torch.equal, before, engine.parameters.values()))
     [later] = play(engine, Picky, 1, agent, **options)

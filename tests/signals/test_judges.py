@@ -97,6 +97,12 @@ def test_a_refused_key_is_an_error_that_does_not_show_it(monkeypatch):
         assert [request["key"] for request in requests] == ["Bearer sesame-123"]
 
 
+def test_a_verdict_is_by_the_criterion():
+    with endpoint(lambda prompt: f"Grade of attempt 1: {6 if 'by brevity' in prompt else 0}") as (url, _):
+        episodes, means = [Episode("t", (Step("seen", "act", 1.0),))], Means(None, remote(url), {})
+        assert BUILT_IN["verdict"](episodes, means, criterion="brevity") == [[6 / 9]]
+
+
 def test_influence_counts_the_judges_labels():
     episode = Episode("t", tuple(Step(f"seen\nAction 9: {n}", "act", 5.0) for n in range(3)))
     labels = """Action 1 is an error: yes\nAction 1 uses: 0

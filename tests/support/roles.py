@@ -72,12 +72,13 @@ class Script:
     """Says its lines in turn, and notes who was asked what."""
 
     def __init__(self, *lines):
-        self.lines, self.asked = list(lines), []
+        self.lines, self.asked, self.options = list(lines), [], []
 
     async def chat(self, messages, choices=None, role="policy", **options):
         line = self.lines.pop(0)
         assert not choices or line in choices, (role, line, choices)
         self.asked.append((role, messages[-1]["content"]))
+        self.options.append(options)
         return read_reply(line, None, 0, False)
 
 

@@ -178,3 +178,9 @@ def test_a_recipe_extends_another(tmp_path, capsys):
     for text, said in [('extends = "c.toml"', "extends itself"), ('extends = "lak"', "did you mean 'lake'")]:
         (tmp_path / "c.toml").write_text(text)
         assert said in refusal(capsys, "train", "c.toml")
+
+
+def test_the_objectives_own_keys_reach_it():
+    given = {"aggregation": "step_mean", "invalid_penalty": 0.7, "length": 9}
+    objective = slots.make_objective(load_recipe("lake", {"objective": given}).objective)
+    assert {key: getattr(objective, key) for key in given} == given
