@@ -111,11 +111,11 @@ def test_ours_forks_where_the_value_is_least_certain(luck):
     assert follow(RULES["least_certain"], fresh, 3, luck=luck)[1][1] == [(1, 1, 0, 0)]
 
 
-@pytest.mark.parametrize(("settings", "forked"), [({}, 0), ({"prior": 50, "gamma": 1}, 4)])
-def test_ours_with_a_strong_prior_goes_by_visits_alone(settings, forked):
-    paths = [("SM", 1), ("SM", 0), ("SM", 1), ("SM", 0), ("SN", 1), ("SN", 1), ("SN", 1)]
+@pytest.mark.parametrize(("settings", "forked"), [({}, 4), ({"prior": 1e-3, "gamma": 1}, 0)])
+def test_ours_doubts_a_state_seen_once_only_by_its_prior(settings, forked):
+    paths = [("SM", 1), ("SM", 0), ("SM", 1), ("SM", 0), ("SN", 1)]
     fresh = [root("", [turn(0.0, state=state) for state in states], reward) for states, reward in paths]
-    assert follow(RULES["least_certain"], fresh, 8, **settings)[1][1] == [(forked, 1, 0, 0)]
+    assert follow(RULES["least_certain"], fresh, 6, **settings)[1][1] == [(forked, 1, 0, 0)]
 
 
 def test_ours_sees_the_states_that_credit_sees():
