@@ -180,7 +180,7 @@ def test_strength_zero_is_the_original_and_a_resumed_run_chooses_again(taught, d
     main([*map(str, command), "--resume"])
     assert "not erased" in capsys.readouterr().out and (tmp_path / "metrics.jsonl").read_text() == metrics
     report = json.loads((tmp_path / "report.json").read_text())
-    assert report["strength"] > 0 and report["relearning"] == {}
+    assert len(report["sweep"]) > 1 and report["relearning"] == {}
     assert "has done 3 updates" in refusal(capsys, *command, "--resume", "--set=train.updates=2")
 
 
