@@ -1,9 +1,17 @@
 """Errors that a user can mend."""
 
 import difflib
+import errno
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOSPC: "make room, and try again",
+    errno.EDQUOT: "make room, and try again",
+    errno.EROFS: "choose a place that can be written to",
+    errno.EACCES: "change its permissions, or choose another place",
+}
 
 
 class SaltusError(Exception):
@@ -34,6 +42,14 @@ def describe(error: BaseException) -> str:
     """Somebody else's exception as one line."""
     message = " ".join(str(error).split())
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def explain(error: OSError) -> str:
+    """What the system refused, where, and what to do about it."""
+    if not error.strerror:
+        return str(error)
+    place, remedy = f"{error.filename}: " if error.filename else "", _REMEDIES.get(error.errno)
+    return place + error.strerror + (f"; {remedy}" if remedy else "")
 
 
 def locate(error: BaseException) -> str:

@@ -1,7 +1,9 @@
 """Writing so that a crash leaves the old version or the new one, never half of either."""
 
+import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +29,7 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     except OSError as error:
         if error.errno and (error.filename is None or scratch.name in str(error.filename)):
-            error.filename, error.filename2 = str(path), None  # The user knows nothing of the scratch path.
+            raise OSError(error.errno, error.strerror, str(path)) from error  # Not the scratch path.
         raise
     finally:
         _delete(scratch)
@@ -64,3 +66,15 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):  # On a read-only disk, even deleting what is not there fails.
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def os_errors(folder: Path) -> Iterator[None]:
+    """On a full disk, safetensors raises an error of its own, and tokenizers a bare `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ in ("SafetensorError", "Exception"):
+            code = int(found[1]) if (found := re.search(r"\(os error (\d+)\)", str(error))) else errno.EIO
+            raise OSError(code, os.strerror(code) if found else str(error), str(folder)) from error
+        raise

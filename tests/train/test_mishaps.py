@@ -13,7 +13,7 @@ from saltus import SaltusError
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.objectives.objective import Objective
-from saltus.train import train
+from saltus.train import display, evaluate, train
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder
 from saltus.train.learner import Learner
@@ -63,7 +63,7 @@ def test_ctrl_c(recipe, tmp_path, monkeypatch, whole, owner, method, count):
     assert outcome(tmp_path / "run") == whole
 
 
-@pytest.mark.parametrize("count", [1, 4, 7, 12, 22, 40])
+@pytest.mark.parametrize("count", [1, 4, 5, 7, 12, 22, 40])
 def test_a_disk_that_fills(recipe, tmp_path, monkeypatch, capsys, whole, count):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -75,6 +75,34 @@ def test_a_disk_that_fills(recipe, tmp_path, monkeypatch, capsys, whole, count):
     assert not list(tmp_path.rglob("*.partial"))
     train(recipe, out=tmp_path / "run", resume=True)
     assert outcome(tmp_path / "run") == whole
+
+
+def test_eval_gives_its_score_even_if_its_episodes_cannot_be_saved(recipe, tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: '.*e\.jsonl'$"):
+        evaluate(recipe, out=tmp_path / "e.jsonl")
+    assert "% of 4 episodes" in caplog.text
+
+
+def test_a_project_that_has_moved(tmp_path, monkeypatch, capsys):
+    (old := tmp_path / "old").mkdir()
+    (old / "doors.py").write_text("from support.runs import Doors")
+    (old / "quick.toml").write_text(QUICK.replace("support.runs:", "./doors.py:"))
+    train(old / "quick.toml", out=old / "run")
+    monkeypatch.chdir(old.rename(tmp_path / "new"))
+    for command in ("eval run", "train run --resume"):
+        assert refusal(capsys, *command.split()).endswith("add --set env.name=./doors.py:Doors")
+    assert train("run", {"env.name": "./doors.py:Doors", "train.updates": 7}, resume=True).updates == 9
+    assert evaluate("run").episodes == 4
+
+
+def test_a_long_wait_shows_without_a_terminal(recipe, monkeypatch, capsys):
+    monkeypatch.setattr(display, "QUIET_SECONDS", 0)
+    evaluate(recipe, progress=True)
+    assert "test 4/4 episodes" in capsys.readouterr().err
 
 
 def test_a_read_only_folder_is_refused_before_a_model_loads(recipe, tmp_path, monkeypatch, capsys):

@@ -86,6 +86,8 @@ def test_a_dry_run_refuses_what_training_would(capsys):
 
 def test_a_missing_recipe(capsys):
     assert "did you mean 'lake'" in refusal(capsys, "train", "lak")
+    assert "as env.name" in refusal(capsys, "train", "game.py:Game")
+    assert "--set train.updates=20" in refusal(capsys, "train", "lake", "--updates", "3")
     assert "no recipe at mine.toml" in refusal(capsys, "eval", "mine.toml")
 
 

@@ -53,7 +53,7 @@ def test_a_missing_tracker_is_named_before_anything_starts(recipe, tmp_path, cap
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *more: None if name == "wandb" else find(name, *more)
     )
-    assert "pip install '.[wandb]'" in refusal(
+    assert "pip install 'wandb>=0.22' (or pip install '.[wandb]'" in refusal(
         capsys, "train", recipe, "--set=output.wandb=x", "--out", tmp_path / "run"
     )
     assert not (tmp_path / "run").exists()

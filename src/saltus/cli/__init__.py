@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnknownOptionError
 
 from saltus import __version__
 from saltus.cli.audit import audit
@@ -26,7 +26,7 @@ from saltus.cli.serve import serve
 from saltus.cli.train import train
 from saltus.cli.unlearn import unlearn
 from saltus.cli.view import view
-from saltus.errors import SaltusError
+from saltus.errors import SaltusError, explain
 
 __all__ = ["main"]
 
@@ -55,12 +55,8 @@ app.command(unlearn)
 app.command(methods)
 
 
-_REMEDIES: dict[int | None, str] = {
-    errno.ENOSPC: "make room, and try again",
-    errno.EDQUOT: "make room, and try again",
-    errno.EROFS: "choose a place that can be written to",
-    errno.EACCES: "change its permissions, or choose another place",
-}
+_SLOW_TO_START = ("train", "eval", "evolve", "audit", "compare", "check-env", "play", "serve", "unlearn")
+"""These first import torch, which takes seconds."""
 
 
 class _Notes(logging.Handler):
@@ -72,18 +68,14 @@ class _Notes(logging.Handler):
         )
 
 
-def _explained(error: Exception) -> str:
-    if not (isinstance(error, OSError) and error.strerror):
-        return str(error)
-    place, remedy = f"{error.filename}: " if error.filename else "", _REMEDIES.get(error.errno)
-    return place + error.strerror + (f"; {remedy}" if remedy else "")
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake gives one line and exit status 2; SALTUS_DEBUG=1 adds the traceback."""
     logger, notes = logging.getLogger("saltus"), _Notes()
     logger.setLevel(logging.INFO)
     logger.addHandler(notes)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if sys.stderr.isatty() and arguments[1:] and arguments[0] in _SLOW_TO_START and "--help" not in arguments:
+        print("Starting...", end="\r", file=sys.stderr)
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except BrokenPipeError:  # The reader has seen enough, as with `| head`.
@@ -91,7 +83,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (SaltusError, CycloptsError, OSError) as error:
         if os.environ.get("SALTUS_DEBUG"):
             raise
-        print("saltus:", " ".join(_explained(error).splitlines()), file=sys.stderr)
+        said = explain(error) if isinstance(error, OSError) else str(error)
+        if isinstance(error, UnknownOptionError) and arguments[0] in ("train", "eval", "evolve"):
+            said += " A recipe's key is changed by --set, as in --set train.updates=20."
+        print("saltus:", " ".join(said.splitlines()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as stop:
         sys.exit(128 + getattr(stop, "signal", signal.SIGINT))

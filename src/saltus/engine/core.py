@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -30,6 +29,7 @@ from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
 from saltus.engine.vision import Vision, takes_images
 from saltus.errors import SaltusError
+from saltus.files import os_errors
 from saltus.records import Call, Ids
 
 log = logging.getLogger("saltus")
@@ -357,7 +357,7 @@ class Engine:
     def save(self, folder: Path) -> None:
         """Write the adapter or the model in the Hugging Face layout."""
         self.save_weights(folder)
-        with _writing(folder):
+        with os_errors(folder):
             if self.network.vision:
                 self.network.vision.processor.save_pretrained(folder)
             self.template.tokenizer.save_pretrained(folder)
@@ -365,8 +365,9 @@ class Engine:
     def save_weights(self, folder: Path, **options: Any) -> None:
         # Left to decide, peft asks the hub whether the vocabulary grew.
         options |= {"save_embedding_layers": False} if self.has_adapter else {}
-        with _writing(folder), loading.quietly():
+        with os_errors(folder), loading.quietly():
             self.model.save_pretrained(folder, **options)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form.
 
     def save_merged(self, folder: Path) -> None:
         """Write a whole model, with any adapter merged into it. The engine cannot be used afterwards."""
@@ -399,14 +400,3 @@ class Engine:
     def restore(self, folder: Path) -> None:
         """Take over the weights that `save` wrote."""
         self.take(self.read_weights(folder))
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    """On a full disk, safetensors raises an error of its own, and tokenizers a bare `Exception`."""
-    try:
-        yield
-    except Exception as error:
-        if type(error) in (SafetensorError, Exception):
-            raise OSError(f"cannot write {folder} ({error}); check its free space and permissions") from error
-        raise

@@ -24,7 +24,7 @@ from saltus.engine.network import find_layers, seeded
 from saltus.engine.settings import ModelSettings
 from saltus.engine.vision import GRIDDED, Vision, takes_images
 from saltus.errors import SaltusError, describe, unknown
-from saltus.extras import require
+from saltus.extras import install_advice, require
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -181,7 +181,7 @@ def load_vision(model: Any, name: str, options: Mapping[str, Any]) -> Vision:
     from transformers import AutoImageProcessor, AutoProcessor, __version__
 
     if tuple(map(int, __version__.split(".")[:2])) < (5, 18):
-        raise SaltusError("images need transformers 5.18; run pip install '.[vision]' in a clone of Saltus")
+        raise SaltusError(f"images need transformers 5.18; {install_advice('vision')}")
     # Qwen's whole processor needs torchvision for its videos, and adds nothing for images.
     loader: Any = AutoImageProcessor if model.config.model_type in GRIDDED else AutoProcessor
     with reading("image processor of", name):

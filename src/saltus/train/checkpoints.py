@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from saltus import files
-from saltus.errors import SaltusError, check_format, describe
+from saltus.errors import SaltusError, check_format, describe, explain
 from saltus.rollout import Tally
 from saltus.train.settings import FORMAT, MAIN
 
@@ -109,11 +109,10 @@ class Checkpoints:
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise SaltusError(
-            f"cannot write {path} ({describe(error)}); earlier checkpoints are intact"
-        ) from error
+        with files.os_errors(path):
+            yield
+    except OSError as error:
+        raise SaltusError(f"cannot write {explain(error)}. What was saved before is intact") from error
 
 
 @contextmanager

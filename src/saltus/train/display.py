@@ -10,6 +10,9 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+QUIET_SECONDS = 15
+"""Without a terminal, a long wait gets a line this often."""
+
 
 class Display:
     def __init__(self, shown: bool) -> None:
@@ -28,7 +31,7 @@ class Display:
         self._updates = self.bars.add_task("", detail="", visible=False)
         self._episodes = self.bars.add_task("", detail="", visible=False)
         self._durations: deque[float] = deque(maxlen=10)
-        self._last = time.monotonic()
+        self._last = self._said = time.monotonic()
 
     def __enter__(self) -> Self:
         if not self.bars.disable:
@@ -40,6 +43,7 @@ class Display:
             self.bars.stop()
 
     def say(self, text: str) -> None:
+        self._said = time.monotonic()
         self.console.print(text)
 
     def stage(self, name: str, done: int, total: int) -> None:
@@ -52,6 +56,9 @@ class Display:
 
     def played(self, done: int, total: int) -> None:
         self.bars.update(self._episodes, completed=done, total=total)
+        if self.bars.disable and time.monotonic() - self._said > QUIET_SECONDS:
+            task = self.bars.tasks[self._episodes]
+            self.say(f"{task.description} {done}/{total} {task.fields['detail']}")
 
     def update(self, metrics: Mapping[str, Any], done: int, total: int) -> None:
         self.advance(metrics["stage"], f"success {metrics['success']:4.0%}", done, total)

@@ -14,6 +14,7 @@ from saltus.errors import SaltusError, describe
 from saltus.logs.writing import check_replaceable
 from saltus.records import Episode
 from saltus.rollout import Arena, Tally
+from saltus.rollout.tally import tally
 from saltus.train.checkpoints import read_state, reading
 from saltus.train.cluster.settings import ClusterSettings
 from saltus.train.display import Display
@@ -82,8 +83,12 @@ def evaluate(
         equip = partial(source.held_out, memory=_memory_of(folder, checkpoint) if folder else {})
         display.doing(split)
         episodes = play_held_out(arena, held_out, recipe.eval, equip)
-        if out:
-            logs.write(Path(out), episodes)
+        try:
+            if out:
+                logs.write(Path(out), episodes)
+        except OSError:
+            log.warning("the episodes cannot be saved; their success was %s", tally(episodes))
+            raise
         source.export(None)
         if tasks.is_request:
             return episodes[0]

@@ -75,6 +75,7 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.memory = path / "source.json"
         self.evolved = path / "evolved.toml"
+        self.report = path / "report.html"
         self.held_out = path / "held_out"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._stored: dict[Path, int] = {}
@@ -104,12 +105,12 @@ class RunFolder:
     def reconcile(self, recipe: Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
         """The recipe to resume with, or an error if it describes another run than the folder's.
 
-        A run that diverged needs a lower learning rate, so one that is among the `changes` may differ.
+        Among the `changes` may be a lower learning rate, for a run that diverged, or a file's new place.
         """
         verb = "evolve" if recipe.evolve else "train"
         asked = dict(flatten(changes or {}))
         for key, (then, now) in self.differences(recipe).items():
-            if key in asked and key.endswith(".learning_rate"):
+            if key in asked and (key.endswith(".learning_rate") or _is_gone(then)):
                 log.info("Going on with %s = %s, in place of %s.", key, now, then)
                 continue
             raise SaltusError(
@@ -155,7 +156,8 @@ class RunFolder:
         """Undo `begin` for a run that failed in its first update, so that the mended command can run."""
         for path in (
             self.held_out,
-            *(self.path / name for name in (*TRACKED, REPLIES, "collected", images.FOLDER)),
+            self.checkpoints.folder,
+            *(self.path / name for name in (*TRACKED, REPLIES, "collected", "episodes", images.FOLDER)),
             self.recipe,
             self.metrics,
         ):
@@ -180,13 +182,24 @@ class RunFolder:
     def write_report(self) -> None:
         """The run is whole without its report, so no failure here may end it."""
         try:
-            view(self.path / "report.html", runs=[self.path])
+            view(self.report, runs=[self.path])
         except Exception as error:
-            again = f"saltus view {shlex.quote(str(self.path))}"
+            again = shlex.join(["saltus", "view", str(self.path), "--out", str(self.report)])
             log.warning("the run is saved, but not its report (%s); to try again: %s", describe(error), again)
 
     def _episodes(self, update: int) -> Path:
         return self.path / "episodes" / f"update-{update:06d}.jsonl"
+
+
+def _is_gone(value: object) -> bool:
+    """Whether a recipe's value names a file that is no longer there."""
+    if isinstance(value, list):
+        return any(map(_is_gone, value))
+    return (
+        isinstance(value, str)
+        and (path := Path(re.sub(r"(?<=\.py):\w+$", "", value))).is_absolute()
+        and not path.exists()
+    )
 
 
 def _dated(recipe: Recipe, stored: Recipe) -> Recipe:

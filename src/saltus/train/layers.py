@@ -23,6 +23,10 @@ def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
     path = folder / name / "recipe.toml" if (folder / name).is_dir() else folder / name
     if path.is_file():
         return path
+    if ".py:" in str(name):
+        raise SaltusError(
+            f"{name} is no recipe; name it in a TOML file, as env.name (docs/own-environment.md)"
+        )
     if path.suffix or len(Path(name).parts) > 1:
         raise SaltusError(f"there is no recipe at {path}")
     raise unknown("recipe", str(name), BUNDLED)

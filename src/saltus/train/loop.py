@@ -240,4 +240,6 @@ class Run:
         )
         summary.write(self.folder.summary)
         self.folder.write_report()
+        if self.folder.report.exists():
+            self.display.say(f"The curves and episodes are in {self.folder.report}")
         return summary

@@ -35,6 +35,9 @@ class Slot:
             raise SaltusError(
                 f"{self.table}.{self.key} must name the {self.kind}: {built_in} or ./file.py:Name"
             )
+        if (file := name.rpartition(":")[0]).endswith(".py") and not Path(file).expanduser().is_file():
+            key, here = f"{self.table}.{self.key}", Path(name).name
+            raise SaltusError(f"{key}: there is no file {file}; if it has moved, add --set {key}=./{here}")
         try:
             return parts.load(name, self.built_in, self.kind), given
         except SaltusError as error:

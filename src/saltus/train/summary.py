@@ -39,12 +39,15 @@ class Summary:
         lines += [
             f"    {kind}: {own['success']:.1%} of {own['episodes']}" for kind, own in self.after.by.items()
         ]
+        counted = f"{self.updates} update{'s' * (self.updates != 1)}" + ", with the warm-up's," * bool(
+            self.warmup
+        )
         heading = f"Success of {self.model} on held-out tasks, seed {self.seed}:"
         return "\n".join(
             [
                 heading,
                 *lines,
-                f"{self.updates} updates took {self.seconds:.0f} s. The weights are in {self.weights}",
+                f"{counted} took {self.seconds:.0f} s. The weights are in {self.weights}",
             ]
         )
 

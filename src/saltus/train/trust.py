@@ -1,6 +1,7 @@
 """A run folder may be a stranger's, so what its recipe would run is looked at before anything is imported."""
 
 import ipaddress
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -88,7 +89,7 @@ def _place(key: str, value: Any) -> str:
 
 def _may_import(name: str, place: str, run: Path, search: list[Path]) -> bool:
     if place.endswith(".py"):
-        return _is_own(Path(place), run)
+        return not os.path.lexists(Path(place).expanduser()) or _is_own(Path(place), run)
     if place == "__main__":  # The caller's own script.
         return getattr(vars(sys.modules[place]).get(name.rpartition(":")[2]), "__module__", "") == place
     if (top := place.partition(".")[0]) == "saltus":
