@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 VERL_BIN := .venv-verl/bin
 BOUNDS ?= .venv-bounds
 
-.PHONY: demo test test-slow test-verl test-bounds lint benchmark gpu-check
+.PHONY: demo test test-slow test-verl test-bounds fuzz lint benchmark gpu-check
 
 demo: .venv/.installed
 	$(BIN)/saltus train lake
@@ -24,6 +24,11 @@ test-verl: .venv-verl/.installed
 # Delete .venv-bounds before naming another interpreter.
 test-bounds: $(BOUNDS)/.installed
 	$(BOUNDS)/bin/pytest --numprocesses 2
+
+# 90 seconds on each parser. For longer, or for some only: make fuzz FUZZ="--seconds 600 logs recipes"
+fuzz: .venv/.installed-dev
+	$(PIP) --editable '.[fuzz]'
+	$(BIN)/python tests/fuzz/fuzz_driver.py $(FUZZ)
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/against_trl.py

@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import math
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ from saltus.seeds import derive
 
 Part = Callable[..., Any]
 Function = TypeVar("Function", bound=Part)
+DEPTH = 50
+"""The most tables and lists inside one another, in settings."""
 
 
 def load(name: str, built_in: Mapping[str, Part | str], kind: str) -> Part:
@@ -64,7 +67,23 @@ def anchor(name: str, folder: Path) -> str:
     place, _, attribute = name.rpartition(":")
     if not (place.endswith(".py") and attribute.isidentifier()):
         return name
-    return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}"
+    return f"{path_from(folder, place).resolve()}:{attribute}"
+
+
+def path_from(folder: Path, given: str | Path) -> Path:
+    """A path in a setting, read from `folder`. Refuses one that the system would."""
+    try:
+        path = folder / Path(given).expanduser()
+    except (RuntimeError, ValueError):
+        raise SaltusError(f"{str(given)!r:.80} starts with no known home folder; write it in full") from None
+    name = str(path).encode(errors="replace")
+    if (
+        b"\0" in name
+        or len(name) > 4000
+        or any(len(part.encode(errors="replace")) > 255 for part in path.parts)
+    ):
+        raise SaltusError(f"{str(given)!r:.80} cannot name a file: it is too long, or has a null character")
+    return path
 
 
 def file_digest(name: object) -> str | None:
@@ -76,7 +95,7 @@ def file_digest(name: object) -> str | None:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
+    path = path_from(Path(), path).resolve()
     if not path.is_file():
         raise SaltusError(f"there is no file {path}")
     name = f"saltus_part_{derive(path, path.read_bytes())}"  # An edited file is loaded anew.
@@ -177,6 +196,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not (equals and key.strip()):
             raise SaltusError(f"--set takes key=value, not {assignment!r}")
+        if re.search("[\ud800-\udfff]", assignment):
+            raise SaltusError(f"--set {assignment!r:.80} is not UTF-8 text; type it again")
         parsed[key.strip()] = parse_value(text)
     return parsed
 
@@ -189,10 +210,36 @@ def parse_value(text: str) -> Any:
         return words[text.lower()]
     try:
         # Inside braces, a `#` in the text cannot pass for a comment.
-        table = tomllib.loads(f"value = {{ is = {text} }}")
+        table = parse_toml(f"value = {{ is = {text} }}", f"the value {text!r:.40}")
     except tomllib.TOMLDecodeError:
         return text
     return table["value"]["is"] if list(table["value"]) == ["is"] and len(table) == 1 else text
+
+
+def parse_toml(text: str, place: object) -> dict[str, Any]:
+    """As `tomllib.loads`, but refusing what is too deep to walk, or too large to compute with."""
+    import tomllib
+
+    too_deep = SaltusError(f"{place} is nested more than {DEPTH} levels deep; flatten it")
+    too_long = SaltusError(f"{place} holds a number with hundreds of digits; shorten it, or quote it")
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        raise too_long from None
+    level: list[Any] = [table]
+    for _ in range(DEPTH):
+        if any(isinstance(value, int) and value.bit_length() > 500 for value in level):
+            raise too_long
+        nested = (
+            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)
+        )
+        if not (level := [value for values in nested for value in values]):
+            return table
+    raise too_deep
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -23,7 +23,7 @@ FAILURE = re.compile(
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _WRITTEN = re.compile(r"([\w.:/-]+)\((.*)\)")
-_TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_OPEN_CALL, _CLOSE_CALL = re.compile(r"<tool_call>\s*"), re.compile(r"\s*</tool_call>")
 _ATTEMPT = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|\A\s*([\w.:/-]+\(\{|\{\s*\"name\"\s*:)")
 _RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>\n?", re.DOTALL)
 _CLOSING = re.compile(r"<(\\*)/tool_response>")
@@ -46,22 +46,34 @@ def write_calls(calls: Iterable[ToolCall], *, sort_keys: bool = False) -> str:
 
 def with_arguments(action: str, change: Callable[[Any], Any]) -> str | None:
     """An action in our form with `change` made to each call's arguments, as values; else `None`."""
-    calls = [] if _TAGGED.search(action) else read_calls(action)
-    return write_calls(ToolCall(name, change(arguments)) for name, arguments in calls) or None
+    return write_calls(ToolCall(name, change(arguments)) for name, arguments in _written(action)) or None
 
 
 def read_calls(action: str) -> list[ToolCall]:
     """The calls in that form, or in the `<tool_call>` tags that many models write; none in other text."""
-    with suppress(ValueError, RecursionError, LookupError, TypeError):
-        if tagged := [json.loads(text) for text in _TAGGED.findall(action)]:
-            return [
-                ToolCall(str(call["name"]), next((call[k] for k in _ARGUMENTS if k in call), {}))
-                for call in tagged
-            ]
+    return _written(action) or _tagged(action)
+
+
+def _written(action: str) -> list[ToolCall]:
+    with suppress(ValueError, RecursionError):
         lines = [_WRITTEN.fullmatch(line) for line in action.split("\n")]
         if all(lines):
             return [ToolCall(line[1], json.loads(line[2])) for line in lines if line]
     return []
+
+
+def _tagged(action: str) -> list[ToolCall]:
+    """The JSON says where a call ends, since an argument may quote the tags."""
+    calls, end, last = [], 0, action.rfind("</tool_call>")
+    try:
+        while opening := _OPEN_CALL.search(action, end, max(last, 0)):
+            call, end = json.JSONDecoder().raw_decode(action, opening.end())
+            if not _CLOSE_CALL.match(action, end):
+                return []
+            calls.append(ToolCall(str(call["name"]), next((call[k] for k in _ARGUMENTS if k in call), {})))
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return []
+    return calls
 
 
 def attempts_call(action: str) -> bool:

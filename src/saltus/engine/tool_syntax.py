@@ -15,9 +15,10 @@ Tools = Sequence[Mapping[str, Any]]
 OPENING = re.compile(
     r'<tool_call>|<function=|\[TOOL_CALLS\]|(?:\A|(?<=\n\n))(<\|python_tag\|>)?\{\s*"name"\s*:'
 )
-_FUNCTION = re.compile(r"<function=([^>\s]+)>(.*?)</function>", re.DOTALL)
+_MARKED = re.compile(
+    r"<function=([^>\s]++)>(.*?)</function>|<tool_call>([\w.:/-]++)\s*+(.*?)</tool_call>", re.DOTALL
+)
 _PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_NAMED = re.compile(r"<tool_call>([\w.:/-]+)\s*(.*?)</tool_call>", re.DOTALL)
 _PAIR = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
 _BETWEEN = re.compile(r"(?:\s|</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\])*(?:([\w.:/-]+)\[ARGS\])?")
 _HOW = (
@@ -39,16 +40,24 @@ def split_calls(text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
 def _marked_up(text: str, tools: Tools) -> Iterator[ToolCall]:
     """Qwen's and GLM's tags quote nothing, so only the schema tells the text "7" from the number."""
     schemas = {(f := tool.get("function", tool))["name"]: f.get("parameters") or {} for tool in tools}
-    for call, argument in ((_FUNCTION, _PARAMETER), (_NAMED, _PAIR)):
-        for name, body in call.findall(text) if re.match(r"(<tool_call>\s*)?(<function=|\w)", text) else ():
-            if argument.sub("", body).strip():
-                raise ValueError(body)
-            types = schemas.get(name, {}).get("properties", {})
-            yield ToolCall(name, {k: _typed(value, types.get(k, {})) for k, value in argument.findall(body)})
+    # Both in one pass, so that an argument that quotes the other's tags is left alone.
+    for call in _MARKED.finditer(text) if re.match(r"(<tool_call>\s*)?(<function=|\w)", text) else ():
+        name, body, argument = (call[1], call[2], _PARAMETER) if call[1] else (call[3], call[4], _PAIR)
+        if argument.sub("", body).strip():
+            raise ValueError(body)
+        types = _entry(schemas.get(name), "properties")
+        yield ToolCall(name, {k: _typed(value, _entry(types, k)) for k, value in argument.findall(body)})
 
 
-def _typed(text: str, schema: Mapping[str, Any]) -> Any:
-    if not any("string" in kind.get("type", "") for kind in [schema, *schema.get("anyOf", ())]):
+def _entry(schema: Any, key: str) -> Any:
+    """A schema may be `true`, and a client may send anything for one."""
+    return schema.get(key) if isinstance(schema, Mapping) else None
+
+
+def _typed(text: str, schema: Any) -> Any:
+    others = _entry(schema, "anyOf")
+    kinds = [schema, *others] if isinstance(others, list | tuple) else [schema]
+    if not any("string" in str(_entry(kind, "type")) for kind in kinds):
         with suppress(ValueError):
             return json.loads(text.lower() if text in ("True", "False") else text)
     return text
@@ -85,7 +94,7 @@ def calls_in(message: Message) -> list[ToolCall]:
     for call in message.get("tool_calls") or ():
         function = call.get("function", call)
         arguments: Any = function.get("arguments") or {}
-        with suppress(ValueError, TypeError):
+        with suppress(ValueError, TypeError, RecursionError):
             arguments = json.loads(arguments)
         calls.append(ToolCall(function["name"], arguments))
     return calls

@@ -47,7 +47,7 @@ class EnvSlot(Slot):
                 raise SaltusError(f"{self.table}.python needs a process, and {self.table}.process is false")
             if Path(python).name != python:  # Links are not followed, since a virtual environment's is one.
                 folder = (folders or {}).get(f"{self.table}.python", Path())
-                resolved["python"] = str((folder / Path(python).expanduser()).absolute())
+                resolved["python"] = str(parts.path_from(folder, python).absolute())
         if table[self.key] == OUTSIDE and self._isolated(table):
             raise SaltusError(f"{self.table}: outside runs beside the model, and takes no process or python")
         if kind is _mix:

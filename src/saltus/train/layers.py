@@ -20,7 +20,8 @@ def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
     """A bundled name; or a file or a run folder, read from `folder`."""
     if isinstance(name, str) and name in (bundled := BUNDLED | FOR_COMMANDS):
         return bundled[name]
-    path = folder / name / "recipe.toml" if (folder / name).is_dir() else folder / name
+    if (path := parts.path_from(folder, name)).is_dir():
+        path /= "recipe.toml"
     if path.is_file():
         return path
     if path.suffix or len(Path(name).parts) > 1:
@@ -50,7 +51,7 @@ def read_tables(
 def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """A file's tables, laid over those of the recipe that it `extends`. Notes each value's folder."""
     try:
-        data = _anchored(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
+        data = _anchored(parts.parse_toml(path.read_text(encoding="utf-8-sig"), path), path.parent)
     except UnicodeDecodeError:
         raise SaltusError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
@@ -91,7 +92,9 @@ def with_method(
         raise SaltusError(
             f"method = {path.stem!r} leaves its agent out; set agent.name = {needed!r} too, or use extends"
         )
-    passes = {key: other.get("train", {}).get(key) for key in ("epochs", "minibatches")}
+    if not isinstance(train := other.get("train", {}), dict):
+        raise SaltusError(f"in {path}, train is a table, as in [train]")
+    passes = {key: train.get(key) for key in ("epochs", "minibatches")}
     kept = {key: value for key, value in data.items() if key not in METHOD_TABLES}
     taken = {key: other[key] for key in METHOD_TABLES if key in other}
     return _overlaid(kept | taken, {"train": passes, "about": {"method": path.stem}})
@@ -115,6 +118,8 @@ def _overlaid(below: Any, above: Any) -> Any:
 
 def assign(data: dict[str, Any], key: str, value: Any) -> None:
     *tables, last = key.split(".")
+    if len(tables) > parts.DEPTH:
+        raise SaltusError(f"cannot set {key:.40}...: it is nested more than {parts.DEPTH} levels deep")
     for name in tables:
         data = data.setdefault(name, {})
         if not isinstance(data, dict):
@@ -143,7 +148,7 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         or (
             key in ("model.name", "judge.model", "profile.model")
             and not tiny_shape(text)
-            and (folder / text / "config.json").is_file()
+            and (parts.path_from(folder, text) / "config.json").is_file()
         )
     )
-    return str((folder / Path(text).expanduser()).resolve()) if is_path else parts.anchor(text, folder)
+    return str(parts.path_from(folder, text).resolve()) if is_path else parts.anchor(text, folder)

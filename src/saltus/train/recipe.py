@@ -118,7 +118,7 @@ def load_tables(
     data, folders = read_tables(name, dict(flatten(changes)), command)
     for key, value in list(flatten(data)):
         if key in paths and isinstance(value, str):
-            assign(data, key, (folders[key] / Path(value).expanduser()).resolve())
+            assign(data, key, parts.path_from(folders[key], value).resolve())
     return validated(kind, data)
 
 

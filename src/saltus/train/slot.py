@@ -73,7 +73,7 @@ def _absolute(value: Any, folder: Path) -> Any:
     """A setting of type `Path`, or a list of them, read from `folder`; `None` for any other."""
     if isinstance(value, list | tuple):
         return all(paths := [_absolute(item, folder) for item in value]) and paths
-    return str((folder / value.expanduser()).resolve()) if isinstance(value, Path) else None
+    return str(parts.path_from(folder, value).resolve()) if isinstance(value, Path) else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -110,7 +110,7 @@ def _may_import(name: str, place: str, run: Path, search: list[Path]) -> bool:
 
 def _is_own(path: Path, run: Path) -> bool:
     """A run that was unpacked in the current folder is not the user's, nor are packages installed there."""
-    path = path.expanduser().resolve()
+    path = parts.path_from(Path(), path).resolve()
     others = [run, *map(Path, map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))]
     return path.is_relative_to(Path.cwd()) and not any(path.is_relative_to(own.resolve()) for own in others)
 

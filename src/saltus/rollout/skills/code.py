@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from saltus.envs.sandbox.replies import parse
 
+DEPTH, BITS = 150, 14_000
+
 
 def functions_in(code: str) -> dict[str, str]:
     """Each top-level function whose definition can have no effect, with its imports and constants."""
@@ -37,7 +39,19 @@ def _setting(body: list[ast.stmt]) -> dict[str, str]:
 
 
 def _body(code: str) -> list[ast.stmt]:
-    return tree.body if (tree := parse(code)) else []
+    return tree.body if (tree := parse(code)) and _can_be_written(tree) else []
+
+
+def _can_be_written(tree: ast.AST) -> bool:
+    """Python parses deeper expressions and longer numbers than `ast.unparse` can write."""
+    level = [tree]
+    for _ in range(DEPTH):
+        constants = (node.value for node in level if isinstance(node, ast.Constant))
+        if any(isinstance(value, int) and value.bit_length() > BITS for value in constants):
+            return False
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return True
+    return False
 
 
 def names_in(code: str, *, outside_functions: bool = False) -> set[str]:

@@ -98,7 +98,7 @@ def read_skills(folder: Path) -> list[Skill]:
             written = dict(_HEADER.findall(head))
             check_format(path, int(written.pop("format", "1")), FORMAT)  # First: the rest may have changed.
             header = {key: json.loads(value) for key, value in written.items()}
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise SaltusError(f'{path} should be UTF-8, with comments like # scenario: "name"') from None
         functions = functions_in(text)
         if not functions or len(functions) < len(re.findall(r"^(?:async )?def ", text, re.MULTILINE)):

@@ -14,6 +14,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
 
 from saltus.errors import SaltusError, check_format
+from saltus.parts import parse_toml
 from saltus.rollout.forms import Text
 from saltus.settings import Table
 
@@ -102,7 +103,7 @@ class Network(Table):
     def _well_formed(self) -> Self:
         try:
             re.compile(self.vote_on or "")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"vote_on is no regular expression: {error}") from None
         _distinct([TASK, *(layer.name for layer in self.layers)], "a layer")
         for at, layer in enumerate(self.layers):
@@ -142,7 +143,7 @@ def as_toml(part: Table) -> str:
 @lru_cache(maxsize=64)
 def parse_network(text: str, place: object = "the teams") -> Network:
     try:
-        data = tomllib.loads(text)
+        data = parse_toml(text, place)
         check_format(place, data.get("format"), FORMAT)
         return Network.model_validate(data)
     except tomllib.TOMLDecodeError as error:

@@ -1,0 +1,179 @@
+"""Inputs to start from. Where a target takes several kinds, an input's first line names the kind."""
+
+import json
+
+from saltus.bundled import BUNDLED
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+CALL = {"function": {"name": "find", "arguments": '{"id": 7}'}}
+TALK = [
+    user("go"),
+    assistant(None, tool_calls=[CALL]),
+    {"role": "tool", "content": "Error: no"},
+    assistant("bye"),
+]
+STEP = {"observation": "hall", "action": "north", "reward": 1}
+TOKENS = {"prompt": [1], "reply": [2], "origins": "s", "logprobs": [-1], "signals": {"value": [0]}}
+RECORDS = {
+    "saltus": {
+        "format_version": 1,
+        "task_id": "t",
+        "steps": [STEP | {"calls": [TOKENS], "signals": {"score": 1}, "advantage": 1}],
+        "parent": {"episode": "a", "kind": "fork", "step": 0},
+        "metadata": {"source": {"file": "f", "record": 1}, "reference_actions": ["north"], "ended": "x"},
+    },
+    "messages": {
+        "task_id": 1,
+        "reward": 1,
+        "messages": TALK,
+        "reference_actions": [CALL],
+        "metadata": {"a": 1},
+    },
+    "sharegpt": {"id": 1, "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+    "verifiers": {"example_id": 1, "prompt": [user("go")], "completion": TALK[1:], "reward": 1},
+    "tau-bench": {"task_id": 1, "trial": 0, "reward": 1, "traj": TALK, "info": {"task": {"actions": [CALL]}}},
+    "tau2": {"task_id": 1, "messages": TALK, "reward_info": {"reward": 1}},
+    "inspect": {"id": 1, "epoch": 1, "messages": TALK, "scores": {"s": {"value": "C"}}, "attachments": {}},
+    "swe-agent": {"trajectory": [STEP], "history": TALK, "info": {"exit_status": "cost"}},
+    "atif": {
+        "schema_version": "ATIF-v1",
+        "steps": [{"source": "agent", "tool_calls": [CALL], "observation": {"results": [{"content": "x"}]}}],
+    },
+    "react": {"name": "t", "traj": "hall\n> north\nkitchen", "reward": 1},
+    "steps": {"example_id": 1, "steps": [STEP, STEP], "success": True},
+    "rows": {"task_id": 1, "episode_id": 1, "step": 0, "done": True, **STEP},
+}
+PICTURE = "data:image/png;base64,AA=="
+PARTS = [
+    user(
+        [
+            {"type": "text", "text": "go"},
+            {"type": "image_url", "image_url": {"url": PICTURE}},
+        ]
+    ),
+    assistant(
+        [{"type": "thinking", "thinking": "so"}, {"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+    ),
+    user([{"type": "tool_result", "tool_use_id": "a", "content": "no", "is_error": True}]),
+]
+TABLE = "task_id,episode_id,step,observation,action,reward\n1,a,0,hall,north,0\n1,a,1,den,east,1\n1,b,0,hall,up,0.5\n"
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+LOGS = [
+    *(f"jsonl\n{lines(*[record] * (1 if name == 'rows' else 2))}" for name, record in RECORDS.items()),
+    "json\n" + json.dumps([RECORDS["messages"], {"task_id": 1, "reward": 0, "messages": PARTS}]),
+    "json\n" + json.dumps({"simulations": [RECORDS["tau2"]]}),
+    "jsonl gzip\n" + lines(RECORDS["saltus"]),
+    "jsonl utf-16\n" + lines(RECORDS["steps"]),
+    "jsonl levels\n" + lines(RECORDS["steps"]),
+    "jsonl fields\n" + lines({"info": {"id": 1, "score": "0,5"}, "log": TALK}),
+    "eval zip\n" + lines(RECORDS["inspect"]),
+    "parquet table\n" + lines(RECORDS["sharegpt"]),
+    "csv\n" + TABLE,
+    "tsv\n" + TABLE.replace(",", "\t"),
+    "txt\nhall\nThought 1: so\nAction 1: north\nObservation 1: den\n",
+]
+
+NEXT, EXPERT = "\f", "EXPERT"
+"""What parts the replies of an episode, and a reply that stands for the expert's action."""
+REPLIES = {
+    "desk": ['<tool_call>{"name": "order", "arguments": {"thing": "key"}}</tool_call>'],
+    "documents": ["search the year", "fetch 2", "answer 1,200.5"],
+    "house": ["go to shelf 1", EXPERT, "take mug 1 from shelf 1", EXPERT, "inventory"],
+    "lake": ["<think>a hole</think><action>down</action>", EXPERT, "Left."],
+    "log": ["north"],
+    "math": ["\\boxed{\\frac{1}{2}}", "The answer is **1,000.5e2%**", "#### x = 7"],
+    "quiz": [EXPERT, "search key", "answer hall"],
+    "repair": ["```python\ntotal = sum(xs)\n```", EXPERT],
+    "rules": ["big, old red."],
+    "search": ["search: cold city", "answer the Oslo"],
+    "shop": ["search[red mug]", EXPERT, EXPERT, "click[buy now]"],
+    "sokoban": ["up", EXPERT, "right"],
+    "sums": ["3 + 4 = 7 apples"],
+    "support": [EXPERT, 'find_order({"id": 7})', EXPERT, "Done."],
+}
+ACTIONS = [f"{name}\n{NEXT.join(replies)}" for name, replies in REPLIES.items()]
+
+CALLS = [
+    'find({"id": 7})\nfind({"text": "a"})',
+    'So.\n<tool_call>\n{"name": "find", "arguments": {"id": 7}}\n</tool_call> Done.',
+    '<|python_tag|>{"name": "find", "parameters": {"id": [1.5, null]}}',
+    '[TOOL_CALLS][{"name": "find", "arguments": {}}]',
+    '[TOOL_CALLS]find[ARGS]{"id": 7}',
+    "<tool_call>\n<function=find>\n<parameter=id>\n7\n</parameter>\n</function>\n</tool_call>",
+    "<tool_call>find\n<arg_key>text</arg_key><arg_value>True</arg_value></tool_call>",
+    '<tool_response>\n{"error": "<\\/tool_response>"}\n</tool_response>\nAnd?',
+]
+
+SETS = "\n--set "
+RECIPES = [
+    *(
+        BUNDLED[name].read_text()
+        for name in ("lake", "staged", "arpo", "archer", "dpo", "matpo", "polca", "sage", "scaling_inter")
+    ),
+    SETS.join(
+        ['extends = "lake"', "method=gae", "train.betas=[0.9, 0.99]", "model.name=tiny-64x2", "seed=none"]
+    ),
+    SETS.join(['env.name = "quiz"', "credit.method=gtpo", 'credit.keys=["tools"]', "engine.device=cpu:0"]),
+    '[env]\nname = "mix"\n[env.of.lake]\nweight = 2\n[env.of.sums]\npython = "./python"',
+    '[env]\nname = "math"\nfile = "~/a.jsonl"\n[model]\ndate = 2025-01-01\ntemplate_options = { a = 1 }',
+    '[env]\nname = "./own.py:Own"\npython = "python"\n'
+    '[judge]\nmodel = "m"\nbase_url = "http://127.0.0.1:1/v1"\nkey_variable = "K"',
+    'env.name = "saltus.envs.lake:Lake"\nagent.name = "own.module:play"',
+]
+
+SKILLS = [
+    '# format: 1\n# scenario: "mail"\n# task: null\nimport re\nMOST = [1, "a"]\n\n\n'
+    'def first(text: str, most=3) -> str:\n    """Its start."""\n    return re.sub("a", "", text)[:MOST]\n',
+    "from os import path as p\ndef a(x): return b(x) + 1\ndef b(x, *, y=-1.5):\n\treturn f'{x!r:>{y}}' + p.sep\n",
+]
+
+TEAMS = [path.read_text() for path in sorted(BUNDLED["lake"].with_name("teams").glob("*.toml"))]
+
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "find",
+        "parameters": {"properties": {"id": {"type": "integer"}, "text": {"type": "string"}}},
+    },
+}
+REQUESTS = [
+    json.dumps(
+        {
+            "model": "m",
+            "messages": [user([{"type": "text", "text": "go"}])],
+            "stop": "a",
+            "seed": 1,
+            "n": 1,
+            "temperature": 0.5,
+            "max_tokens": 9,
+        }
+    ),
+    json.dumps(
+        {
+            "model": "m",
+            "messages": [
+                {"role": "developer", "content": "So."},
+                user("go"),
+                assistant(None, tool_calls=[{"id": "a", **CALL}]),
+                TALK[2],
+            ],
+            "tools": [TOOL],
+            "tool_choice": {"type": "function", "function": {"name": "find"}},
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+    ),
+]

@@ -1,0 +1,345 @@
+"""For each parser, a function of bytes that raises only at a fault. Call it inside `confined`."""
+
+import asyncio
+import gzip
+import importlib
+import inspect
+import io
+import json
+import math
+import socket
+import subprocess
+import tempfile
+import zipfile
+import zlib
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import fuzz_seeds as seeds
+import pyarrow.parquet
+
+from saltus import SaltusError, credit, objectives, parts, signals
+from saltus.bundled import BUNDLED
+from saltus.engine import tool_syntax
+from saltus.envs.contract import as_observation, as_outcome
+from saltus.logs import read, write
+from saltus.logs.encoding import encode
+from saltus.logs.writing import as_line
+from saltus.report import diagnose, view
+from saltus.rollout.replies import answering, read_reply
+from saltus.rollout.skills.code import traceable
+from saltus.rollout.skills.library import read_skills, write_skills
+from saltus.rollout.teams.network import as_toml, parse_network, read_network
+from saltus.serve.protocol import Chat, Refusal
+from saltus.toolcalls import (
+    FAILURE,
+    ToolCall,
+    attempts_call,
+    read_calls,
+    read_results,
+    with_arguments,
+    write_calls,
+    write_results,
+)
+from saltus.train import layers
+from saltus.train.environments import ENV
+from saltus.train.folder import _as_toml
+from saltus.train.recipe import load_recipe
+from saltus.train.slots import SLOTS
+from saltus.train.trust import check_trust
+
+
+class Escaped(BaseException):
+    """No `except Exception` may hide it."""
+
+
+def _forbidden(*args, **kwargs):
+    raise Escaped("an input led to a process or a connection")
+
+
+@contextmanager
+def confined():
+    """In an empty folder, and with no way to start a program or to reach a host."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), ExitStack() as stack:
+        for owner, name in (
+            (subprocess.Popen, "__init__"),
+            (socket.socket, "connect"),
+            (socket, "getaddrinfo"),
+        ):
+            stack.enter_context(patch.object(owner, name, _forbidden))
+        yield
+
+
+def _text(data):
+    """Any bytes, lone surrogates among them."""
+    with suppress(UnicodeDecodeError):
+        return data.decode(errors="surrogatepass")
+    return data.decode(errors="surrogateescape")
+
+
+def _saved(name, data):
+    (path := Path(name)).parent.mkdir(exist_ok=True)
+    path.write_bytes(data)
+    return path
+
+
+# Logs
+
+
+def _zipped(data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, member in (("header.json", b"{}"), ("samples/1.json", data)):
+            archive.writestr(zipfile.ZipInfo(name), member, zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
+def _tabled(data):
+    with suppress(Exception):  # Parquet cannot hold all that JSON can.
+        table = pyarrow.Table.from_pylist(list(map(json.loads, data.splitlines())))
+        pyarrow.parquet.write_table(table, file := io.BytesIO())
+        return file.getvalue()
+    return data
+
+
+PACKERS = {
+    "gzip": partial(gzip.compress, mtime=0),
+    "zip": _zipped,
+    "table": _tabled,
+    "utf-16": lambda data: _text(data).encode("utf-16", "surrogatepass"),
+}
+OPTIONS = {
+    "levels": {"step_rewards": "levels", "skip_turns": 1, "skip_scripted": True},
+    "fields": {"task_field": "info.id", "reward_field": "info.score", "messages_field": "log"},
+}
+METHODS = sorted(credit.BUILT_IN)
+
+
+def _unpacked(data):
+    head, _, body = data.partition(b"\n")
+    suffix, _, how = _text(head).partition(" ")
+    suffix = suffix if suffix in ("json", "jsonl", "eval", "parquet", "csv", "tsv") else "txt"
+    return suffix, PACKERS.get(how, bytes)(body), OPTIONS.get(how, {})
+
+
+def logs(data):
+    """Episodes or a refusal. What is read survives writing, and can be credited and shown."""
+    suffix, body, options = _unpacked(data)
+    try:
+        episodes = read(_saved(f"log.{suffix}", body), **options)
+    except SaltusError:
+        return False
+    written = "".join(as_line(encode(episode)) for episode in episodes)
+    again = read(_saved("again.jsonl", written.encode()))
+    assert [json.loads(as_line(encode(own))) for own in again] == list(map(json.loads, written.splitlines()))
+    choice = zlib.crc32(data)
+    with suppress(SaltusError):
+        credited = credit.assign(episodes, METHODS[choice % len(METHODS)])
+        assert all(math.isfinite(step.advantage or 0) for episode in credited for step in episode.steps)
+    if choice % 7 == 0:  # These cost more than all the rest.
+        with suppress(SaltusError):
+            diagnose(episodes, redact=["north"])
+            view(Path("report.html"), episodes, methods=["gigpo"])
+            write("out.jsonl", credit.assign(episodes))
+    return True
+
+
+# Actions
+
+
+@cache
+def _environment(name, folder):
+    """Its maker and a task. No input has a say in its settings."""
+
+    def file(*rows):
+        return {"file": str(_saved(folder / f"{name}.jsonl", seeds.lines(*rows).encode()))}
+
+    question = {"question": "Where?", "split": "train"}
+    if name == "support":
+        table = load_recipe(Path(__file__).parents[2] / "examples/support/recipe.toml").env
+    elif name == "math":
+        table = file(question | {"answer": "\\sqrt{2}"}) | {"attempts": 3}
+    elif name == "search":
+        table = file(question | {"answer": "Oslo", "paragraphs": [{"text": "Oslo is a cold city."}]})
+    elif name == "log":
+        table = file(*(seeds.RECORDS["messages"] | {"task_id": task} for task in range(20)))
+    else:
+        table = {"cache": str(folder)} if name == "documents" else {}
+    make = ENV.bind({"name": name, **table})
+    return make, make().tasks("train")[0]
+
+
+async def _result(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _play(env, task, replies):
+    seen = as_observation(await _result(env.reset(task, 0)))
+    for turn, text in enumerate(replies):
+        reply = read_reply(
+            await _result(env.expert()) if text == seeds.EXPERT else text, seen.tools, turn, False
+        )
+        outcome = as_outcome(await _result(env.step(reply.action)))
+        assert all(map(math.isfinite, [outcome.reward or 0, *outcome.signals.values()]))
+        seen = outcome.observation
+        assert answering([reply.message], seen.content)
+        if outcome.terminated or outcome.truncated:
+            break
+
+
+def actions(data):
+    """Any text is a reply, and any action has an outcome."""
+    name, _, text = _text(data).partition("\n")
+    for opened in (False, True):
+        reply = read_reply(text, None, 0, False, opened)
+        assert reply.text == text and reply.action in text
+    make, task = _environment(name if name in seeds.REPLIES else "sums", Path.cwd())
+    asyncio.run(_play(make(), task, text.split(seeds.NEXT)[:30]))
+    return name in seeds.REPLIES
+
+
+# Tool calls
+
+IN_JSON = {
+    "hermes": lambda call: tool_syntax.tagged([call]),
+    "llama": lambda call: json.dumps({"name": call.name, "parameters": call.arguments}),
+    "mistral": lambda call: f"[TOOL_CALLS]{json.dumps([call._asdict()])}",
+    "tekken": lambda call: f"[TOOL_CALLS]{call.name}[ARGS]{json.dumps(call.arguments)}",
+}
+IN_TAGS = {
+    "qwen": "<tool_call>\n<function=find>\n<parameter=text>\n{}\n</parameter>\n</function>\n</tool_call>",
+    "glm": "<tool_call>find\n<arg_key>text</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>",
+}
+
+
+def tool_calls(data):
+    """Any text can be searched for calls, and can be an argument or a result in every syntax."""
+    text, tools = _text(data), [seeds.TOOL]
+    attempts_call(text), FAILURE.match(text), read_results(text), with_arguments(text, lambda same: same)
+    content, found = tool_syntax.split_calls(text, tools)
+    assert found or content == text
+    for calls in (found, read_calls(text)):
+        assert write_calls(read_calls(action := write_calls(calls))) == action
+    assert read_results(write_results([text, text])) == ([text, text], "")
+
+    call = ToolCall("find", json.loads(json.dumps({"text": text})))  # JSON joins a pair of surrogates.
+    assert read_calls(write_calls([call])) == [call], "our form"
+    assert read_calls(tool_syntax.tagged([call])) == [call], "tags"
+    for name, written in IN_JSON.items():
+        assert tool_syntax.split_calls(written(call), tools) == ("", (call,)), name
+    for name, form in IN_TAGS.items() if "</" not in text else ():  # They cannot quote a closing tag.
+        assert tool_syntax.split_calls(form.format(call.arguments["text"]), tools) == ("", (call,)), name
+    return bool(found or read_calls(text))
+
+
+# Recipes
+
+_TABLES = (*(slot.built_in for slot in SLOTS), objectives.BUILT_IN, signals.BUILT_IN)
+_BUILT_IN = [name.split(":") for table in _TABLES for name in table.values() if isinstance(name, str)]
+
+
+def _built_in_only(place):
+    """A module with nothing but its built-in parts. Even Saltus has functions that load a model."""
+    if not (names := [name for module, name in _BUILT_IN if module == place]):
+        raise ModuleNotFoundError("only built-in parts are imported here")
+    module = importlib.import_module(place)
+    return SimpleNamespace(__name__=place, **{name: getattr(module, name) for name in names})
+
+
+@contextmanager
+def _importing_nothing():
+    def read_nearby(path, *rest, read=layers._read):
+        if not any(map(path.resolve().is_relative_to, (Path.cwd(), BUNDLED["lake"].resolve().parent))):
+            raise SaltusError("only recipes in this folder are read here")
+        return read(path, *rest)
+
+    with (
+        patch.object(parts, "importlib", SimpleNamespace(import_module=_built_in_only)),
+        patch.object(parts, "_import_file", lambda path: _built_in_only(None)),
+        patch.object(layers, "_read", read_nearby),
+    ):
+        yield
+
+
+def recipes(data):
+    """A recipe or a refusal, and what a run would store reads back the same. No part is made or called."""
+    text, *assignments = data.split(seeds.SETS.encode())
+    path = _saved("run/recipe.toml", text)
+    with _importing_nothing():
+        with suppress(SaltusError):
+            check_trust(path.parent, None)
+        try:
+            stored = _as_toml(load_recipe(path, parts.parse_assignments(map(_text, assignments))))
+        except SaltusError:
+            return False
+        assert _as_toml(load_recipe(_saved(path, stored.encode()))) == stored
+    return True
+
+
+# Skills and teams
+
+
+def skills(data):
+    """Skills or a refusal. They survive writing, and their code is never run."""
+    try:
+        found = read_skills(_saved("skills/a.py", data).parent)
+    except SaltusError:
+        return False
+    traceable([skill.code for skill in found], "used")
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        write_skills(Path(folder), found)
+        assert read_skills(Path(folder)) == found
+    return True
+
+
+def teams(data):
+    """A network or a refusal. It survives writing, and each team can be put in order."""
+    try:
+        network = read_network(_saved("teams.toml", data))
+    except SaltusError:
+        return False
+    assert parse_network(as_toml(network)) == network
+    assert all(layer.best.waves() for layer in network.layers)
+    return True
+
+
+# Requests
+
+
+def requests(data):
+    """A chat or a refusal that can be sent. A chat's messages can be shown, and a call to its tools read."""
+    try:
+        chat = Chat.read(data)
+    except Refusal as refusal:
+        assert refusal.status == 400 and json.dumps(refusal.body, ensure_ascii=False).encode()
+        return False
+    tools = chat.schemas or []
+    assert tool_syntax.as_plain_text(chat.history, tools)
+    assert tool_syntax.split_calls(IN_TAGS["qwen"].format("a"), tools)[1] == (
+        ToolCall("find", {"text": "a"}),
+    )
+    return True
+
+
+def _encoded(texts):
+    return [text.encode() for text in texts]
+
+
+# So that the containers are damaged too, and not only what is in them.
+_PACKED = [
+    b"%s\n%s" % (suffix.encode(), body)
+    for suffix, body, _ in map(_unpacked, _encoded(seeds.LOGS))
+    if b"\0" in body
+]
+TARGETS = {
+    "logs": (logs, _encoded(seeds.LOGS) + _PACKED),
+    "actions": (actions, _encoded(seeds.ACTIONS)),
+    "tool_calls": (tool_calls, _encoded(seeds.CALLS)),
+    "recipes": (recipes, _encoded(seeds.RECIPES)),
+    "skills": (skills, _encoded(seeds.SKILLS)),
+    "teams": (teams, _encoded(seeds.TEAMS)),
+    "requests": (requests, _encoded(seeds.REQUESTS)),
+}
+"""Each function, which says whether its input was accepted, and its seeds."""

@@ -1,0 +1,111 @@
+"""The targets of `make fuzz`, on their seeds and on a few seeded mutations; and the faults that it found."""
+
+import random
+from pathlib import Path
+
+import fuzz_seeds as seeds
+import pytest
+from fuzz_mutations import DEEP, mutated
+from fuzz_targets import IN_TAGS, TARGETS, confined, recipes, skills, teams, tool_calls
+
+from saltus import SaltusError
+from saltus.engine.tool_syntax import calls_in, split_calls
+from saltus.logs.formats import FORMATS, recognise
+from saltus.logs.options import Options
+from saltus.parts import parse_assignments
+from saltus.toolcalls import ToolCall
+from saltus.train.recipe import load_recipe
+
+ROUNDS = {
+    "logs": 600,
+    "actions": 300,
+    "tool_calls": 300,
+    "recipes": 200,
+    "skills": 200,
+    "teams": 200,
+    "requests": 1000,
+}
+LONG = "0x" + "f" * 5000
+
+
+@pytest.fixture(autouse=True)
+def _confined():
+    with confined():
+        yield
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_mutations_keep_the_properties(name):
+    (target, inputs), draw = TARGETS[name], random.Random(name)
+    refused = [seed for seed in inputs if not target(seed)]
+    assert len(refused) == {"tool_calls": 1, "recipes": 1}.get(name, 0), (
+        refused
+    )  # A result; a stranger's agent.
+    assert sum(target(mutated(draw.choice(inputs), inputs, draw)) for _ in range(ROUNDS[name]))
+
+
+def test_every_format_has_a_seed():
+    assert [recognise(seeds.RECORDS[name], Options()).name for name in FORMATS] == list(FORMATS)
+
+
+def test_a_fuzzed_recipe_imports_nothing():
+    Path("own.py").write_text("open('ran', 'w').close()\nfrom saltus.envs.lake import Lake")
+    assert not recipes(b'env.name = "../own.py:Lake"')
+    assert not Path("ran").exists()
+    assert not recipes(b'env.name = "saltus.envs.lake:Outcome"')
+    assert recipes(b'env.name = "saltus.envs.lake:Lake"')
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("seed = " + "9" * 5000, "hundreds of digits"),
+        ("format = " + LONG, "hundreds of digits"),
+        ("seed = " + "[" * DEEP + "]" * DEEP, "levels deep"),
+        ("a." * DEEP + "a = 1", "levels deep"),
+        ('agent.name = "~nobody0/a.py:A"', "no known home folder"),
+        (f'model.name = "{"a" * 300}"', "cannot name a file"),
+        (f'method = "{"a" * 300}"', "cannot name a file"),
+        ('model.template = "\\u0000"', "cannot name a file"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_outlandish_setting_is_refused_in_a_file_and_in_set(line, message):
+    Path("odd.toml").write_text(line)
+    with pytest.raises(SaltusError, match=message):
+        load_recipe("odd.toml")
+    with pytest.raises(SaltusError, match=message):
+        load_recipe("lake", parse_assignments([line.replace(" = ", "=")]))
+
+
+def test_set_refuses_what_a_run_could_not_store():
+    with pytest.raises(SaltusError, match="not UTF-8"):
+        parse_assignments(["agent.instruction=\udcff"])
+
+
+@pytest.mark.parametrize("text", ["</tool_call>", seeds.CALLS[1], "<tool_call>find <arg_key>"])
+def test_an_argument_may_quote_a_call(text):
+    tool_calls(text.encode())
+
+
+@pytest.mark.parametrize("properties", [None, 1, {"text": True}, {"text": {"type": None, "anyOf": 1}}])
+def test_an_odd_schema_hides_no_call(properties):
+    tools = [{"name": "find", "parameters": {"properties": properties}}]
+    assert split_calls(IN_TAGS["qwen"].format(7), tools) == ("", (ToolCall("find", {"text": 7}),))
+
+
+def test_arguments_too_deep_to_read_stay_text():
+    deep = "[" * 200_000
+    assert calls_in({"tool_calls": [{"name": "find", "arguments": deep}]}) == [ToolCall("find", deep)]
+
+
+def test_outlandish_skills_and_teams_are_refused():
+    for code in (
+        f"A = {LONG}\ndef a(): A",
+        "def a(): " + "1+" * 500 + "1",
+        f"# task: {'[' * DEEP}\ndef a(): 1",
+    ):
+        assert not skills(code.encode())
+    for line in (f"format = {LONG}", "a = " + "[" * DEEP):
+        assert not teams(line.encode())
+    assert not teams(seeds.TEAMS[1].replace("\\d+", "a{99999999999}").encode())
