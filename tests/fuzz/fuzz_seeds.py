@@ -64,7 +64,8 @@ PARTS = [
     ),
     user([{"type": "tool_result", "tool_use_id": "a", "content": "no", "is_error": True}]),
 ]
-TABLE = "task_id,episode_id,step,observation,action,reward\n1,a,0,hall,north,0\n1,a,1,den,east,1\n1,b,0,hall,up,0.5\n"
+TABLE = "task_id,episode_id,step,observation,action,reward\n"
+TABLE += "1,a,0,hall,north,0\n1,a,1,den,east,1\n1,b,0,hall,up,0.5\n"
 
 
 def lines(*records):
@@ -137,7 +138,8 @@ RECIPES = [
 SKILLS = [
     '# format: 1\n# scenario: "mail"\n# task: null\nimport re\nMOST = [1, "a"]\n\n\n'
     'def first(text: str, most=3) -> str:\n    """Its start."""\n    return re.sub("a", "", text)[:MOST]\n',
-    "from os import path as p\ndef a(x): return b(x) + 1\ndef b(x, *, y=-1.5):\n\treturn f'{x!r:>{y}}' + p.sep\n",
+    "from os import path as p\ndef a(x): return b(x) + 1\n"
+    "def b(x, *, y=-1.5):\n\treturn f'{x!r:>{y}}' + p.sep\n",
 ]
 
 TEAMS = [path.read_text() for path in sorted(BUNDLED["lake"].with_name("teams").glob("*.toml"))]

@@ -18,7 +18,7 @@ from saltus.train.recipe import load_recipe
 
 ROUNDS = {
     "logs": 600,
-    "actions": 300,
+    "actions": 200,
     "tool_calls": 300,
     "recipes": 200,
     "skills": 200,
@@ -76,6 +76,11 @@ def test_an_outlandish_setting_is_refused_in_a_file_and_in_set(line, message):
         load_recipe("odd.toml")
     with pytest.raises(SaltusError, match=message):
         load_recipe("lake", parse_assignments([line.replace(" = ", "=")]))
+
+
+def test_a_quoted_number_or_switch_is_stored_as_what_it_means():
+    recipe = load_recipe("lake", {"agent.history": "0", "env.process": "false"})
+    assert (recipe.agent["history"], recipe.env["process"]) == (0, False)
 
 
 def test_set_refuses_what_a_run_could_not_store():

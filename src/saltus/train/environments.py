@@ -40,15 +40,17 @@ class EnvSlot(Slot):
         for required in ("reset", "step") if inspect.isclass(kind) else ():
             if not hasattr(kind, required):
                 raise SaltusError(f"the environment {table[self.key]} has no {required} method")
-        parts.check(table.get("process", False), bool, f"{self.table}.process")
-        parts.check(table.get("weight", 1.0), PositiveFloat, f"{self.table}.weight")
+        for key, wanted in (("process", bool), ("weight", PositiveFloat)):
+            if key in table:
+                checked = parts.check(table[key], wanted, f"{self.table}.{key}")
+                resolved[key] = checked if isinstance(table[key], str) else table[key]
         if python := parts.check(table.get("python"), str | None, f"{self.table}.python"):
-            if table.get("process") is False:
+            if resolved.get("process") is False:
                 raise SaltusError(f"{self.table}.python needs a process, and {self.table}.process is false")
             if Path(python).name != python:  # Links are not followed, since a virtual environment's is one.
                 folder = (folders or {}).get(f"{self.table}.python", Path())
                 resolved["python"] = str(parts.path_from(folder, python).absolute())
-        if table[self.key] == OUTSIDE and self._isolated(table):
+        if table[self.key] == OUTSIDE and self._isolated(resolved):
             raise SaltusError(f"{self.table}: outside runs beside the model, and takes no process or python")
         if kind is _mix:
             if (

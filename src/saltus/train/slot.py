@@ -53,6 +53,8 @@ class Slot:
         written = {key: list(value) if type(value) is tuple else value for key, value in written.items()}
         for key in given.keys() & settings.keys():
             folder = (folders or {}).get(f"{self.table}.{key}", Path())
+            if isinstance(given[key], str) and type(settings[key]) in (int, float, bool):
+                written[key] = settings[key]  # Or a check that reads the table would take "false" for true.
             written[key] = _absolute(settings[key], folder) or written[key]
         return {self.key: table.get(self.key, self.default), **written}
 
