@@ -10,6 +10,7 @@ from fuzz_targets import IN_TAGS, TARGETS, confined, recipes, skills, teams, too
 
 from saltus import SaltusError
 from saltus.engine.tool_syntax import calls_in, split_calls
+from saltus.envs.math import final_answer
 from saltus.logs.formats import FORMATS, recognise
 from saltus.logs.options import Options
 from saltus.parts import parse_assignments
@@ -102,6 +103,10 @@ def test_an_odd_schema_hides_no_call(properties):
 def test_arguments_too_deep_to_read_stay_text():
     deep = "[" * 200_000
     assert calls_in({"tool_calls": [{"name": "find", "arguments": deep}]}) == [ToolCall("find", deep)]
+
+
+def test_an_answer_is_found_among_boxes_that_never_close():
+    assert final_answer("}" + "\\boxed{" * 20_000 + "\\boxed{7} or 8", numeric=True) == 7
 
 
 def test_outlandish_skills_and_teams_are_refused():

@@ -82,15 +82,17 @@ def final_answer(reply: str, numeric: bool) -> Fraction | str | None:
 
 
 def _marked(reply: str) -> Iterator[str]:
+    opened, closing = [], {}  # In one pass, since a model that is stuck may open thousands of boxes.
+    for brace in re.finditer("[{}]", reply):
+        if brace[0] == "{":
+            opened.append(brace.end())
+        elif opened:
+            closing[opened.pop()] = brace.start()
     for mark in MARK.finditer(reply):
-        rest, depth = reply[mark.end() :], 1
         if not mark[0].endswith("{"):
-            yield rest.lstrip("* \t\r\n").partition("\n")[0]
-            continue
-        for brace in re.finditer("[{}]", rest):
-            if (depth := depth + (1 if brace[0] == "{" else -1)) == 0:
-                yield rest[: brace.start()]
-                break
+            yield reply[mark.end() :].lstrip("* \t\r\n").partition("\n")[0]
+        elif mark.end() in closing:
+            yield reply[mark.end() : closing[mark.end()]]
 
 
 def _plain(text: str) -> str:
