@@ -56,6 +56,8 @@ class Slot:
         written = {key: list(value) if type(value) is tuple else value for key, value in written.items()}
         for key in given.keys() & settings.keys():
             folder = (folders or {}).get(f"{self.table}.{key}", Path())
+            if isinstance(given[key], str) and type(settings[key]) in (int, float, bool):
+                written[key] = settings[key]  # Or a check that reads the table would take "false" for true.
             written[key] = _absolute(settings[key], folder) or written[key]
         return {self.key: table.get(self.key, self.default), **written}
 
@@ -76,7 +78,7 @@ def _absolute(value: Any, folder: Path) -> Any:
     """A setting of type `Path`, or a list of them, read from `folder`; `None` for any other."""
     if isinstance(value, list | tuple):
         return all(paths := [_absolute(item, folder) for item in value]) and paths
-    return str((folder / value.expanduser()).resolve()) if isinstance(value, Path) else None
+    return str(parts.path_from(folder, value).resolve()) if isinstance(value, Path) else None
 
 
 def _is_plain(value: Any) -> bool:
