@@ -45,7 +45,12 @@ def load(name: str, built_in: Mapping[str, Part | str], kind: str) -> Part:
     except SaltusError:
         raise
     except Exception as error:
-        raise SaltusError(f"cannot import {place} for the {kind} {name!r}: {describe(error)}") from error
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == place
+        is_file = is_missing and any(file.stem == place for file in Path().glob("*.py"))
+        hint = f"; a file here is named as ./{place}.py:{attribute}" if is_file else ""
+        raise SaltusError(
+            f"cannot import {place} for the {kind} {name!r}: {describe(error)}{hint}"
+        ) from error
     if not callable(part := getattr(module, attribute, None)):
         defined = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
@@ -249,6 +254,13 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def overlaid(below: Any, above: Any) -> Any:
+    """Tables merge key by key, and all else is replaced."""
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: overlaid(below.get(key), value) for key, value in above.items()}
 
 
 def marked(**facts: object) -> Callable[[Function], Function]:

@@ -118,7 +118,7 @@ def test_playing_by_hand(monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("look\\\naround\n#1\n" + ":expert\n" * 3))
     main(["play", "quiz", "--set", "max_steps=5"])
     printed = capsys.readouterr().out
-    assert "[look\naround: invalid, reward 0.0]" in printed and "#1 search" in printed
+    assert "[look\naround: invalid, reward 0.0, not among the choices]" in printed and "#1 search" in printed
     assert "Right." in printed and printed.endswith("steps: success]\n")
     assert "unknown task" in refusal(capsys, "play", "quiz", "--task", "none")
     assert "did you mean 'env.hops'" in refusal(capsys, "check-env", "quiz", "--set", "hop=1")

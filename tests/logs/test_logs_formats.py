@@ -330,3 +330,43 @@ def test_a_value_of_the_wrong_kind_never_gives_a_traceback(path, record):
         except SaltusError as error:
             refusals.append(str(error))
     assert refusals and all("log.jsonl, line" in message for message in refusals)
+
+
+COMPLETION = {"choices": [{"message": assistant("Lost."), "finish_reason": "stop"}]}
+ASKED = [user("Where?"), assistant("Looking."), user("Well?")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [SYSTEM, *ASKED], "response": COMPLETION},
+        {"messages": [SYSTEM, *ASKED], "response": json.dumps(COMPLETION)},
+        {"messages": [SYSTEM, *ASKED], "response": "Lost."},
+        {"messages": [SYSTEM, *ASKED], **COMPLETION},
+        {"messages": [SYSTEM, *ASKED, assistant("Lost.")], "response": COMPLETION},
+        {"request": {"messages": [SYSTEM, *ASKED]}, "response": COMPLETION},
+        {"body": {"messages": [SYSTEM, *ASKED]}, "response": {"status_code": 200, "body": COMPLETION}},
+        {
+            "request": {"system": "Be brief.", "messages": ASKED},
+            "response": assistant([{"type": "text", "text": "Lost."}]),
+        },
+    ],
+)
+def test_the_last_reply_of_a_logged_call(tmp_path, record):
+    (path := tmp_path / "calls.jsonl").write_text(json.dumps({"task_id": "a", "reward": 1, **record}))
+    [episode] = read(path)
+    assert [(step.action, step.reward) for step in episode.steps] == [("Looking.", 0), ("Lost.", 1)]
+    assert episode.system == "Be brief."
+
+
+@pytest.mark.parametrize(
+    ("response", "steps", "warning"),
+    [
+        ({"error": {"message": "busy"}}, 1, "holds no message, and was left out: 1"),
+        ({"choices": COMPLETION["choices"] * 2}, 2, "the first was read: 1"),
+    ],
+)
+def test_what_is_left_out_of_a_response_is_counted(tmp_path, caplog, response, steps, warning):
+    (path := tmp_path / "calls.jsonl").write_text(json.dumps({"messages": ASKED, "response": response}))
+    assert len(read(path)[0].steps) == steps
+    assert warning in caplog.text

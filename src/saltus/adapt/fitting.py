@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from saltus.adapt.recipe import Fitting, R, Steps, check_trust, read_recipe
+from saltus.arguments import by_key
 from saltus.errors import SaltusError
 from saltus.parts import flatten
 from saltus.train.checkpoints import State, read_state, reading
@@ -75,7 +76,7 @@ def plan_run(
     kind: type[R], name: str | Path, changes: Mapping[str, Any] | None, out: str | Path | None, resume: bool
 ) -> tuple[R, RunFolder]:
     """The recipe and its folder. To resume, it must describe the run that is there."""
-    changes = dict(flatten(changes or {}))
+    changes = dict(flatten(by_key(changes, "changes")))
     recipe, folder = read_recipe(kind, name, changes), folder_for(name, out, resume)
     check_trust(recipe, name, changes)
     if not (resume and folder.recipe.exists()):

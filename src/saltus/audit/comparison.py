@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from saltus import files
+from saltus.arguments import several
 from saltus.audit import noise
 from saltus.audit.costs import Spending, spending
 from saltus.audit.runs import Run, find_runs
@@ -77,7 +78,7 @@ class Comparison:
 
 def merge(folders: Iterable[str | Path]) -> Comparison:
     """Compare the finished runs in or below some folders, wherever they were trained."""
-    return comparison_of(find_runs(map(Path, folders)))
+    return comparison_of(find_runs(map(Path, several(folders, "folders"))))
 
 
 def comparison_of(runs: Sequence[Run]) -> Comparison:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from saltus import parts
+from saltus.arguments import by_key
 from saltus.audit import agreement, noise
 from saltus.audit.evidence import Evidence, PolicyName, TruthName, gather
 from saltus.audit.findings import Audit, Measurement, TruthError
@@ -49,7 +50,7 @@ def audit(
     """
     if not trust_code:
         check_trust(run_or_recipe, changes)
-    vary, changes = dict(vary or {}), dict(changes or {})
+    vary, changes = dict(by_key(vary, "vary")), dict(by_key(changes, "changes"))
     if stray := [key for key in vary if not key.startswith("credit.")]:
         raise SaltusError(f"all methods meet the same episodes, so only credit.* can vary, not {stray[0]}")
     plain = without_settings(changes)

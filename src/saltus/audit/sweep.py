@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from saltus.arguments import by_key
 from saltus.audit.comparison import Comparison, comparison_of
 from saltus.audit.runs import find_runs
 from saltus.audit.variants import variants_of
@@ -41,7 +42,7 @@ def compare(
     if seeds < 1:
         raise SaltusError("a comparison needs at least one seed")
     folder = Path(out or f"runs/{Path(recipe).stem}-compared")
-    variants = variants_of(recipe, methods, vary or {}, changes or {})
+    variants = variants_of(recipe, methods, by_key(vary, "vary"), by_key(changes, "changes"))
     # Any fault shows now, before anything trains.
     recipes = {name: load_recipe(recipe, variant) for name, variant in variants.items()}
     first = min(resolved.seed for resolved in recipes.values())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus import parts
+from saltus.arguments import several
 from saltus.credit import BUILT_IN
 from saltus.credit.contract import provenance_of
 from saltus.errors import SaltusError, unknown
@@ -21,7 +22,8 @@ def variants_of(
     recipe: str | Path, methods: Sequence[str], vary: Mapping[str, Sequence[Any]], changes: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """The changes to the recipe for each variant, by its name."""
-    changes = dict(flatten(changes))
+    changes, methods = dict(flatten(changes)), several(methods, "methods")
+    vary = {key: several(values, f"vary[{key!r}]") for key, values in vary.items()}
     if "seed" in vary or "credit.method" in vary:
         raise SaltusError("vary the seed with --seeds, and the method with --methods")
     if not all(vary.values()):

@@ -1,6 +1,5 @@
 """The `saltus` command. Each subcommand is a thin module that imports its heavy parts only when run."""
 
-import errno
 import logging
 import os
 import signal

@@ -47,7 +47,9 @@ def credit(
     compare_keys
         Write no episodes, but print how many steps merge and change under each of the built-in keys.
     """
+    from saltus.bundled import BUNDLED
     from saltus.credit import estimator
+    from saltus.credit.catalogue import BUILT_IN
     from saltus.logs.batches import Store
     from saltus.logs.images import stored_once
     from saltus.logs.reading import Reader
@@ -63,6 +65,8 @@ def credit(
         raise SaltusError("choose the method with --method, not --set")
     if compare_keys and (out or "keys" in settings):
         raise SaltusError("--compare-keys writes nothing and tries all keys; leave out --out and --set keys")
+    if method in BUNDLED and method not in BUILT_IN:
+        raise SaltusError(f"{method} is a recipe for `saltus train`; `saltus methods` lists the estimators")
     estimate = estimator(method, **settings)
 
     with spool() as waiting:
@@ -95,6 +99,8 @@ def credit(
     logger.info(f"{method}: episodes {len(store):,}, steps {store.steps:,}, {totals.summary()}")
     for note in totals.notes():
         logger.warning(note)
+    if out:
+        logger.info(f"The episodes, with each step's advantage, are in {out}")
 
 
 @dataclass

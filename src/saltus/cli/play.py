@@ -81,6 +81,8 @@ def _converse(game: "Game") -> None:
             f"reward {outcome.reward}",
             *(f"{name} {value:g}" for name, value in outcome.signals.items()),
         ]
+        if seen.choices and action not in seen.choices:
+            notes.append("not among the choices")
         _show(f"[{action}: {', '.join(notes if outcome.valid else ['invalid', *notes])}]")
     verdict = game.error or ("success" if game.success else "no success")
     _show(f"\n{as_text(game.observation.content)}\n[{game.ending} after {len(game.steps)} steps: {verdict}]")

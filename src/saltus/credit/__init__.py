@@ -2,8 +2,18 @@
 
 from saltus.credit.calling import inputs_of as inputs_of
 from saltus.credit.catalogue import BUILT_IN as BUILT_IN
-from saltus.credit.catalogue import methods
+from saltus.credit.catalogue import Listing, methods
 from saltus.credit.contract import Assignment, Context, Credit, method
 from saltus.credit.estimators import Estimator, assign, estimator
 
-__all__ = ["Assignment", "Context", "Credit", "Estimator", "assign", "estimator", "method", "methods"]
+__all__ = [
+    "Assignment",
+    "Context",
+    "Credit",
+    "Estimator",
+    "Listing",
+    "assign",
+    "estimator",
+    "method",
+    "methods",
+]

@@ -32,7 +32,7 @@ BUILT_IN: dict[str, parts.Part] = EPISODE_LEVEL | {
 
 
 @dataclass(frozen=True, slots=True)
-class Method:
+class Listing:
     name: str
     source: str
     """How closely it follows its authors: `vectors`, `code`, `paper`, `description`, or `original`."""
@@ -44,7 +44,7 @@ class Method:
     """Those that it needs on each step."""
 
 
-def methods() -> list[Method]:
+def methods() -> list[Listing]:
     """Describe each built-in method."""
     found = []
     for name, function in BUILT_IN.items():
@@ -53,5 +53,5 @@ def methods() -> list[Method]:
         declared = parts.parameters(function, inputs_of(function))
         defaults = {key: None if p.default is p.empty else p.default for key, p in declared.items()}
         signals = tuple(provenance.signals)
-        found.append(Method(name, provenance.source, summary, provenance.reference, defaults, signals))
+        found.append(Listing(name, provenance.source, summary, provenance.reference, defaults, signals))
     return found

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from saltus import parts
+from saltus.arguments import episodes_in
 from saltus.credit import diagnostics
 from saltus.credit.calling import call, groups, inputs_of, label
 from saltus.credit.catalogue import BUILT_IN
@@ -35,7 +36,7 @@ class Estimator:
 
     def __call__(self, episodes: Iterable[Episode], context: Context | None = None) -> Assignment:
         """Credit a batch. The function never sees an episode that broke, or lacks a reward or verdict."""
-        batch, signals = list(episodes), self.signals
+        batch, signals = list(episodes_in(episodes)), self.signals
         provenance = provenance_of(self.function)
         compares = self.needs_reward and "value" not in signals  # A critic is a baseline that needs no group.
         causes = [
@@ -74,7 +75,7 @@ def estimator(method: str | parts.Part, keys: Keys = (), **settings: Any) -> Est
 
 def assign(episodes: Iterable[Episode], method: str | parts.Part = "salt", **settings: Any) -> list[Episode]:
     """Copies of the episodes with `advantage` on each step; it is None in an episode that was left out."""
-    batch = list(episodes)
+    batch = list(episodes_in(episodes))
     assignment = estimator(method, **settings)(batch)
     for note in assignment.notes:
         logging.getLogger("saltus").warning(note)

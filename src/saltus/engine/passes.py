@@ -35,7 +35,7 @@ def compute_at_once(
     return _compute(states, packed, layers, below), packed.paths
 
 
-def _compute(cache: TreeCache, packed: tree.Tree, layers: range | None, below: Tensor | None) -> Tensor:
+def _compute(cache: TreeCache, packed: tree.TokenTree, layers: range | None, below: Tensor | None) -> Tensor:
     if torch.is_grad_enabled():
         return cache.network.tree(packed.tokens, packed.chains, layers, below)
     scratch, hidden = Store(len(packed.tokens)), []  # Not the cache's: these may be the reference's states.

@@ -22,7 +22,7 @@ class Chain(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tree:
+class TokenTree:
     """Nodes numbered depth first."""
 
     tokens: Nodes
@@ -37,7 +37,7 @@ def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     return bisect_left(range(min(len(a), len(b))), True, key=lambda last: a[: last + 1] != b[: last + 1])
 
 
-def pack(sequences: Iterable[Ids]) -> Tree:
+def pack(sequences: Iterable[Ids]) -> TokenTree:
     tokens: list[int] = []
     chains, paths = [], {}
     previous: Ids = ()
@@ -49,7 +49,7 @@ def pack(sequences: Iterable[Ids]) -> Tree:
         path = paths[sequence] = np.concatenate([path[:shared], np.arange(first, len(tokens))])
         chains.append(Chain(path, shared))
         previous = sequence
-    return Tree(np.array(tokens, np.int64), chains, paths)
+    return TokenTree(np.array(tokens, np.int64), chains, paths)
 
 
 def cut(chains: Sequence[Chain], budget: int) -> Iterator[list[Chain]]:

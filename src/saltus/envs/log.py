@@ -19,7 +19,7 @@ from saltus.errors import SaltusError, unknown
 from saltus.logs.containers import records
 from saltus.logs.fields import unpacked
 from saltus.logs.formats.messages import turns_of
-from saltus.logs.formats.turns import Turn, conversation
+from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.inputs import Input
 from saltus.logs.options import Options
 from saltus.logs.scan import SCRIPT, Record, Scan
@@ -220,7 +220,7 @@ def _sides(row: Mapping[str, Any]) -> dict[str, Episode]:
     if chosen[0].role in ("system", "user"):  # Each side repeats the prompt.
         prompt = []
     shared = len(_common(chosen, rejected))
-    opening = [Turn("system", str(row["system"]))] if row.get("system") else []
+    opening = [Utterance("system", str(row["system"]))] if row.get("system") else []
     context = sum(turn.role == "assistant" for turn in [*prompt, *chosen[:shared]])
     task = f"{wide([*opening, *prompt, *chosen[:shared]]):016x}"
     if not prompt and not shared:
@@ -244,23 +244,23 @@ def _common(ours: Sequence[Any], theirs: Sequence[Any]) -> list[Any]:
     return [item for item, _ in alike]
 
 
-def _parted(*texts: str) -> list[list[Turn]]:
+def _parted(*texts: str) -> list[list[Utterance]]:
     """Texts that hold their prompt: transcripts of "Human:" and "Assistant:", or else their common words."""
     if all(SPEAKER.match(text) for text in texts):
         said = (SPEAKER.split(text) for text in texts)
         return [
             [
-                Turn("user" if who == "Human" else "assistant", words)
+                Utterance("user" if who == "Human" else "assistant", words)
                 for who, words in zip(own[1::2], own[2::2], strict=True)
             ]
             for own in said
         ]
     prompt = " ".join(_common(*(text.split(" ")[:-1] for text in texts)))
-    opening = [Turn("user", prompt)] if prompt.strip() else []
-    return [[*opening, Turn("assistant", text[len(prompt) :])] for text in texts]
+    opening = [Utterance("user", prompt)] if prompt.strip() else []
+    return [[*opening, Utterance("assistant", text[len(prompt) :])] for text in texts]
 
 
-def _turns(value: Any, role: Any) -> list[Turn]:
+def _turns(value: Any, role: Any) -> list[Utterance]:
     listed = unpacked(value)
     try:
         # A reply may itself be a list in JSON.
@@ -269,7 +269,7 @@ def _turns(value: Any, role: Any) -> list[Turn]:
     except Malformed as fault:
         raise ValueError(str(fault)) from None
     if isinstance(value, str | int | float):
-        return [Turn(role, str(value))]
+        return [Utterance(role, str(value))]
     raise ValueError(f"a prompt, chosen or rejected is text or a list of messages, not {value!r:.60}")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from saltus.arguments import episodes_in
 from saltus.errors import unknown
 from saltus.logs.options import Options, Paths
 from saltus.records import Episode
@@ -34,4 +35,4 @@ def write(path: str | os.PathLike[str], episodes: Iterable[Episode]) -> None:
     from saltus.logs.encoding import encode
     from saltus.logs.writing import write_rows
 
-    write_rows(Path(path), map(encode, episodes))
+    write_rows(Path(path), map(encode, episodes_in(episodes)))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from saltus.arguments import several
 from saltus.errors import SaltusError, check_format
 from saltus.logs.options import STANDARD_INPUT, Paths
 
@@ -52,8 +53,10 @@ def suffix_of(path: Path) -> str:
 def find(paths: Paths) -> list[Input]:
     """In the order given; the files of a folder in order of name."""
     inputs = []
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        if path.is_dir():
+    for given in [paths] if isinstance(paths, str | os.PathLike) else several(paths, "paths"):
+        if not isinstance(given, str | os.PathLike):
+            raise SaltusError(f"logs are read from files, not from a {type(given).__name__}; save it as JSON")
+        if (path := Path(given)).is_dir():
             if not (found := list(_below(path))):
                 raise SaltusError(f"there is no log in {path}; name a file, or one ending in .jsonl or .json")
             inputs += [Input(file, named=False) for file in found]

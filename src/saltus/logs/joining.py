@@ -30,7 +30,7 @@ class _Entry:
     taken_by: str | None = None
 
 
-class Rewards:
+class OutcomeFile:
     """Rows are matched to episodes on every column that names a file, task, episode or attempt."""
 
     def __init__(self, source: Input, scan: Scan) -> None:

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from saltus.errors import SaltusError
 from saltus.logs import containers, fields, formats
+from saltus.logs.census import Census
 from saltus.logs.decoding import check_newer
 from saltus.logs.encoding import Row
 from saltus.logs.finishing import with_details, without_scripted
 from saltus.logs.formats.own import OWN
 from saltus.logs.inputs import Input, find, rereadable
-from saltus.logs.joining import Rewards
+from saltus.logs.joining import OutcomeFile
 from saltus.logs.options import Options, Paths
 from saltus.logs.outcomes import Outcomes
 from saltus.logs.scan import Format, Record, Scan
-from saltus.logs.tally import Tally
 from saltus.logs.tasks import TaskFields, task_at
 from saltus.logs.values import Malformed, as_object, located
 from saltus.records import Episode
@@ -49,16 +49,17 @@ class Reader:
             self._inputs = [own for own in self._inputs if own.named or not own.path.samefile(rewards)]
         self._scan = Scan(options, {source.path.resolve() for source in self._inputs})
         self._tasks = TaskFields(self._survey)
-        self._rewards: Rewards | None = None
-        self._tally = Tally()
+        self._rewards: OutcomeFile | None = None
+        self._census = Census()
         self._formats: Counter[str] = Counter()
+        self._first_fields: list[str] = []
 
     def entries(self, *, quiet_if_own: bool = False) -> Iterator[Entry]:
         skipped = []
         with ExitStack() as stack:
             self._inputs = [rereadable(source, stack) for source in self._inputs]
             if self._options.rewards:
-                self._rewards = Rewards(rereadable(Input(Path(self._options.rewards)), stack), self._scan)
+                self._rewards = OutcomeFile(rereadable(Input(Path(self._options.rewards)), stack), self._scan)
             for number, source in enumerate(self._inputs):
                 format, records = self._open(source, self._scan)
                 if format is None:
@@ -66,7 +67,7 @@ class Reader:
                     continue
                 self._formats[format.name] += 1
                 for entry in self._entries_of(records, format):
-                    self._tally.add(entry.episode, number, ids_restart=format is not OWN)
+                    self._census.add(entry.episode, number, ids_restart=format is not OWN)
                     yield entry
         if not self._formats and any(
             not source.named and source.path.stat().st_size for source in self._inputs
@@ -114,7 +115,8 @@ class Reader:
         nameless: Record | None = None
         for record in records:
             with located(record.place):
-                as_object(record.value)
+                value = as_object(record.value)
+                self._first_fields = self._first_fields or list(value)
                 task_field = task_field or self._tasks.of(record, format)
                 as_read = format.episode(record, scan)
                 episode = self._with_task(without_scripted(as_read, scan), record, task_field, format)
@@ -150,7 +152,7 @@ class Reader:
         return episode
 
     def _say(self) -> None:
-        if not self._tally:
+        if not self._census:
             return
         if OWN.name in self._formats and not (self._options.reward_field or self._rewards):
             self._scan.use("step rewards", "reward")
@@ -159,7 +161,7 @@ class Reader:
         )
         used = (f"{what} from {_some(list(places), ' or ')}" for what, places in self._scan.used.items())
         logger.info(f"format {files}: {'; '.join(used) or 'no field names a task or a reward'}")
-        for line in self._tally.lines():
+        for line in self._census.lines():
             logger.info(line)
 
     def _warn(self, skipped: list[str]) -> None:
@@ -170,8 +172,11 @@ class Reader:
             scan.warn("a file is named more than once, and was read each time")
         if scan.unknown_keys:
             scan.warn(f"these keys mean nothing to Saltus: {', '.join(sorted(scan.unknown_keys)):.200}")
-        if self._tally and options.own_reward_field and not scan.used.keys() & {"reward", "step rewards"}:
-            raise SaltusError(f"no record has the field {options.reward_field}; give --reward-field another")
+        if self._census and options.own_reward_field and not scan.used.keys() & {"reward", "step rewards"}:
+            known = f" (the first has {', '.join(self._first_fields):.200})"
+            raise SaltusError(
+                f"no record has the field {options.reward_field}; give --reward-field another{known}"
+            )
         if options.names_step_fields and "action" not in scan.used:
             scan.warn("the options that name the fields of a step were not used: no log has such steps")
         if self._rewards and (unused := self._rewards.unused()) > 0:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from saltus.arguments import by_key, episodes_in
 from saltus.credit.steps import succeeded
 from saltus.errors import SaltusError
 from saltus.records import Episode
@@ -94,7 +95,7 @@ def diagnose(
     error if `error_pattern` is found in it.
     """
     diagnoser = Diagnoser(Redactor(redact), success_at, error_pattern, judge)
-    deque(diagnoser.watch(matching(episodes, where or {})), maxlen=0)
+    deque(diagnoser.watch(matching(episodes_in(episodes), by_key(where, "where"))), maxlen=0)
     return diagnoser.result()
 
 

@@ -28,6 +28,20 @@ def _elsewhere(**settings: Any) -> None:
     """Stands for a user's class that only its own Python can import."""
 
 
+def _check_methods(kind: type, name: str) -> None:
+    for required, given in {"reset": ("self", "task", "seed"), "step": ("self", "action")}.items():
+        if not hasattr(kind, required):
+            raise SaltusError(f"the environment {name} has no {required} method")
+        if inspect.isfunction(method := inspect.getattr_static(kind, required, None)):
+            try:
+                inspect.signature(method, follow_wrapped=False).bind(*given)
+            except TypeError:
+                raise SaltusError(
+                    f"the environment {name} has {required}{inspect.signature(method)}; "
+                    f"it should be {required}({', '.join(given)})"
+                ) from None
+
+
 @dataclass(frozen=True)
 class EnvSlot(Slot):
     def load(self, table: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
@@ -37,9 +51,8 @@ class EnvSlot(Slot):
 
     def resolve(self, table: Mapping[str, Any], folders: Folders | None = None) -> dict[str, Any]:
         resolved, kind = super().resolve(table, folders), self.load(table)[0]
-        for required in ("reset", "step") if inspect.isclass(kind) else ():
-            if not hasattr(kind, required):
-                raise SaltusError(f"the environment {table[self.key]} has no {required} method")
+        if inspect.isclass(kind):
+            _check_methods(kind, table[self.key])
         for key, wanted in (("process", bool), ("weight", PositiveFloat)):
             if key in table:
                 checked = parts.check(table[key], wanted, f"{self.table}.{key}")

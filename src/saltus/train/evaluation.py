@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus import children, logs, parts
+from saltus.arguments import by_key
 from saltus.engine.ensemble import Ensemble
 from saltus.envs import Split
 from saltus.errors import SaltusError, describe
@@ -63,7 +64,7 @@ def evaluate(
             raise SaltusError(f"{folder.path} is not finished; finish it with saltus evolve --resume")
         run_or_recipe, folder = folder.evolved, None
     with children.dismissed(), Display(progress) as display:
-        recipe = load_recipe(run_or_recipe, _with_env_keys(run_or_recipe, changes or {}))
+        recipe = load_recipe(run_or_recipe, _with_env_keys(run_or_recipe, by_key(changes, "changes")))
         if recipe.cluster != ClusterSettings():
             log.info("Only training uses [cluster]; this plays in one process.")
         if recipe.endpoint.base_url and checkpoint:

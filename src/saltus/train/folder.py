@@ -15,6 +15,7 @@ import filelock
 import tomli_w
 
 from saltus import files
+from saltus.arguments import by_key
 from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError, describe
 from saltus.logs import images
@@ -108,7 +109,7 @@ class RunFolder:
         Among the `changes` may be a lower learning rate, for a run that diverged, or a file's new place.
         """
         verb = "evolve" if recipe.evolve else "train"
-        asked = dict(flatten(changes or {}))
+        asked = dict(flatten(by_key(changes, "changes")))
         for key, (then, now) in self.differences(recipe).items():
             if key in asked and (key.endswith(".learning_rate") or _is_gone(then)):
                 log.info("Going on with %s = %s, in place of %s.", key, now, then)

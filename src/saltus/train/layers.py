@@ -101,7 +101,7 @@ def with_method(
     passes = {key: train.get(key) for key in ("epochs", "minibatches")}
     kept = {key: value for key, value in data.items() if key not in METHOD_TABLES}
     taken = {key: other[key] for key in METHOD_TABLES if key in other}
-    return _overlaid(kept | taken, {"train": passes, "about": {"method": path.stem}})
+    return parts.overlaid(kept | taken, {"train": passes, "about": {"method": path.stem}})
 
 
 def laid_over(inherited: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
@@ -111,13 +111,7 @@ def laid_over(inherited: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]
             before = theirs.get(slot.key, slot.default)
             shared = {key: theirs[key] for key in slot.beside if key in theirs and slot is not ENV}
             inherited[slot.table] = theirs if ours.get(slot.key, before) == before else shared
-    return _overlaid(inherited, data)
-
-
-def _overlaid(below: Any, above: Any) -> Any:
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
+    return parts.overlaid(inherited, data)
 
 
 def assign(data: dict[str, Any], key: str, value: Any) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus import parts
+from saltus.arguments import by_key
 from saltus.bundled import BUNDLED
 from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
@@ -30,7 +31,7 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
 
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
-    changes = dict(flatten(changes or {}))
+    changes = dict(flatten(by_key(changes, "changes")))
     data, folders = read_tables(name, changes)
     stages = validated(Recipe, data).stages
     shared = {key: value for key, value in data.items() if key not in ("stages", *METHOD_TABLES)}
@@ -94,7 +95,7 @@ def load_environment(name: str, changes: Mapping[str, Any] | None) -> tuple[part
     """An environment by its name, or a recipe's. Its own settings need no `env.` before them."""
     changes = {
         key if key.startswith(("env.", "rollout.")) else f"env.{key}": value
-        for key, value in flatten(changes or {})
+        for key, value in flatten(by_key(changes, "changes"))
     }
     if name not in (*ENV.built_in, *BUNDLED) and (stored := Path(name, "recipe.toml")).is_file():
         raise SaltusError(f"{name} is a run, which may name anybody's code; if you trust it, give {stored}")

@@ -16,6 +16,7 @@ from typing import Any
 import httpx
 
 from saltus import objectives, parts, signals
+from saltus.arguments import by_key
 from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError
 from saltus.parts import flatten
@@ -31,7 +32,7 @@ def check_trust(run_or_recipe: str | Path, changes: Mapping[str, Any] | None) ->
     """
     if run_or_recipe not in BUNDLED and (folder := RunFolder(Path(run_or_recipe))).path.is_dir():
         for recipe in filter(Path.is_file, (folder.recipe, folder.evolved)):
-            _check(recipe, [key for key, _ in flatten(changes or {})])
+            _check(recipe, [key for key, _ in flatten(by_key(changes, "changes"))])
 
 
 def _check(recipe: Path, replaced: list[str]) -> None:

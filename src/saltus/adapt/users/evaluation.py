@@ -22,6 +22,7 @@ from saltus.adapt.users.recipe import Profile, UsersRecipe
 from saltus.adapt.users.records import Item, User
 from saltus.adapt.users.store import UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
+from saltus.arguments import by_key
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.train.display import Display
@@ -77,8 +78,10 @@ def evaluate_users(
     """Answer the store's held-out queries, or those of `file`. `out` gets the replies, in LaMP's layout."""
     require("search", "bm25s")
     opened = UserStore(store)
-    settings = opened.recipe(changes or {}, ("eval.", "prompt.retrieved", "data.day_first", "profile."))
-    check_trust(settings, opened.path, changes or {})
+    settings = opened.recipe(
+        by_key(changes, "changes"), ("eval.", "prompt.retrieved", "data.day_first", "profile.")
+    )
+    check_trust(settings, opened.path, by_key(changes, "changes"))
     if out and Path(out).exists():
         raise SaltusError(f"{out} exists; give --out a new folder")
     users = [u for u in (_asked_in(Path(file), opened, settings) if file else opened.all()) if u.queries]

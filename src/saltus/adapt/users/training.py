@@ -33,6 +33,7 @@ from saltus.adapt.users.store import (
     refuse_others,
 )
 from saltus.adapt.users.tasks import TASKS
+from saltus.arguments import by_key
 from saltus.engine import Engine, tiny
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -91,7 +92,10 @@ def add_history(
 ) -> list[str]:
     """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew."""
     opened = UserStore(store)
-    changes = {"data.held_out": 0, **(changes or {})}  # Or the newest rows would never be learned.
+    changes = {
+        "data.held_out": 0,
+        **(by_key(changes, "changes")),
+    }  # Or the newest rows would never be learned.
     may_change = ("data.day_first", "data.held_out", "profile.base_url", "profile.key_variable")
     settings = opened.recipe(changes, may_change)
     check_trust(settings, opened.path, changes)

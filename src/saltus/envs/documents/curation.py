@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from saltus.envs.documents.cache import progress
-from saltus.envs.documents.questions import Question, named_pages
+from saltus.envs.documents.questions import PosedTask, named_pages
 from saltus.envs.documents.scoring import REFUSAL, answer_scores
 from saltus.seeds import wide
 
@@ -34,7 +34,7 @@ class Curated:
 
 
 def curated(
-    questions: Sequence[Question], min_pages: int, top: int, share: float, seed: int, model: Model | None
+    questions: Sequence[PosedTask], min_pages: int, top: int, share: float, seed: int, model: Model | None
 ) -> Curated:
     result, asked = Curated(), set[tuple[str, str]]()
     if top and (scans := sorted({own.document.name for own in questions if not any(own.document.texts)})):
@@ -69,7 +69,7 @@ def curated(
     return result
 
 
-def _why_drop(own: Question, min_pages: int, top: int) -> str | None:
+def _why_drop(own: PosedTask, min_pages: int, top: int) -> str | None:
     data = own.task.data
     if own.fault:
         return "evidence_unknown"

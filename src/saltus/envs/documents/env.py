@@ -16,7 +16,7 @@ from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.documents import generated, scoring
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, library_at
-from saltus.envs.documents.questions import Question, named_pages, queries, read_questions
+from saltus.envs.documents.questions import PosedTask, named_pages, queries, read_questions
 from saltus.envs.documents.scoring import REFUSAL
 from saltus.envs.generated import in_split
 from saltus.envs.remote import Judging
@@ -82,7 +82,7 @@ class Documents:
             f"Find the answer in the document within {max_steps} turns, and give it in a few words. "
             f"Commands: search WORDS, {'fetch PAGE_NUMBER, ' * fetch}answer WORDS, answer {REFUSAL}."
         )
-        self._questions: list[Question] | None = None
+        self._questions: list[PosedTask] | None = None
 
     def preload(self) -> None:
         """Read, check, index and draw all that the questions are about."""

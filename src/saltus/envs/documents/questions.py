@@ -27,7 +27,7 @@ _EMPTY = re.compile(
 )
 
 
-class Question(NamedTuple):
+class PosedTask(NamedTuple):
     task: Task
     """Its data are `question`, `answers`, `document`, `evidence_pages` and `kind`."""
     split: Split
@@ -36,7 +36,7 @@ class Question(NamedTuple):
     """Why it has no evidence pages, though it has an answer."""
 
 
-def read_questions(path: Path, library: Library, has_test_file: bool = False) -> list[Question]:
+def read_questions(path: Path, library: Library, has_test_file: bool = False) -> list[PosedTask]:
     questions, ids = [], Counter[str]()
     rows = list(read_rows(path, partial(_fields, has_test_file=has_test_file)))
     for place, _, row in progress(rows, f"Finding the documents of {path.name}"):
@@ -59,7 +59,7 @@ def read_questions(path: Path, library: Library, has_test_file: bool = False) ->
         if row["id"] and ids[name] > 1:
             raise SaltusError(f"{place} repeats the id {name!r}")
         task = Task(name if ids[name] == 1 else f"{name}-{ids[name]}", data)  # Benchmarks repeat questions.
-        questions.append(Question(task, row["split"], document, fault))
+        questions.append(PosedTask(task, row["split"], document, fault))
     if not questions:
         raise SaltusError(f"{path} has no questions")
     return questions

@@ -70,13 +70,6 @@ class Case:
         return "\n".join(f"{who}: " + "\n    ".join(text.splitlines()) for who, text in self.transcript)
 
 
-def overlaid(below: Any, above: Any) -> Any:
-    """Objects merge key by key, and all else is replaced."""
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return below | {key: overlaid(below.get(key), value) for key, value in above.items()}
-
-
 def comparable(state: Any) -> Any:
     """As JSON would hold it, and without nulls, so that `expect` can ask for a key to be gone."""
     text = json.dumps(state, default=str)

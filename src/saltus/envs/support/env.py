@@ -18,12 +18,13 @@ from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.host import hosted
 from saltus.envs.remote import Judging, endpoint_settings
 from saltus.envs.rewards import Rewards, Rubric
-from saltus.envs.support.cases import Case, Reference, Row, comparable, overlaid, read_row
+from saltus.envs.support.cases import Case, Reference, Row, comparable, read_row
 from saltus.envs.support.conversation import Conversation, Customer
 from saltus.envs.taskfiles import read_tasks
 from saltus.envs.tools.toolbox import Toolbox
 from saltus.errors import SaltusError, describe, unknown
 from saltus.extras import require
+from saltus.parts import overlaid
 from saltus.records import Task
 
 LOAD, DUMP, EPISODE = "load_state", "dump_state", "{episode}"

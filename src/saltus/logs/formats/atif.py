@@ -8,7 +8,7 @@ from typing import Any
 
 from saltus.logs import containers, fields
 from saltus.logs.formats.messages import calls_of, content_of
-from saltus.logs.formats.turns import Turn, conversation
+from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
 from saltus.logs.scan import SCRIPT, Format, Record, Scan
 from saltus.logs.values import Malformed, as_list, as_object, as_string, expected, inside, located
@@ -23,7 +23,7 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 
 
 def _episode(record: Record, scan: Scan) -> Episode:
-    turns: list[Turn] = []
+    turns: list[Utterance] = []
     said: set[str] = set()
     for at, step in enumerate(fields.read(record.value, "steps", as_list)):
         with inside(f"steps[{at}]"):
@@ -36,19 +36,19 @@ def _episode(record: Record, scan: Scan) -> Episode:
     return conversation(turns)
 
 
-def _turns(step: dict[str, Any]) -> Iterator[Turn]:
+def _turns(step: dict[str, Any]) -> Iterator[Utterance]:
     source, content = step.get("source"), content_of(step.get("message"))
     if source == "agent":
         calls, reasoning = fields.read(step, "tool_calls", calls_of), as_string(step.get("reasoning_content"))
         actor = SCRIPT if step.get("is_copied_context") else None
-        yield Turn("assistant", content, calls, reasoning, actor=actor)
+        yield Utterance("assistant", content, calls, reasoning, actor=actor)
     elif source in ("system", "user"):
-        yield Turn(source, content)
+        yield Utterance(source, content)
     else:
         raise expected("system, user or agent", source).within(".source")
     for result in fields.read(step, "observation.results", lambda results: as_list(results or [])):
         if (answer := fields.get(result, "content")) is not None:
-            yield Turn("tool", content_of(answer))
+            yield Utterance("tool", content_of(answer))
 
 
 def _gather(records: Iterator[Record], scan: Scan) -> Iterator[Record]:

@@ -6,14 +6,23 @@ from typing import Any
 
 from saltus.logs import containers, fields
 from saltus.logs.containers.documents import is_message
-from saltus.logs.formats.messages import content_of, turns_at
-from saltus.logs.formats.turns import Turn, conversation
+from saltus.logs.formats.messages import content_of, turns_at, turns_of
+from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
 from saltus.logs.scan import DEMONSTRATION, Format, Record, Scan
-from saltus.logs.values import as_string
+from saltus.logs.values import as_string, inside
 from saltus.records import Episode
 
-_LISTS = ("messages", "conversations", "conversation", "traj", "trajectory", "history", "chat", "turns")
+_LISTS = (
+    "messages", "conversations", "conversation", "traj", "trajectory", "history", "chat", "turns",
+    "request.messages", "request.body.messages", "body.messages",
+)  # fmt: skip
+_RESPONSES = (
+    "response.choices.0.message",
+    "response.body.choices.0.message",
+    "choices.0.message",
+    "response",
+)
 
 
 def opening(record: dict[str, Any], path: str) -> Any:
@@ -40,8 +49,29 @@ def _chat(record: Record, scan: Scan) -> Episode:
     path = given or _path(value, scan.options) or fields.first(value, _LISTS) or "messages"
     fields.require(value, path, "--messages-field")
     scan.use("messages", path)
-    system = [Turn("system", content_of(value["system"]))] if value.get("system") else []
-    return conversation(system + turns_at(value, path))
+    system = fields.get(value, path.removesuffix("messages") + "system") or value.get("system")
+    turns = [*([Utterance("system", content_of(system))] if system else []), *turns_at(value, path)]
+    awaits_reply = turns and turns[-1].role != "assistant"
+    return conversation(turns + (_response(value, scan) if awaits_reply else []))
+
+
+def _response(record: dict[str, Any], scan: Scan) -> list[Utterance]:
+    """The last reply, which a log of calls to an API keeps beside the messages that asked for it."""
+    path = next((path for path in _RESPONSES if fields.get(record, path)), None)
+    if path is None:
+        return []
+    reply = fields.get(record, path)
+    if isinstance(stored := fields.unpacked(reply), dict) and stored.keys() & {"role", "choices", "error"}:
+        reply = stored  # As in a CSV cell. Any other JSON is what the model wrote.
+    if isinstance(reply, dict) and "content" not in reply and "role" not in reply:
+        scan.counts["records whose `response` holds no message, and was left out"] += 1
+        return []
+    scan.use("last replies", path)
+    if "choices" in path and fields.has(record, path.replace(".0.", ".1.")):
+        scan.counts["responses with several choices, of which the first was read"] += 1
+    message = {"role": "assistant", **(reply if isinstance(reply, dict) else {"content": reply})}
+    with inside(path):
+        return turns_of([message])
 
 
 def _is_dump(record: dict[str, Any], options: Options) -> bool:
@@ -54,9 +84,9 @@ def _dump(record: Record, scan: Scan) -> Episode:
     value = record.value
     fields.require(value, "completion", "--messages-field")
     prompt, completion = (fields.unpacked(value.get(name)) for name in ("prompt", "completion"))
-    asked = turns_at(value, "prompt") if isinstance(prompt, list) else [Turn("user", as_string(prompt))]
+    asked = turns_at(value, "prompt") if isinstance(prompt, list) else [Utterance("user", as_string(prompt))]
     is_text = not isinstance(completion, list | None)
-    played = [Turn("assistant", as_string(completion))] if is_text else turns_at(value, "completion")
+    played = [Utterance("assistant", as_string(completion))] if is_text else turns_at(value, "completion")
     episode = conversation([*(replace(turn, actor=DEMONSTRATION) for turn in asked), *played])
     about = {
         key: record.header[key] for key in ("env_id", "model") if isinstance(record.header.get(key), str)

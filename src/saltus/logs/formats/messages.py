@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from saltus.logs import fields
-from saltus.logs.formats.turns import Turn
+from saltus.logs.formats.turns import Utterance
 from saltus.logs.scan import DEMONSTRATION
 from saltus.logs.values import as_flag, as_list, as_object, as_string, each, expected
 from saltus.records import Content, Image, joined
@@ -18,12 +18,12 @@ _TOOL = {"tool", "function", "observation", "function_response", "ipython"}
 _ASSISTANT = {"assistant", "gpt", "ai", "model", "agent", "bot", "function_call"}
 
 
-def turns_at(record: Any, path: str) -> list[Turn]:
+def turns_at(record: Any, path: str) -> list[Utterance]:
     """The turns of the list of messages at a path."""
     return fields.read(record, path, turns_of)
 
 
-def turns_of(messages: Any) -> list[Turn]:
+def turns_of(messages: Any) -> list[Utterance]:
     listed = [] if messages is None else as_list(fields.unpacked(messages))
     said = each(listed, lambda message: list(_turns(as_object(fields.unpacked(message)))))
     return [turn for turns in said for turn in turns]
@@ -40,29 +40,29 @@ def calls_of(value: Any) -> tuple[ToolCall, ...]:
     return tuple(map(_call, listed if isinstance(listed, list) else [listed]))
 
 
-def _turns(message: dict[str, Any]) -> Iterator[Turn]:
+def _turns(message: dict[str, Any]) -> Iterator[Utterance]:
     spoken = message.get("role", message.get("from"))
     role, content = as_string(spoken).strip().lower(), message.get("content", message.get("value"))
     if role in _ASSISTANT:
         yield _reply(message, role, content)
     elif role in _SYSTEM:
-        yield Turn("system", content_of(content))
+        yield Utterance("system", content_of(content))
     elif role in _TOOL:
         error = message.get("error")
         failed = bool(error or message.get("is_error")) or message.get("status") == "error"
         said = content_of(content) or as_string(fields.get(error, "message"))
-        yield Turn("tool", said, failed=failed)
+        yield Utterance("tool", said, failed=failed)
     elif role in _USER:
         for part in _parts(content):
             if _kind(part) == "tool_result":
-                yield Turn("tool", content_of(part.get("content")), failed=bool(part.get("is_error")))
+                yield Utterance("tool", content_of(part.get("content")), failed=bool(part.get("is_error")))
             else:
-                yield Turn("user", _part(part))
+                yield Utterance("user", _part(part))
     else:
         raise expected("system, user, assistant or tool", spoken).within(".role")
 
 
-def _reply(message: dict[str, Any], role: str, content: Any) -> Turn:
+def _reply(message: dict[str, Any], role: str, content: Any) -> Utterance:
     calls = list(
         fields.read(message, "tool_calls", calls_of) + fields.read(message, "function_call", calls_of)
     )
@@ -81,7 +81,7 @@ def _reply(message: dict[str, Any], role: str, content: Any) -> Turn:
     is_shown = (
         as_flag(message.get("is_demo")) or message.get("weight") == 0 or message.get("source") == "input"
     )
-    return Turn(
+    return Utterance(
         "assistant",
         joined(said),
         tuple(calls),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from saltus.logs import containers, fields
-from saltus.logs.formats.turns import Turn, conversation, with_refusals
+from saltus.logs.formats.turns import Utterance, conversation, with_refusals
 from saltus.logs.options import Options
 from saltus.logs.scan import Format, Record, Scan
 from saltus.logs.values import as_string, expected
@@ -42,24 +42,24 @@ def _episode(record: Record, scan: Scan) -> Episode:
     return with_refusals(conversation(_labelled(text) if _is_labelled(text) else _prompted(text)))
 
 
-def _prompted(text: str) -> Iterator[Turn]:
+def _prompted(text: str) -> Iterator[Utterance]:
     opening, *rest = _PROMPT.split(text)
-    yield Turn("user", opening.strip())
+    yield Utterance("user", opening.strip())
     thoughts: list[str] = []
     for line, answer in zip(rest[::2], map(str.strip, rest[1::2]), strict=True):
         if _NOTE.match(line := as_string(line).strip()):
             thoughts += filter(None, [line, answer])  # The answer to a thought, such as "OK.", is no state.
             continue
-        yield Turn("assistant", line, reasoning="\n".join(thoughts))
+        yield Utterance("assistant", line, reasoning="\n".join(thoughts))
         thoughts = []
         if answer:
-            yield Turn("user", answer)
-    yield Turn("afterthought", "\n".join(thoughts))
+            yield Utterance("user", answer)
+    yield Utterance("afterthought", "\n".join(thoughts))
 
 
-def _labelled(text: str) -> Iterator[Turn]:
+def _labelled(text: str) -> Iterator[Utterance]:
     opening, *rest = _LABEL.split(text)
-    yield Turn("user", opening.strip())
+    yield Utterance("user", opening.strip())
     sections = list(zip(rest[::2], map(str.strip, rest[1::2]), strict=True))
     thoughts: list[str] = []
     for (label, body), (next_label, next_body) in zip(sections, [*sections[1:], ("", "")], strict=True):
@@ -67,11 +67,11 @@ def _labelled(text: str) -> Iterator[Turn]:
             thoughts.append(body)
         elif label in _ACTIONS:
             calls = (ToolCall(body, fields.unpacked(next_body)),) if next_label == "Action Input" else ()
-            yield Turn("assistant", "" if calls else body, calls, "\n".join(thoughts))
+            yield Utterance("assistant", "" if calls else body, calls, "\n".join(thoughts))
             thoughts = []
         elif label != "Action Input":
-            yield Turn("user", body)
-    yield Turn("afterthought", "\n".join(thoughts))
+            yield Utterance("user", body)
+    yield Utterance("afterthought", "\n".join(thoughts))
 
 
 REACT = Format("react", _recognises, _episode, (*fields.TASK, "name"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from saltus.logs import fields
 from saltus.logs.formats.messages import calls_of, turns_of
-from saltus.logs.formats.turns import Turn, conversation
+from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
 from saltus.logs.scan import Format, Record, Scan
 from saltus.logs.values import as_list, as_object, as_string, inside
@@ -25,7 +25,7 @@ def _episode(record: Record, scan: Scan) -> Episode:
     return replace(episode, task_id=task)
 
 
-def _turns(value: dict[str, Any]) -> Iterator[Turn]:
+def _turns(value: dict[str, Any]) -> Iterator[Utterance]:
     """The history may shorten old observations, so it gives only the opening and the tool calls."""
     with inside("history"):
         history = [as_object(message) for message in as_list(value.get("history") or [])]
@@ -39,9 +39,9 @@ def _turns(value: dict[str, Any]) -> Iterator[Turn]:
         with inside(f"trajectory[{at}]"):
             action = as_string(as_object(step).get("action")).strip()
         made = calls.get(action, ())
-        yield Turn("assistant", "" if made else action, made, as_string(step.get("thought")))
+        yield Utterance("assistant", "" if made else action, made, as_string(step.get("thought")))
         if step.get("observation") is not None:
-            yield Turn("tool", as_string(step["observation"]))
+            yield Utterance("tool", as_string(step["observation"]))
 
 
 SWE_AGENT = Format("swe-agent", _recognises, _episode)

@@ -13,7 +13,7 @@ _REFUSAL = "Nothing happens"  # How text games answer an action that they cannot
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class Utterance:
     role: Literal["system", "user", "tool", "assistant", "afterthought"]
     """The last is reasoning that no action followed."""
     content: Content = ""
@@ -24,7 +24,7 @@ class Turn:
     actor: str | None = None
 
 
-def conversation(turns: Iterable[Turn]) -> Episode:
+def conversation(turns: Iterable[Utterance]) -> Episode:
     """A step for each assistant turn. The episode has no task yet."""
     system: list[str] = []
     steps: list[Step] = []
@@ -57,7 +57,7 @@ def with_refusals(episode: Episode) -> Episode:
     return replace(episode, steps=tuple(steps))
 
 
-def _step(observation: Content, turn: Turn, is_greeting: bool) -> Step:
+def _step(observation: Content, turn: Utterance, is_greeting: bool) -> Step:
     thinking, closed, text = as_text(turn.content).partition("</think>")
     if not closed:
         thinking, text = "", thinking
@@ -75,7 +75,7 @@ def _step(observation: Content, turn: Turn, is_greeting: bool) -> Step:
     )
 
 
-def _is_failure(turn: Turn, step: Step) -> bool:
+def _is_failure(turn: Utterance, step: Step) -> bool:
     if turn.failed:
         return True
     # Some logs hand a tool's result back as the user's words.

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from saltus.arguments import by_key, episodes_in, several
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.report.diagnosis import Diagnoser, Diagnosis, Labeller
@@ -55,12 +56,15 @@ def view(
     """
     if max_episodes < 1:
         raise SaltusError(f"a page cannot show {max_episodes} episodes; give --max-episodes 1 or more")
+    if not isinstance(out, str | os.PathLike):
+        raise SaltusError("view takes the file to write first, and then the episodes")
+    methods, settings = several(methods, "methods"), by_key(settings, "settings")
     check_output(Path(out))
-    asked, redactor, notes = chosen(methods or DEFAULT, settings or {}), Redactor(redact), list[str]()
-    folders = read_runs(list(map(Path, runs)), notes)
+    asked, redactor, notes = chosen(methods or DEFAULT, settings), Redactor(redact), list[str]()
+    folders = read_runs(list(map(Path, several(runs, "runs"))), notes)
 
-    everything = itertools.chain(*(run.episodes() for run in folders), episodes)
-    selected = enumerate(episode for _, episode in matching(everything, where or {}))
+    everything = itertools.chain(*(run.episodes() for run in folders), episodes_in(episodes))
+    selected = enumerate(episode for _, episode in matching(everything, by_key(where, "where")))
     diagnoser = Diagnoser(redactor, success_at, error_pattern, judge)
     (sample := Sample(max_episodes, diagnoser.named)).take(diagnoser.watch(selected))
     diagnosis = diagnoser.result()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from saltus.records import Episode
 
 
-class Tally:
+class Census:
     """It keeps a few numbers for each episode, and no text, so that a log of any length fits."""
 
     def __init__(self) -> None:
