@@ -25,6 +25,7 @@ SLOW = {
     r"^saltus \w+ (textarena|omar)\b": "It needs the textarena extra.",
     r"^saltus train bfcl": "It needs bfcl-eval.",
     r"^samplers = ": "It needs the ray extra.",
+    r"--compare-keys": "It downloads an encoder.",
 }
 """Run by `make test-slow`, each in an empty folder."""
 

@@ -66,6 +66,7 @@ SMALLER = {
     r"eval runs/reader --set document": "--set agent.cut_off=send",
     r"evolve ": f"--set budget.rounds=1 --set writer.model=writer --set writer.base_url={ADDRESS}",
     r"evolve polca(?!.*evolve.method)": "--set evolve.encoder=manual.stand_ins:embed",
+    r"eval runs/polca": "--trust-code",  # For that encoder.
     r"audit ": "--groups 2 --continuations 2",
     r"check-env ": "--tasks 2",
     r"serve ": "--port 0",

@@ -40,7 +40,8 @@ def test_a_page_can_be_followed(page, reader):
 @pytest.mark.parametrize(
     "piece", [own for own in EVERY_PIECE if matches(SLOW, own)], ids=lambda own: own.text[:24]
 )
-def test_what_needs_an_extra(piece, reader):
+def test_what_needs_an_extra_or_a_download(piece, reader, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     reader.follow([piece], slow=True)
 
 

@@ -177,7 +177,7 @@ def test_eval_does_not_pass_off_older_weights_as_the_runs(recipe, tmp_path, monk
     with pytest.raises(KeyboardInterrupt):
         train(run, {"train.updates": 20}, resume=True)
     with pytest.raises(SaltusError, match="not finished"):
-        evaluate(run)
+        evaluate(run, trust_code=True)
 
 
 def test_a_tiny_model_keeps_its_words_when_the_environments_change(recipe, tmp_path, monkeypatch):

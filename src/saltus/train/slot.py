@@ -35,7 +35,8 @@ class Slot:
             raise SaltusError(
                 f"{self.table}.{self.key} must name the {self.kind}: {built_in} or ./file.py:Name"
             )
-        if (file := name.rpartition(":")[0]).endswith(".py") and not Path(file).expanduser().is_file():
+        file, _, attribute = name.rpartition(":")
+        if file.endswith(".py") and attribute.isidentifier() and not parts.path_from(Path(), file).is_file():
             key, here = f"{self.table}.{self.key}", Path(name).name
             raise SaltusError(f"{key}: there is no file {file}; if it has moved, add --set {key}=./{here}")
         try:
