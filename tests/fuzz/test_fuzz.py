@@ -79,6 +79,16 @@ def test_an_outlandish_setting_is_refused_in_a_file_and_in_set(line, message):
         load_recipe("lake", parse_assignments([line.replace(" = ", "=")]))
 
 
+def test_a_stages_method_is_a_name():
+    Path("odd.toml").write_text('extends = "quiz"\n[stages.first]\nmethod = { a = 1 }')
+    with pytest.raises(SaltusError, match=r"stages\.first\.method = .* will not do"):
+        load_recipe("odd.toml")
+
+
+def test_a_runs_text_may_look_like_a_file_in_no_home():
+    assert recipes(b'extends = "sage"\nagent.guide = "~nobody0/a.py:A"')
+
+
 def test_a_quoted_number_or_switch_is_stored_as_what_it_means():
     recipe = load_recipe("lake", {"agent.history": "0", "env.process": "false"})
     assert (recipe.agent["history"], recipe.env["process"]) == (0, False)

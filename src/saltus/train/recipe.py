@@ -48,8 +48,8 @@ def _resolve_stage(
         raise SaltusError(f"a stage cannot be called {name!r}; use another word in lower case")
     prefix, own = f"stages.{name}.", dict(own)
     found = {key.removeprefix(prefix): folder for key, folder in folders.items() if key.startswith(prefix)}
-    if (method := own.pop("method", None)) is not None:
-        shared = with_method(shared, find_recipe(str(method), found["method"]), found)
+    if (method := parts.check(own.pop("method", None), str | Path | None, f"{prefix}method")) is not None:
+        shared = with_method(shared, find_recipe(method, found["method"]), found)
     for key in own.keys() - set(STAGE_TABLES):
         raise unknown("key", prefix + key, [prefix + table for table in ("method", *STAGE_TABLES)])
     try:

@@ -90,7 +90,7 @@ def _place(key: str, value: Any) -> str:
 
 def _may_import(name: str, place: str, run: Path, search: list[Path]) -> bool:
     if place.endswith(".py"):
-        return not os.path.lexists(Path(place).expanduser()) or _is_own(Path(place), run)
+        return not os.path.lexists(parts.path_from(Path(), place)) or _is_own(Path(place), run)
     if place == "__main__":  # The caller's own script.
         return getattr(vars(sys.modules[place]).get(name.rpartition(":")[2]), "__module__", "") == place
     if (top := place.partition(".")[0]) == "saltus":
