@@ -32,7 +32,7 @@ SETTINGS = {
     "gem": {"python": OTHER_PYTHON},
     "textarena": {},
     "openenv": {"url": "openenv_url", "max_steps": 3},
-    "alfworld": {"data": "alfworld_data", "max_steps": 2},
+    "alfworld": {"root": "alfworld_data", "max_steps": 2},
 }
 
 
