@@ -14,6 +14,7 @@ import time
 from saltus.audit.evidence import gather
 from saltus.audit.measuring import measure
 from saltus.credit import estimator
+from saltus.engine.embedding import encoder
 from saltus.train import train
 from saltus.train.display import Display
 
@@ -46,6 +47,8 @@ def main() -> None:
     print(result)
 
     episodes, costs = [episode for group in evidence.groups for episode in group], {}
+    encoder.cache_clear()  # It remembers the audit's texts, and would be timed at looking them up.
+    encoder(ENCODER)
     for name in ("salt history=3", "salt embeddings"):
         start = time.process_time()
         estimators[name](episodes)
