@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,3 +18,11 @@ def _one_thread_per_worker():
 def _ctrl_c_interrupts():
     """A shell starts a background job with SIGINT ignored, and several tests send one."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _temporary_folders_leave_the_import_path(tmp_path_factory):
+    """Loading `./file.py:Name` adds the file's folder, and what lies there decides which runs are trusted."""
+    yield
+    temporary = tmp_path_factory.getbasetemp()
+    sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(temporary)]
