@@ -16,11 +16,18 @@ from typing import Any
 
 import psutil
 
+from saltus.errors import SaltusError
+from saltus.extras import require
+
 ISOLATE = ["unshare", "--net", "--map-root-user"]
 
 
 class TwoNodes:
     def __enter__(self) -> "TwoNodes":
+        try:
+            require("ray", "ray")
+        except SaltusError as fault:
+            raise SystemExit(str(fault)) from None
         try:
             isolated = subprocess.run([*ISOLATE, "true"], capture_output=True).returncode == 0
         except FileNotFoundError:
