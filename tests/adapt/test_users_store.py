@@ -276,6 +276,19 @@ def test_a_store_sends_no_key_that_the_user_did_not_name(store, tmp_path, capsys
         assert add_history(store.path, new, {"profile.key_variable": "SOME_KEY"}) == ["Bo"] and requests
 
 
+def test_a_store_sends_text_only_to_a_remote_server_that_the_user_named(store, tmp_path, capsys):
+    new, recipe = table(tmp_path / "new.jsonl", {"Bo": "N"}), store.path / "recipe.toml"
+    with endpoint(lambda *_: "Kind.") as (url, requests):
+        remote = url.replace("127.0.0.1", "0.0.0.0")  # No loopback address, yet it reaches this server.
+        tables = tomllib.loads(recipe.read_text())
+        tables["profile"] |= {"model": "m", "base_url": remote}
+        recipe.write_text(tomli_w.dumps(tables))
+        for command, last in [("add", new), ("eval", new), ("train", "--resume")]:
+            assert "sets profile.base_url" in refusal(capsys, "personalize", command, store.path, last)
+        assert not requests
+        assert add_history(store.path, new, {"profile.base_url": url}) == ["Bo"] and requests
+
+
 def test_resuming_on_another_day_keeps_the_date(store, changes):
     recipe = store.path / "recipe.toml"
     recipe.write_text(re.sub("(?m)^date = .*", 'date = "2020-02-02"', recipe.read_text()))

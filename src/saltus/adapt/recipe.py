@@ -13,6 +13,7 @@ from saltus.parts import flatten
 from saltus.settings import Table
 from saltus.train.recipe import load_tables
 from saltus.train.settings import FORMAT, About
+from saltus.train.trust import is_local
 
 Share = Annotated[float, Field(ge=0, le=1)]
 File = Annotated[Path, PlainSerializer(str)]
@@ -45,7 +46,7 @@ class Fitting(Table):
     paths: ClassVar[tuple[str, ...]] = ()
     """The keys that name files."""
     risky: ClassVar[tuple[str, ...]] = ()
-    """Those that name code to import, or a secret to send."""
+    """Those that name code to import, a secret to send, or a server that is sent private text."""
 
     format: int = FORMAT
     about: About = About()
@@ -75,4 +76,7 @@ def check_trust(recipe: Fitting, name: str | Path, changes: Mapping[str, Any]) -
         return
     values, asked = dict(flatten(recipe.model_dump())), dict(flatten(changes))
     for key in (key for key in recipe.risky if values[key] and key not in asked):
-        raise SaltusError(f"{name} sets {key}; if you trust its recipe.toml, give that key again with --set")
+        if not (key.endswith(".base_url") and is_local(values[key])):
+            raise SaltusError(
+                f"{name} sets {key}; if you trust its recipe.toml, give that key again with --set"
+            )

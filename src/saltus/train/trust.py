@@ -66,7 +66,7 @@ def _entries(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def _risk(key: str, value: Any, run: Path, search: list[Path]) -> str | None:
     table, last = key.partition(".")[0], key.rpartition(".")[2]
     if isinstance(value, dict):
-        if value.get("key_variable") and value.get("base_url") and not _is_local(str(value["base_url"])):
+        if value.get("key_variable") and value.get("base_url") and not is_local(str(value["base_url"])):
             return f"send the variable {value['key_variable']} to {value['base_url']}"
         if table == "stages" and key.count(".") == 1 and "method" in value:
             return f"follow the recipe {value['method']}"
@@ -128,7 +128,7 @@ def _is_built_in(name: str) -> bool:
     return False
 
 
-def _is_local(url: str) -> bool:
+def is_local(url: str) -> bool:
     with suppress(ValueError, httpx.InvalidURL):
         return (host := httpx.URL(url).host) == "localhost" or ipaddress.ip_address(host).is_loopback
     return False

@@ -52,7 +52,7 @@ class Serve(Table):
 
 class UsersRecipe(Fitting):
     paths: ClassVar = ("data.users", "data.others")
-    risky: ClassVar = ("profile.key_variable",)
+    risky: ClassVar = ("profile.key_variable", "profile.base_url")
 
     command: Literal["personalize train"] = "personalize train"
     data: Data = Data()
