@@ -151,7 +151,8 @@ def test_it_outlives_a_worker_a_sampler_a_node_and_the_driver(nodes, quick, tmp_
 
     cluster["trainers"] = 1
     goes_on(command := start(nodes, quick, run, changes))
-    assert any(own["second"] for own in nodes.ask("actors"))
+    placed = {(own["kind"], own["second"]) for own in nodes.ask("actors")}
+    assert placed == {(kind, second) for kind in ("EnvWorker", "SamplerWorker") for second in (False, True)}
     nodes.ask("kill_node")
     goes_on(command)
     nodes.ask("add_node")

@@ -25,7 +25,8 @@ class Pool:
     ) -> None:
         self._name, self._patience = kind.__name__, settings.patience
         usual = {"max_restarts": -1, "max_concurrency": CALLS_AT_ONCE, "scheduling_strategy": "SPREAD"}
-        made: Any = ray.remote(**usual | {"num_cpus": settings.cpus} | options)(kind)
+        # Ray places an actor that asks for nothing at random, whatever the strategy, so each asks for a byte.
+        made: Any = ray.remote(**usual | {"num_cpus": settings.cpus, "memory": 1} | options)(kind)
         self.actors = [made.remote(*arguments) for _ in range(count)]
         self._lines = [Line(partial(_exchange, actor), RayActorError) for actor in self.actors]
 
