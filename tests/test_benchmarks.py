@@ -25,6 +25,7 @@ def test_the_gpu_benchmark_at_a_size_for_a_cpu():
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("longest")  # Groups start first, so no worker idles at the end.
 def test_the_gradient_equals_trls():
     result = last_line("against_trl.py", "--json", "--micro-batch=4", "frozen_trunk")["frozen_trunk"]
     assert result["trl"]["gradient_error"] < 1e-4 and {"speedup", "memory_ratio"} <= result.keys()

@@ -133,6 +133,7 @@ def test_every_methods_recipe_beats_shuffled_rewards(recipe, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.pitfall(34, 40)
+@pytest.mark.xdist_group("longest")  # Groups start first, so no worker idles at the end.
 def test_the_real_model_learns_the_lake_and_plain_peft_agrees(tmp_path):
     summary = train("lake", out=tmp_path)
     assert summary.after.episodes == 200 and summary.after.success >= 0.75 > 0.3 > summary.warmup.success
