@@ -68,8 +68,12 @@ def chunked(hidden: Tensor, rows: int) -> Iterator[list[Tensor]]:
 
     On leaving, the chunks' gradients go on through `hidden`.
     """
-    yield (chunks := [chunk.requires_grad_() for chunk in hidden.detach().split(rows)])
-    hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
+    chunks, gradient = list(hidden.detach().split(rows)), torch.zeros_like(hidden)
+    # Made beforehand, because a gradient made beside a chunk's logits pins their place in glibc's heap.
+    for chunk, own in zip(chunks, gradient.split(rows), strict=True):
+        chunk.requires_grad_().grad = own
+    yield chunks
+    hidden.backward(gradient)
 
 
 def plan_run(

@@ -1,12 +1,11 @@
 """From hidden states to probabilities, computing logits only where they are needed."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from saltus.engine.kernels import linear, product
 from saltus.records import Ids
@@ -78,39 +77,113 @@ class Head:
         Logits are made a chunk of rows at a time and dropped. If need be, the backward pass makes them again.
         """
         plain = not (with_entropy or self.softcap or self.bias is not None or self.weight.requires_grad)
+        chunks = _chunks(rows, self.chunk_rows)
+        if plain and hidden.requires_grad:
+            scaled = hidden * (self.scale / temperature)[:, None]
+            logprobs = _FrozenScores.apply(scaled, self.weight, targets, chunks)
+            return logprobs, torch.zeros_like(logprobs)
 
-        def score_chunk(hidden: Tensor, temperature: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-            def general() -> Tensor:
-                return pick(self.free(hidden, temperature), rows, targets, with_entropy)
+        def score(states: Tensor, chunk: _Chunk) -> Tensor:
+            table = self.free(states, temperature[chunk.span])
+            return pick(table, chunk.rows, targets[chunk.uses], with_entropy)
 
-            if plain and hidden.requires_grad:
-                return self._score_frozen(hidden * (self.scale / temperature)[:, None], rows, targets)
-            return checkpoint(general, use_reentrant=False)
-
-        size = self.chunk_rows
-        order = rows.argsort()
-        uses = order.split(torch.bincount(rows // size).tolist())
-        scores = [
-            score_chunk(states, heat, rows[use] % size, targets[use])
-            for states, heat, use in zip(hidden.split(size), temperature.split(size), uses, strict=True)
-        ]
-        logprobs, entropies = torch.cat(scores, dim=1)[:, order.argsort()]
+        logprobs, entropies = _RecomputedScores.apply(hidden, self.weight, self.bias, score, chunks)
         return logprobs, entropies
 
-    def _score_frozen(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """Two products in place of three, for a plain head that does not train.
 
-        The gradient of a log-probability is the target's row of weights less the expected row, so it can be
-        worked out while the logits are at hand.
-        """
-        with torch.no_grad():
-            table = product(hidden.to(self.weight.dtype), self.weight).float()
-            logprobs = table.sub_(table.amax(-1, keepdim=True))[rows, targets]
+class _Chunk(NamedTuple):
+    """Some hidden states, and the scores that are read from their logits.
+
+    Nothing that is allocated for one chunk may outlive it, not even a node of the autograd graph. In glibc's
+    heap a small survivor keeps the freed logits beside it from being used again, and the process grows as
+    if there were no chunks. So results go into tensors that were made before the loop.
+    """
+
+    span: slice
+    uses: Tensor
+    """The places of its scores among all."""
+    rows: Tensor
+    """The row of each, counted from the start of `span`."""
+
+
+def _chunks(rows: Tensor, size: int) -> list[_Chunk]:
+    parts = rows.argsort().split(torch.bincount(rows // size).tolist())
+    return [
+        _Chunk(slice(at * size, (at + 1) * size), uses, rows[uses] % size)
+        for at, uses in enumerate(parts)
+        if len(uses)
+    ]
+
+
+class _RecomputedScores(torch.autograd.Function):
+    """Any head's scores. The backward pass makes each chunk's logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        score: Callable[[Tensor, _Chunk], Tensor],
+        chunks: list[_Chunk],
+    ) -> Tensor:
+        scores = hidden.new_empty(2, sum(len(chunk.uses) for chunk in chunks), dtype=torch.float32)
+        for chunk in chunks:
+            scores[:, chunk.uses] = score(hidden[chunk.span], chunk)
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.score, ctx.chunks = score, chunks
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, *parameters = ctx.saved_tensors
+        grad_hidden = torch.zeros_like(hidden)
+        sums = {own: torch.zeros_like(own) for own in parameters if own is not None and own.requires_grad}
+
+        def add(chunk: _Chunk) -> None:
+            states = hidden[chunk.span].detach().requires_grad_()
+            with torch.enable_grad():
+                slopes = torch.autograd.grad(ctx.score(states, chunk), [states, *sums], grad[:, chunk.uses])
+            for total, slope in zip([grad_hidden[chunk.span], *sums.values()], slopes, strict=True):
+                total.add_(slope)
+
+        for chunk in ctx.chunks:
+            add(chunk)
+        return grad_hidden, *map(sums.get, parameters), None, None
+
+
+class _FrozenScores(torch.autograd.Function):
+    """Two products in place of three, for a plain head that does not train.
+
+    The gradient of a log-probability is the target's row of weights less the expected row, so it can be
+    worked out while the logits are at hand.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunks: list[_Chunk]) -> Tensor:
+        logprobs, expected = hidden.new_empty(len(targets)), torch.zeros_like(hidden)
+
+        def score(span: slice, uses: Tensor, rows: Tensor) -> None:
+            table = product(hidden[span].to(weight.dtype), weight).float()
+            shifted = table.sub_(table.amax(-1, keepdim=True))[rows, targets[uses]]
             totals = table.exp_().sum(-1, keepdim=True)
-            expected = product(table.to(self.weight.dtype), self.weight.T) / totals
-        linearised = (hidden[rows] * (self.weight[targets] - expected[rows])).sum(-1)
-        logprobs = logprobs - totals[rows, 0].log() + (linearised - linearised.detach())
-        return torch.stack([logprobs, torch.zeros_like(logprobs)])
+            logprobs[uses] = shifted - totals[rows, 0].log()
+            expected[span] = product(table.to(weight.dtype), weight.T) / totals
+
+        for chunk in chunks:
+            score(*chunk)
+        ctx.save_for_backward(weight, targets, expected)
+        ctx.chunks = chunks
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, targets, expected = ctx.saved_tensors
+        grad_hidden = torch.zeros_like(expected)
+        for span, uses, rows in ctx.chunks:
+            slopes = weight[targets[uses]] - expected[span][rows]
+            grad_hidden[span].index_add_(0, rows, grad[uses, None] * slopes)
+        return grad_hidden, None, None, None
 
 
 def pick(logprobs: Tensor, rows: Tensor, columns: Tensor, with_entropy: bool) -> Tensor:
