@@ -25,6 +25,8 @@ These members are optional:
 - `own_process = True`: each instance gets a process to itself, unless the recipe says otherwise.
 - `imports`: slow modules for such a process to import when it starts, outside any step's deadline.
 - `concurrency`: how many instances should live at once, unless the recipe says otherwise.
+- `hosting(settings)`: a static method, for when the needs depend on the settings. It returns a dictionary
+  with any of `own_process`, `concurrency` and `step_timeout`.
 - `instant = True`: a promise that no method ever blocks. They then run with no thread and no deadline.
 """
 

@@ -99,7 +99,14 @@ class EnvSlot(Slot):
         """How many instances should live at once, if the environment has a limit."""
         if (kind := self.load(table)[0]) is _mix:
             return min(filter(None, (s.concurrency(own) for _, s, own in self._members(table))), default=None)
-        return getattr(kind, "concurrency", CONCURRENCY if self._isolated(table) else None)
+        limit = getattr(kind, "concurrency", CONCURRENCY if self._isolated(table) else None)
+        return self.hosting(table).get("concurrency", limit)
+
+    def hosting(self, table: Mapping[str, Any]) -> dict[str, Any]:
+        """The `own_process`, `concurrency` and `step_timeout` that these settings call for, if any."""
+        kind, given = self.load(table)
+        hook = inspect.getattr_static(kind, "hosting", None)
+        return dict(hook(self._own(given))) if isinstance(hook, staticmethod) else {}
 
     def has_outside(self, table: Mapping[str, Any]) -> bool:
         return any(
@@ -107,7 +114,7 @@ class EnvSlot(Slot):
         )
 
     def _isolated(self, table: Mapping[str, Any]) -> bool:
-        wish = getattr(self.load(table)[0], "own_process", False)
+        wish = self.hosting(table).get("own_process", getattr(self.load(table)[0], "own_process", False))
         return bool(table.get("python") or table.get("process", wish))
 
     def _members(self, table: Mapping[str, Any]) -> list[tuple[str, "EnvSlot", dict[str, Any]]]:

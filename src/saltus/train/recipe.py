@@ -76,6 +76,8 @@ def _resolve(data: dict[str, Any], folders: Folders, changes: Mapping[str, Any])
     slots.critic_settings(recipe.critic)
     if "concurrency" not in recipe.rollout.model_fields_set and (most := ENV.concurrency(data["env"])):
         data.setdefault("rollout", {})["concurrency"] = most
+    if limits := _hosting_limits(recipe.rollout, data["env"], changes):
+        data.setdefault("rollout", {}).update(limits)
     data["objective"] = recipe.objective.model_dump() | slots.resolve_terms(
         recipe.objective.model_extra or {}
     )
@@ -89,6 +91,26 @@ def _resolve(data: dict[str, Any], folders: Folders, changes: Mapping[str, Any])
     check_roles(recipe)
     check_stage(recipe)
     return recipe
+
+
+def _hosting_limits(
+    rollout: RolloutSettings, env: Mapping[str, Any], changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The rollout settings that the environment's `hosting` asks for.
+
+    They are defaults. They also tighten a recipe's own values if it is `changes` that calls for them, since
+    those values were then chosen for a cheaper environment.
+    """
+    hosting = ENV.hosting(env)
+    unchanged = {key: value for key, value in env.items() if key == ENV.key or f"env.{key}" not in changes}
+    is_new = hosting != ENV.hosting(unchanged)
+    limits = {}
+    for key, safer in (("concurrency", min), ("step_timeout", max)):
+        if key in hosting and key not in rollout.model_fields_set:
+            limits[key] = hosting[key]
+        elif key in hosting and is_new and f"rollout.{key}" not in changes:
+            limits[key] = safer(hosting[key], getattr(rollout, key))
+    return limits
 
 
 def load_environment(name: str, changes: Mapping[str, Any] | None) -> tuple[parts.Part, RolloutSettings]:
