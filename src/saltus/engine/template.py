@@ -3,11 +3,13 @@
 import datetime
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 from saltus.engine import album, tool_syntax
+from saltus.engine.locality import Reach, reach_of
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.vision import GRIDDED, TILED, Vision
 from saltus.errors import SaltusError, describe
@@ -71,8 +73,11 @@ class Template:
         # A group's episodes meet the same text again and again.
         self.encode = lru_cache(maxsize=1024)(self._encode)
         self.decode = lru_cache(maxsize=1024)(self._decode)
+        self._encode_choice = lru_cache(maxsize=16384)(self.encode_reply)
         self.encode_choices = lru_cache(maxsize=1024)(self._encode_choices)
         self._rendered: dict[str, str] = {}
+        self.prompts_compared = 0
+        """How many prompts that `Transcript` extended have been compared with the whole rendering."""
 
         dialogue = self._apply([_ASK, _ANSWER, _AGAIN])
         if not all(message["content"] in dialogue for message in (_ASK, _ANSWER, _AGAIN)):
@@ -88,6 +93,10 @@ class Template:
             tokenizer.convert_tokens_to_ids(closing[0]) if closing else tokenizer.eos_token_id
         )
         self.end_tokens = frozenset({self.end_token, tokenizer.eos_token_id, *end_tokens})
+        ending = tokenizer.added_tokens_decoder.get(self.end_token)
+        self.end_marker: str = ending.content if ending else ""
+        """The text of `end_token`; empty unless it is an added token."""
+        self.longest_marker = max((len(token.content) for token in added), default=0)
 
         invitation = self._apply([_ASK])
         gap = dialogue.removeprefix(invitation).partition(_ANSWER["content"])[0]
@@ -119,7 +128,7 @@ class Template:
 
     def forget(self) -> None:
         self._rendered.clear()
-        for cached in (self.encode, self.decode, self.encode_choices):
+        for cached in (self.encode, self.decode, self._encode_choice, self.encode_choices):
             cached.cache_clear()
 
     def _with_images(self, text: str, images: Sequence[Image]) -> str:
@@ -128,6 +137,13 @@ class Template:
             raise SaltusError("the chat template leaves out an image; try model.template")
         marks = (f"{_BREAK}{_IMAGE}{album.add(image)}{_BREAK}" for image in images)
         return first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
+
+    @cached_property
+    def reach(self) -> Reach:
+        """How far one message's text depends on the others."""
+        sources = {self.tokenizer.get_chat_template(tools=tools) for tools in (None, [_TOOL])}
+        reaches = {reach_of(source, self.options) for source in sources}
+        return reaches.pop() if len(reaches) == 1 else "any"
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -181,7 +197,7 @@ class Template:
         return (*self.encode(self.lead + text), self.end_token)
 
     def _encode_choices(self, choices: tuple[str, ...], tools: bool = False) -> Mapping[Ids, str]:
-        return {self.encode_reply(choice, tools): choice for choice in choices}
+        return {self._encode_choice(choice, tools): choice for choice in choices}
 
     def _decode(self, ids: Ids) -> str:
         known = [self.vision.placeholder if token < 0 and self.vision else token for token in ids]
@@ -275,8 +291,8 @@ def _check_tools_shown(text: str, messages: Sequence[Message], tools: Tools) -> 
     """Many templates skip what they do not know, without a word."""
     calls = [call for message in messages for call in message.get("tool_calls") or ()]
     names = [entry.get("function", entry)["name"] for entry in [*tools, *calls]]
-    for name in names:
-        if text.count(name) < names.count(name):
+    for name, count in Counter(names).items():
+        if text.count(name) < count:
             raise SaltusError(
                 f"the chat template leaves out the tool {name!r} or a call to it; try model.template"
             )
@@ -285,23 +301,3 @@ def _check_tools_shown(text: str, messages: Sequence[Message], tools: Tools) -> 
         word = max(re.findall(r"[A-Za-z0-9]+", result), key=len, default="")
         if word not in text:
             raise SaltusError("the chat template leaves out a tool's result; try model.template")
-
-
-class Transcript:
-    """One episode's prompts. Where the template leaves a reply as it was, its sampled ids are kept.
-
-    Tokenising the text again could give other ids, which would be as correct, but shared with nothing.
-    """
-
-    def __init__(self, template: Template) -> None:
-        self.template = template
-        self._written: list[tuple[str, Ids]] = []
-
-    def encode(self, text: str) -> Ids:
-        for earlier, ids in reversed(self._written):
-            if text.startswith(earlier):
-                return ids + self.template.encode(text[len(earlier) :])
-        return self.template.encode(text, opening=True)
-
-    def remember(self, text: str, ids: Ids) -> None:
-        self._written.append((text, ids))

@@ -11,8 +11,9 @@ from saltus.engine.adapters import Adapter
 from saltus.engine.choices import origins_of
 from saltus.engine.ensemble import Ensemble
 from saltus.engine.generation import Request
-from saltus.engine.template import CLOSE, OPEN, Transcript
+from saltus.engine.template import CLOSE, OPEN
 from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.transcript import Transcript
 from saltus.engine.uncertainty import Enough
 from saltus.errors import SaltusError
 from saltus.records import COPIED, DEMONSTRATED, SAMPLED, Call, Ids
@@ -69,7 +70,7 @@ class Policy:
         A `lesson` is for a warm-up, where the reply is not the next action.
         """
         self._game.note_request(messages)
-        template, text = self._template, self._template.render(messages, tools)
+        template, text = self._template, self._transcript.render(messages, tools)
         prompt, opened = self._transcript.encode(text), text.rstrip().endswith(OPEN)
         texts = template.encode_choices(tuple(choices or ()), bool(tools))
         request = Request(
