@@ -1,6 +1,8 @@
 """Inputs to start from. Where a target takes several kinds, an input's first line names the kind."""
 
 import json
+import runpy
+from pathlib import Path
 
 from saltus.bundled import BUNDLED
 
@@ -179,3 +181,7 @@ REQUESTS = [
         }
     ),
 ]
+
+# By its path, since the fuzzer runs with only this folder to import from.
+_PANTRY = runpy.run_path(str(Path(__file__).parents[1] / "support/pantry.py"))
+GAMES = [NEXT.join(_PANTRY["GAME"].values())]

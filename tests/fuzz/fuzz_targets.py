@@ -24,6 +24,7 @@ import pyarrow.parquet
 from saltus import SaltusError, credit, objectives, parts, signals
 from saltus.bundled import BUNDLED
 from saltus.engine import tool_syntax
+from saltus.envs.adapters.alfworld.simulator import PARTS, Simulator
 from saltus.envs.contract import as_observation, as_outcome
 from saltus.logs import read, write
 from saltus.logs.encoding import encode
@@ -323,6 +324,25 @@ def requests(data):
     return True
 
 
+# ALFWorld's games
+
+
+def alfworld(data):
+    """A game or a refusal. Its commands can be played, and a reset undoes them."""
+    game, simulator = dict(zip(PARTS, _text(data).split(seeds.NEXT), strict=False)), Simulator()
+    try:
+        view = start = simulator.reset(game)
+        facts = simulator.facts()
+        for turn in range(12):
+            view = simulator.step(view.commands[turn * 7 % len(view.commands)] if view.commands else "")
+            assert view.commands == sorted(set(view.commands))
+    except SaltusError as error:
+        assert "\n" not in str(error)
+        return False
+    assert (simulator.reset(game), simulator.facts()) == (start, facts)
+    return True
+
+
 def _encoded(texts):
     return [text.encode() for text in texts]
 
@@ -341,5 +361,6 @@ TARGETS = {
     "skills": (skills, _encoded(seeds.SKILLS)),
     "teams": (teams, _encoded(seeds.TEAMS)),
     "requests": (requests, _encoded(seeds.REQUESTS)),
+    "alfworld": (alfworld, _encoded(seeds.GAMES)),
 }
 """Each function, which says whether its input was accepted, and its seeds."""

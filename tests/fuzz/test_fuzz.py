@@ -25,6 +25,7 @@ ROUNDS = {
     "skills": 200,
     "teams": 200,
     "requests": 1000,
+    "alfworld": 300,
 }
 LONG = "0x" + "f" * 5000
 

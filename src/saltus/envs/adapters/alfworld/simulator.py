@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from saltus.envs.adapters.alfworld.actions import Change, Operator
 from saltus.envs.adapters.alfworld.grammar import Entity, Pattern, Reference, Text, Writer, parse_grammar
-from saltus.envs.adapters.alfworld.pddl import Row, parse_domain, parse_problem, unsupported
+from saltus.envs.adapters.alfworld.pddl import Condition, Row, parse_domain, parse_problem, unsupported
 from saltus.envs.adapters.alfworld.queries import EMPTY, Query, State, Table, type_predicate
 from saltus.errors import SaltusError
 
@@ -53,7 +53,7 @@ class Simulator:
         """The facts that commands can change, sorted, without those that only keep a record."""
         return sorted(
             " ".join((predicate, *row))
-            for predicate in self._game.domain.significant
+            for predicate in self._game.significant
             for row in self._state[predicate].rows
         )
 
@@ -78,10 +78,6 @@ class _Domain:
         self.changing = {effect.literal.predicate for effect in effects}
         self.operators = [Operator(action, self.changing) for action in actions]
         self._conditional = {literal.predicate for literal, condition in effects if condition is not None}
-        clauses = [clause for action in actions for clause in action.precondition]
-        required = {literal.predicate for clause in clauses for literal in clause.literals}
-        # Whether a lamp is on is neither shown nor required, and the stock engine does not report it.
-        self.significant = self.changing - {UNSEEN} - (self._conditional - required)
         self._deleted_blindly = {
             literal.predicate
             for action in actions
@@ -89,6 +85,15 @@ class _Domain:
             for clause in action.precondition
             if not literal.positive and literal._replace(positive=True) not in clause.literals
         }
+
+    def significant(self, goal: Condition) -> set[str]:
+        """The predicates for a state's key.
+
+        Whether a lamp is on is left out: no text or condition reads it, and the stock engine hides it.
+        """
+        clauses = [*goal, *(clause for action in self.definition.actions for clause in action.precondition)]
+        required = {literal.predicate for clause in clauses for literal in clause.literals}
+        return self.changing - {UNSEEN} - (self._conditional - required)
 
     def check(self, pattern: Pattern) -> None:
         """Refuse a text's condition if the stock engine would not answer it from the true facts.
@@ -132,6 +137,7 @@ class _Game:
                 raise unsupported(f"the PDDL action {action.name}, which the grammar lacks")
         parsed = parse_problem(problem, definition)
         self._goal = [Query(clause) for clause in parsed.goal]
+        self.significant = self.domain.significant(parsed.goal)
         self.start = {predicate: Table(rows) for predicate, rows in parsed.facts.items()}
         for kind in definition.supertypes:
             members = [(name,) for name, own in parsed.types.items() if kind in definition.supertypes[own]]
@@ -183,7 +189,7 @@ def _write(writer: Writer, text: Text, move: _Move) -> str:
 
 
 def display_names(ids: Collection[str]) -> dict[str, str]:
-    """ALFWorld's name for each object: `mug_bar_...` is `mug 2`, numbered downwards in the order of the ids."""
+    """ALFWorld's name for each object: `mug_bar_...` is `mug 2`, counting down in the order of the ids."""
     names = {}
     counts: Counter[str] = Counter()
     for key in sorted(ids, reverse=True):

@@ -41,7 +41,10 @@ class StockEngine:
         )
 
     def plan(self) -> list[str]:
-        """The planner's commands from the present state. It knows where everything is, so it never searches."""
+        """The planner's commands from the present state. It knows where everything is.
+
+        Its search is blind, and on some official games takes many minutes and gigabytes.
+        """
         import fast_downward
 
         env = self._env.unwrapped
