@@ -203,7 +203,7 @@ def _value(source: str) -> Value:
 
 @lru_cache(maxsize=1024)
 def _condition(source: str) -> tuple[Pattern, ...]:
-    patterns = []
+    patterns: list[Pattern] = []
     for part in source.split("&") if source else ():
         if not (match := _PATTERN.fullmatch(part)) or len(patterns) == MAX_PATTERNS:
             raise unsupported(f"the grammar's condition {source!r}")

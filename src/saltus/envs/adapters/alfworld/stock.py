@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 from saltus.envs.adapters.alfworld.simulator import UNSEEN, View
@@ -45,11 +46,9 @@ class StockEngine:
 
         Its search is blind, and on some official games takes many minutes and gigabytes.
         """
-        import fast_downward
-
         env = self._env.unwrapped
         if not self._can_plan:
-            _, task = _translate(fast_downward.pddl2sas, *self._pddl, optimize=True)
+            _, task = _translate(import_module("fast_downward").pddl2sas, *self._pddl, optimize=True)
             env.downward_lib.load_sas_replan(task.encode())
             self._can_plan = True
         return env._pddl_state.replan(env._entity_infos)
@@ -86,8 +85,7 @@ def _translating_once() -> Iterator[None]:
 
     Here the translation for play is cached, and the other is left to `StockEngine.plan`.
     """
-    import fast_downward
-
+    fast_downward: Any = import_module("fast_downward")
     translator = fast_downward.pddl2sas
 
     def cached(domain: str, problem: str, verbose: bool = False, optimize: bool = False) -> tuple[Any, str]:
