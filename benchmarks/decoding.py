@@ -1,96 +1,84 @@
-"""What each way of speeding up small-batch decoding on a CPU would be worth.
+"""Times decoding, prefill and a whole free-text update, here and in another checkout, each at its defaults.
 
-It times one token's pass through the 30 MLP blocks of SmolLM2-135M's shape, with rank-16 LoRA. They hold
-three quarters of the weights, and are too large for any cache.
+    mkdir /tmp/before && git archive COMMIT src | tar x -C /tmp/before
+    python benchmarks/decoding.py /tmp/before [--rounds N]
+
+It needs a quiet machine. The two take turns, and the best time of each is kept.
 """
 
-from collections.abc import Callable
-from functools import partial
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.functional import linear, silu
-from workloads import best_time
+from workloads import WORKLOADS, in_child
 
-from saltus.engine import kernels
-
-Layer = tuple[Tensor, Tensor, Tensor]
-WIDTH, INNER, RANK, DEPTH = 576, 1536, 16, 30
-
-
-def layer(inputs: int, outputs: int, rank: int = RANK) -> Layer:
-    return (
-        torch.randn(outputs, inputs) / inputs**0.5,
-        torch.randn(rank, inputs) / 99,
-        torch.randn(outputs, rank) / 99,
-    )
+PROMPT_TOKENS = 128
+STEPS = {1: 16, 16: 16, 64: 6}
+"""For each batch size, how many decoding steps are timed."""
 
 
-def as_peft(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return linear(x, weight) + linear(linear(x, down), up) * 2.0
+def decode(engine: Any, batch: int, steps: int) -> tuple[float, float]:
+    """Seconds a token of prefill and of decoding, for random prompts that share nothing."""
+    from saltus.engine.generation import Request
+
+    rng, stamps = random.Random(batch), {}
+    prompts = [tuple(rng.choices(range(100, 40_000), k=PROMPT_TOKENS)) for _ in range(batch)]
+
+    def note(reply: tuple[int, ...]) -> None:
+        stamps[len(reply)] = time.perf_counter()
+
+    async def together() -> None:
+        requests = [Request(prompt, seed, steps + 2) for seed, prompt in enumerate(prompts)]
+        await asyncio.gather(*(engine.sample(request, note) for request in requests))
+
+    engine.states.clear()
+    engine.template.end_tokens = frozenset()  # So that the batch stays full.
+    start = time.perf_counter()
+    engine.run(together())
+    return (stamps[1] - start) / (batch * PROMPT_TOKENS), (stamps[steps + 1] - stamps[1]) / (batch * steps)
 
 
-def as_saltus(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return kernels.linear(x, weight, None, down, up, 2.0)
+def measure(checkout: str) -> dict[str, float]:
+    sys.path.insert(0, str(Path(checkout, "src")))
+    from saltus_side import load
+
+    import saltus
+
+    if not Path(saltus.__file__).is_relative_to(checkout):
+        sys.exit(f"{checkout} has no src/saltus")
+    trainer = load(workload := WORKLOADS["reasoning"])
+    trainer.warm_up()
+    start = time.perf_counter()
+    trainer.learn(trainer.sample(workload.tasks, workload.group_size))
+    # The two sides may draw different replies, so the update is counted by the token as well.
+    seconds = {"a whole free-text update": (time.perf_counter() - start) / trainer.engine.network.computed}
+    for batch, steps in STEPS.items():
+        seconds["prefill"], seconds[f"decoding, batch {batch}"] = decode(trainer.engine, batch, steps)
+    return seconds
 
 
-def merged(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return kernels.product(x, weight)
-
-
-def prepacked(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "").addmm_(
-        x @ down.T, up.T, alpha=2
-    )
-
-
-def in_bfloat16(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return linear(x.bfloat16(), weight).float().addmm_(x @ down.T, up.T, alpha=2)
-
-
-def block(apply: Callable[..., Tensor], x: Tensor, layers: list[Layer]) -> Tensor:
-    gate, up = (
-        apply(x, *layers[0]).chunk(2, -1) if len(layers) == 2 else (apply(x, *part) for part in layers[:2])
-    )
-    return x + 0.1 * apply(silu(gate) * up, *layers[-1])
-
-
-def decode(run_block: Callable[..., Tensor], blocks: list[list[Layer]], x: Tensor) -> None:
-    for layers in blocks:
-        x = run_block(x, layers)
-
-
-@torch.no_grad()
 def main() -> None:
-    blocks = [[layer(WIDTH, INNER), layer(WIDTH, INNER), layer(INNER, WIDTH)] for _ in range(DEPTH)]
-
-    def converted(change: Callable[[Tensor], Tensor]) -> list[list[Layer]]:
-        return [[(change(weight), down, up) for weight, down, up in layers] for layers in blocks]
-
-    fused = [[layer(WIDTH, 2 * INNER, 2 * RANK), layers[-1]] for layers in blocks]
-    ways = {
-        "peft, as it is": (partial(block, as_peft), blocks),
-        "peft under torch.compile": (torch.compile(partial(block, as_peft), dynamic=True), blocks),
-        "Saltus": (partial(block, as_saltus), blocks),
-        "+ merged adapter": (partial(block, merged), blocks),
-        "+ fused projections": (partial(block, as_saltus), fused),
-        "+ prepacked weights": (
-            partial(block, prepacked),
-            converted(lambda w: torch.ops.mkldnn._reorder_linear_weight(w, 8)),
-        ),
-        "+ bfloat16": (partial(block, in_bfloat16), converted(Tensor.bfloat16)),
-    }
-    batches = (1, 8, 16, 64)
-    print(f"{'ms a token, by batch':26}", *(f"{batch:>6}" for batch in batches))
-    # In rounds, so that a slow spell of the machine does not fall on one way alone.
-    best: dict[tuple[str, int], float] = {}
-    for _ in range(4):
-        for name, way in ways.items():
-            for batch in batches:
-                seconds = best_time(partial(decode, *way, torch.randn(batch, WIDTH)), repeats=2)
-                best[name, batch] = min(seconds, best.get((name, batch), seconds))
-    for name in ways:
-        print(f"{name:26}", *(f"{1000 * best[name, batch]:6.1f}" for batch in batches))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("other", type=Path, help="a folder with another version's src/")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--alone", action="store_true", help="time only that version, and print JSON")
+    arguments = parser.parse_args()
+    if arguments.alone:
+        print(json.dumps(measure(str(arguments.other.resolve()))))
+        return
+    checkouts = (arguments.other, Path(__file__).parents[1])
+    rounds = [[in_child(__file__, path, "--alone") for path in checkouts] for _ in range(arguments.rounds)]
+    print(f"{'tokens a second':26}{'other':>8}{'this':>8}")
+    for name in rounds[0][0]:
+        other, this = (1 / min(times[name] for times in side) for side in zip(*rounds, strict=True))
+        print(f"{name:26}{other:8.0f}{this:8.0f}{this / other:8.2f}x")
 
 
 if __name__ == "__main__":

@@ -8,32 +8,19 @@ from support.models import (
     REAL_MODEL,
     SMALL,
     assert_matches_rows,
+    assert_samples_match_rows,
     make_engine,
     nudge,
     plain_scores,
     random_calls,
     random_model,
     relative_error,
-    sample,
-    sampled_logprobs,
     twin,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from saltus import SaltusError
 from saltus.engine import kernels, probe
-from saltus.engine.generation import Request
-
-
-def requests_like(calls):
-    return [Request(c.prompt, seed, 8, c.temperature, c.choices) for seed, c in enumerate(calls)]
-
-
-def assert_samples_match_rows(engine, plain, calls):
-    sampled = sample(engine, requests_like(calls))
-    with torch.no_grad():
-        assert relative_error(sampled_logprobs(sampled), plain_scores(plain, sampled)[0]) < 1e-4
-        assert relative_error(sampled_logprobs(sampled), engine.score(sampled).logprobs) < 1e-4
 
 
 @pytest.mark.pitfall(34)

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from saltus import Call
 from saltus.engine import Engine
+from saltus.engine.generation import Request
 from saltus.engine.scoring import places_of
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
@@ -184,3 +185,14 @@ def sample(engine, requests):
 
 def sampled_logprobs(calls):
     return torch.tensor([call.logprobs[at] for call in calls for at in call.scored])
+
+
+def requests_like(calls):
+    return [Request(c.prompt, seed, 8, c.temperature, c.choices) for seed, c in enumerate(calls)]
+
+
+def assert_samples_match_rows(engine, plain, calls):
+    sampled = sample(engine, requests_like(calls))
+    with torch.no_grad():
+        assert relative_error(sampled_logprobs(sampled), plain_scores(plain, sampled)[0]) < 1e-4
+        assert relative_error(sampled_logprobs(sampled), engine.score(sampled).logprobs) < 1e-4

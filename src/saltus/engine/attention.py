@@ -45,6 +45,26 @@ class TreePass:
     nodes: Tensor | None = None
     """Where in the store the keys and values of this pass go."""
     seam: Seam | None = None
+    rotation: tuple[Tensor, Tensor] | None = None
+    """The rotary embedding as fused layers use it, which the first of them works out for all."""
+
+    def attention(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """One layer's attention over the new tokens and their ancestors. Tensors are [token, head, width]."""
+        if self.store is not None and self.nodes is not None:
+            key = self.store.write((module, "key"), self.nodes, key)
+            value = self.store.write((module, "value"), self.nodes, value)
+        elif self.seam is not None:
+            key, value = self.seam.join((module, "key"), key), self.seam.join((module, "value"), value)
+        return self.attend(query, key, value, scale, window, softcap)
 
 
 def tree_attention(
@@ -68,14 +88,9 @@ def tree_attention(
     if sliding_window is None and _has_window(module):
         raise UnsupportedError("its sliding window is not passed to attention")
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    if tree.store is not None and tree.nodes is not None:
-        key = tree.store.write((module, "key"), tree.nodes, key)
-        value = tree.store.write((module, "value"), tree.nodes, value)
-    elif tree.seam is not None:
-        key, value = tree.seam.join((module, "key"), key), tree.seam.join((module, "value"), value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     with torch.autocast(query.device.type, enabled=False):
-        return tree.attend(query, key, value, scale, sliding_window, softcap)[None], None
+        return tree.attention(module, query, key, value, scale, sliding_window, softcap)[None], None
 
 
 def _has_window(module: Any) -> bool:

@@ -1,11 +1,15 @@
 """How many tokens fit: the first guess, and what to give up when memory runs out."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
+import psutil
 import torch
 
+from saltus.engine.cores import control_groups
 from saltus.engine.network import Network
 from saltus.engine.settings import EngineSettings
 from saltus.errors import SaltusError
@@ -14,6 +18,8 @@ log = logging.getLogger("saltus")
 
 CACHE_SHARE = 0.6
 """Of the memory that a GPU has left once the weights, their gradients and the optimiser are counted."""
+PACKED_SHARE = 1 / 3
+"""Of the free memory of a CPU, the most that a packed copy of the weights may take."""
 SMALLEST_BATCH, GPU_BATCH = 64, 8192
 
 
@@ -48,6 +54,24 @@ class Budgets:
             self.cache_tokens,
             self.batch_tokens,
         )
+
+
+def has_room_to_pack(network: Network) -> bool:
+    """Whether a second copy of the weights would leave most of the free memory free."""
+    weights = sum(weight.nbytes for weight in network.model.parameters())
+    return weights <= PACKED_SHARE * available_memory()
+
+
+def available_memory(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """In bytes: the machine's, or less if a container's limit leaves this process less."""
+    amounts, used = [psutil.virtual_memory().available], psutil.Process().memory_info().rss
+    for group in control_groups(membership):
+        for file in (cgroups / group / "memory.max", cgroups / "memory" / group / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                amounts.append(int(file.read_text()) - used)
+    return min(amounts)
 
 
 def cache_bytes(config: Any, itemsize: int) -> int:

@@ -39,6 +39,7 @@ class TreeCache:
         """Nodes promised to running replies for the tokens that they may yet write."""
 
     def weights_changed(self) -> None:
+        self.network.packing.version += 1
         if self.trunk:
             np.minimum(self.trie.layers_done, self.trunk, out=self.trie.layers_done)
         else:
@@ -47,7 +48,7 @@ class TreeCache:
     def admit(self, generation: Generation) -> bool:
         """Start a reply, if there is room for all that it may write."""
         self._grow_to(generation.limit)
-        path = self.trie.find(generation.tokens)
+        path = self.trie.find(generation.tokens, self.held.get(generation.request.stream))
         if not self._make_room(generation.limit - len(path), path, generation.request.stream):
             return False
         self.trie.extend(path, generation.tokens)

@@ -150,6 +150,8 @@ class Engine:
             if reason := probe.why_not_flex(network):
                 log.warning("training does without FlexAttention: %s", reason)
             network.uses_flex = not reason
+        if shared and network.device.type == "cpu":
+            probe.enable_cpu_paths(network, settings, trunk)
         network.computed = 0
         return TreeCache(network, self.budgets, trunk) if shared else RowCache(network, self.budgets)
 
@@ -326,11 +328,13 @@ class Engine:
             raise RuntimeError("call keep_reference before training")
         switch = Switch(self.parameters, lambda: None)  # Scoring reads only frozen layers from the cache.
         try:
+            self.network.packing.paused = True
             switch.to(Adapter("reference", self._reference))
             with torch.no_grad():
                 yield
         finally:
             switch.to(None)
+            self.network.packing.paused = False
 
     @property
     def kept_reference(self) -> Mapping[str, Tensor]:

@@ -22,14 +22,19 @@ def _allowed() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
+def control_groups(membership: Path) -> set[Path]:
+    """The cgroups whose limits bind this process: those that it is in, and all above them."""
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines}
+    return {Path(), *groups, *(parent for group in groups for parent in group.parents)}
+
+
 def available_cores(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
     """The cores that this process may run on, or fewer if a container's quota allows fewer."""
     limits = [len(_allowed())]
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines}
-    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
+    for group in control_groups(membership):
         old = cgroups / "cpu" / group
         for files in ([cgroups / group / "cpu.max"], [old / "cpu.cfs_quota_us", old / "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # No such file, or "max".

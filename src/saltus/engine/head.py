@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from saltus.engine.kernels import linear, product
+from saltus.engine.kernels import add_product, linear
+from saltus.engine.projection import Packing, Projection, Weights
 from saltus.records import Ids
 
 CHUNK_LOGITS = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27}
@@ -32,7 +33,7 @@ class ValueHead(nn.Linear):
 class Head:
     """The model's output layer, with the scaling and capping that its configuration asks for."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, packing: Packing | None = None) -> None:
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight: Tensor = layer.weight
         self.bias: Tensor | None = layer.bias
@@ -40,6 +41,7 @@ class Head:
             getattr(config, "logits_scaling", None) or 1
         )
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.projection = Projection([Weights(self.weight, self.bias, None, None, 0.0)], packing or Packing())
 
     @property
     def chunk_rows(self) -> int:
@@ -50,7 +52,10 @@ class Head:
         weight, bias = self.weight, self.bias
         if tokens is not None:
             weight, bias = weight[tokens], None if bias is None else bias[tokens]
-        logits = linear(hidden.to(weight.dtype), weight, bias).float()
+        if tokens is None and hidden.dim() == 2 and self.projection.packing.enabled:
+            [logits] = self.projection(hidden.float())
+        else:
+            logits = linear(hidden.to(weight.dtype), weight, bias).float()
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
@@ -80,7 +85,7 @@ class Head:
         chunks = _chunks(rows, self.chunk_rows)
         if plain and hidden.requires_grad:
             scaled = hidden * (self.scale / temperature)[:, None]
-            logprobs = _FrozenScores.apply(scaled, self.weight, targets, chunks)
+            logprobs = _FrozenScores.apply(scaled, self.projection, self.weight, targets, chunks)
             return logprobs, torch.zeros_like(logprobs)
 
         def score(states: Tensor, chunk: _Chunk) -> Tensor:
@@ -160,15 +165,22 @@ class _FrozenScores(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunks: list[_Chunk]) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        projection: Projection,
+        weight: Tensor,
+        targets: Tensor,
+        chunks: list[_Chunk],
+    ) -> Tensor:
         logprobs, expected = hidden.new_empty(len(targets)), torch.zeros_like(hidden)
 
         def score(span: slice, uses: Tensor, rows: Tensor) -> None:
-            table = product(hidden[span].to(weight.dtype), weight).float()
+            [table] = projection.forward(hidden[span])
             shifted = table.sub_(table.amax(-1, keepdim=True))[rows, targets[uses]]
             totals = table.exp_().sum(-1, keepdim=True)
             logprobs[uses] = shifted - totals[rows, 0].log()
-            expected[span] = product(table.to(weight.dtype), weight.T) / totals
+            expected[span] = add_product(None, table, weight) / totals
 
         for chunk in chunks:
             score(*chunk)
@@ -183,7 +195,7 @@ class _FrozenScores(torch.autograd.Function):
         for span, uses, rows in ctx.chunks:
             slopes = weight[targets[uses]] - expected[span][rows]
             grad_hidden[span].index_add_(0, rows, grad[uses, None] * slopes)
-        return grad_hidden, None, None, None
+        return grad_hidden, None, None, None, None
 
 
 def pick(logprobs: Tensor, rows: Tensor, columns: Tensor, with_entropy: bool) -> Tensor:

@@ -5,6 +5,7 @@ library that PyTorch ships. oneDNN reads the weights where they are, either way 
 """
 
 import platform
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 SMALLEST_WEIGHT = 2**15
 """Below this many entries, starting oneDNN costs more than it saves."""
+PACKED_FOR_ROWS = 64
+"""The batch size that oneDNN is told to expect of a packed weight. Any other works too."""
 
 
 @cache
@@ -37,9 +40,25 @@ def _suits(weight: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd."""
-    if _suits(weight) and torch.backends.mkldnn.enabled:
+    if weight.is_mkldnn or (_suits(weight) and torch.backends.mkldnn.enabled):
         return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
+
+
+def add_product(total: Tensor | None, grad: Tensor, weight: Tensor) -> Tensor:
+    """`total + grad @ weight` in float32, in place. This way round, oneDNN wins only with AVX-512."""
+    if weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return grad @ weight if total is None else total.addmm_(grad, weight)
+    term = product(grad.to(weight.dtype), weight.T).float()
+    return term if total is None else total.add_(term)
+
+
+def pack(weight: Tensor) -> Tensor:
+    """The weight in the layout that `product` reads fastest, which nothing else may be able to read."""
+    if _has_onednn() and torch.backends.mkldnn.enabled:
+        with suppress(AttributeError, RuntimeError):  # oneDNN has no bfloat16 on processors before AVX-512.
+            return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)
+    return weight
 
 
 def _forward(

@@ -14,8 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from saltus.engine import attention, kernels
 from saltus.engine.attention import Store, TreePass
 from saltus.engine.blocks import BlockAttention
+from saltus.engine.decoding import DecodingAttention
 from saltus.engine.flex import FEWEST_QUERIES, FlexAttention
+from saltus.engine.fused import FusedLayer, can_fuse
 from saltus.engine.head import Head
+from saltus.engine.projection import Packing
 from saltus.engine.seam import Seam
 from saltus.engine.tree import Chain, Nodes
 from saltus.engine.vision import Vision
@@ -52,12 +55,15 @@ class Network:
         self.model = model.eval()  # Always: dropout would make a token's score differ between passes.
         self.config = model.config.get_text_config()
         self.decoder = model.get_decoder()
-        self.head, self.vision = Head(model), vision
+        self.packing = Packing()
+        self.head, self.vision = Head(model, self.packing), vision
         self.value_head: nn.Linear | None = None
         self.device: torch.device = self.head.weight.device
         self.precision = precision
         self.layers = range(len(stack := find_layers(model)))
-        self.uses_flex = False
+        self.uses_flex = self.decodes_in_place = False
+        self.fused: dict[int, FusedLayer] = {}
+        """By index, what stands in for the model's layers on a token tree."""
         self.computed = 0
         """Tokens that have gone through the top layer."""
         # The default kernel cannot cap attention scores.
@@ -71,7 +77,14 @@ class Network:
         if precision == torch.float32:
             kernels.accelerate(self.decoder)
         for index, layer in enumerate(stack):
-            layer.forward = partial(_run_layer, layer.forward, index, checkpoint_activations)
+            layer.forward = partial(_run_layer, layer.forward, index, checkpoint_activations, self.fused)
+
+    def fuse_layers(self, on: bool) -> None:
+        """Turn fused layers on, if every layer has one, or off."""
+        self.fused.clear()
+        layers = find_layers(self.model)
+        if on and self.precision == self.head.weight.dtype and all(map(can_fuse, layers)):
+            self.fused |= {index: FusedLayer(layer, self.packing) for index, layer in enumerate(layers)}
 
     def use_tree_attention(self, on: bool) -> None:
         # Set on the text model alone, and left set: checkpointed layers run again in the backward pass.
@@ -98,9 +111,7 @@ class Network:
             positions = [self.vision.positions(tokens[path])[:, start:] for path, start in chains]
         else:
             positions = [np.arange(start, len(path)) for path, start in chains]
-        # Nodes in the cache are scattered, and FlexAttention's mask needs them depth first.
-        flex = self.uses_flex and store is None and len(nodes) >= FEWEST_QUERIES
-        attend = (FlexAttention if flex else BlockAttention)(chains, self.device)
+        attend = self._attention_for(len(nodes), store)(chains, self.device)
         work = TreePass(attend, layers, hidden, store, self.tensor(nodes), seam)
         with self.autocast():
             output = self.decoder(
@@ -115,6 +126,13 @@ class Network:
             return work.hidden
         self.computed += len(nodes)
         return output.last_hidden_state[0]
+
+    def _attention_for(
+        self, queries: int, store: Store | None
+    ) -> type[BlockAttention | DecodingAttention | FlexAttention]:
+        if store is not None:  # Its nodes are scattered, and FlexAttention's mask needs them depth first.
+            return DecodingAttention if self.decodes_in_place else BlockAttention
+        return FlexAttention if self.uses_flex and queries >= FEWEST_QUERIES else BlockAttention
 
     def row(self, tokens: Sequence[int]) -> Tensor:
         """The hidden state at each position of one sequence, as the model itself computes it."""
@@ -152,7 +170,13 @@ class Network:
 
 
 def _run_layer(
-    forward: Callable[..., Any], index: int, recompute: bool, hidden: Tensor, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    index: int,
+    recompute: bool,
+    fused: dict[int, FusedLayer],
+    hidden: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Lets a pass cover only some of the layers, which the model's own loop cannot do."""
     work: TreePass | None = kwargs.get("tree")
@@ -163,6 +187,7 @@ def _run_layer(
             return hidden
         if index == work.layers.start and work.hidden is not None:
             hidden = work.hidden[None]
+        forward = fused.get(index, forward)
     if recompute and torch.is_grad_enabled():
         return checkpoint(partial(forward, **kwargs), hidden, *args, use_reentrant=False)
     return forward(hidden, *args, **kwargs)

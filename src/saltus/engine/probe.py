@@ -1,18 +1,25 @@
 """Finding out, when a model loads, whether a token tree gives what the model itself gives."""
 
+import logging
 import random
 
 import torch
 from torch import Tensor
 
 from saltus.engine.attention import UnsupportedError
-from saltus.engine.budgets import Budgets
+from saltus.engine.budgets import Budgets, has_room_to_pack
 from saltus.engine.cache import TreeCache
 from saltus.engine.generation import DIVERGED, Generation, Request
-from saltus.engine.network import Network
+from saltus.engine.network import Network, find_layers
+from saltus.engine.settings import EngineSettings
 from saltus.engine.tree import pack
 from saltus.errors import SaltusError, describe
 from saltus.records import Ids
+
+log = logging.getLogger("saltus")
+
+NARROWEST = 257
+"""A narrower model spends its time in Python, and gains nothing from the fast paths of a CPU."""
 
 
 @torch.no_grad()
@@ -42,10 +49,7 @@ def why_not_tree(network: Network, trunk: int) -> str | None:
     try:
         tree = pack(rows)
         packed = network.tree(tree.tokens, tree.chains)[[tree.paths[row][-1] for row in rows]]
-        # Passes this small make later tokens read earlier ones from the cache.
-        cache = TreeCache(network, Budgets(cache_tokens=64, batch_tokens=len(tree.tokens) // 2 + 1), trunk)
-        generations = [Generation(Request(row, seed=0, max_tokens=1), frozenset(), str) for row in rows]
-        cached = cache.read([generation for generation in generations if cache.admit(generation)])
+        cached = _from_cache(network, rows, trunk)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # Model code that was not written for another attention fails in any way.
@@ -53,6 +57,64 @@ def why_not_tree(network: Network, trunk: int) -> str | None:
     if not (_agree(network, packed, expected) and _agree(network, cached, expected)):
         return "a token tree changed its output"
     return None
+
+
+def enable_cpu_paths(network: Network, settings: EngineSettings, trunk: int) -> None:
+    """Turn on each fast path that gives the output and the gradient of the plain one."""
+    if network.config.hidden_size < NARROWEST:
+        return
+    expected = _results(network, trunk)
+
+    def passes(path: str) -> bool:
+        try:
+            found = _results(network, trunk)
+            if all(_agree(network, *pair) for pair in zip(found, expected, strict=True)):
+                return True
+            reason = "it gave other results"
+        except Exception as error:  # These paths use operators that PyTorch does not promise to keep.
+            reason = f"{describe(error):.200}"
+        log.warning("running without %s, which is slower: %s", path, reason)
+        return False
+
+    network.fuse_layers(settings.fuse_layers)
+    if network.fused and not passes("fused layers"):
+        network.fuse_layers(False)
+    if network.fused and (
+        has_room_to_pack(network) if settings.pack_weights is None else settings.pack_weights
+    ):
+        network.packing.enabled = True
+        if not passes("packed weights"):
+            network.packing.enabled = False
+            network.fuse_layers(True)  # New ones, which frees the copies.
+    if network.fused or network.precision == torch.float32:
+        network.decodes_in_place = True
+        network.decodes_in_place = passes("attention in place")
+    network.head.projection.free_copy()  # A run whose replies are all choices never reads it.
+
+
+def _results(network: Network, trunk: int) -> list[Tensor]:
+    """Hidden states and logits as sampling computes them, and the gradient of the top layer."""
+    rows, top = _rows(network), network.layers[-1:]
+    with torch.no_grad():
+        sampled = _from_cache(network, rows, trunk)
+        logits = network.head.logits(sampled)
+    tree = pack(rows)
+    inputs, direction = torch.randn(
+        2, len(tree.tokens), network.config.hidden_size, generator=torch.Generator().manual_seed(0)
+    )
+    weights = [weight for weight in find_layers(network.model)[-1].parameters() if weight.requires_grad]
+    with torch.enable_grad():
+        below = inputs.to(network.head.weight.dtype).requires_grad_()
+        hidden = network.tree(tree.tokens, tree.chains, top, below)
+        grad_below, *grads = torch.autograd.grad((hidden * direction).sum(), [below, *weights])
+    return [sampled, logits, grad_below, torch.cat([grad.flatten() for grad in grads])]
+
+
+def _from_cache(network: Network, rows: list[Ids], trunk: int) -> Tensor:
+    """Each row's last hidden state. Passes this small make later tokens read earlier ones from the cache."""
+    cache = TreeCache(network, Budgets(cache_tokens=64, batch_tokens=len(pack(rows).tokens) // 2 + 1), trunk)
+    generations = [Generation(Request(row, seed=0, max_tokens=1), frozenset(), str) for row in rows]
+    return cache.read([generation for generation in generations if cache.admit(generation)])
 
 
 def why_not_flex(network: Network) -> str | None:

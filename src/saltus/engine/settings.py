@@ -42,3 +42,7 @@ class EngineSettings(Table):
     checkpoint_activations: bool | None = None
     """By default, on CUDA."""
     attention: Literal["auto", "blocks", "flex"] = "auto"
+    fuse_layers: bool = True
+    """On a CPU. False runs the model's own layers."""
+    pack_weights: bool | None = None
+    """Give fused layers a second copy of the weights, which is faster. By default, if memory allows."""

@@ -25,14 +25,22 @@ class Trie:
         """0 for a free node. A node is used whenever one below it is."""
         self.clock = 1
 
-    def find(self, tokens: Sequence[int]) -> "array[int]":
-        """The path of the longest prefix of `tokens` that has one."""
-        path, node = array("q"), ROOT
-        for token in tokens:
+    def find(self, tokens: Sequence[int], guess: "array[int] | None" = None) -> "array[int]":
+        """The path of the longest prefix of `tokens` that has one. What `guess` has right is not walked."""
+        path = guess[: self._matched(guess, tokens)] if guess else array("q")
+        node = path[-1] if path else ROOT
+        for token in tokens[len(path) :]:
             if (node := self.children.get((node, token), ROOT)) == ROOT:
                 break
             path.append(node)
         return path
+
+    def _matched(self, guess: "array[int]", tokens: Sequence[int]) -> int:
+        """How far an earlier path spells `tokens`. Its nodes may have been evicted and used again since."""
+        nodes = np.array(guess[: len(tokens)])
+        right = (self.tokens[nodes] == tokens[: len(nodes)]) & (self.last_used[nodes] > 0)
+        right &= self.parents[nodes] == np.concatenate([[ROOT], nodes[:-1]])
+        return len(nodes) if right.all() else int(right.argmin())
 
     def extend(self, path: "array[int]", tokens: Sequence[int]) -> None:
         """Grow `path` until it spells `tokens`. The caller has made room."""

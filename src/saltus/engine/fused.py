@@ -1,0 +1,123 @@
+"""A Llama-style decoder layer in few operations, for a CPU.
+
+It does what the layer of `transformers` does, with four matrix products in place of seven, no adapter
+wrappers, and hand-written gradients for the element-wise steps. All but the products is in float32.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from saltus.engine.attention import TreePass
+from saltus.engine.projection import Packing, Projection, weights_of
+
+LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+_PROJECTIONS = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+
+
+def can_fuse(layer: Any) -> bool:
+    return (
+        type(layer).__name__ in LAYERS
+        and layer.self_attn.config.hidden_act == "silu"
+        and all(weights_of(layer.get_submodule(name)) for names in _PROJECTIONS for name in names)
+    )
+
+
+class FusedLayer:
+    def __init__(self, layer: Any, packing: Packing) -> None:
+        self.attention = attention = layer.self_attn
+        self.qkv, self.output, self.gate_up, self.down = (
+            Projection([w for name in names if (w := weights_of(layer.get_submodule(name)))], packing)
+            for names in _PROJECTIONS
+        )
+        self.attention_norm, self.mlp_norm = (
+            _Norm(layer.input_layernorm),
+            _Norm(layer.post_attention_layernorm),
+        )
+        self.qk_norms = (
+            (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
+        )
+        # Qwen gives each layer its own window, and Mistral one to all.
+        self.window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+
+    def __call__(
+        self, hidden: Tensor, *, tree: TreePass, position_embeddings: Sequence[Tensor], **unused: Any
+    ) -> Tensor:
+        x, attention = hidden[0].float(), self.attention
+        if tree.rotation is None:
+            tree.rotation = _rotation(*position_embeddings)
+        shape = (len(x), -1, attention.head_dim)
+        query, key, value = (states.view(shape) for states in self.qkv(self.attention_norm(x)))
+        if self.qk_norms:
+            query, key = self.qk_norms[0](query), self.qk_norms[1](key)
+        query, key = _rotate(query, *tree.rotation), _rotate(key, *tree.rotation)
+        attended = tree.attention(attention, query, key, value, attention.scaling, self.window)
+        x = x + self.output(attended.flatten(1))[0]
+        gate, up = self.gate_up(self.mlp_norm(x))
+        gated = _SwiGLU.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up)
+        return (x + self.down(gated)[0])[None]
+
+
+def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """As [token, 1, width], with the minus sign of the rotation's first half put into the sines."""
+    first, second = sin[0, :, None].float().chunk(2, -1)
+    return cos[0, :, None].float(), torch.cat([-first, second], -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+
+
+class _Norm:
+    """RMSNorm, with the weight and the epsilon of a model's own."""
+
+    def __init__(self, module: Any) -> None:
+        self.weight, self.epsilon = module.weight, torch.tensor(module.variance_epsilon)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return _RMSNorm.apply(x, self.weight, self.epsilon)
+        return (x * _inverse_rms(x, self.epsilon)).mul_(self.weight)
+
+
+def _inverse_rms(x: Tensor, epsilon: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(epsilon, length, length, value=1 / x.shape[-1]).rsqrt_()
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: Tensor) -> Tensor:
+        scale = _inverse_rms(x, epsilon)
+        ctx.save_for_backward(normed := x * scale, scale, weight)
+        return normed * weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        normed, scale, weight = ctx.saved_tensors
+        grad_weight = (grad * normed).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        grad = grad * weight
+        along = torch.linalg.vecdot(grad, normed)[..., None]
+        return grad.addcmul_(normed, along, value=-1 / len(weight)).mul_(scale), grad_weight, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Computes the activation again in the backward pass, which is cheaper than keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad, gate).mul_(up), silu(gate).mul_(grad)

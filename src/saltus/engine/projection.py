@@ -1,0 +1,153 @@
+"""Linear layers that read the same input, computed as one matrix product on a CPU.
+
+A packed copy of their weights is concatenated, has its LoRA merged in, and is laid out as oneDNN reads it.
+The backward pass uses the model's own weights, so gradients reach the adapter and not the copy.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from saltus.engine import kernels
+
+
+class Weights(NamedTuple):
+    """One linear layer: `x @ (weight + scale * lora_b @ lora_a).T + bias`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    lora_a: Tensor | None
+    lora_b: Tensor | None
+    scale: float
+
+
+def weights_of(module: Any) -> Weights | None:
+    """`None` unless the module is a plain linear layer, with at most a plain LoRA."""
+    base = getattr(module, "base_layer", module)
+    if type(base) is not nn.Linear:
+        return None
+    if base is module:
+        return Weights(base.weight, base.bias, None, None, 0.0)
+    if not hasattr(module, "lora_A") or module.lora_magnitude_vector:
+        return None
+    [name] = module.active_adapters
+    lora_a, lora_b = module.lora_A[name].weight, module.lora_B[name].weight
+    return Weights(base.weight, base.bias, lora_a, lora_b, module.scaling[name])
+
+
+@dataclass
+class Packing:
+    """When the projections of one model may use their packed copies."""
+
+    enabled: bool = False
+    version: int = 0
+    """Raised whenever the weights that train change, which outdates the copies that hold them."""
+    paused: bool = False
+    """The weights that train are swapped out for a moment, which is not worth a new copy."""
+
+
+class Projection:
+    """Inputs and outputs are float32, whatever the weights are."""
+
+    def __init__(self, layers: Sequence[Weights], packing: Packing) -> None:
+        self.layers, self.packing = layers, packing
+        self.sizes = [len(layer.weight) for layer in layers]
+        self.tensors = [tensor for layer in layers for tensor in layer[:4]]
+        self.dtype = layers[0].weight.dtype
+        self.merges = self.dtype == torch.float32
+        """In bfloat16 a merge would round a small LoRA away, so there it stays a product of its own."""
+        copied = self.tensors if self.merges else [tensor for layer in layers for tensor in layer[:2]]
+        self._copied = [tensor for tensor in copied if tensor is not None]
+        self._copy_trains = any(tensor.requires_grad for tensor in self._copied)
+        self._packed: tuple[Tensor, Tensor | None] | None = None
+        self._stamp: list[int] = []
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        """Each layer's output for `x`, which is [token, width]."""
+        if torch.is_grad_enabled():
+            return _Project.apply(x, self, *self.tensors)
+        return self.forward(x)
+
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        rounded = x if self.merges else x.to(self.dtype)
+        if self.packing.enabled and not (self.packing.paused and self._copy_trains):
+            outputs = kernels.product(rounded, *self._fresh_copy()).float().split_with_sizes(self.sizes, 1)
+            if self.merges:
+                return outputs
+        else:
+            outputs = tuple(kernels.product(rounded, *layer[:2]).float() for layer in self.layers)
+        for output, layer in zip(outputs, self.layers, strict=True):
+            if layer.lora_a is not None and layer.lora_b is not None:
+                output.addmm_(x @ layer.lora_a.T, layer.lora_b.T, alpha=layer.scale)
+        return outputs
+
+    def free_copy(self) -> None:
+        self._packed = None
+
+    def _fresh_copy(self) -> tuple[Tensor, Tensor | None]:
+        # A tensor counts its own in-place changes, but not those of a fused optimiser or of `.data`.
+        stamp = [self.packing.version * self._copy_trains, *(tensor._version for tensor in self._copied)]
+        if self._packed is None or stamp != self._stamp:
+            self.free_copy()  # First, so that the new copy can take its memory.
+            self._packed, self._stamp = self._pack(), stamp
+        return self._packed
+
+    def _pack(self) -> tuple[Tensor, Tensor | None]:
+        weight = torch.cat([layer.weight for layer in self.layers])
+        for rows, layer in zip(weight.split(self.sizes), self.layers, strict=True):
+            if self.merges and layer.lora_a is not None and layer.lora_b is not None:
+                rows.addmm_(layer.lora_b, layer.lora_a, alpha=layer.scale)
+        if all(layer.bias is None for layer in self.layers):
+            return kernels.pack(weight), None
+        biases = [weight.new_zeros(len(w)) if bias is None else bias for w, bias, *_ in self.layers]
+        return kernels.pack(weight), torch.cat(biases)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *tensors)
+        ctx.scales = [layer.scale for layer in projection.layers]
+        return tuple(projection.forward(x))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *tensors = ctx.saved_tensors
+        layers = [Weights._make([*tensors[4 * i : 4 * i + 4], scale]) for i, scale in enumerate(ctx.scales)]
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            for grad, layer in zip(grads, layers, strict=True):
+                grad_x = kernels.add_product(grad_x, grad, layer.weight)
+        lora_grads = _lora_backward(x, layers, grads, grad_x)
+        results: list[Tensor | None] = [grad_x, None]
+        for grad, layer in zip(grads, layers, strict=True):
+            results.append(kernels.product(grad.T, x.T) if layer.weight.requires_grad else None)
+            results.append(grad.sum(0) if layer.bias is not None and layer.bias.requires_grad else None)
+            results += (None, None) if layer.lora_a is None else next(lora_grads)
+        return tuple(results)
+
+
+def _lora_backward(
+    x: Tensor, layers: Sequence[Weights], grads: Sequence[Tensor], grad_x: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The gradients of each adapter's A and B. Their share of the input's is added to `grad_x`.
+
+    The adapters' A matrices are stacked, so that `x` is read twice in all and not twice for each.
+    """
+    adapted = [
+        (layer.lora_a, layer.lora_b, layer.scale, grad)
+        for layer, grad in zip(layers, grads, strict=True)
+        if layer.lora_a is not None and layer.lora_b is not None
+    ]
+    if not adapted:
+        return iter(())
+    ranks = [len(lora_a) for lora_a, *_ in adapted]
+    stacked = torch.cat([scale * lora_a for lora_a, _, scale, _ in adapted])
+    grad_low = torch.cat([grad @ lora_b for _, lora_b, _, grad in adapted], 1)
+    if grad_x is not None:
+        grad_x.addmm_(grad_low, stacked)
+    parts = zip(adapted, (grad_low.T @ x).split(ranks), (x @ stacked.T).split(ranks, 1), strict=True)
+    return iter([(scale * grad_a, (low.T @ grad).T) for (*_, scale, grad), grad_a, low in parts])
