@@ -61,7 +61,12 @@ TOPICS = (
         "gymnasium textworld textworld_express scienceworld gem textarena openenv",
         kind="environment",
     ),
-    Topic("Environments", "benchmarks", "alfworld webshop appworld bfcl tau_bench", kind="environment"),
+    Topic(
+        "Environments",
+        "benchmarks",
+        "alfworld_small alfworld webshop appworld bfcl tau_bench",
+        kind="environment",
+    ),
 )
 
 

@@ -2,17 +2,20 @@
 
 import json
 import random
+import re
 from collections import Counter
 
 import pytest
 from benchmark_cases import opened, played
+from transformers import AutoTokenizer
 
-from saltus import SaltusError, Task
+from saltus import SaltusError, Task, logs
 from saltus.cli import main
 from saltus.envs.adapters.alfworld import ALFWorld
 from saltus.envs.adapters.alfworld.notes import Notes
 from saltus.envs.adapters.alfworld.teacher import parse_goal
 from saltus.envs.processes import Isolated
+from saltus.train import train
 from saltus.train.environments import ENV
 from saltus.train.recipe import load_recipe
 
@@ -192,10 +195,10 @@ def test_the_notes_of_an_episode(tmp_path, wording):
     put = WORDINGS[wording][0]
     rest, seen = "Unsearched: cabinet 1 shelf 1", "Seen: egg 2 at shelf 2"
     for command, expected in [
-        ("go to desk 1", "Unsearched: cabinet microwave shelf\nAt desk 1"),
-        ("take egg 1 from desk 1", "Unsearched: cabinet microwave shelf\nAt desk 1"),
-        ("take mug 2 from desk 1", "Unsearched: cabinet microwave shelf\nAt desk 1\nHolding mug 2"),
-        ("go to shelf 2", "Unsearched: cabinet microwave shelf 1\nAt shelf 2: egg 2\nHolding mug 2"),
+        ("go to desk 1", "Unsearched: cabinet microwave shelf\nAt desk 1: nothing"),
+        ("take egg 1 from desk 1", "Unsearched: cabinet microwave shelf\nAt desk 1: nothing"),
+        ("take mug 2 from desk 1", "At desk 1\nHolding mug 2"),
+        ("go to shelf 2", "At shelf 2: egg 2\nHolding mug 2"),
         (put.format(o="mug 2", r="shelf 2"), "Unsearched: cabinet microwave shelf 1\nAt shelf 2: egg 2"),
         ("go to cabinet 2", f"Unsearched: cabinet microwave shelf 1\n{seen}\nAt cabinet 2 closed"),
         ("open cabinet 2", f"Unsearched: microwave cabinet 1 shelf 1\n{seen}\nAt cabinet 2: egg 1"),
@@ -203,10 +206,10 @@ def test_the_notes_of_an_episode(tmp_path, wording):
         ("open cabinet 2", f"Unsearched: microwave cabinet 1 shelf 1\n{seen}\nAt cabinet 2: egg 1"),
         ("take egg 1 from cabinet 2", None),
         ("go to microwave 1", None),
-        ("open microwave 1", f"{rest}\n{seen}\nAt microwave 1\nHolding egg 1"),
-        ("heat egg 1 with microwave 1", f"{rest}\n{seen}\nAt microwave 1\nHolding hot egg 1"),
+        ("open microwave 1", f"{seen}\nAt microwave 1\nHolding egg 1"),
+        ("heat egg 1 with microwave 1", f"{seen}\nAt microwave 1\nHolding hot egg 1"),
         (put.format(o="egg 1", r="microwave 1"), f"{rest}\n{seen}\nAt microwave 1: hot placed egg 1"),
-        ("go to desk 1", f"{rest}\n{seen}, hot placed egg 1 at microwave 1\nAt desk 1"),
+        ("go to desk 1", f"{rest}\n{seen}, hot placed egg 1 at microwave 1\nAt desk 1: nothing"),
     ]:
         observation = env.step(command).observation
         assert expected in (None, observation.content), command
@@ -221,7 +224,7 @@ def test_the_notes_match_whole_words_and_never_hide_the_lamp():
     notes.update("go to bed 1", f"You arrive at loc 7. On the bed 1, you see {pens}, and a desklamp 1.")
     notes.update("use desklamp 1", "You turn on the desklamp 1.")
     notes.update("go to desk 10", "You arrive at loc 2. On the desk 10, you see nothing.")
-    assert str(notes) == "Unsearched: desk 2\nSeen: lit desklamp 1 pen 1 pen 2 at bed 1\nAt desk 10"
+    assert str(notes) == "Unsearched: desk 2\nSeen: lit desklamp 1 pen 1 pen 2 at bed 1\nAt desk 10: nothing"
     notes.update("examine desk 2", "On the desk 2, you see nothing.")
     notes.update("take pot 1 from desk 2", "You pick up the pot 1 from the desk 2.")
     for verb in ("heat", "cool", "clean"):
@@ -255,6 +258,45 @@ def test_the_teacher_searches_where_the_training_games_had_the_object(tmp_path, 
         *("go to microwave 1", "heat egg 1 with microwave 1"),
         *("go to shelf 1", WORDINGS[wording][0].format(o="egg 1", r="shelf 1")),
     ]
+
+
+def test_a_teacher_with_a_temperature_varies_its_order_and_searches_no_place_twice(rooms):
+    task = write_game(rooms, "pick Mug Shelf", "valid_seen", 50, {"Mug 1": "Microwave 1"})
+
+    def routes(temperature):
+        env, found = ALFWorld(rooms, teacher_temperature=temperature), []
+        for seed in range(12):
+            env.reset(task, seed)
+            found.append(tuple(taught(env)))
+        return found
+
+    varied = routes(2.0)
+    assert len(set(routes(0.0))) == 1 < len(set(varied)) and varied == routes(2.0)
+    for route in varied:
+        search = route[: route.index("take mug 1 from microwave 1")]
+        assert len(set(search)) == len(search), route
+
+
+def test_a_discount_lowers_the_final_reward_and_pays_nothing_earlier(rooms):
+    task = write_game(rooms, "pick Mug Shelf", "valid_seen", 50, {"Mug 1": "Desk 1"})
+    (env := ALFWorld(rooms, success_reward=8, discount=0.5)).reset(task, 0)
+    commands = ["go to desk 1", "take mug 1 from desk 1", "go to shelf 1", "put mug 1 in/on shelf 1"]
+    assert [env.step(command).reward for command in commands] == [0, 0, 0, 1]
+
+
+def test_the_small_recipe_trains_and_reports_by_split_and_type(rooms, tmp_path, monkeypatch):
+    monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 2)
+    changes = {"env.root": str(rooms), "model.name": "tiny", "model.top_layers": 1, "env.max_steps": 6}
+    changes |= {"warmup.updates": 1, "train.updates": 1, "rollout.tasks": 1, "eval.tasks": 2}
+    summary = train("alfworld_small", changes, out=tmp_path / "run")
+    assert (
+        summary.updates == 2
+        and summary.after.episodes == 2
+        and {"split=unseen", "type=pick"} <= set(summary.after.by)
+    )
+    call = logs.read(tmp_path / "run/held_out/after.jsonl")[0].steps[0].calls[0]
+    prompt = AutoTokenizer.from_pretrained(summary.weights).decode(call.prompt)
+    assert re.fullmatch(r"Task: [a-z ]+\.\nUnsearched: cabinet desk microwave shelf\nAt start\n>", prompt)
 
 
 def test_hidden_facts_change_neither_the_notes_nor_the_teacher(rooms):
@@ -374,6 +416,8 @@ def test_the_root_may_be_either_folder(rooms):
     [
         ({"max_steps": 0}, "env.max_steps"),
         ({"train_max_steps": 0}, "env.train_max_steps"),
+        ({"teacher_temperature": -1}, "env.teacher_temperature"),
+        ({"discount": 0}, "env.discount"),
         ({"extra_tasks": -1}, "env.extra_tasks"),
         ({"validation_share": 1}, "below 1"),
         ({"validation_share": 1e-6}, "no room for the validation split; raise it"),

@@ -7,7 +7,9 @@ NOT_RUN = {
     r"^(alfworld-download|cd webshop|\./setup\.sh|cd \.\.|python3\.11 -m venv|appworld-venv/bin/)": (
         "It sets up somebody else's benchmark, from the network."
     ),
-    r"^saltus \w+ (alfworld|webshop|appworld|tau_bench) ": "It needs the benchmark's own code and data.",
+    r"^saltus \w+ (alfworld|alfworld_small|webshop|appworld|tau_bench) ": (
+        "It needs the benchmark's own code and data."
+    ),
     r"^saltus train openenv ": "It needs the user's own server. tests/envs has one, with other fields.",
     r"Goal: bring clean mug": "It is no listed task. tests/envs/test_house.py sets it up, and plays it.",
     r"vllm serve ": "It needs a GPU.",

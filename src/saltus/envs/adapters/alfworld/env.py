@@ -41,12 +41,18 @@ class ALFWorld:
         validation_share: float = 0.0,
         extra_tasks: int = 0,
         train_max_steps: int | None = None,
+        teacher_temperature: float = 0.0,
+        discount: float = 1.0,
     ) -> None:
         at_least_one(max_steps=max_steps, train_max_steps=train_max_steps)
         if not 0 <= validation_share < 1:
             raise SaltusError(f"env.validation_share must be at least 0 and below 1, not {validation_share}")
         if extra_tasks < 0:
             raise SaltusError(f"env.extra_tasks must be at least 0, not {extra_tasks}")
+        if not 0 <= teacher_temperature <= 10:
+            raise SaltusError(f"env.teacher_temperature must be from 0 to 10, not {teacher_temperature}")
+        if not 0 < discount <= 1:
+            raise SaltusError(f"env.discount must be above 0 and at most 1, not {discount}")
         if expert == "planner" and engine != "stock":
             raise SaltusError("env.expert=planner is part of the stock engine; set env.engine=stock")
         if engine == "stock":
@@ -55,6 +61,7 @@ class ALFWorld:
         self.games, self.extra_tasks = Games.under(self.root, validation_share), extra_tasks
         self.max_steps, self.train_max_steps = max_steps, min(train_max_steps or max_steps, max_steps)
         self.success_reward, self.shows_notes, self.uses_planner = success_reward, notes, expert == "planner"
+        self.teacher_temperature, self.discount = teacher_temperature, discount
         self.engine = StockEngine() if engine == "stock" else Simulator()
 
     @staticmethod
@@ -71,7 +78,8 @@ class ALFWorld:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task, self.view = task, self.engine.reset(self.games.load(task.id))
-        self.steps_left = self.train_max_steps if self.games.split_of(task.id) == "train" else self.max_steps
+        self.step_limit = self.train_max_steps if self.games.split_of(task.id) == "train" else self.max_steps
+        self.seed, self.steps = seed, 0
         self.visited: set[str] = set()
         self.plan: list[str] = []
         self.notes = Notes(self.view.text)
@@ -89,7 +97,7 @@ class ALFWorld:
         return {"split": split, "type": type_of(self.task.id)}
 
     def step(self, action: str) -> Outcome:
-        self.steps_left -= 1
+        self.steps += 1
         command = " ".join(action.lower().split())
         valid = command in self.view.commands
         self.view = self.engine.step(command)
@@ -98,16 +106,19 @@ class ALFWorld:
         if valid and command.startswith("go to "):
             self.visited.add(command)
         won = bool(self.view.won)
-        out_of_steps = not won and self.steps_left <= 0
+        out_of_steps = not won and self.steps >= self.step_limit
         observation = self._observe(self.view.text)
-        return Outcome(observation, self.success_reward * won, won, out_of_steps, success=won, valid=valid)
+        reward = won * self.success_reward * self.discount ** (self.steps - 1)
+        return Outcome(observation, reward, won, out_of_steps, success=won, valid=valid)
 
     def expert(self) -> str:
         """The teacher's next move, or the planner's, which knows where everything is and never searches."""
         if self.uses_planner and isinstance(self.engine, StockEngine):
             self.plan = self.plan or self.engine.plan()
             return self.plan[0] if self.plan else "look"
-        return next_command(self.notes, self._choices(), _prior(self.games))
+        return next_command(
+            self.notes, self._choices(), _prior(self.games), self.teacher_temperature, self.seed
+        )
 
     def close(self) -> None:
         self.engine.close()

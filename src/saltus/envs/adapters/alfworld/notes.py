@@ -90,14 +90,21 @@ class Notes:
 
     def __str__(self) -> str:
         """The lines that change least come first, so that successive prompts share a long prefix."""
-        lines = [f"Unsearched: {self._unsearched() or 'nothing'}"]
+        lines = [] if self._is_carrying_to_a_place() else [f"Unsearched: {self._unsearched() or 'nothing'}"]
         if seen := self._seen():
             lines.append(f"Seen: {seen}")
         at = f"At {self.at or 'start'}{' closed' * (self.at in self.closed)}"
-        lines.append(f"{at}: {self._labels(here)}" if (here := self.here()) else at)
+        here = self._labels(self.here())
+        if not here and self.at and self.at not in self.closed and not self.holding:
+            here = "nothing"
+        lines.append(f"{at}: {here}" if here else at)
         if self.holding:
             lines.append(f"Holding {self._labels([self.holding])}")
         return "\n".join(lines)
+
+    def _is_carrying_to_a_place(self) -> bool:
+        """Places need no finding, so then the search is left out, and episodes share their prompts."""
+        return bool(self.holding) and any(kind_of(place) in self._task_words for place in self.places)
 
     def _see(self, place: str, names: list[str]) -> None:
         self.at = place

@@ -1,13 +1,16 @@
 """A scripted ALFWorld player that searches. It reads only the notes and the admissible commands."""
 
+import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from saltus.envs.adapters.alfworld.notes import Notes, in_order, kind_of, names_in
 from saltus.envs.adapters.alfworld.tasks import TREATMENTS, Goal, Layout
 from saltus.errors import SaltusError
+from saltus.seeds import derive
 
 SMOOTHING = 4.0
 """The weight, in places observed, of what all objects say about a kind of place."""
@@ -52,9 +55,21 @@ class Prior:
         chance = (self._hits[pair] + SMOOTHING * base_rate) / (self._places[pair] + SMOOTHING)
         return chance / (2 if place in self._openable else 1)
 
-    def ranked(self, target: str, places: Iterable[str]) -> list[str]:
-        """The likeliest kind of place first, and each kind in ascending number."""
-        return sorted(in_order(places), key=lambda place: -self.score(target, kind_of(place)))
+    def ranked(
+        self, target: str, places: Iterable[str], temperature: float = 0.0, seed: int = 0
+    ) -> list[str]:
+        """The likeliest kind of place first, and each kind in ascending number.
+
+        With a `temperature`, the kinds are sampled in proportion to `score ** (1 / temperature)`. One `seed`
+        keeps them in one order, however many places are left.
+        """
+
+        def key(place: str) -> float:
+            kind = kind_of(place)
+            noise = random.Random(derive(seed, target, kind)).expovariate(1) if temperature else 1.0
+            return noise**temperature / self.score(target, kind)
+
+        return sorted(in_order(places), key=key)
 
 
 class Move(NamedTuple):
@@ -74,7 +89,9 @@ def parse_goal(sentence: str) -> Goal:
     )
 
 
-def next_command(notes: Notes, commands: Sequence[str], prior: Prior) -> str:
+def next_command(
+    notes: Notes, commands: Sequence[str], prior: Prior, temperature: float = 0.0, seed: int = 0
+) -> str:
     """The teacher's choice among the admissible `commands`. It has no state, so it can start anywhere."""
     admissible = {}
     for command in commands:
@@ -82,15 +99,19 @@ def next_command(notes: Notes, commands: Sequence[str], prior: Prior) -> str:
             verb = command.partition(" ")[0]
             admissible[Move("put" if verb == "move" else verb, *names[:2])] = command
     places = in_order({*notes.places, *(move.name for move in admissible if move.verb == "go")})
-    moves = _Teacher(notes, parse_goal(notes.task), places, prior).moves()
+    moves = _Teacher(
+        notes, parse_goal(notes.task), places, partial(prior.ranked, temperature=temperature, seed=seed)
+    ).moves()
     return next((admissible[move] for move in moves if move in admissible), commands[0])
 
 
 class _Teacher:
     """Yields moves from best to worst, of which the first admissible one is played."""
 
-    def __init__(self, notes: Notes, goal: Goal, places: list[str], prior: Prior) -> None:
-        self.notes, self.goal, self.places, self.prior = notes, goal, places, prior
+    def __init__(
+        self, notes: Notes, goal: Goal, places: list[str], ranked: Callable[[str, set[str]], list[str]]
+    ) -> None:
+        self.notes, self.goal, self.places, self.ranked = notes, goal, places, ranked
 
     def moves(self) -> Iterator[Move]:
         held, treatment = self.notes.holding, TREATMENTS.get(self.goal.type)
@@ -118,7 +139,7 @@ class _Teacher:
                 yield Move("go", place)
         if notes.at:
             yield Move("open", notes.at)
-        unsearched = self.prior.ranked(kind, set(self.places) - notes.searched)
+        unsearched = self.ranked(kind, set(self.places) - notes.searched)
         yield from (Move("go", place) for place in unsearched)
 
     def _deliver(self, held: str) -> Iterator[Move]:
@@ -134,7 +155,7 @@ class _Teacher:
         yield from (Move("put", held, place) for place in [self.notes.at, *self.places])
         if self.notes.at:
             yield Move("open", self.notes.at)
-        untried = self.prior.ranked(kind_of(held), set(self.places) - self.notes.carried_to)
+        untried = self.ranked(kind_of(held), set(self.places) - self.notes.carried_to)
         yield from (Move("go", place) for place in untried)
 
     def _delivered_to(self) -> str | None:
