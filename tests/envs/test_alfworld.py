@@ -15,7 +15,7 @@ from saltus.envs.adapters.alfworld import ALFWorld
 from saltus.envs.adapters.alfworld.notes import Notes
 from saltus.envs.adapters.alfworld.teacher import parse_goal
 from saltus.envs.processes import Isolated
-from saltus.train import train
+from saltus.train import evaluate, train
 from saltus.train.environments import ENV
 from saltus.train.recipe import load_recipe
 
@@ -294,6 +294,8 @@ def test_the_small_recipe_trains_and_reports_by_split_and_type(rooms, tmp_path, 
         and summary.after.episodes == 2
         and {"split=unseen", "type=pick"} <= set(summary.after.by)
     )
+    monkeypatch.chdir(tmp_path / "run")  # The games are data, so from any folder they need no trust.
+    assert evaluate(tmp_path / "run").by == summary.after.by
     call = logs.read(tmp_path / "run/held_out/after.jsonl")[0].steps[0].calls[0]
     prompt = AutoTokenizer.from_pretrained(summary.weights).decode(call.prompt)
     assert re.fullmatch(r"Task: [a-z ]+\.\nUnsearched: cabinet desk microwave shelf\nAt start\n>", prompt)
@@ -404,11 +406,25 @@ def test_only_training_has_the_shorter_limit(rooms):
 
 def test_the_root_may_be_either_folder(rooms):
     assert ALFWorld(rooms / "json_2.1.1").tasks("test") == ALFWorld(rooms).tasks("test")
-    with pytest.raises(SaltusError, match=r"set env.root to the folder that holds json_2.1.1, or run alfw"):
+    with pytest.raises(SaltusError, match=r"does not exist; env.root must hold json_2.1.1, with train, val"):
         ALFWorld(rooms / "json_2.1.1/train").tasks("train")
-    next(rooms.glob("*/train/*/*/game.tw-pddl")).write_text('{"pddl')
-    with pytest.raises(SaltusError, match=f"is damaged; run alfworld-download --force --data-dir {rooms}$"):
-        ALFWorld(rooms).tasks("train")
+
+
+@pytest.mark.parametrize("text", ['{"pddl', "[]", '{"solvable": true, "grammar": "", "pddl_domain": ""}'])
+def test_a_damaged_game_is_named_before_any_is_played(rooms, text):
+    (file := next(rooms.glob("*/valid_seen/*/*/game.tw-pddl"))).write_text(text)
+    with pytest.raises(
+        SaltusError, match=f"{file} is damaged; run alfworld-download --force --data-dir {rooms}$"
+    ):
+        ALFWorld(rooms).tasks("test")
+
+
+def test_a_game_that_the_simulator_refuses_is_named(rooms):
+    (file := next(rooms.glob("*/valid_seen/*/*/game.tw-pddl"))).write_text(
+        file.read_text().replace("exists", "forall")
+    )
+    with pytest.raises(SaltusError, match=f"{file.parent}: .* does not support"):
+        (env := ALFWorld(rooms)).reset(env.tasks("test")[0], 0)
 
 
 @pytest.mark.parametrize(
@@ -420,7 +436,7 @@ def test_the_root_may_be_either_folder(rooms):
         ({"discount": 0}, "env.discount"),
         ({"extra_tasks": -1}, "env.extra_tasks"),
         ({"validation_share": 1}, "below 1"),
-        ({"validation_share": 1e-6}, "no room for the validation split; raise it"),
+        ({"validation_share": 1e-6}, "the validation split no games; raise it, or set it to 0"),
         ({"expert": "planner"}, "set env.engine=stock"),
     ],
 )

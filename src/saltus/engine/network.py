@@ -79,12 +79,13 @@ class Network:
         for index, layer in enumerate(stack):
             layer.forward = partial(_run_layer, layer.forward, index, checkpoint_activations, self.fused)
 
+    def can_fuse_layers(self) -> bool:
+        return self.precision == self.head.weight.dtype and all(map(can_fuse, find_layers(self.model)))
+
     def fuse_layers(self, on: bool) -> None:
-        """Turn fused layers on, if every layer has one, or off."""
         self.fused.clear()
-        layers = find_layers(self.model)
-        if on and self.precision == self.head.weight.dtype and all(map(can_fuse, layers)):
-            self.fused |= {index: FusedLayer(layer, self.packing) for index, layer in enumerate(layers)}
+        for index, layer in enumerate(find_layers(self.model) if on else ()):
+            self.fused[index] = FusedLayer(layer, self.packing)
 
     def use_tree_attention(self, on: bool) -> None:
         # Set on the text model alone, and left set: checkpointed layers run again in the backward pass.

@@ -63,12 +63,16 @@ def enable_cpu_paths(network: Network, settings: EngineSettings, trunk: int) -> 
     """Turn on each fast path that gives the output and the gradient of the plain one."""
     if network.config.hidden_size < NARROWEST:
         return
-    expected = _results(network, trunk)
+    fuses = settings.fuse_layers and network.can_fuse_layers()
+
+    def results() -> list[Tensor]:
+        return _sampled(network, trunk) + (_top_gradients(network) if fuses else [])
+
+    expected = results()
 
     def passes(path: str) -> bool:
         try:
-            found = _results(network, trunk)
-            if all(_agree(network, *pair) for pair in zip(found, expected, strict=True)):
+            if all(_agree(network, *pair) for pair in zip(results(), expected, strict=True)):
                 return True
             reason = "it gave other results"
         except Exception as error:  # These paths use operators that PyTorch does not promise to keep.
@@ -76,8 +80,8 @@ def enable_cpu_paths(network: Network, settings: EngineSettings, trunk: int) -> 
         log.warning("running without %s, which is slower: %s", path, reason)
         return False
 
-    network.fuse_layers(settings.fuse_layers)
-    if network.fused and not passes("fused layers"):
+    network.fuse_layers(fuses)
+    if fuses and not passes("fused layers"):
         network.fuse_layers(False)
     if network.fused and (
         has_room_to_pack(network) if settings.pack_weights is None else settings.pack_weights
@@ -92,13 +96,16 @@ def enable_cpu_paths(network: Network, settings: EngineSettings, trunk: int) -> 
     network.head.projection.free_copy()  # A run whose replies are all choices never reads it.
 
 
-def _results(network: Network, trunk: int) -> list[Tensor]:
-    """Hidden states and logits as sampling computes them, and the gradient of the top layer."""
-    rows, top = _rows(network), network.layers[-1:]
-    with torch.no_grad():
-        sampled = _from_cache(network, rows, trunk)
-        logits = network.head.logits(sampled)
-    tree = pack(rows)
+@torch.no_grad()
+def _sampled(network: Network, trunk: int) -> list[Tensor]:
+    """Hidden states and logits, as sampling computes them."""
+    hidden = _from_cache(network, _rows(network), trunk)
+    return [hidden, network.head.logits(hidden)]
+
+
+def _top_gradients(network: Network) -> list[Tensor]:
+    """The gradients of the top layer's input and of its weights. The other layers run the same code."""
+    tree, top = pack(_rows(network)), network.layers[-1:]
     inputs, direction = torch.randn(
         2, len(tree.tokens), network.config.hidden_size, generator=torch.Generator().manual_seed(0)
     )
@@ -107,7 +114,7 @@ def _results(network: Network, trunk: int) -> list[Tensor]:
         below = inputs.to(network.head.weight.dtype).requires_grad_()
         hidden = network.tree(tree.tokens, tree.chains, top, below)
         grad_below, *grads = torch.autograd.grad((hidden * direction).sum(), [below, *weights])
-    return [sampled, logits, grad_below, torch.cat([grad.flatten() for grad in grads])]
+    return [grad_below, torch.cat([grad.flatten() for grad in grads])]
 
 
 def _from_cache(network: Network, rows: list[Ids], trunk: int) -> Tensor:

@@ -66,7 +66,8 @@ def train(
             raise SaltusError(
                 f"{out} has trained weights but no checkpoint to go on from; choose another --out"
             )
-        display.say(f"Resuming {out} after update {state.update}" if last else f"Starting a run in {out}")
+        done = f"update {state.update} of the whole run's {resolved.updates}"
+        display.say(f"Resuming {out} after {done}" if last else f"Starting a run in {out}")
         return Run(resolved, folder, state, interrupts, display, cluster).run()
 
 

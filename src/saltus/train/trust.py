@@ -36,11 +36,10 @@ def check_trust(run_or_recipe: str | Path, changes: Mapping[str, Any] | None) ->
 
 
 def _check(recipe: Path, replaced: list[str]) -> None:
-    entries = [
-        (key, value)
-        for key, value in _entries(load_settings(recipe, {}).model_dump(exclude_none=True))
-        if key not in replaced
-    ]
+    tables = load_settings(recipe, {}).model_dump(exclude_none=True)
+    if tables["env"].get("name") == "alfworld" and "env.name" not in replaced:
+        tables["env"].pop("root", None)  # It holds only games, where other benchmarks' roots hold their code.
+    entries = [(key, value) for key, value in _entries(tables) if key not in replaced]
     # A file that is loaded may import its neighbours, so its folder joins the search path.
     beside = [Path(place).parent for key, value in entries if (place := _place(key, value)).endswith(".py")]
     search = [*map(Path, sys.path), *beside]

@@ -77,7 +77,11 @@ class ALFWorld:
         return [Task(task_id) for task_id in games + extra]
 
     def reset(self, task: Task, seed: int) -> Observation:
-        self.task, self.view = task, self.engine.reset(self.games.load(task.id))
+        self.task, game = task, self.games.load(task.id)
+        try:
+            self.view = self.engine.reset(game)
+        except SaltusError as error:
+            raise SaltusError(f"{self.games.folder / task.id}: {error}") from error
         self.step_limit = self.train_max_steps if self.games.split_of(task.id) == "train" else self.max_steps
         self.seed, self.steps = seed, 0
         self.visited: set[str] = set()

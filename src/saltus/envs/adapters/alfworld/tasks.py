@@ -9,11 +9,13 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from saltus.envs.adapters.alfworld.notes import GOAL
+from saltus.envs.adapters.alfworld.simulator import PARTS
 from saltus.envs.contract import Split
 from saltus.errors import SaltusError
 from saltus.seeds import derive
@@ -167,15 +169,16 @@ class Games:
             files = sorted((self.folder / name).glob("*/*/game.tw-pddl"))
             ids = ["/".join(file.parts[-4:-1]) for file in files]
             if not any(map(self._playable, ids)):
+                cause = "has no games" if (self.folder / name).is_dir() else "does not exist"
                 raise SaltusError(
-                    f"{self.folder / name} has no games; set env.root to the folder that holds {RELEASE}, "
-                    f"or run alfworld-download --data-dir {self.folder.parent}"
+                    f"{self.folder / name} {cause}; env.root must hold {RELEASE}, with train, "
+                    f"{' and '.join(TEST_FOLDERS)} in it, as after alfworld-download --data-dir FOLDER"
                 )
             games += [game for game in ids if self.split_of(game) == split and self._playable(game)]
         if not games:
             raise SaltusError(
-                f"env.validation_share={self.validation_share:g} leaves no room for the {split} split; "
-                f"{'lower' if split == 'train' else 'raise'} it"
+                f"env.validation_share={self.validation_share:g} gives the {split} split no games; "
+                + ("lower it" if split == "train" else "raise it, or set it to 0 for no validation")
             )
         return games
 
@@ -223,13 +226,15 @@ class Games:
         return is_supported and bool(self._read(game).get("solvable"))
 
     def _read(self, game: str) -> dict[str, Any]:
-        file = self.folder / game / "game.tw-pddl"
-        try:
-            return dict(json.loads(file.read_bytes()))
-        except (TypeError, ValueError):
+        file, parts = self.folder / game / "game.tw-pddl", {}
+        with suppress(TypeError, ValueError):
+            parts = dict(json.loads(file.read_bytes()))
+        is_whole = all(isinstance(parts.get(name), str) for name in PARTS)
+        if not parts or (parts.get("solvable") and not is_whole):
             raise SaltusError(
                 f"{file} is damaged; run alfworld-download --force --data-dir {self.folder.parent}"
-            ) from None
+            )
+        return parts
 
 
 def _deal(
