@@ -107,12 +107,13 @@ def test_packed_weights_follow_the_reference_another_adapter_and_a_restore(tmp_p
 
 
 def test_an_update_packs_again_only_the_layers_that_train(monkeypatch):
+    """The head is packed when a free reply first needs it."""
     engine, packed, pack = cpu_engine(uneven_model(), lora_rank=4, top_layers=1), [], Projection._pack
     monkeypatch.setattr(Projection, "_pack", lambda self: packed.append(self) or pack(self))
     for seed in range(2):
         sample(engine, [Request((5, 6, 7), seed, 6)])
     top = engine.network.fused[2]
-    assert packed == [top.qkv, top.output, top.gate_up, top.down]
+    assert packed == [top.qkv, top.output, top.gate_up, top.down, engine.network.head.projection]
 
 
 def test_bfloat16_does_not_round_a_small_adapter_away():
