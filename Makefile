@@ -33,10 +33,9 @@ fuzz: .venv/.installed-dev
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/against_trl.py
 
-# Needs one CUDA card of 80 GB, and no network once set up.
+# Needs one CUDA card of 80 GB, and no network once set up. For some parts only: make gpu-check PARTS=kernels
 gpu-check: .venv/.installed-dev
-	SALTUS_TEST_DEVICE=cuda $(BIN)/pytest tests/engine/test_equivalence.py
-	$(BIN)/python benchmarks/large_model.py
+	$(BIN)/python benchmarks/gpu_check.py $(PARTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

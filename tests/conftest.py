@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+if os.environ.get("SALTUS_TEST_DEVICE") != "cuda":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported.
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _one_thread_per_worker():

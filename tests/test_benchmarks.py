@@ -20,8 +20,11 @@ def last_line(script, *arguments):
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_at_a_size_for_a_cpu():
-    result = last_line("large_model.py", "--small")
-    assert result["distinct_tokens"] > result["cache_tokens"] and result["logprob_gap"] < 1e-4
+    table = subprocess.check_output([sys.executable, BENCHMARKS / "gpu_check.py", "--small"], text=True)
+    rows = dict(line.strip("| ").split(" | ") for line in table.splitlines()[2:])
+    for name in ("Attention kernels", "LoRA gradients against float32 rows"):
+        assert 0 < float(rows[f"{name}: worst relative error"]) < 1e-4
+    assert rows["Saltus's speed-up over transformers: whole update"].endswith("x")
 
 
 @pytest.mark.slow

@@ -160,7 +160,7 @@ def test_calls_that_ended_in_another_order_than_they_began_keep_their_places(eng
 
 
 def test_the_samplers_measures():
-    [found] = measures(torch.tensor([[0.5, *[0.02] * 25, 0.0]]).log())
+    [found] = measures(torch.tensor([[0.5, *[0.02] * 25, 0.0]]).log()).tolist()
     assert found == pytest.approx([2.302585, 0.346574 + 9 * 0.0782405, (0.693147 + 19 * 3.912023) / 20])
 
 

@@ -15,7 +15,6 @@ from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
 from saltus.engine import Engine, blocks, tree
 from saltus.engine.budgets import tokens_that_fit
-from saltus.engine.flex import FlexAttention
 from saltus.engine.network import Network
 from saltus.engine.scoring import context_of
 from saltus.engine.settings import EngineSettings, ModelSettings
@@ -194,36 +193,6 @@ def test_the_cache_is_sized_from_free_memory():
     network = make_engine(lora_rank=2).network
     per_token = 4 * (2 * 3 * 2 * 8 + 2 * 32)  # Keys and values of 3 layers of 2 heads, and two hidden states.
     assert tokens_that_fit(network, 10**8) == pytest.approx(0.6 * 10**8 / per_token, rel=0.01)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (7, None), (None, 0.5)])
-def test_flex_attention_equals_block_attention_on_every_slice(window, softcap):
-    packed = tree.pack(map(context_of, random_calls(1, count=12, longest=90)))
-    pieces = [tree.Slice(chains) for chains in tree.cut(packed.chains, 300)]
-    assert any(len(piece.stem) for piece in pieces)
-    for piece in pieces:
-        chains = [tree.Chain(piece.local(path), start) for path, start in piece.chains]
-        query = torch.randn(piece.nodes.stop - piece.nodes.start, 4, 16)
-        key, value = torch.randn(2, len(piece.stem) + len(query), 2, 16)
-        flex, plain = (
-            kind(chains, query.device)(query, key, value, 0.25, window, softcap)
-            for kind in (FlexAttention, blocks.BlockAttention)
-        )
-        torch.testing.assert_close(flex, plain, atol=1e-5, rtol=0)
-
-
-def test_the_flex_mask_skips_exactly_the_blocks_with_nothing_to_see():
-    packed = tree.pack((0,) * 100 + (number,) * 300 for number in range(1, 13))
-    visible = torch.zeros(3712, 3712, dtype=torch.bool)
-    for path, start in packed.chains:
-        for at in range(start, len(path)):
-            visible[path[at], path[: at + 1]] = True
-    expected = visible.view(29, 128, 29, 128).any(3).any(1)
-    assert torch.equal(
-        FlexAttention(packed.chains, visible.device).mask(None).to_dense()[0, 0].bool(), expected
-    )
-    assert expected.float().mean() < 0.15
 
 
 @pytest.mark.slow

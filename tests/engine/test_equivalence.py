@@ -67,12 +67,9 @@ def test_the_kernels_for_large_layers_equal_rows(kind, trained, monkeypatch, tmp
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.08)])
-def test_the_set_up_for_cuda(kind, dtype, tolerance, caplog, tmp_path):
+def test_checkpointed_slices_equal_rows(kind, dtype, tolerance, tmp_path):
     model = random_model(kind, head_dim=16, initializer_range=0.05).to(getattr(torch, dtype))
-    settings = {"attention": "flex", "batch_tokens": 300, "checkpoint_activations": True, "dtype": dtype}
-    engine = make_engine(model, lora_rank=4, **settings)
-    # FlexAttention has no backward pass on a CPU. The engine finds that out, and says so.
-    assert engine.network.uses_flex == (DEVICE == "cuda") != ("does without FlexAttention" in caplog.text)
+    engine = make_engine(model, lora_rank=4, batch_tokens=300, checkpoint_activations=True, dtype=dtype)
     plain, calls = twin(engine, model.float(), tmp_path), random_calls(5, count=8, longest=150)
     assert_matches_rows(engine, plain, calls, tolerance)
 

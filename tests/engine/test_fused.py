@@ -6,48 +6,31 @@ from array import array
 import pytest
 import torch
 from support.models import (
-    WINDOWS,
+    FUSED_FAMILIES,
     assert_matches_rows,
     assert_samples_match_rows,
     make_engine,
     nudge,
     plain_scores,
     random_calls,
-    random_model,
     relative_error,
     sample,
     sampled_logprobs,
     twin,
+    uneven_model,
 )
 
-from saltus.engine import blocks, budgets, decoding, fused, kernels, probe
+from saltus.engine import blocks, budgets, decoding, fast_paths, fused, kernels
 from saltus.engine.adapters import Adapter
 from saltus.engine.generation import Request
 from saltus.engine.projection import Projection
 from saltus.engine.trie import Trie
 
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    "mistral": {},
-    "qwen2": {**WINDOWS, "use_sliding_window": True},
-    "qwen3": {},
-}
-
 
 @pytest.fixture(autouse=True)
 def _at_any_width(monkeypatch):
-    monkeypatch.setattr(probe, "NARROWEST", 0)
+    monkeypatch.setattr(fast_paths, "NARROWEST", 0)
     monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 0)
-
-
-def uneven_model(kind="llama", **changes):
-    """Norms start at 1 and biases at 0, which would hide a path that forgot them."""
-    model = random_model(kind, **FAMILIES.get(kind, {}), **changes).cpu()
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.dim() == 1:
-                weight += 0.2 * torch.randn_like(weight)
-    return model
 
 
 def cpu_engine(model, **settings):
@@ -55,10 +38,15 @@ def cpu_engine(model, **settings):
 
 
 def paths_of(engine):
-    return bool(engine.network.fused), engine.network.packing.enabled, engine.network.decodes_in_place
+    network = engine.network
+    return (
+        bool(network.fused),
+        network.packing.enabled,
+        network.cached_attention is decoding.DecodingAttention,
+    )
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", FUSED_FAMILIES)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -108,8 +96,10 @@ def test_packed_weights_follow_the_reference_another_adapter_and_a_restore(tmp_p
 
 def test_an_update_packs_again_only_the_layers_that_train(monkeypatch):
     """The head is packed when a free reply first needs it."""
-    engine, packed, pack = cpu_engine(uneven_model(), lora_rank=4, top_layers=1), [], Projection._pack
+    packed, pack = [], Projection._pack
     monkeypatch.setattr(Projection, "_pack", lambda self: packed.append(self) or pack(self))
+    engine = cpu_engine(uneven_model(), lora_rank=4, top_layers=1)
+    packed.clear()
     for seed in range(2):
         sample(engine, [Request((5, 6, 7), seed, 6)])
     top = engine.network.fused[2]
@@ -190,4 +180,5 @@ def test_a_guessed_path_never_changes_what_the_trie_finds():
         if len(trie.free) < 8:
             trie.evict(trie.evictable([path])[:16])
         trie.extend(path, tokens)
+        trie.touch(path)
         earlier.append(path)

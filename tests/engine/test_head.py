@@ -46,9 +46,10 @@ def test_small_chunks_match_the_plain_loss(kind, lora_rank, monkeypatch, tmp_pat
 @pytest.mark.parametrize("biased", [False, True])
 def test_rows_may_be_scored_in_any_order_twice_or_never(lora_rank, biased, monkeypatch):
     torch.manual_seed(0)
-    output = make_engine(random_model(), lora_rank=lora_rank).network.head
+    model = random_model()
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(model.lm_head.out_features)) if biased else None
+    output = make_engine(model, lora_rank=lora_rank).network.head
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * len(output.weight))
-    output.bias = torch.randn(len(output.weight), requires_grad=True) if biased else None
     hidden, heat = torch.randn(12, output.weight.shape[1], requires_grad=True), torch.rand(12) + 0.5
     # None is in the second chunk, or in the last.
     rows, targets, weights = torch.tensor([7, 0, 2, 7, 6]), torch.tensor([1, 2, 3, 4, 5]), torch.randn(5)

@@ -21,7 +21,7 @@ from saltus.engine import Engine, loading
 from saltus.engine.embedding import encoder
 from saltus.engine.generation import Request
 from saltus.engine.guidance import Guide
-from saltus.engine.settings import ModelSettings
+from saltus.engine.settings import EngineSettings, ModelSettings
 
 WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 
@@ -257,3 +257,21 @@ def test_bitsandbytes_is_imported_in_silence_and_fetches_nothing(tmp_path):
     )
     ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert ran.stderr == "True\nfetched\n"
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_card_that_would_emulate_bfloat16_gets_float32(native, expected, monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation
+    )
+    assert loading.choose_precision("auto", torch.device("cuda")) == expected
+
+
+def test_mps_is_used_only_when_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert [loading.choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+
+
+def test_a_stored_run_that_names_flex_attention_opens():
+    assert EngineSettings(attention="flex").attention == "auto"

@@ -50,6 +50,24 @@ def random_model(kind="llama", **changes):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().to(DEVICE)
 
 
+FUSED_FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {},
+    "qwen2": {**WINDOWS, "use_sliding_window": True},
+    "qwen3": {},
+}
+
+
+def uneven_model(kind="llama", **changes):
+    """On the CPU. Norms start at 1 and biases at 0, which would hide a path that forgot them."""
+    model = random_model(kind, **FUSED_FAMILIES.get(kind, {}), **changes).cpu()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight += 0.2 * torch.randn_like(weight)
+    return model
+
+
 def save_random_model(folder, kind="llama", words=(), **changes):
     random_model(kind, **changes).save_pretrained(folder)
     tiny_tokenizer([" " + " ".join(words)]).save_pretrained(folder)
@@ -191,8 +209,8 @@ def requests_like(calls):
     return [Request(c.prompt, seed, 8, c.temperature, c.choices) for seed, c in enumerate(calls)]
 
 
-def assert_samples_match_rows(engine, plain, calls):
+def assert_samples_match_rows(engine, plain, calls, tolerance=1e-4):
     sampled = sample(engine, requests_like(calls))
     with torch.no_grad():
-        assert relative_error(sampled_logprobs(sampled), plain_scores(plain, sampled)[0]) < 1e-4
-        assert relative_error(sampled_logprobs(sampled), engine.score(sampled).logprobs) < 1e-4
+        assert relative_error(sampled_logprobs(sampled), plain_scores(plain, sampled)[0]) < tolerance
+        assert relative_error(sampled_logprobs(sampled), engine.score(sampled).logprobs) < tolerance

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from saltus.engine.seam import Seam
+from saltus.engine.store import Store
 
 NAME = "saltus_tree"
 
@@ -20,24 +21,15 @@ class UnsupportedError(Exception):
     """The model computes something that tree attention would get wrong."""
 
 
-class Store:
-    """Tensors with a row for each node of the cache, made when first written."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.tensors: dict[object, Tensor] = {}
-
-    def write(self, name: object, nodes: Tensor, rows: Tensor) -> Tensor:
-        if name not in self.tensors:
-            self.tensors[name] = rows.new_empty((self.capacity, *rows.shape[1:]))
-        return self.tensors[name].index_copy_(0, nodes, rows)
+Attend = Callable[[Tensor, Any, Any, float, int | None, float | None], Tensor]
+"""From queries, keys, values, a scale, a sliding window and a cap on the logits, to the output."""
 
 
 @dataclass
 class TreePass:
     """What one forward pass is to do. It travels as a keyword, which a recomputed layer gets again."""
 
-    attend: Callable[[Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
+    attend: Attend
     layers: range
     hidden: Tensor | None = None
     """The input of the first layer, if the pass starts part way; then the output of the last."""
@@ -45,6 +37,8 @@ class TreePass:
     nodes: Tensor | None = None
     """Where in the store the keys and values of this pass go."""
     seam: Seam | None = None
+    keeps_activations: bool = False
+    """The pass is small enough to do without activation checkpointing."""
     rotation: tuple[Tensor, Tensor] | None = None
     """The rotary embedding as fused layers use it, which the first of them works out for all."""
 
@@ -60,9 +54,10 @@ class TreePass:
     ) -> Tensor:
         """One layer's attention over the new tokens and their ancestors. Tensors are [token, head, width]."""
         if self.store is not None and self.nodes is not None:
-            key = self.store.write((module, "key"), self.nodes, key)
-            value = self.store.write((module, "value"), self.nodes, value)
-        elif self.seam is not None:
+            keys = self.store.write((module, "key"), self.nodes, key)
+            values = self.store.write((module, "value"), self.nodes, value)
+            return self.attend(query, keys, values, scale, window, softcap)
+        if self.seam is not None:
             key, value = self.seam.join((module, "key"), key), self.seam.join((module, "value"), value)
         return self.attend(query, key, value, scale, window, softcap)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from saltus.engine.store import Rows
 from saltus.engine.tree import Chain, Nodes
 
 MAX_QUERIES = 192
@@ -108,8 +109,8 @@ class BlockAttention:
     def __call__(
         self,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Rows,
+        value: Rows,
         scale: float,
         window: int | None,
         softcap: float | None,
@@ -134,7 +135,8 @@ class _Attention(torch.autograd.Function):
         scale: float,
         softcap: float | None,
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+        if any(ctx.needs_input_grad):  # Only then are keys and values sure to be tensors.
+            ctx.save_for_backward(query, key, value)
         ctx.blocks, ctx.scale, ctx.softcap = blocks, scale, softcap
         outputs = []
         for queries, (height, nodes, mask) in zip(
@@ -171,8 +173,8 @@ class _Attention(torch.autograd.Function):
         return torch.cat(grad_queries), grad_key, grad_value, None, None, None
 
 
-def _gather(states: Tensor, nodes: Tensor) -> Tensor:
-    return states.index_select(0, nodes).transpose(0, 1)
+def _gather(states: Rows, nodes: Tensor) -> Tensor:
+    return (states.index_select(0, nodes) if isinstance(states, Tensor) else states[nodes]).transpose(0, 1)
 
 
 def _fold(queries: Tensor, key_heads: int) -> Tensor:

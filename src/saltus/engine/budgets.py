@@ -18,9 +18,13 @@ log = logging.getLogger("saltus")
 
 CACHE_SHARE = 0.6
 """Of the memory that a GPU has left once the weights, their gradients and the optimiser are counted."""
+ACTIVATION_SHARE = 0.28
+"""Of the same. The rest is for logits, and the gradients that one slice hands to the next."""
 PACKED_SHARE = 1 / 3
 """Of the free memory of a CPU, the most that a packed copy of the weights may take."""
 SMALLEST_BATCH, GPU_BATCH = 64, 8192
+SMALLEST_UNCHECKPOINTED = 1024
+"""Passes of fewer tokens leave a GPU so idle that larger ones, checkpointed, are faster."""
 
 
 @dataclass
@@ -29,15 +33,21 @@ class Budgets:
     batch_tokens: int
 
     @classmethod
-    def choose(cls, settings: EngineSettings, network: Network) -> Self:
+    def choose(cls, settings: EngineSettings, network: Network, trunk: int) -> Self:
+        """On a GPU this also tells `network` which passes can do without activation checkpointing."""
         if network.device.type != "cuda":
             # A CPU reaches its full rate on a few hundred rows, and more would only cost memory.
             batch_tokens = 256 if network.config.hidden_size > 256 else 4096
             return cls(settings.cache_tokens or 32768, settings.batch_tokens or batch_tokens)
+        torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(network.device)[0]
-        return cls(
-            settings.cache_tokens or tokens_that_fit(network, free), settings.batch_tokens or GPU_BATCH
-        )
+        batch_tokens = GPU_BATCH
+        if network.fused and settings.checkpoint_activations is None:
+            fit = activations_that_fit(network, free, trunk)
+            if fit >= SMALLEST_UNCHECKPOINTED:
+                network.uncheckpointed_tokens, batch_tokens = fit, min(fit, GPU_BATCH)
+        cache_tokens = settings.cache_tokens or tokens_that_fit(network, free, settings.cache_bits)
+        return cls(cache_tokens, settings.batch_tokens or batch_tokens)
 
     def lower(self, least_cache: int = 0) -> None:
         """Ask for less after running out of memory. A reply in progress needs `least_cache` tokens."""
@@ -74,15 +84,40 @@ def available_memory(
     return min(amounts)
 
 
-def cache_bytes(config: Any, itemsize: int) -> int:
-    """For one token."""
+def _head_width(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def cache_bytes(config: Any, itemsize: int, bits: int | None = None) -> int:
+    """For one token: its keys and values in every layer, and two hidden states."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return (2 * config.num_hidden_layers * heads * width + 2 * config.hidden_size) * itemsize
+    width = 2 * _head_width(config)
+    if getattr(config, "kv_lora_rank", None):  # Latent attention is cached as its expanded keys and values.
+        heads = config.num_attention_heads
+        width = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
+    head_bytes = width + 2 * 4 if bits else width * itemsize  # In 8 bits, with two scales.
+    return config.num_hidden_layers * heads * head_bytes + 2 * config.hidden_size * itemsize
 
 
-def tokens_that_fit(network: Network, free_bytes: int) -> int:
-    per_token = cache_bytes(network.config, network.precision.itemsize)
-    trained = sum(weight.nbytes for weight in network.model.parameters() if weight.requires_grad)
+def activation_bytes(config: Any, itemsize: int) -> int:
+    """What one fused layer keeps of one token for the backward pass."""
+    attention = (config.num_attention_heads + config.num_key_value_heads) * _head_width(config)
+    return (4 * config.hidden_size + 3 * attention + 3 * config.intermediate_size) * itemsize
+
+
+def _spare_bytes(network: Network, free_bytes: int) -> int:
+    """Less the gradients, Adam's two moments, and the casts of the weights for sampling and for training."""
+    return free_bytes - 4 * sum(
+        weight.nbytes for weight in network.model.parameters() if weight.requires_grad
+    )
+
+
+def tokens_that_fit(network: Network, free_bytes: int, bits: int | None = None) -> int:
+    per_token = cache_bytes(network.config, network.precision.itemsize, bits)
     # The cap keeps a small model from getting more nodes than any batch has.
-    return min(2**20, max(1024, int(CACHE_SHARE * (free_bytes - 3 * trained)) // per_token))
+    return min(2**20, max(1024, int(CACHE_SHARE * _spare_bytes(network, free_bytes)) // per_token))
+
+
+def activations_that_fit(network: Network, free_bytes: int, trunk: int) -> int:
+    per_token = activation_bytes(network.config, network.precision.itemsize) * (len(network.layers) - trunk)
+    return int(ACTIVATION_SHARE * _spare_bytes(network, free_bytes)) // per_token

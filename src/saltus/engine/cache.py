@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saltus.engine.attention import Store
 from saltus.engine.budgets import Budgets
+from saltus.engine.cuda.graphs import DecodingGraphs
 from saltus.engine.generation import Generation
 from saltus.engine.network import Network
+from saltus.engine.store import Store
 from saltus.engine.tree import Chain, Nodes, cut, pack
 from saltus.engine.trie import Trie
 from saltus.records import Ids
@@ -23,15 +24,16 @@ class TreeCache:
     serves training and the reference policy as well as sampling.
     """
 
-    def __init__(self, network: Network, budgets: Budgets, trunk: int = 0) -> None:
-        self.network, self.budgets, self.trunk = network, budgets, trunk
+    def __init__(self, network: Network, budgets: Budgets, trunk: int = 0, int8: bool = False) -> None:
+        self.network, self.budgets, self.trunk, self.int8 = network, budgets, trunk, int8
         self.lender: TreeCache | None = None
         """Has the same frozen layers, and has most likely computed them already."""
         self.clear()
 
     def clear(self) -> None:
         self.capacity = self.budgets.cache_tokens
-        self.trie, self.store = Trie(self.capacity), Store(self.capacity)
+        self.trie, self.store = Trie(self.capacity), Store(self.capacity + 1, self.int8)
+        self.graphs = DecodingGraphs(self.network, self.store) if self.network.uses_graphs else None
         self.running: dict[Generation, array[int]] = {}
         self.held: dict[int, array[int]] = {}
         """The last path of each live episode, which its next prompt will most likely extend."""
@@ -58,6 +60,7 @@ class TreeCache:
 
     def finish(self, generation: Generation) -> None:
         path = self.held[generation.request.stream] = self.running.pop(generation)
+        self.trie.touch(path)
         self.reserved -= generation.limit - len(path)
 
     def release(self, stream: int) -> None:
@@ -73,7 +76,7 @@ class TreeCache:
         paths = [np.array(self.running[generation]) for generation in depth_first]
         self._compute_all(paths)
         last = [self.running[generation][-1] for generation in generations]
-        return self.store.tensors[self.network.layers.stop][last]
+        return self.store.read(self.network.layers.stop, self.network.tensor(last))
 
     def rows_of(self, tokens: list[int]) -> Tensor:
         """The store's rows for a sequence, brought up to date. Right after sampling, most already are."""
@@ -91,7 +94,7 @@ class TreeCache:
             return None
         paths = self._insert(list(map(list, sequences)), size)
         self._compute_all([paths[at] for at in sorted(range(len(paths)), key=sequences.__getitem__)])
-        return self.store.tensors[self.network.layers.stop][[int(path[-1]) for path in paths]]
+        return self.store.read(self.network.layers.stop, self.network.tensor([path[-1] for path in paths]))
 
     def trunk_output(self, tokens: Nodes, chains: Sequence[Chain]) -> Tensor | None:
         """What the frozen layers make of the chains' new nodes; `None` without a trunk, or room."""
@@ -103,7 +106,7 @@ class TreeCache:
         paths = self._insert([tokens[path].tolist() for path, _ in chains], size)
         self._compute(paths, range(self.trunk))
         nodes = np.concatenate([path[start:] for path, (_, start) in zip(paths, chains, strict=True)])
-        return self.store.tensors[self.trunk][self.network.tensor(nodes)]
+        return self.store.read(self.trunk, self.network.tensor(nodes))
 
     def _grow_to(self, length: int) -> None:
         """Running out of memory may have lowered the budget below what one sequence needs."""
@@ -118,10 +121,12 @@ class TreeCache:
             self.trie.evict(self.trie.evictable(paths)[:short])
         for path, sequence in zip(paths, sequences, strict=True):
             self.trie.extend(path, sequence)
+            self.trie.touch(path)
         return [np.array(path) for path in paths]
 
     def _compute_all(self, paths: Sequence[Nodes]) -> None:
-        self._compute(paths, self.network.layers[: self.trunk])
+        if self.trunk:
+            self._compute(paths, self.network.layers[: self.trunk])
         self._compute(paths, self.network.layers[self.trunk :])
 
     @torch.no_grad()
@@ -129,14 +134,17 @@ class TreeCache:
         """Take every node on `paths` through `layers`, unless it has been."""
         chains = []
         for path in paths:
-            if (start := int(np.count_nonzero(self.trie.layers_done[path] >= layers.stop))) < len(path):
+            if (start := self.trie.first_undone(path, layers.stop)) < len(path):
                 self.trie.layers_done[path[start:]] = layers.stop
                 chains.append(Chain(path, start))
         for group in cut(chains, self.budgets.batch_tokens):
+            if self.graphs and self.graphs.suits(group):
+                self.graphs.run(self.trie.tokens, group, layers)
+                continue
             index = self.network.tensor(np.concatenate([path[start:] for path, start in group]))
-            below = self.store.tensors[layers.start][index] if layers.start else None
+            below = self.store.read(layers.start, index) if layers.start else None
             hidden = self.network.tree(self.trie.tokens, group, layers, below, self.store)
-            self.store.write(layers.stop, index, hidden)
+            self.store.write_hidden(layers.stop, index, hidden)
 
     def _make_room(self, needed: int, path: "array[int]", stream: int) -> bool:
         """Evict what no live episode needs. Failing that, younger episodes give way, the youngest first.

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from saltus.engine import hub, loading, passes, probe, scoring, tiny, tree
+from saltus.engine import fast_paths, hub, loading, passes, probe, scoring, tiny, tree
 from saltus.engine.adapters import Adapter, Switch
 from saltus.engine.budgets import Budgets
 from saltus.engine.cache import TreeCache
@@ -57,6 +56,8 @@ class Engine:
         self._blank: Any = loading.with_same_weights(model)
         self.version = 0
         """How many optimiser steps the weights have taken."""
+        self.rounding = 0.0
+        """The mean gap between the sampler and the trainer, in nats a token, that rounding last caused."""
         if model_settings.template:
             try:
                 tokenizer.chat_template = Path(model_settings.template).read_text(encoding="utf-8-sig")
@@ -83,7 +84,6 @@ class Engine:
         self.network = Network(model, precision, recompute, vision)
         if device.type == "cpu" and not deterministic:  # The number of threads changes the last digits.
             self.network.decoder.register_forward_pre_hook(lambda *_: THREADS.follow_load())
-        self.budgets = Budgets.choose(self.settings, self.network)
         self.states = self._choose_states(trunk)
         self._sampler = Sampler(
             self.states, deterministic, Switch(self.parameters, self.states.weights_changed)
@@ -144,16 +144,15 @@ class Engine:
                 "%s runs row by row, which is slower, because %s", type(network.model).__name__, reason
             )
         network.use_tree_attention(shared := settings.share_prefixes and not reason)
-        if shared and (
-            settings.attention == "flex" or (settings.attention == "auto" and network.device.type == "cuda")
-        ):
-            if reason := probe.why_not_flex(network):
-                log.warning("training does without FlexAttention: %s", reason)
-            network.uses_flex = not reason
-        if shared and network.device.type == "cpu":
-            probe.enable_cpu_paths(network, settings, trunk)
+        if shared:
+            fast_paths.enable(network, settings, trunk)
+        elif settings.cache_bits:
+            raise SaltusError("engine.cache_bits needs a model that runs on the token tree; leave it out")
         network.computed = 0
-        return TreeCache(network, self.budgets, trunk) if shared else RowCache(network, self.budgets)
+        self.budgets = Budgets.choose(settings, network, trunk)
+        if not shared:
+            return RowCache(network, self.budgets)
+        return TreeCache(network, self.budgets, trunk, int8=settings.cache_bits == 8)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -221,6 +220,11 @@ class Engine:
         # A group is held as keys and values alone. It must be large beside the path that it repeats.
         budget = max(4 * self.budgets.batch_tokens, 2 * max(len(call.prompt + call.reply) for call in calls))
         return scoring.in_order(calls, passes.score_in_groups(self.states, calls, entropy, budget))
+
+    def differs_only_by_rounding(self, call: Call) -> bool:
+        """Whether these very weights sampled the call, in arithmetic that scoring will not reproduce."""
+        is_exact = self.network.precision == torch.float32 and not (self.settings.cache_bits or self.samplers)
+        return not is_exact and bool(call.logprobs) and call.version == self.version and not self.guide
 
     def hidden(self, calls: Sequence[Call]) -> Tensor:
         """The final hidden state before each scored token, from one pass."""
@@ -382,16 +386,7 @@ class Engine:
     def read_weights(self, folder: Path) -> dict[str, Tensor]:
         """Those that train, from what `save` wrote."""
         if self.has_adapter:
-            saved = load_file(folder / loading.ADAPTER_WEIGHTS)
-            # peft leaves the adapter's name out of what it saves.
-            keys = {
-                key: key.replace(".default", "").replace("_vector.weight", "_vector")
-                for key in self.parameters
-            }
-            shapes = {keys[key]: shape for key, shape in self.shapes().items()}
-            if shapes != {key: weight.shape for key, weight in saved.items()}:
-                raise SaltusError(f"the adapter in {folder} does not fit this model")
-            return {key: saved[own] for key, own in keys.items()}
+            return loading.read_adapter(folder, self.shapes())
         saved = loading.load_model(str(folder), hub.FROM_DISK, dtype=torch.float32).state_dict()
         return {key: saved[key] for key in self.parameters}
 

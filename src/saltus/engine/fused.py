@@ -1,7 +1,8 @@
-"""A Llama-style decoder layer in few operations, for a CPU.
+"""A Llama-style decoder layer in few operations.
 
-It does what the layer of `transformers` does, with four matrix products in place of seven, no adapter
-wrappers, and hand-written gradients for the element-wise steps. All but the products is in float32.
+It does what the layer of `transformers` does, without the adapters' wrappers. On a CPU it has four matrix
+products in place of seven, hand-written gradients for the element-wise steps, and all but the products in
+float32. On a GPU it stays at the model's precision throughout.
 """
 
 from collections.abc import Sequence
@@ -9,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import rms_norm, silu
 
 from saltus.engine.attention import TreePass
+from saltus.engine.cuda.projection import CastProjection
 from saltus.engine.projection import Packing, Projection, weights_of
 
 LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
@@ -32,18 +34,17 @@ def can_fuse(layer: Any) -> bool:
 
 
 class FusedLayer:
-    def __init__(self, layer: Any, packing: Packing) -> None:
+    def __init__(self, layer: Any, packing: Packing, on_gpu: bool) -> None:
         self.attention = attention = layer.self_attn
+        self.dtype = packing.precision if on_gpu else torch.float32
+        projection, norm = (CastProjection, _GpuNorm) if on_gpu else (Projection, _Norm)
         self.qkv, self.output, self.gate_up, self.down = (
-            Projection([w for name in names if (w := weights_of(layer.get_submodule(name)))], packing)
+            projection([w for name in names if (w := weights_of(layer.get_submodule(name)))], packing)
             for names in _PROJECTIONS
         )
-        self.attention_norm, self.mlp_norm = (
-            _Norm(layer.input_layernorm),
-            _Norm(layer.post_attention_layernorm),
-        )
+        self.attention_norm, self.mlp_norm = norm(layer.input_layernorm), norm(layer.post_attention_layernorm)
         self.qk_norms = (
-            (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
+            (norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
         )
         # Qwen gives each layer its own window, and Mistral one to all.
         self.window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
@@ -51,9 +52,9 @@ class FusedLayer:
     def __call__(
         self, hidden: Tensor, *, tree: TreePass, position_embeddings: Sequence[Tensor], **unused: Any
     ) -> Tensor:
-        x, attention = hidden[0].float(), self.attention
+        x, attention = hidden[0].to(self.dtype), self.attention
         if tree.rotation is None:
-            tree.rotation = _rotation(*position_embeddings)
+            tree.rotation = _rotation(*(part.to(self.dtype) for part in position_embeddings))
         shape = (len(x), -1, attention.head_dim)
         query, key, value = (states.view(shape) for states in self.qkv(self.attention_norm(x)))
         if self.qk_norms:
@@ -68,16 +69,26 @@ class FusedLayer:
 
 def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """As [token, 1, width], with the minus sign of the rotation's first half put into the sines."""
-    first, second = sin[0, :, None].float().chunk(2, -1)
-    return cos[0, :, None].float(), torch.cat([-first, second], -1)
+    first, second = sin[0, :, None].chunk(2, -1)
+    return cos[0, :, None], torch.cat([-first, second], -1)
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
+class _GpuNorm:
+    """RMSNorm, with the weight and the epsilon of a model's own. On a GPU, PyTorch's is one kernel."""
+
+    def __init__(self, module: Any) -> None:
+        self.weight, self.epsilon = module.weight, module.variance_epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.epsilon)
+
+
 class _Norm:
-    """RMSNorm, with the weight and the epsilon of a model's own."""
+    """The same for a CPU, in fewer passes over memory than PyTorch makes there."""
 
     def __init__(self, module: Any) -> None:
         self.weight, self.epsilon = module.weight, torch.tensor(module.variance_epsilon)

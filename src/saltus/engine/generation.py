@@ -1,5 +1,6 @@
 """One reply as it is written, a token at a time."""
 
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -118,38 +119,45 @@ class Generation:
 
 
 def draw(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
-    """Add a token to each, given the hidden state at its last one."""
+    """Add a token to each, given the hidden state at its last one. The device is read once."""
     confined = [row for row, generation in enumerate(generations) if generation.allowed]
     free = [row for row, generation in enumerate(generations) if not generation.allowed]
     size = head.chunk_rows
-    chunks = [free[first : first + size] for first in range(0, len(free), size)]
-    for rows in filter(None, [confined, *chunks]):
-        _draw_alike([generations[row] for row in rows], hidden[rows], head)
+    chunks = list(filter(None, [confined, *(free[i : i + size] for i in range(0, len(free), size))]))
+    measure = any(generation.measured for generation in generations)
+    drawn = [
+        _draw_alike([generations[row] for row in rows], hidden[rows] if chunks[1:] else hidden, head, measure)
+        for rows in chunks
+    ]
+    results = torch.cat(drawn).tolist()
+    if not all(math.isfinite(total) for total, *_ in results):
+        raise SaltusError(DIVERGED)
+    for row, (_, column, logprob, *measured) in zip(confined + free, results, strict=True):
+        generation = generations[row]
+        token = generation.allowed[int(column)] if generation.allowed else int(column)
+        generation.append(token, logprob, measured)
 
 
-def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
+def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head, measure: bool) -> Tensor:
+    """A row for each: its total probability, the column drawn, its log-probability, and any measures."""
     allowed = [generation.allowed for generation in generations]
-    temperature = torch.tensor([float(g.request.temperature) for g in generations], device=hidden.device)
-    greedy = temperature == 0
-    heat = temperature.masked_fill(greedy, 1.0)
-    logprobs = head.confined(hidden, heat, allowed) if allowed[0] else head.free(hidden, heat)
-    for row, generation in enumerate(generations):
-        if generation.grammar:
-            forbidden = generation.grammar.forbidden().to(hidden.device)
-            logprobs[row] = logprobs[row].masked_fill(forbidden, -torch.inf).log_softmax(-1)
+    # In (0, 1], so that neither end of the search can land on a token of probability 0.
+    numbers = [
+        (g.request.temperature or 1.0, 1 - g.random.random(), not g.request.temperature) for g in generations
+    ]
+    temperature, uniform, greedy = torch.tensor(numbers, dtype=torch.float32, device=hidden.device).unbind(1)
+    logprobs = head.confined(hidden, temperature, allowed) if allowed[0] else head.free(hidden, temperature)
+    if grammars := {row: g.grammar for row, g in enumerate(generations) if g.grammar}:
+        rows = torch.tensor(list(grammars), device=hidden.device)
+        forbidden = torch.stack([grammar.forbidden() for grammar in grammars.values()]).to(hidden.device)
+        logprobs[rows] = logprobs[rows].masked_fill(forbidden, -torch.inf).log_softmax(-1)
     if (tilt := generations[0].tilt) and not logprobs.isnan().any():
         logprobs = tilt(generations, logprobs)
-    cumulative = logprobs.exp().cumsum(-1)
-    if not cumulative[:, -1].isfinite().all():
-        raise SaltusError(DIVERGED)
-    # In (0, 1], so that neither end of the search can land on a token of probability 0.
-    uniform = torch.tensor(
-        [[1 - generation.random.random()] for generation in generations], device=hidden.device
-    )
-    columns = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
-    if greedy.any():
-        columns = torch.where(greedy[:, None], logprobs.argmax(-1, keepdim=True), columns)
-    drawn = zip(generations, columns[:, 0].tolist(), logprobs.gather(1, columns)[:, 0].tolist(), strict=True)
-    measured = measures(logprobs) if any(g.measured for g in generations) else [[]] * len(generations)
-    for (generation, column, logprob), own in zip(drawn, measured, strict=True):
-        generation.append(generation.allowed[column] if generation.allowed else column, logprob, own)
+    # A GPU adds in parallel, so in float32 its sums could step up at a token of probability 0.
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64 if logprobs.is_cuda else None)
+    totals = cumulative[:, -1:]
+    columns = torch.searchsorted(cumulative, uniform[:, None] * totals).clamp_(max=logprobs.shape[1] - 1)
+    if not all(generation.request.temperature for generation in generations):
+        columns = torch.where(greedy[:, None] > 0, logprobs.argmax(-1, keepdim=True), columns)
+    parts = [totals.float(), columns.float(), logprobs.gather(1, columns)]  # Exact below 2**24 columns.
+    return torch.cat([*parts, measures(logprobs)] if measure else parts, 1)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from saltus.engine.kernels import add_product, linear
+from saltus.engine.kernels import add_product
 from saltus.engine.projection import Packing, Projection, Weights
 from saltus.records import Ids
 
@@ -33,7 +33,7 @@ class ValueHead(nn.Linear):
 class Head:
     """The model's output layer, with the scaling and capping that its configuration asks for."""
 
-    def __init__(self, model: Any, packing: Packing | None = None) -> None:
+    def __init__(self, model: Any, packing: Packing) -> None:
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight: Tensor = layer.weight
         self.bias: Tensor | None = layer.bias
@@ -41,7 +41,7 @@ class Head:
             getattr(config, "logits_scaling", None) or 1
         )
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
-        self.projection = Projection([Weights(self.weight, self.bias, None, None, 0.0)], packing or Packing())
+        self.projection = Projection([Weights(self.weight, self.bias, None, None, 0.0)], packing)
 
     @property
     def chunk_rows(self) -> int:
@@ -49,13 +49,11 @@ class Head:
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """In float32, for the whole vocabulary or for `tokens` alone."""
-        weight, bias = self.weight, self.bias
-        if tokens is not None:
-            weight, bias = weight[tokens], None if bias is None else bias[tokens]
-        if tokens is None and hidden.dim() == 2 and self.projection.packing.enabled:
+        if tokens is None:
             [logits] = self.projection(hidden.float())
         else:
-            logits = linear(hidden.to(weight.dtype), weight, bias).float()
+            bias = None if self.bias is None else self.bias[tokens].float()
+            logits = nn.functional.linear(hidden.float(), self.weight[tokens].float(), bias)
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
@@ -180,12 +178,12 @@ class _FrozenScores(torch.autograd.Function):
             shifted = table.sub_(table.amax(-1, keepdim=True))[rows, targets[uses]]
             totals = table.exp_().sum(-1, keepdim=True)
             logprobs[uses] = shifted - totals[rows, 0].log()
-            expected[span] = add_product(None, table, weight) / totals
+            expected[span] = _weighted_rows(table, weight.to(projection.dtype)) / totals
 
         for chunk in chunks:
             score(*chunk)
         ctx.save_for_backward(weight, targets, expected)
-        ctx.chunks = chunks
+        ctx.chunks, ctx.dtype = chunks, projection.dtype
         return logprobs
 
     @staticmethod
@@ -193,9 +191,21 @@ class _FrozenScores(torch.autograd.Function):
         weight, targets, expected = ctx.saved_tensors
         grad_hidden = torch.zeros_like(expected)
         for span, uses, rows in ctx.chunks:
-            slopes = weight[targets[uses]] - expected[span][rows]
+            slopes = weight[targets[uses]].to(ctx.dtype) - expected[span][rows]
             grad_hidden[span].index_add_(0, rows, grad[uses, None] * slopes)
         return grad_hidden, None, None, None, None
+
+
+def _weighted_rows(table: Tensor, weight: Tensor) -> Tensor:
+    """`table @ weight`, for a table whose rows each peak at 1. It is changed.
+
+    In 16 bits the peak's row is added apart. A confident token's gradient is the little that the other rows
+    add to it, which rounding the sum would lose.
+    """
+    if weight.dtype == torch.float32:
+        return add_product(None, table, weight)
+    peaks = table.argmax(-1)
+    return add_product(weight[peaks].float(), table.scatter_(1, peaks[:, None], 0), weight)
 
 
 def pick(logprobs: Tensor, rows: Tensor, columns: Tensor, with_entropy: bool) -> Tensor:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from saltus.engine import hub
 from saltus.engine.hub import NotLoadable
@@ -32,7 +33,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 def choose_device(name: str) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        name = next(kind for kind, present in available.items() if present)
+        name = "cuda" if available["cuda"] else "cpu"  # MPS has never been run, so it must be asked for.
     kind, colon, index = name.partition(":")
     if not available.get(kind) or (colon and not index.isdigit()):
         here = ", ".join(kind for kind, present in available.items() if present)
@@ -41,9 +42,11 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
-    return getattr(torch, name)
+    if name != "auto":
+        return getattr(torch, name)
+    # A T4 or a V100 would emulate it, with no fused attention.
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native else torch.float32
 
 
 @contextmanager
@@ -174,6 +177,16 @@ def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any
         warnings.filterwarnings("error", ".*missing adapter keys")
         adapted = _peft().PeftModel.from_pretrained(model, folder)
     return adapted.merge_and_unload(), tokenizer
+
+
+def read_adapter(folder: Path, shapes: Mapping[str, torch.Size]) -> dict[str, torch.Tensor]:
+    """A saved adapter's weights, which must have these names and shapes in the model."""
+    saved = load_file(folder / ADAPTER_WEIGHTS)
+    # peft leaves the adapter's name out of what it saves.
+    keys = {name: name.replace(".default", "").replace("_vector.weight", "_vector") for name in shapes}
+    if {keys[name]: shape for name, shape in shapes.items()} != {key: w.shape for key, w in saved.items()}:
+        raise SaltusError(f"the adapter in {folder} does not fit this model")
+    return {name: saved[key] for name, key in keys.items()}
 
 
 def load_vision(model: Any, name: str, options: Mapping[str, Any]) -> Vision:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,18 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from saltus.engine import attention, kernels
-from saltus.engine.attention import Store, TreePass
+from saltus.engine import attention
+from saltus.engine.attention import Attend, TreePass
 from saltus.engine.blocks import BlockAttention
-from saltus.engine.decoding import DecodingAttention
-from saltus.engine.flex import FEWEST_QUERIES, FlexAttention
 from saltus.engine.fused import FusedLayer, can_fuse
 from saltus.engine.head import Head
-from saltus.engine.projection import Packing
+from saltus.engine.projection import Packing, accelerate
 from saltus.engine.seam import Seam
+from saltus.engine.store import Store
 from saltus.engine.tree import Chain, Nodes
 from saltus.engine.vision import Vision
 from saltus.errors import SaltusError
+
+AttentionFor = Callable[[Sequence[Chain], torch.device], Attend]
 
 
 @contextmanager
@@ -55,13 +56,18 @@ class Network:
         self.model = model.eval()  # Always: dropout would make a token's score differ between passes.
         self.config = model.config.get_text_config()
         self.decoder = model.get_decoder()
-        self.packing = Packing()
+        self.packing = Packing(precision)
         self.head, self.vision = Head(model, self.packing), vision
         self.value_head: nn.Linear | None = None
         self.device: torch.device = self.head.weight.device
         self.precision = precision
         self.layers = range(len(stack := find_layers(model)))
-        self.uses_flex = self.decodes_in_place = False
+        self.training_attention: AttentionFor = BlockAttention
+        self.cached_attention: AttentionFor = BlockAttention
+        """For passes that read a KV cache, whose nodes are scattered."""
+        self.uses_graphs = False
+        self.uncheckpointed_tokens = 0
+        """A pass of up to this many tokens keeps its activations, even with `checkpoint_activations`."""
         self.fused: dict[int, FusedLayer] = {}
         """By index, what stands in for the model's layers on a token tree."""
         self.computed = 0
@@ -74,18 +80,22 @@ class Network:
         self._cache_keyword = (
             "cache" if "cache" in inspect.signature(self.decoder.forward).parameters else "past_key_values"
         )
+        if self.device.type == "cuda":
+            # cuDNN plans each new shape for about 0.1 s, and nearly every pass has one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if precision == torch.float32:
-            kernels.accelerate(self.decoder)
+            accelerate(self.decoder)
         for index, layer in enumerate(stack):
             layer.forward = partial(_run_layer, layer.forward, index, checkpoint_activations, self.fused)
 
-    def can_fuse_layers(self) -> bool:
-        return self.precision == self.head.weight.dtype and all(map(can_fuse, find_layers(self.model)))
+    def can_fuse_layers(self, on_gpu: bool) -> bool:
+        is_mixed = self.precision != self.head.weight.dtype
+        return (on_gpu or not is_mixed) and all(map(can_fuse, find_layers(self.model)))
 
-    def fuse_layers(self, on: bool) -> None:
+    def fuse_layers(self, on: bool, on_gpu: bool) -> None:
         self.fused.clear()
         for index, layer in enumerate(find_layers(self.model) if on else ()):
-            self.fused[index] = FusedLayer(layer, self.packing)
+            self.fused[index] = FusedLayer(layer, self.packing, on_gpu)
 
     def use_tree_attention(self, on: bool) -> None:
         # Set on the text model alone, and left set: checkpointed layers run again in the backward pass.
@@ -112,28 +122,23 @@ class Network:
             positions = [self.vision.positions(tokens[path])[:, start:] for path, start in chains]
         else:
             positions = [np.arange(start, len(path)) for path, start in chains]
-        attend = self._attention_for(len(nodes), store)(chains, self.device)
+        attend = (self.training_attention if store is None else self.cached_attention)(chains, self.device)
         work = TreePass(attend, layers, hidden, store, self.tensor(nodes), seam)
-        with self.autocast():
-            output = self.decoder(
-                # A pass that starts part way up has no use for embeddings.
-                **self._inputs(tokens[nodes] if hidden is None else tokens[nodes].clip(0)),
-                position_ids=self.tensor(np.concatenate(positions, axis=-1)).unsqueeze(-2),
-                use_cache=False,
-                tree=work,
-            )
-        if layers.stop < self.layers.stop:
-            assert work.hidden is not None
-            return work.hidden
-        self.computed += len(nodes)
-        return output.last_hidden_state[0]
+        work.keeps_activations = len(nodes) <= self.uncheckpointed_tokens
+        # A pass that starts part way up has no use for embeddings.
+        inputs = self._inputs(tokens[nodes] if hidden is None else tokens[nodes].clip(0))
+        output = self.run(inputs, self.tensor(np.concatenate(positions, axis=-1)), work)
+        self.computed += len(nodes) * (layers.stop == self.layers.stop)
+        return output
 
-    def _attention_for(
-        self, queries: int, store: Store | None
-    ) -> type[BlockAttention | DecodingAttention | FlexAttention]:
-        if store is not None:  # Its nodes are scattered, and FlexAttention's mask needs them depth first.
-            return DecodingAttention if self.decodes_in_place else BlockAttention
-        return FlexAttention if self.uses_flex and queries >= FEWEST_QUERIES else BlockAttention
+    def run(self, inputs: dict[str, Tensor], positions: Tensor, work: TreePass) -> Tensor:
+        """The part of `tree` that is all on the device."""
+        with nullcontext() if self.fused else self.autocast():
+            output = self.decoder(**inputs, position_ids=positions.unsqueeze(-2), use_cache=False, tree=work)
+        if work.layers.stop == self.layers.stop:
+            return output.last_hidden_state[0]
+        assert work.hidden is not None
+        return work.hidden
 
     def row(self, tokens: Sequence[int]) -> Tensor:
         """The hidden state at each position of one sequence, as the model itself computes it."""
@@ -188,7 +193,7 @@ def _run_layer(
             return hidden
         if index == work.layers.start and work.hidden is not None:
             hidden = work.hidden[None]
-        forward = fused.get(index, forward)
+        forward, recompute = fused.get(index, forward), recompute and not work.keeps_activations
     if recompute and torch.is_grad_enabled():
         return checkpoint(partial(forward, **kwargs), hidden, *args, use_reentrant=False)
     return forward(hidden, *args, **kwargs)

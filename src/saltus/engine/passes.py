@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from saltus.engine import scoring, tree
-from saltus.engine.attention import Store
 from saltus.engine.cache import TreeCache
 from saltus.engine.rows import RowCache, compute_rows
 from saltus.engine.scoring import Scores
 from saltus.engine.seam import Seam
+from saltus.engine.store import Store
 from saltus.engine.tree import Chain, Nodes, Slice
 from saltus.records import Call, Ids
 
@@ -83,7 +83,7 @@ def score_in_slices(
     for piece in reversed([Slice(chains) for chains in tree.cut(packed.chains, budget)]):
         below = cache.trunk_output(packed.tokens, piece.chains)
         stem = cache.rows_of(packed.tokens[piece.stem].tolist())
-        seam = Seam(cache.store.tensors, stem, owed, network.tensor(piece.local(later_stem)))
+        seam = Seam(cache.store, stem, owed, network.tensor(piece.local(later_stem)))
         chains = [Chain(piece.local(path), start) for path, start in piece.chains]
         layers = None if below is None else network.layers[cache.trunk :]
         tokens = np.concatenate([packed.tokens[piece.stem], packed.tokens[piece.nodes]])

@@ -4,14 +4,17 @@ A packed copy of their weights is concatenated, has its LoRA merged in, and is l
 The backward pass uses the model's own weights, so gradients reach the adapter and not the copy.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from saltus.engine import kernels
+
+T = TypeVar("T")
 
 
 class Weights(NamedTuple):
@@ -40,13 +43,42 @@ def weights_of(module: Any) -> Weights | None:
 
 @dataclass
 class Packing:
-    """When the projections of one model may use their packed copies."""
+    """When the projections of one model may use their working copies."""
 
+    precision: torch.dtype
     enabled: bool = False
     version: int = 0
     """Raised whenever the weights that train change, which outdates the copies that hold them."""
     paused: bool = False
     """The weights that train are swapped out for a moment, which is not worth a new copy."""
+    copies_made: int = 0
+
+
+class WorkingCopy(Generic[T]):
+    """What `make` builds from some of the model's tensors, built again when they have changed."""
+
+    def __init__(self, make: Callable[[], T], tensors: Iterable[Tensor | None], packing: Packing) -> None:
+        self._make, self._packing = make, packing
+        self._tensors = [tensor for tensor in tensors if tensor is not None]
+        self._trains = any(tensor.requires_grad for tensor in self._tensors)
+        self._copy: T | None = None
+        self._stamp: list[int] = []
+
+    @property
+    def usable(self) -> bool:
+        return self._packing.enabled and not (self._packing.paused and self._trains)
+
+    def get(self) -> T:
+        # A tensor counts its own in-place changes, but not those of a fused optimiser or of `.data`.
+        stamp = [self._packing.version * self._trains, *(tensor._version for tensor in self._tensors)]
+        if self._copy is None or stamp != self._stamp:
+            self.free()  # First, so that the new copy can take its memory.
+            self._copy, self._stamp = self._make(), stamp
+            self._packing.copies_made += 1
+        return self._copy
+
+    def free(self) -> None:
+        self._copy = None
 
 
 class Projection:
@@ -56,14 +88,15 @@ class Projection:
         self.layers, self.packing = layers, packing
         self.sizes = [len(layer.weight) for layer in layers]
         self.tensors = [tensor for layer in layers for tensor in layer[:4]]
-        self.dtype = layers[0].weight.dtype
-        self.merges = self.dtype == torch.float32
+        self.merges = packing.precision == torch.float32
         """In bfloat16 a merge would round a small LoRA away, so there it stays a product of its own."""
         copied = self.tensors if self.merges else [tensor for layer in layers for tensor in layer[:2]]
-        self._copied = [tensor for tensor in copied if tensor is not None]
-        self._copy_trains = any(tensor.requires_grad for tensor in self._copied)
-        self._packed: tuple[Tensor, Tensor | None] | None = None
-        self._stamp: list[int] = []
+        self.copy = WorkingCopy(self._pack, copied, packing)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the large products."""
+        return self.packing.precision if self.packing.enabled else self.layers[0].weight.dtype
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         """Each layer's output for `x`, which is [token, width]."""
@@ -72,30 +105,23 @@ class Projection:
         return self.forward(x)
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
-        rounded = x if self.merges else x.to(self.dtype)
-        if self.packing.enabled and not (self.packing.paused and self._copy_trains):
-            outputs = kernels.product(rounded, *self._fresh_copy()).float().split_with_sizes(self.sizes, 1)
+        if self.copy.usable:
+            outputs = kernels.float_product(x, *self.copy.get()).split_with_sizes(self.sizes, 1)
             if self.merges:
                 return outputs
         else:
-            outputs = tuple(kernels.product(rounded, *layer[:2]).float() for layer in self.layers)
+            outputs = tuple(
+                kernels.float_product(x, layer.weight.to(self.dtype), layer.bias) for layer in self.layers
+            )
         for output, layer in zip(outputs, self.layers, strict=True):
             if layer.lora_a is not None and layer.lora_b is not None:
                 output.addmm_(x @ layer.lora_a.T, layer.lora_b.T, alpha=layer.scale)
         return outputs
 
-    def free_copy(self) -> None:
-        self._packed = None
-
-    def _fresh_copy(self) -> tuple[Tensor, Tensor | None]:
-        # A tensor counts its own in-place changes, but not those of a fused optimiser or of `.data`.
-        stamp = [self.packing.version * self._copy_trains, *(tensor._version for tensor in self._copied)]
-        if self._packed is None or stamp != self._stamp:
-            self.free_copy()  # First, so that the new copy can take its memory.
-            self._packed, self._stamp = self._pack(), stamp
-        return self._packed
-
     def _pack(self) -> tuple[Tensor, Tensor | None]:
+        first, *others = self.layers
+        if not others and first.lora_a is None:
+            return kernels.pack(first.weight.detach().to(self.dtype)), first.bias
         weight = torch.cat([layer.weight for layer in self.layers])
         for rows, layer in zip(weight.split(self.sizes), self.layers, strict=True):
             if self.merges and layer.lora_a is not None and layer.lora_b is not None:
@@ -110,7 +136,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *tensors)
-        ctx.scales = [layer.scale for layer in projection.layers]
+        ctx.scales, ctx.dtype = [layer.scale for layer in projection.layers], projection.dtype
         return tuple(projection.forward(x))
 
     @staticmethod
@@ -120,11 +146,12 @@ class _Project(torch.autograd.Function):
         grad_x = None
         if ctx.needs_input_grad[0]:
             for grad, layer in zip(grads, layers, strict=True):
-                grad_x = kernels.add_product(grad_x, grad, layer.weight)
+                grad_x = kernels.add_product(grad_x, grad, layer.weight.to(ctx.dtype))
         lora_grads = _lora_backward(x, layers, grads, grad_x)
         results: list[Tensor | None] = [grad_x, None]
         for grad, layer in zip(grads, layers, strict=True):
-            results.append(kernels.product(grad.T, x.T) if layer.weight.requires_grad else None)
+            trains = layer.weight.requires_grad
+            results.append(kernels.float_product(grad.T, x.T.to(ctx.dtype)) if trains else None)
             results.append(grad.sum(0) if layer.bias is not None and layer.bias.requires_grad else None)
             results += (None, None) if layer.lora_a is None else next(lora_grads)
         return tuple(results)
@@ -151,3 +178,18 @@ def _lora_backward(
         grad_x.addmm_(grad_low, stacked)
     parts = zip(adapted, (grad_low.T @ x).split(ranks), (x @ stacked.T).split(ranks, 1), strict=True)
     return iter([(scale * grad_a, (low.T @ grad).T) for (*_, scale, grad), grad_a, low in parts])
+
+
+def accelerate(decoder: nn.Module) -> None:
+    """Send a float32 model's large linear layers, with their adapters, through `Projection`."""
+    for module in decoder.modules():
+        if (weights := weights_of(module)) and kernels.suits_onednn(weights.weight):
+            module.forward = partial(_accelerated, module)
+
+
+def _accelerated(module: Any, x: Tensor) -> Tensor:
+    """The weights are looked up for each call, since sharding a model replaces them."""
+    weights = weights_of(module.base_layer if getattr(module, "disable_adapters", False) else module)
+    assert weights
+    [output] = Projection([weights], Packing(torch.float32))(x.flatten(0, -2) if x.dim() > 1 else x[None])
+    return output.view(*x.shape[:-1], -1)

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from saltus.engine.store import Store
+
 
 @dataclass
 class Seam:
-    cached: dict[object, Tensor]
+    cached: Store
     stem: Tensor
     """The stem's rows in the cache."""
     owed: dict[object, Tensor]
@@ -32,7 +34,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, seam: Seam, name: object) -> Tensor:
         ctx.seam, ctx.key = seam, name
-        return torch.cat([seam.cached[name][seam.stem], own]) if len(seam.stem) else own.view_as(own)
+        return torch.cat([seam.cached.read(name, seam.stem), own]) if len(seam.stem) else own.view_as(own)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -3,7 +3,7 @@
 import datetime
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from saltus.settings import Table
 
@@ -39,10 +39,19 @@ class EngineSettings(Table):
     cache_tokens: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     """The most tokens in one pass. `Budgets` chooses these two by default."""
+    cache_bits: Literal[8] | None = None
+    """Keep keys and values in 8 bits, and not at the model's precision."""
     checkpoint_activations: bool | None = None
-    """By default, on CUDA."""
-    attention: Literal["auto", "blocks", "flex"] = "auto"
+    """By default on CUDA, for passes whose activations would not fit."""
+    attention: Literal["auto", "blocks", "triton"] = "auto"
     fuse_layers: bool = True
-    """On a CPU. False runs the model's own layers."""
+    """False runs the model's own layers."""
     pack_weights: bool | None = None
-    """Give fused layers a second copy of the weights, which is faster. By default, if memory allows."""
+    """On a CPU, give fused layers a second copy of the weights. By default, if memory allows."""
+    cuda_graphs: bool = True
+
+    @field_validator("attention", mode="before")
+    @classmethod
+    def _migrate_attention(cls, value: object) -> object:
+        """A stored run may name FlexAttention, which the Triton kernels replace."""
+        return "auto" if value == "flex" else value

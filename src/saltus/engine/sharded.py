@@ -55,7 +55,7 @@ class ShardedEngine(Engine):
     def _place(self, device: torch.device) -> None:
         """A layer goes to the device only as its shard."""
         self._blank = None
-        self.settings = self.settings.model_copy(update={"attention": "blocks", "fuse_layers": False})
+        self.settings = self.settings.model_copy(update={"fuse_layers": False})
         layers, mesh = find_layers(self.model), init_device_mesh(device.type, (distributed.get_world_size(),))
         for layer in layers:
             sharded = fully_shard(layer, mesh=mesh, reshard_after_forward=True)

@@ -1,7 +1,6 @@
 """An episode's prompts, as text and as ids, each made by extending an earlier one."""
 
 import logging
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 from saltus.engine.template import Template
 from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.tree import shared_length
 from saltus.errors import SaltusError
 from saltus.records import Ids
 
@@ -75,7 +75,7 @@ class Transcript:
         """
         template = self.template
         alike = [
-            (_shared_length(text, old), old, ids)
+            (shared_length(text, old), old, ids)
             for old, at_start, ids in self._tokenised
             if at_start == opening
         ]
@@ -141,7 +141,7 @@ class _Window:
         self._tail_start = replies[-1]
         if (text := self._render_window(messages, tools)) is None:
             return False
-        shared = _shared_length(text[::-1], whole[-len(text) :][::-1])
+        shared = shared_length(text[::-1], whole[-len(text) :][::-1])
         self._window_opening, self._whole_opening = text[: len(text) - shared], whole[: len(whole) - shared]
         self._context = self._context_of(messages, tools)
         for i in range(len(self._settled), self._tail_start + 2):
@@ -188,8 +188,3 @@ def _copy(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_copy, value))
     return list(map(_copy, value)) if isinstance(value, list) else value
-
-
-def _shared_length(first: str, second: str) -> int:
-    """The length of the longest text that both start with."""
-    return bisect_left(range(len(second)), True, key=lambda i: not first.startswith(second[: i + 1]))

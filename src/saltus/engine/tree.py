@@ -31,7 +31,7 @@ class TokenTree:
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """Of the start that two tuples, or two lists, have in common."""
+    """Of the start that two tuples, lists or strings have in common."""
     if b[: len(a)] == a:
         return len(a)
     return bisect_left(range(min(len(a), len(b))), True, key=lambda last: a[: last + 1] != b[: last + 1])

@@ -1,6 +1,7 @@
 """The nodes of the cache: which prefixes have one, and which to give up when room runs out."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -43,16 +44,24 @@ class Trie:
         return len(nodes) if right.all() else int(right.argmin())
 
     def extend(self, path: "array[int]", tokens: Sequence[int]) -> None:
-        """Grow `path` until it spells `tokens`. The caller has made room."""
+        """Grow `path` until it spells `tokens`. The caller has made room, and will `touch` the path."""
         for depth in range(len(path), len(tokens)):
             edge = (path[-1] if path else ROOT, tokens[depth])
             if (node := self.children.get(edge)) is None:
                 node = self.children[edge] = self.free.pop()
                 self.parents[node], self.tokens[node] = edge
                 self.depths[node], self.layers_done[node] = depth, 0
+                self.last_used[node] = self.clock
             path.append(node)
+
+    def touch(self, path: "array[int]") -> None:
+        """Mark a path as just used. Until then, a path that has grown must be kept from eviction."""
         self.last_used[np.asarray(path)] = self.clock
         self.clock += 1
+
+    def first_undone(self, path: Nodes, layers: int) -> int:
+        """The first position on `path` whose node has been through fewer layers than that."""
+        return bisect_left(path, True, key=lambda node: self.layers_done[node] < layers)
 
     def evictable(self, kept: Iterable["array[int]"]) -> Nodes:
         """The nodes on none of the `kept` paths, longest unused first, and each before its parent."""

@@ -17,7 +17,7 @@ Enough = Callable[[Mapping[str, Sequence[float]]], bool]
 """Given the measures of a free reply so far, says whether to end it there."""
 
 
-def measures(logprobs: Tensor) -> list[list[float]]:
+def measures(logprobs: Tensor) -> Tensor:
     """For each row, a value for each of `MEASURES`."""
     top = logprobs.topk(min(20, logprobs.shape[-1])).values
     possible = top.isfinite()
@@ -26,4 +26,4 @@ def measures(logprobs: Tensor) -> list[list[float]]:
         torch.special.entr(top[:, :10].exp()).sum(-1),
         -top.masked_fill(~possible, 0).sum(-1) / possible.sum(-1),
     ]
-    return torch.stack(found, -1).tolist()
+    return torch.stack(found, -1)

@@ -98,7 +98,7 @@ class Objective:
                 if not (own := (stretch.start <= rows) & (rows < stretch.stop)).any():
                     continue
                 tokens, weights = self._tokens(table[rows[own]], scores, own)
-                tokens.batch, tokens.progress = episodes, progress
+                tokens.batch, tokens.progress, tokens.rounding = episodes, progress, engine.rounding
                 if self.needs("gradients"):
                     tokens.gradient_norm = _norm_of(engine, calls, scores.logprobs, weights)
                 part = sum((term(tokens, weights) for term in self.terms if term.observes == kind), part)
@@ -108,7 +108,11 @@ class Objective:
                     metrics[f"observed_{name}" if kind else name] += values.sum().item() / len(stretch)
             part.backward()
             metrics["loss"] += part.item()
-        return (dict(metrics) if self.needs("batch") else engine.summed(metrics)) | {"scored_tokens": scored}
+        totals = dict(metrics) if self.needs("batch") else engine.summed(metrics)
+        sampled = [call for example in examples for call in example.calls if call.logprobs]
+        if sampled and all(map(engine.differs_only_by_rounding, sampled)):
+            engine.rounding = totals["logprob_gap"]
+        return totals | {"scored_tokens": scored}
 
     def _passes(self, engine: Engine, calls: Sequence[Call]) -> Iterator[tuple[list[int], Scores]]:
         if calls and self.needs("batch"):
@@ -134,20 +138,22 @@ class Objective:
                         *own,
                         number,
                         call.origins[at] == DEMONSTRATED,
+                        engine.differs_only_by_rounding(call),
                     )
                     for name in self.signals:
                         row += (
                             call.signals[name][at] if name in call.signals else of_step.get(name, math.nan),
                         )
                     rows.append(row)
-        table = torch.tensor(rows, device=engine.network.device).view(len(rows), 9 + len(self.signals))
+        table = torch.tensor(rows, device=engine.network.device).view(len(rows), 10 + len(self.signals))
         if self.needs("reference_logprobs"):
             with engine.reference():
                 table[:, 0] = engine.score(calls).logprobs
         return table
 
     def _tokens(self, rows: Tensor, scores: Scores, own: Tensor) -> tuple[Tokens, Tensor]:
-        reference, advantages, old, weights, widths, episodes, turns, calls, demonstrated, *signals = rows.T
+        reference, advantages, old, weights, widths, episodes, turns, calls, *others = rows.T
+        demonstrated, on_policy, *signals = others
         return Tokens(
             logprobs := scores.logprobs[own],
             torch.where(old.isnan(), logprobs.detach(), old),
@@ -160,6 +166,7 @@ class Objective:
             turns.long(),
             demonstrated.bool(),
             dict(zip(self.signals, signals, strict=True)),
+            on_policy=on_policy.bool(),
         ), weights
 
 

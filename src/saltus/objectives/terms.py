@@ -13,6 +13,9 @@ from saltus.objectives.tokens import Tokens, needs
 
 Span = Literal["token", "turn", "episode"]
 
+ROUNDING_MARGIN = 5
+"""A clip is at least this many times the mean rounding error, which is about three standard deviations."""
+
 
 def _over(tokens: Tokens, values: Tensor, span: Span) -> Tensor:
     """For each token, the sum over its span."""
@@ -48,11 +51,17 @@ def clipped(
     """PPO's surrogate: max(-A r, -A clamp(r, 1 - clip, 1 + clip_high)). The manual has its variants."""
     old = tokens.signals["rescored"] if correct else tokens.old_logprobs
     change = tokens.logprobs - old
+    if tokens.on_policy is not None:
+        change = torch.where(tokens.on_policy, tokens.logprobs - tokens.logprobs.detach(), change)
+    length = _over(tokens, torch.ones_like(old), span)
     if span != "token":
-        mean = _over(tokens, change.detach(), span) / _over(tokens, torch.ones_like(old), span)
-        change = change - change.detach() + mean
+        change = change - change.detach() + _over(tokens, change.detach(), span) / length
     ratio = change.clamp(-20, 20 if span == "token" else 10).exp()
-    below, above = (width * tokens.clip_scales for width in (clip, clip if clip_high is None else clip_high))
+    narrowest = ROUNDING_MARGIN * tokens.rounding * length.rsqrt()
+    below, above = (
+        narrowest.clamp(min=width * tokens.clip_scales)
+        for width in (clip, clip if clip_high is None else clip_high)
+    )
     held = ratio.clamp(min=1 - below).clamp(max=1 + above)
     plain, bounded = -tokens.advantages * ratio, -tokens.advantages * held
     tokens.metrics["clipped"] = lost = held != ratio if keep_gradient else bounded > plain

@@ -45,6 +45,10 @@ class Tokens:
     """For a term that needs "gradients": the norm of what these losses would add to the weights' gradient."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """A term may leave values here. Their mean over tokens is logged."""
+    on_policy: Tensor | None = None
+    """Where the present weights sampled the token, so that `old_logprobs` differs by rounding alone."""
+    rounding: float = 0.0
+    """That difference in nats a token, as it was last measured. It is 0 in float32."""
 
     def by_turn(self, values: Tensor) -> Tensor:
         """Sums, with a row for each episode and a column for each turn. This needs the "batch"."""

@@ -57,7 +57,7 @@ def estimate(recipe: Recipe) -> Estimate:
     tokens, hidden = engine.batch_tokens or GPU_BATCH, config.hidden_size
     inside = 10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden)
     kept = inside if engine.checkpoint_activations is False else hidden
-    cache = (engine.cache_tokens or LEAST_CACHE) * cache_bytes(config, width)
+    cache = (engine.cache_tokens or LEAST_CACHE) * cache_bytes(config, width, engine.cache_bits)
     cache_name = "cache" if engine.cache_tokens else f"cache, for {LEAST_CACHE:,} tokens"
     trainer = {
         "weights": total(False, ranks) + total(True, ranks),
