@@ -18,7 +18,6 @@ NAMES = [
     "gemma3",
     "phi4",
     "mistral",
-    "gptoss",
 ]
 PARAMETERS = {"type": "object", "properties": {}}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Finds.", "parameters": PARAMETERS}}]

@@ -26,8 +26,10 @@ SOURCES = {
     for path in (files("trl") / "chat_templates").iterdir()
     if path.name.endswith(".jinja") and "training" not in path.name
 }
-# Leaves out those that take only lists of parts, for images, and later versions of the same template.
-TEXT_TEMPLATES = sorted(name for name in SOURCES if not re.search(r"idefics|llava|smolvlm|_v\d", name))
+# Leaves out those that take only lists of parts, those with channels, and later versions of a template.
+TEXT_TEMPLATES = sorted(
+    name for name in SOURCES if not re.search(r"idefics|llava|smolvlm|gptoss|inkling|muse|_v\d", name)
+)
 
 
 def template_of(source, **options):
@@ -36,7 +38,8 @@ def template_of(source, **options):
 
 def looping(body, before=""):
     turn = "<|im_start|>{{ m.content }}<|im_end|>"
-    return before + "{% for m in messages %}" + body + turn + "{% endfor %}"
+    invitation = "{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    return before + "{% for m in messages %}" + body + turn + "{% endfor %}" + invitation
 
 
 @pytest.fixture

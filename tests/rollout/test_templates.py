@@ -1,6 +1,8 @@
 """Tokens and chat templates. The templates of real models come from the `trl` package."""
 
 import datetime
+import itertools
+import re
 from functools import partial
 from importlib.resources import files
 
@@ -12,7 +14,7 @@ from support.models import make_engine, plain_scores, random_model, sampled_logp
 from saltus import SaltusError
 from saltus.engine.template import Template
 from saltus.rollout import chat
-from saltus.rollout.replies import parse
+from saltus.rollout.replies import answering, parse, read_reply
 
 TODAY = datetime.date(2024, 2, 29)
 CHATML = trl_template("smollm2")
@@ -98,10 +100,13 @@ def test_a_reply_that_only_closes_the_prompts_reasoning_block(monkeypatch):
 
 # These take only lists of parts, for images, or are not for chat.
 NOT_FOR_TEXT = ("idefics", "llava", "smolvlm", "diffusion")
+WITH_CHANNELS = ("gptoss", "inkling", "muse_glimmer", "muse_spark")
 EVERY_TEMPLATE = sorted(
     path.name.removesuffix(".jinja")
     for path in (files("trl") / "chat_templates").iterdir()
-    if path.name.endswith(".jinja") and "training" not in path.name and not path.name.startswith(NOT_FOR_TEXT)
+    if path.name.endswith(".jinja")
+    and "training" not in path.name
+    and not path.name.startswith(NOT_FOR_TEXT + WITH_CHANNELS)
 )
 
 
@@ -157,12 +162,58 @@ def test_what_a_template_cannot_show_is_converted_or_refused():
     text = template_of("smollm2").render(tool_dialogue("look_up"), [{"function": {"name": "add_up"}}])
     assert '{"name": "add_up"}' in text and '<tool_call>{"name": "look_up", "arguments": {"n": 0}}' in text
     assert "user\n<tool_response>\nresult0\n</tool_response>" in text
-    with pytest.raises(SaltusError, match=r"refused.*single tool-calls"):
-        template_of("llama3_1").render(tool_dialogue("look_up", "add_up"))
     assert "result0" in template_of("phi3").render([USER, {"role": "tool", "content": "result0"}])
     first_only = trl_template("qwen2_5").replace("in message.tool_calls", "in message.tool_calls[:1]")
+    for source in (trl_template("llama3_1"), first_only):  # Each gets a turn for each call.
+        text = Template(tokenizer_for(source), [], TODAY, {}).render(tool_dialogue("look_up", "add_up"))
+        assert re.findall(r"look_up|add_up|result\d", text) == ["look_up", "result0", "add_up", "result1"]
+        assert text.count("<tool_call>") == 2 * (source == first_only)
+    hides_one = trl_template("qwen2_5").replace("in tools", "in tools[:1]")
     with pytest.raises(SaltusError, match="leaves out the tool 'add_up'"):
-        Template(tokenizer_for(first_only), [], TODAY, {}).render(tool_dialogue("look_up", "add_up"))
+        tools = [{"function": {"name": name}} for name in ("look_up", "add_up")]
+        Template(tokenizer_for(hides_one), [], TODAY, {}).render([USER], tools)
+
+
+@pytest.mark.parametrize("name", WITH_CHANNELS)
+def test_a_template_with_channels_is_refused(name):
+    with pytest.raises(SaltusError, match="cannot read such channels"):
+        template_of(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gemma4_v10", {"enable_thinking": True}), ("mistral_large_4", {"reasoning_effort": "high"})],
+)
+def test_thinking_that_would_become_the_action_is_refused(name, options):
+    with pytest.raises(SaltusError, match="would become part of the action"):
+        Template(tokenizer_for(trl_template(name)), [], TODAY, options)
+    Template(tokenizer_for(trl_template("qwen3")), [], TODAY, options)
+
+
+ODD_REPLIES = [
+    "",
+    " \n",
+    "</think>",
+    "<think>",
+    "<think>a</think></think>",
+    "<tool_response>a</tool_response>",
+    '<tool_call>{"name": "find", "arguments": {}}</tool_call>' * 3,
+    'So <tool_call>[{"name": "find", "arguments": {}}, {"name": "x", "arguments": {"a": [1]}}]</tool_call>',
+    '<tool_call>{"name": "\\u00e9\\"\\n<", "arguments": {"": null}}</tool_call>',
+    '<tool_call>{"name": "", "arguments": {}}</tool_call>',
+    '<tool_call>{"name": "find", "arguments": "text"}</tool_call>',
+    '<tool_call>{"name": "find", "arguments": [1]}</tool_call>',
+    '<tool_call>{"name": "find", "arguments": {"items": {"keys": 1}}}</tool_call>',
+]
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY_TEMPLATE if not re.search(r"_v\d", name)])
+def test_nothing_that_the_policy_writes_stops_a_template(name):
+    template = template_of(name)
+    tools = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": {}}}]
+    for text, offered in itertools.product(ODD_REPLIES, (tools, None)):
+        history = [USER, read_reply(text, offered, 1, cut_off=False).message]
+        assert "Noted" in template.render([*history, *answering(history, "Noted.")], offered), text
 
 
 @pytest.mark.pitfall(9)

@@ -26,6 +26,7 @@ from saltus.engine.sampler import Job, Sampler
 from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.template import Template
+from saltus.engine.trainable import Trainability
 from saltus.engine.vision import Vision, takes_images
 from saltus.errors import SaltusError
 from saltus.files import os_errors
@@ -65,8 +66,9 @@ class Engine:
                 raise SaltusError(f"model.template should be a Jinja file in UTF-8 ({error})") from None
         ends = model.generation_config.eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
+        rows = len(model.get_input_embeddings().weight)
         self.template = Template(
-            tokenizer, ends, model_settings.date, model_settings.template_options, vision
+            tokenizer, ends, model_settings.date, model_settings.template_options, vision, rows
         )
 
         THREADS.limit()
@@ -85,6 +87,7 @@ class Engine:
         if device.type == "cpu" and not deterministic:  # The number of threads changes the last digits.
             self.network.decoder.register_forward_pre_hook(lambda *_: THREADS.follow_load())
         self.states = self._choose_states(trunk)
+        self._trainability = Trainability(self.network, self.template, model_settings)
         self._sampler = Sampler(
             self.states, deterministic, Switch(self.parameters, self.states.weights_changed)
         )
@@ -216,6 +219,7 @@ class Engine:
             nothing = torch.zeros(0, device=self.network.device)
             return Scores(nothing, nothing if entropy else None)
         if torch.is_grad_enabled():
+            self._trainability.check(calls)
             return passes.score_at_once(self.states, calls, entropy)
         # A group is held as keys and values alone. It must be large beside the path that it repeats.
         budget = max(4 * self.budgets.batch_tokens, 2 * max(len(call.prompt + call.reply) for call in calls))
@@ -236,6 +240,7 @@ class Engine:
         Each call must have a scored token. Call `backward` on each micro-batch before asking for the next;
         the gradient is whole only after the last.
         """
+        self._trainability.check(calls)
         if isinstance(self.states, TreeCache):
             return passes.score_in_slices(self.states, calls, entropy, self.budgets.batch_tokens)
         return passes.score_in_groups(self.states, calls, entropy, self.budgets.batch_tokens)

@@ -184,6 +184,12 @@ def read_adapter(folder: Path, shapes: Mapping[str, torch.Size]) -> dict[str, to
     saved = load_file(folder / ADAPTER_WEIGHTS)
     # peft leaves the adapter's name out of what it saves.
     keys = {name: name.replace(".default", "").replace("_vector.weight", "_vector") for name in shapes}
+    if not any(".experts." in key for key in saved):
+        # An adapter that left routed experts alone. A LoRA whose B is 0 does the same.
+        for name, shape in shapes.items():
+            if ".experts." in name:
+                start = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+                saved[keys[name]] = start * ("lora_A" in name) / shape[-1] ** 0.5
     if {keys[name]: shape for name, shape in shapes.items()} != {key: w.shape for key, w in saved.items()}:
         raise SaltusError(f"the adapter in {folder} does not fit this model")
     return {name: saved[key] for name, key in keys.items()}
@@ -265,9 +271,11 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
     targets = {
         name: m
         for name, m in model.named_modules()
-        if m in inside and isinstance(m, torch.nn.Linear | Conv1D)
+        if m in inside and isinstance(m, torch.nn.Linear | Conv1D) and not name.endswith(".router")
     }
     config = _adapter_config(settings, list(targets), any(isinstance(m, Conv1D) for m in targets.values()))
+    if settings.adapter == "lora" and (experts := routed_experts(model, trained)):
+        config.target_parameters = experts
     with seeded(seed):
         return _peft().get_peft_model(model, config), trunk
 
@@ -283,3 +291,13 @@ def _adapter_config(settings: ModelSettings, targets: list[str], transposed: boo
     if kind == "ia3":
         return peft.IA3Config(feedforward_modules=[], **common)
     return peft.LoraConfig(r=rank, use_dora=kind == "dora", lora_alpha=alpha, **common)
+
+
+def routed_experts(model: Any, part: torch.nn.Module) -> list[str]:
+    """Their names. A layer's experts are stacked in one tensor for each projection, not in linear layers."""
+    inside = set(part.parameters())
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if weight in inside and weight.dim() == 3 and ".experts." in name
+    ]

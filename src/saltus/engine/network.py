@@ -55,7 +55,8 @@ class Network:
         AttentionInterface.register(attention.NAME, attention.tree_attention)
         self.model = model.eval()  # Always: dropout would make a token's score differ between passes.
         self.config = model.config.get_text_config()
-        self.decoder = model.get_decoder()
+        decoder = model.get_decoder()
+        self.decoder = decoder.model if hasattr(decoder, "lm_head") else decoder  # Llama 4 gives itself.
         self.packing = Packing(precision)
         self.head, self.vision = Head(model, self.packing), vision
         self.value_head: nn.Linear | None = None

@@ -3,12 +3,11 @@
 import datetime
 import logging
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from saltus.engine import album, tool_syntax
+from saltus.engine import album, template_checks, tool_syntax
 from saltus.engine.locality import Reach, reach_of
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.vision import GRIDDED, TILED, Vision
@@ -59,6 +58,7 @@ class Template:
         date: datetime.date,
         options: Mapping[str, Any],
         vision: Vision | None = None,
+        embedding_rows: int | None = None,
     ) -> None:
         if not tokenizer.chat_template:
             raise SaltusError("the model has no chat template; name a Jinja file in model.template")
@@ -84,6 +84,8 @@ class Template:
             raise SaltusError("the chat template does not show plain text messages; try model.template")
         added = tokenizer.added_tokens_decoder.values()
         markers = {t.content for t in added if t.special or t.content in dialogue} - {OPEN, CLOSE}
+        if embedding_rows:
+            markers |= template_checks.tokens_without_rows(tokenizer, embedding_rows, dialogue)
         markers = {marker for marker in {*markers, self._placeholder} if len(marker.strip()) > 1}
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
@@ -100,6 +102,8 @@ class Template:
 
         invitation = self._apply([_ASK])
         gap = dialogue.removeprefix(invitation).partition(_ANSWER["content"])[0]
+        if dialogue.startswith(invitation):
+            template_checks.refuse_channels(gap.replace(OPEN, "").replace(CLOSE, "").strip())
         self.lead = gap if gap == " " else ""
         """A space that the template puts before a past reply but leaves the model to write, as SmolVLM's."""
 
@@ -112,6 +116,10 @@ class Template:
         )
         turn = thought.partition(_ASK["content"])[2].partition(_AGAIN["content"])[0]
         self._reasoning_apart = turn.count(OPEN) > 1 or turn.count(CLOSE) > 1
+        reasoned = {**_ANSWER, "reasoning_content": "Some thought."}
+        last_turn = self._try([_ASK, reasoned], invite=False).partition(_ASK["content"])[2]
+        if "Some thought." in last_turn and CLOSE not in last_turn:
+            template_checks.refuse_thinking(options)
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
         """The prompt for the next reply, as text for `encode`."""
@@ -120,11 +128,19 @@ class Template:
         if key not in self._rendered:
             if len(self._rendered) >= 256:
                 self._rendered.clear()
-            fitted, shown = self._fit(self.escape(messages), self.escape(tools or ()))
-            text = self._apply(fitted, shown)
-            _check_tools_shown(text, fitted, shown)
+            try:
+                text = self._render(messages, tools or (), plainly=False)
+            except SaltusError:
+                # The template refuses something that the policy may have written, which must not stop a run.
+                text = self._render(messages, tools or (), plainly=True)
             self._rendered[key] = self._with_images(text, images) if images else text
         return self._rendered[key]
+
+    def _render(self, messages: Sequence[Message], tools: Tools, plainly: bool) -> str:
+        fitted, shown = self._fit(self.escape(messages), self.escape(tools), plainly)
+        text = self._apply(fitted, shown)
+        template_checks.check_tools_shown(text, fitted, shown)
+        return text
 
     def forget(self) -> None:
         self._rendered.clear()
@@ -156,6 +172,11 @@ class Template:
             return True
         log.info("The chat template has no tool calls that Saltus can read, so the prompt explains its own.")
         return False
+
+    @cached_property
+    def _takes_parallel_calls(self) -> bool:
+        calls = tool_syntax.as_message("", [_CALL, _CALL._replace(name="seek")], 1)
+        return "seek" in self._try([_ASK, calls], [_TOOL], invite=False)
 
     def _write_calls(self, calls: Sequence[ToolCall]) -> str:
         dialogue = self._try([_ASK, tool_syntax.as_message("", calls, 1)], [_TOOL], invite=False)
@@ -210,7 +231,9 @@ class Template:
         """Where in the call's text each reply token ends."""
         return [min(len(self.decode(call.reply[: at + 1])), len(call.text)) for at in range(len(call.reply))]
 
-    def _fit(self, messages: list[dict[str, Any]], tools: Tools) -> tuple[list[dict[str, Any]], Tools]:
+    def _fit(
+        self, messages: list[dict[str, Any]], tools: Tools, plainly: bool
+    ) -> tuple[list[dict[str, Any]], Tools]:
         """The conversions that docs/agents.md lists. They change only copies."""
         for message in messages:
             message["content"] = self._content(message.get("content") or "", message["role"])
@@ -221,7 +244,13 @@ class Template:
         uses_tools = tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
         if uses_tools and not self.takes_tools:
             messages, tools = tool_syntax.as_plain_text(messages, tools), ()
+        elif plainly:
+            messages = tool_syntax.as_plain_text(messages, ())
+        elif uses_tools and not self._takes_parallel_calls:
+            messages = _one_call_a_turn(messages)
         for message in messages:
+            if plainly and message["role"] == "assistant":
+                message["content"] = message["content"] or " "
             if message["role"] == "assistant" and CLOSE in (content := message["content"]):
                 if self._reasoning_apart:
                     message["reasoning_content"], message["content"] = split_reasoning(content)
@@ -287,17 +316,15 @@ def split_reasoning(text: str, opened: bool = False) -> tuple[str, str]:
     return "", text.strip()
 
 
-def _check_tools_shown(text: str, messages: Sequence[Message], tools: Tools) -> None:
-    """Many templates skip what they do not know, without a word."""
-    calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    names = [entry.get("function", entry)["name"] for entry in [*tools, *calls]]
-    for name, count in Counter(names).items():
-        if text.count(name) < count:
-            raise SaltusError(
-                f"the chat template leaves out the tool {name!r} or a call to it; try model.template"
-            )
-    for result in (message["content"] for message in messages if message["role"] == "tool"):
-        # One word, since a template may quote, escape or trim the rest.
-        word = max(re.findall(r"[A-Za-z0-9]+", result), key=len, default="")
-        if word not in text:
-            raise SaltusError("the chat template leaves out a tool's result; try model.template")
+def _one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A turn of several calls as a turn for each, followed by its result."""
+    turns, waiting = [], list[Any]()
+    for message in messages:
+        if len(calls := message.get("tool_calls") or ()) > 1:
+            message, waiting = message | {"tool_calls": calls[:1]}, calls[1:]
+        elif message["role"] == "tool" and waiting and turns[-1]["role"] == "tool":
+            turns.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})
+        elif message["role"] != "tool" and waiting:
+            break
+        turns.append(message)
+    return messages if waiting else turns  # A call without a result is left to the template.

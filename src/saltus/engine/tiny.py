@@ -27,6 +27,7 @@ def tiny_tokenizer(texts: Iterable[str] = ()) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    texts = (text.encode(errors="backslashreplace").decode() for text in texts)  # As `Template` shows them.
     counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(text))
     words = sorted(word for word, _ in counts.most_common(MAX_WORDS))
     vocabulary = dict.fromkeys([*MARKERS, *sorted(splitter.alphabet()), *words])

@@ -1,0 +1,58 @@
+"""Refusing to train where the weights that train cannot learn the task."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from saltus.engine.loading import routed_experts
+from saltus.engine.network import Network
+from saltus.engine.settings import ModelSettings
+from saltus.engine.template import Template
+from saltus.errors import SaltusError
+from saltus.records import DEMONSTRATED, Call
+
+UNTRAINED_DISTANCE = 0.05
+"""An output embedding that lies within this share of its length from another's was never trained."""
+
+
+class Trainability:
+    """Checked before the first gradient and not at load, so that any model can be evaluated and served."""
+
+    def __init__(self, network: Network, template: Template, settings: ModelSettings) -> None:
+        self.network, self.template, self.settings = network, template, settings
+
+    def check(self, calls: Sequence[Call]) -> None:
+        if self._skips_experts:
+            raise SaltusError(
+                f"model.adapter = {self.settings.adapter!r} cannot reach this model's routed experts; "
+                "use lora"
+            )
+        free = [call for call in calls if not call.choices]
+        if not free or self.network.value_head or not (untrained := self._untrained_ends):
+            return
+        taught = {call.reply[-1] for call in free if call.origins[-1] == DEMONSTRATED}
+        if stuck := untrained if untrained == self.template.end_tokens else untrained & taught:
+            raise SaltusError(
+                f"the model never trained its end token {self.template.decode((min(stuck),))}, and cannot "
+                "learn to write it while its output layer is frozen; use an instruction-tuned model, or set "
+                "model.lora_rank = 0 and model.top_layers = none"
+            )
+
+    @cached_property
+    def _skips_experts(self) -> bool:
+        is_other_adapter = self.settings.lora_rank and self.settings.adapter != "lora"
+        return bool(is_other_adapter and routed_experts(self.network.model, self.network.model))
+
+    @cached_property
+    @torch.no_grad()
+    def _untrained_ends(self) -> set[int]:
+        """Those that no hidden state can tell from some token that does not end a reply."""
+        weight, ends = self.network.head.weight, sorted(self.template.end_tokens)
+        if weight.requires_grad or not (ends := [end for end in ends if end < len(weight)]):
+            return set()
+        rows = weight[ends].float()
+        distances = torch.cat([torch.cdist(rows, part.float()) for part in weight.split(4096)], 1)
+        distances[:, ends] = torch.inf
+        is_untrained = distances.amin(1) <= UNTRAINED_DISTANCE * rows.norm(dim=1)
+        return {end for end, untrained in zip(ends, is_untrained.tolist(), strict=True) if untrained}
