@@ -11,13 +11,14 @@ from saltus import Call, Episode, Step
 from saltus.batches import Answering, Line, Lost
 from saltus.cli import main
 from saltus.engine import Engine
+from saltus.engine.budgets import cache_bytes
 from saltus.engine.generation import Request
 from saltus.engine.remote import SLACK, Samplers
 from saltus.engine.sharded import shares_of
 from saltus.engine.tree import pack
 from saltus.rollout import Arena
 from saltus.train.cluster.ahead import Ahead
-from saltus.train.estimate import estimate
+from saltus.train.estimate import estimate, other_models
 from saltus.train.recipe import load_recipe
 from saltus.train.sources import Source
 
@@ -105,6 +106,18 @@ def test_the_estimate_counts_the_weights_that_an_engine_has(tmp_path, capsys):
     assert split.sampler["weights"] == found.trainer["weights"]
     main(["train", "lake", "--dry-run", f"--set=model.name={tmp_path}", "--set=model.top_layers=1"])
     assert "Each trainer" in capsys.readouterr().out
+
+
+def test_the_estimate_counts_a_critic_and_a_judge(tmp_path):
+    (model := random_model()).save_pretrained(tmp_path)
+    changes = {"model": {"name": tmp_path, "top_layers": 2}, "engine.dtype": "float32"}
+    frozen, per_token = sum(weight.nbytes for weight in model.parameters()), cache_bytes(model.config, 4)
+    assert other_models(load_recipe("lake", changes)) == (0, 0)
+    assert other_models(load_recipe("lake", changes | {"judge.model": tmp_path})) == (frozen, per_token)
+    shared = other_models(recipe := load_recipe("ppo", changes))
+    assert shared == (4 / 3 * estimate(recipe).trainer["gradients and optimiser"], per_token)
+    apart = load_recipe("ppo", changes | {"critic.model": str(tmp_path), "engine.cache_tokens": 10})
+    assert estimate(apart).trainer["critic, judge and roles"] == shared.weights + frozen + 10 * per_token
 
 
 @pytest.mark.parametrize(

@@ -98,13 +98,26 @@ def test_each_update_arrives_and_the_server_sleeps_through_it(kind, lora_rank, r
     assert not (server.asleep or server.adapters or (tmp_path / "served").exists())
 
 
+def test_vllm_samples_choices_with_the_probabilities_that_training_gives_them(run, tmp_path):
+    run(tmp_path, changes={"env.name": Doors, "rollout.temperature": 5, "train.updates": 2})
+    assert all(row["logprob_gap"] < 1e-4 for row in metrics_of(tmp_path) if "logprob_gap" in row)
+    steps = [
+        step for episode in logs.read(tmp_path / "episodes/update-000002.jsonl") for step in episode.steps
+    ]
+    calls = [call for step in steps for call in step.calls]
+    assert all(call.reply in call.choices and call.logprobs[call.scored[0]] < 0 for call in calls)
+    assert len({step.action for step in steps}) > 1 and any(
+        "logprob_gap" in row for row in metrics_of(tmp_path)
+    )
+
+
 @pytest.mark.parametrize(
     ("changes", "faults", "said"),
     [
         ({"train.learning_rate": 1e-4}, {"deaf": True}, "the update did not arrive"),
         ({"rollout.temperature": 0.5}, {"raw": True}, "processed_logprobs"),
         ({"cluster.max_gap": 1e-12}, {}, "raise cluster.max_gap"),
-        ({"env.name": "support.runs:Doors"}, {}, "cannot confine a reply"),
+        ({"env.name": "support.runs:Doors"}, {"kind": "sglang"}, "cannot confine a reply"),
         ({"cluster.sleep": True, "cluster.staleness": 1}, {}, "cannot go with cluster.staleness"),
     ],
 )
@@ -223,6 +236,7 @@ def test_every_request_fits_the_servers_own_schema(run, tmp_path):
 
     for number, (kind, lora_rank) in enumerate([("vllm", 2), ("sglang", 2), ("sglang", 0)]):
         run(tmp_path / str(number), kind, {"cluster.sleep": True}, lora_rank, validate=validate)
+    run(tmp_path / "choices", changes={"env.name": Doors, "train.updates": 1}, validate=validate)
     assert seen == SCHEMAS.keys()
     for wrong in ({"seed": 2**64}, {"return_ids": True}, {"max_tokens": "many"}):
         with pytest.raises(pydantic.ValidationError):

@@ -14,7 +14,7 @@ from support.models import make_engine, nudge, random_calls, random_model, relat
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
 from saltus.engine import Engine, blocks, tree
-from saltus.engine.budgets import tokens_that_fit
+from saltus.engine.budgets import ALONE, Budgets, Footprint
 from saltus.engine.network import Network
 from saltus.engine.scoring import context_of
 from saltus.engine.settings import EngineSettings, ModelSettings
@@ -192,7 +192,22 @@ def test_two_backward_passes_on_a_micro_batch_add_up():
 def test_the_cache_is_sized_from_free_memory():
     network = make_engine(lora_rank=2).network
     per_token = 4 * (2 * 3 * 2 * 8 + 2 * 32)  # Keys and values of 3 layers of 2 heads, and two hidden states.
-    assert tokens_that_fit(network, 10**8) == pytest.approx(0.6 * 10**8 / per_token, rel=0.01)
+    alone = Budgets.within(10**8, EngineSettings(), network, 0, ALONE)
+    assert alone.cache_tokens == pytest.approx(0.6 * 10**8 / per_token, rel=0.01)
+    shared = Budgets.within(10**8, EngineSettings(), network, 0, Footprint(5 * 10**7, per_token))
+    assert shared.cache_tokens == pytest.approx(alone.cache_tokens / 4, rel=0.01)
+
+
+def test_fused_layers_get_the_pass_whose_activations_fit():
+    network = make_engine(lora_rank=2).network
+    network.fuse_layers(True, on_gpu=True)
+    per_token = 3 * 4 * (4 * 32 + 3 * 6 * 8 + 3 * 48)
+    assert Budgets.within(10**7, EngineSettings(), network, 0, ALONE).batch_tokens == 8192
+    assert not network.uncheckpointed_tokens
+    budgets = Budgets.within(10**8, EngineSettings(), network, 0, ALONE)
+    assert (
+        budgets.batch_tokens == network.uncheckpointed_tokens == pytest.approx(0.28e8 / per_token, rel=0.01)
+    )
 
 
 @pytest.mark.slow

@@ -62,7 +62,9 @@ class StandIn:
 
     def write(self, prompt, options, seed, most, name):
         request = Request(tuple(prompt), seed, most, options["temperature"], stop=tuple(options["stop"]))
-        call = self.engine.run(self.engine.sample(replace(request, adapter=name and self.adapters[name])))
+        choices = tuple((token,) for token in options.get("allowed_token_ids", ())) or None
+        request = replace(request, choices=choices, adapter=name and self.adapters[name])
+        call = self.engine.run(self.engine.sample(request))
         if self.raw:
             with torch.no_grad():
                 call = replace(

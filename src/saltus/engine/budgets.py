@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import psutil
 import torch
@@ -27,27 +27,53 @@ SMALLEST_UNCHECKPOINTED = 1024
 """Passes of fewer tokens leave a GPU so idle that larger ones, checkpointed, are faster."""
 
 
+class Footprint(NamedTuple):
+    """What a run's other models will take of the same GPU, in bytes."""
+
+    weights: float = 0
+    """With the gradients and the optimiser of those that train."""
+    per_token: int = 0
+    """Of their KV caches."""
+
+
+ALONE = Footprint()
+
+
 @dataclass
 class Budgets:
     cache_tokens: int
     batch_tokens: int
 
     @classmethod
-    def choose(cls, settings: EngineSettings, network: Network, trunk: int) -> Self:
-        """On a GPU this also tells `network` which passes can do without activation checkpointing."""
+    def choose(cls, settings: EngineSettings, network: Network, trunk: int, beside: Footprint) -> Self:
         if network.device.type != "cuda":
             # A CPU reaches its full rate on a few hundred rows, and more would only cost memory.
             batch_tokens = 256 if network.config.hidden_size > 256 else 4096
             return cls(settings.cache_tokens or 32768, settings.batch_tokens or batch_tokens)
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(network.device)[0]
+        return cls.within(torch.cuda.mem_get_info(network.device)[0], settings, network, trunk, beside)
+
+    @classmethod
+    def within(
+        cls, free: int, settings: EngineSettings, network: Network, trunk: int, beside: Footprint
+    ) -> Self:
+        """Also tells `network` which passes can do without activation checkpointing."""
+        # Less the gradients, Adam's two moments, and the casts of the weights for sampling and for training.
+        trained = sum(weight.nbytes for weight in network.model.parameters() if weight.requires_grad)
+        spare, config, itemsize = (
+            free - 4 * trained - beside.weights,
+            network.config,
+            network.precision.itemsize,
+        )
         batch_tokens = GPU_BATCH
         if network.fused and settings.checkpoint_activations is None:
-            fit = activations_that_fit(network, free, trunk)
-            if fit >= SMALLEST_UNCHECKPOINTED:
+            kept = activation_bytes(config, itemsize) * (len(network.layers) - trunk)
+            if (fit := int(ACTIVATION_SHARE * spare / kept)) >= SMALLEST_UNCHECKPOINTED:
                 network.uncheckpointed_tokens, batch_tokens = fit, min(fit, GPU_BATCH)
-        cache_tokens = settings.cache_tokens or tokens_that_fit(network, free, settings.cache_bits)
-        return cls(cache_tokens, settings.batch_tokens or batch_tokens)
+        per_token = cache_bytes(config, itemsize, settings.cache_bits) + beside.per_token
+        # The cap keeps a small model from getting more nodes than any batch has.
+        cache_tokens = min(2**20, max(1024, int(CACHE_SHARE * spare / per_token)))
+        return cls(settings.cache_tokens or cache_tokens, settings.batch_tokens or batch_tokens)
 
     def lower(self, least_cache: int = 0) -> None:
         """Ask for less after running out of memory. A reply in progress needs `least_cache` tokens."""
@@ -103,21 +129,3 @@ def activation_bytes(config: Any, itemsize: int) -> int:
     """What one fused layer keeps of one token for the backward pass."""
     attention = (config.num_attention_heads + config.num_key_value_heads) * _head_width(config)
     return (4 * config.hidden_size + 3 * attention + 3 * config.intermediate_size) * itemsize
-
-
-def _spare_bytes(network: Network, free_bytes: int) -> int:
-    """Less the gradients, Adam's two moments, and the casts of the weights for sampling and for training."""
-    return free_bytes - 4 * sum(
-        weight.nbytes for weight in network.model.parameters() if weight.requires_grad
-    )
-
-
-def tokens_that_fit(network: Network, free_bytes: int, bits: int | None = None) -> int:
-    per_token = cache_bytes(network.config, network.precision.itemsize, bits)
-    # The cap keeps a small model from getting more nodes than any batch has.
-    return min(2**20, max(1024, int(CACHE_SHARE * _spare_bytes(network, free_bytes)) // per_token))
-
-
-def activations_that_fit(network: Network, free_bytes: int, trunk: int) -> int:
-    per_token = activation_bytes(network.config, network.precision.itemsize) * (len(network.layers) - trunk)
-    return int(ACTIVATION_SHARE * _spare_bytes(network, free_bytes)) // per_token

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from saltus.engine import fast_paths, hub, loading, passes, probe, scoring, tiny, tree
 from saltus.engine.adapters import Adapter, Switch
-from saltus.engine.budgets import Budgets
+from saltus.engine.budgets import ALONE, Budgets, Footprint
 from saltus.engine.cache import TreeCache
 from saltus.engine.cores import THREADS
 from saltus.engine.generation import Generation, Request
@@ -49,6 +49,7 @@ class Engine:
         seed: int = 0,
         deterministic: bool = False,
         vision: Vision | None = None,
+        beside: Footprint = ALONE,
     ) -> None:
         model_settings, self.settings = model_settings or ModelSettings(), settings or EngineSettings()
         self.deterministic, self.model_settings = deterministic, model_settings
@@ -86,7 +87,9 @@ class Engine:
         self.network = Network(model, precision, recompute, vision)
         if device.type == "cpu" and not deterministic:  # The number of threads changes the last digits.
             self.network.decoder.register_forward_pre_hook(lambda *_: THREADS.follow_load())
-        self.states = self._choose_states(trunk)
+        self.states = self._choose_states(trunk, beside)
+        if device.type == "cuda":  # A critic or a judge is given these settings, and so keeps to the plan.
+            self.settings = self.settings.model_copy(update={"cache_tokens": self.budgets.cache_tokens})
         self._trainability = Trainability(self.network, self.template, model_settings)
         self._sampler = Sampler(
             self.states, deterministic, Switch(self.parameters, self.states.weights_changed)
@@ -104,6 +107,7 @@ class Engine:
         deterministic: bool = False,
         tiny_tokenizer: Callable[[], Any] = tiny.tiny_tokenizer,
         merge: bool = False,
+        beside: Footprint = ALONE,
     ) -> Self:
         """Load the named model. The tiny one has no tokenizer of its own, and asks for one.
 
@@ -126,7 +130,14 @@ class Engine:
         elif options:
             raise SaltusError(f"{model_settings.name} is given no images, so leave out model.image_options")
         return cls(
-            model, tokenizer, model_settings, settings, seed=seed, deterministic=deterministic, vision=vision
+            model,
+            tokenizer,
+            model_settings,
+            settings,
+            seed=seed,
+            deterministic=deterministic,
+            vision=vision,
+            beside=beside,
         )
 
     @classmethod
@@ -138,7 +149,7 @@ class Engine:
     def _place(self, device: torch.device) -> None:
         self.model.to(device)
 
-    def _choose_states(self, trunk: int) -> TreeCache | RowCache:
+    def _choose_states(self, trunk: int, beside: Footprint) -> TreeCache | RowCache:
         network, settings = self.network, self.settings
         probe.check_head(network)
         reason = probe.why_not_tree(network, trunk) if settings.share_prefixes else None
@@ -152,7 +163,7 @@ class Engine:
         elif settings.cache_bits:
             raise SaltusError("engine.cache_bits needs a model that runs on the token tree; leave it out")
         network.computed = 0
-        self.budgets = Budgets.choose(settings, network, trunk)
+        self.budgets = Budgets.choose(settings, network, trunk, beside)
         if not shared:
             return RowCache(network, self.budgets)
         return TreeCache(network, self.budgets, trunk, int8=settings.cache_bits == 8)

@@ -26,6 +26,8 @@ class Dialect(NamedTuple):
     """From a name and a folder."""
     sleep: Post
     wake: Post
+    takes_choices: bool = False
+    """Whether `generate` takes choices of one token each, and gives the probability among those."""
 
 
 def _plain(request: Request, ends: Collection[int]) -> dict[str, Any]:
@@ -47,6 +49,8 @@ def _ask_vllm(request: Request, ends: Collection[int], name: str, is_adapter: bo
     body = {"prompt": request.prompt, "max_tokens": request.max_tokens, "seed": request.seed % 2**63}
     # The salt keeps blocks that older weights computed out of this request's prefix cache.
     body |= {"logprobs": 0, "return_token_ids": True, "cache_salt": name} | _plain(request, ends)
+    if request.choices:
+        body["allowed_token_ids"] = [token for [token] in request.choices]
     return "/v1/completions", body | ({"model": name} if is_adapter else {})
 
 
@@ -84,6 +88,7 @@ DIALECTS = {
         ),
         ("/sleep?level=1", {}),
         ("/wake_up", {}),
+        takes_choices=True,
     ),
     "sglang": Dialect(
         _ask_sglang,

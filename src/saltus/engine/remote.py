@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from saltus.engine.core import Engine
 
 PROBE = [{"role": "user", "content": "Say anything."}]
+PROBE_TOKENS = 24
+"""Rounding moves a single token by up to a third of a nat, so a mean of a few would raise false alarms."""
 REMEMBERED_STREAMS = 2**14
 SLACK = 16
 """How many more replies than the idlest a sampler may have in progress, and still be given a new episode."""
@@ -33,7 +36,7 @@ class Samplers(ABC):
         """That of the weights which they have."""
         self.gap = 0.0
         prompt = engine.template.encode(engine.template.render(PROBE), opening=True)
-        self._probe = Request(prompt, 0, 4, temperature)
+        self._probe = Request(prompt, 0, PROBE_TOKENS, temperature)
         self._probed: dict[int, tuple[Call, float]] = {}
         self._places: OrderedDict[int, int] = OrderedDict()
         self._busy = [0] * count
@@ -76,10 +79,21 @@ class Samplers(ABC):
         finally:
             self._busy[place] -= 1
 
+    async def _ask_probe(self, place: int) -> Call:
+        """A reply of `PROBE_TOKENS`, which goes on past any end token."""
+        call = await self.ask(place, self._probe)
+        while left := PROBE_TOKENS - len(call.reply):
+            rest = await self.ask(
+                place, replace(self._probe, prompt=call.prompt + call.reply, max_tokens=left)
+            )
+            reply, origins = call.reply + rest.reply, call.origins + rest.origins
+            call = replace(call, reply=reply, origins=origins, logprobs=call.logprobs + rest.logprobs)
+        return call
+
     @torch.no_grad()
     def _check(self) -> None:
         """Each answers one fixed request, which the trainer then scores."""
-        calls = on_loop(side_by_side(self.ask(place, self._probe) for place in range(self.count)))
+        calls = on_loop(side_by_side(map(self._ask_probe, range(self.count))))
         for place, call in enumerate(calls):
             gap = float((self.engine.score([call]).logprobs.cpu() - torch.tensor(call.logprobs)).abs().mean())
             if not math.isfinite(gap):

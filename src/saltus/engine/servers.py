@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ import torch
 
 from saltus import files
 from saltus.engine.dialects import DIALECTS, Post, Written
-from saltus.engine.generation import DIVERGED, Request
+from saltus.engine.generation import DIVERGED, Generation, Request
 from saltus.engine.remote import Samplers
 from saltus.errors import SaltusError, describe
 from saltus.loop import on_loop, side_by_side
@@ -94,11 +95,29 @@ class Servers(Samplers):
         files.remove(self._folder / name)
 
     async def ask(self, place: int, request: Request) -> Call:
-        if request.choices or request.schema:
+        if request.schema or (request.choices and not self._dialect.takes_choices):
             raise SaltusError(
-                "a server cannot confine a reply to choices or a schema and give its exact probabilities; "
-                "set agent.use_choices = false (for a judge, judge.model), or use cluster.samplers instead"
+                f"this server cannot confine a reply to {'choices' if request.choices else 'a schema'} and "
+                "give its exact probabilities; use cluster.samplers (for choices, vLLM will do, or set "
+                "agent.use_choices = false)"
             )
+        return await (self._choose if request.choices else self._generate)(place, request)
+
+    async def _choose(self, place: int, request: Request) -> Call:
+        """One request for each token that decides. A grammar would allow spellings that training does not."""
+        template, version = self.engine.template, self.version or 0
+        generation = Generation(request, template.end_tokens, template.decode)
+        while not generation.done:
+            allowed, seed = tuple((token,) for token in generation.allowed), generation.random.getrandbits(63)
+            step = await self._generate(
+                place, Request(tuple(generation.tokens), seed, 1, request.temperature, allowed)
+            )
+            if step.reply not in allowed:
+                raise SaltusError(f"{self._urls[place]} ignores allowed_token_ids; check its version")
+            generation.append(step.reply[0], step.logprobs[0])
+        return replace(generation.call(version), signals={})
+
+    async def _generate(self, place: int, request: Request) -> Call:
         template, began = self.engine.template, time.monotonic()
         while True:
             await self._open.wait()

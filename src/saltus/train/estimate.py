@@ -1,4 +1,4 @@
-"""`saltus train --dry-run`: the memory that a recipe needs, from its model's configuration alone."""
+"""The memory that a recipe needs, from its models' configurations: for `--dry-run`, and to plan a GPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,14 @@ from typing import Any
 import torch
 
 from saltus.engine import hub, loading, tiny
-from saltus.engine.budgets import GPU_BATCH, cache_bytes
+from saltus.engine.budgets import GPU_BATCH, Footprint, cache_bytes
 from saltus.engine.head import CHUNK_LOGITS
 from saltus.engine.network import find_layers
+from saltus.engine.settings import EngineSettings, ModelSettings
+from saltus.signals.judges import POLICY
 from saltus.train import slots
+from saltus.train.critics.base import SHARED
+from saltus.train.roles import adapters_of
 from saltus.train.settings import Recipe
 
 LEAST_CACHE = 32768
@@ -30,48 +34,80 @@ class Estimate:
         for role, parts in {"Each trainer": self.trainer, "Each sampler": self.sampler}.items():
             lines += [f"{role:<36}{sum(parts.values()) / 1e9:8.2f}"] * bool(parts)
             lines += [f"  {name:<34}{size / 1e9:8.2f}" for name, size in parts.items() if size]
-        return "\n".join(
-            [*lines, "Leave a tenth more for CUDA itself. A critic or a local judge comes on top."]
+        return "\n".join([*lines, "Leave a tenth more for CUDA itself."])
+
+
+class _Model:
+    """A model's shape, and the bytes of its weights."""
+
+    def __init__(self, settings: ModelSettings, engine: EngineSettings) -> None:
+        with torch.device("meta"):
+            self.model = _shape_of(settings.name)
+            _, self.trunk = loading.make_trainable(self.model, settings, 0)
+        self.config, self.layers = self.model.config.get_text_config(), find_layers(self.model)
+        self.itemsize = 4 if engine.dtype == "float32" else 2
+        self.stored = self.itemsize if settings.lora_rank else 4
+        self.stored_in_layers = 0.55 if settings.quantize else self.stored
+        self.per_token = cache_bytes(self.config, self.itemsize, engine.cache_bits)
+
+    def bytes(self, trains: bool, ranks: int = 1) -> float:
+        """Only layers are sharded, or quantised."""
+        in_layers = set(self.layers.parameters())
+        size = (
+            {True: self.stored_in_layers / ranks, False: self.stored}
+            if not trains
+            else {True: 4 / ranks, False: 4}
         )
+        weights = (weight for weight in self.model.parameters() if weight.requires_grad == trains)
+        return sum(weight.numel() * size[weight in in_layers] for weight in weights)
+
+    def activations(self, engine: EngineSettings) -> int:
+        """The least that training needs. Fused layers take more where there is room."""
+        hidden, trained = self.config.hidden_size, len(self.layers) - self.trunk
+        inside = 10 * hidden + 4 * (getattr(self.config, "intermediate_size", None) or 4 * hidden)
+        kept = inside if engine.checkpoint_activations is False else hidden
+        return (engine.batch_tokens or GPU_BATCH) * self.itemsize * (trained * kept + inside)
+
+
+def other_models(recipe: Recipe) -> Footprint:
+    """The roles' adapters, the critics, and a local judge. Each has a KV cache as long as the policy's."""
+    stages = recipe.staged().values()
+    critics = {slots.critic_settings(stage.critic).model for stage in stages if stage.critic}
+    judges = {stage.judge.model for stage in stages if not stage.judge.base_url} - {POLICY}
+    weights, per_token = 0.0, 0
+    for name in [*critics, *[SHARED] * len(adapters_of(recipe))]:
+        settings = recipe.model if name == SHARED else recipe.model.model_copy(update={"name": name})
+        model = _Model(settings, recipe.engine)
+        weights += 4 * model.bytes(True) + (name != SHARED) * model.bytes(False)
+        per_token += model.per_token
+    for name in judges:
+        model = _Model(ModelSettings(name=name, lora_rank=1, top_layers=1), recipe.engine)
+        weights, per_token = weights + model.bytes(False), per_token + model.per_token
+    return Footprint(weights, per_token)
 
 
 def estimate(recipe: Recipe) -> Estimate:
-    with torch.device("meta"):
-        model = _shape_of(recipe.model.name)
-        _, trunk = loading.make_trainable(model, recipe.model, 0)
-    engine, config, ranks = recipe.engine, model.config.get_text_config(), recipe.cluster.ranks
-    width, layers = 4 if engine.dtype == "float32" else 2, find_layers(model)
-    stored, in_layers = width if recipe.model.lora_rank else 4, set(layers.parameters())
-
-    def total(trains: bool, count: int) -> float:
-        """Only layers are sharded, or quantised."""
-        size = {True: 0.55 if recipe.model.quantize else stored, False: stored}
-        return sum(
-            own.numel() * (4 if trains else size[own in in_layers]) / (count if own in in_layers else 1)
-            for own in model.parameters()
-            if own.requires_grad == trains
-        )
-
-    objectives = (slots.make_objective(own.objective) for own in recipe.staged().values())
-    has_reference = any(own.needs("reference_logprobs") for own in objectives)
-    tokens, hidden = engine.batch_tokens or GPU_BATCH, config.hidden_size
-    inside = 10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden)
-    kept = inside if engine.checkpoint_activations is False else hidden
-    cache = (engine.cache_tokens or LEAST_CACHE) * cache_bytes(config, width, engine.cache_bits)
-    cache_name = "cache" if engine.cache_tokens else f"cache, for {LEAST_CACHE:,} tokens"
-    trainer = {
-        "weights": total(False, ranks) + total(True, ranks),
-        "gradients and optimiser": 3 * total(True, ranks),
-        "reference": has_reference * total(True, ranks),
-        "gathered layers": (ranks > 1) * 2 * stored * sum(own.numel() for own in layers[:1].parameters()),
-        "activations": tokens * width * ((len(layers) - trunk) * kept + inside),
-        "logits": 3 * 4 * CHUNK_LOGITS["cuda"],
-        cache_name: cache,
+    engine, ranks = recipe.engine, recipe.cluster.ranks
+    model, others = _Model(recipe.model, engine), other_models(recipe)
+    objectives = (slots.make_objective(stage.objective) for stage in recipe.staged().values())
+    has_reference = any(objective.needs("reference_logprobs") for objective in objectives)
+    tokens, trained = engine.cache_tokens or LEAST_CACHE, model.bytes(True, ranks)
+    cache = {
+        "cache" if engine.cache_tokens else f"cache, for {LEAST_CACHE:,} tokens": tokens * model.per_token
     }
-    sampler = (
-        {"weights": total(False, 1) + total(True, 1), cache_name: cache} if recipe.cluster.samplers else {}
-    )
-    counts = [(own.numel(), own.requires_grad) for own in model.parameters()]
+    layer = model.stored * sum(weight.numel() for weight in model.layers[:1].parameters())
+    trainer = {
+        "weights": model.bytes(False, ranks) + trained,
+        "gradients and optimiser": 3 * trained,
+        "reference": has_reference * trained,
+        "gathered layers": (ranks > 1) * 2 * layer,
+        "activations": model.activations(engine),
+        "logits": 3 * 4 * CHUNK_LOGITS["cuda"],
+        **cache,
+        "critic, judge and roles": others.weights + tokens * others.per_token,
+    }
+    sampler = {"weights": model.bytes(False) + model.bytes(True), **cache} if recipe.cluster.samplers else {}
+    counts = [(weight.numel(), weight.requires_grad) for weight in model.model.parameters()]
     return Estimate(sum(n for n, _ in counts), sum(n for n, trains in counts if trains), trainer, sampler)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from saltus.engine import Engine
 from saltus.engine.ensemble import Ensemble
-from saltus.engine.loading import load_tokenizer
+from saltus.engine.loading import choose_device, load_tokenizer
 from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure
@@ -29,6 +29,7 @@ from saltus.train.cluster.placing import Cluster
 from saltus.train.combinations import check_supplies
 from saltus.train.display import Display
 from saltus.train.environments import ENV
+from saltus.train.estimate import other_models
 from saltus.train.roles import adapters_of
 from saltus.train.settings import Recipe
 from saltus.train.tasks import Tasks, load_tasks
@@ -69,6 +70,8 @@ def make_arena(
 def _load(recipe: Recipe, tiny_words: Any, kind: type[Engine]) -> Engine:
     options: dict[str, Any] = {"seed": derive(recipe.seed, "weights"), "deterministic": recipe.deterministic}
     options["tiny_tokenizer"] = lambda: tiny_words
+    if choose_device(recipe.engine.device).type == "cuda":
+        options["beside"] = other_models(recipe)
     if not (adapters := adapters_of(recipe)):
         return kind.load(recipe.model, recipe.engine, **options)
     ensemble = Ensemble.load(recipe.model, recipe.engine, **options)
