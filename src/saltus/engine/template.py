@@ -318,9 +318,10 @@ def split_reasoning(text: str, opened: bool = False) -> tuple[str, str]:
 
 def _one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A turn of several calls as a turn for each, followed by its result."""
-    turns, waiting = [], list[Any]()
+    turns: list[dict[str, Any]] = []
+    waiting: list[Any] = []
     for message in messages:
-        if len(calls := message.get("tool_calls") or ()) > 1:
+        if len(calls := message.get("tool_calls") or []) > 1:
             message, waiting = message | {"tool_calls": calls[:1]}, calls[1:]
         elif message["role"] == "tool" and waiting and turns[-1]["role"] == "tool":
             turns.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})
