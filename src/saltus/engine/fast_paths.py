@@ -192,7 +192,7 @@ def compare_attention(
     query, grad, key, value = tensors(count, len(piece.stem) + count)
     inputs, results = [tensor.requires_grad_() for tensor in (query, key, value)], []
     for kind in (fast, BlockAttention):
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.cuda.device_of(query):
             output = kind(chains, device)(query, key, value, *options)
         results.append([output.detach(), *torch.autograd.grad(output, inputs, grad)])
     yield from zip(*results, strict=True)
@@ -203,6 +203,6 @@ def compare_attention(
     query, _, key, value = tensors(len(places), len(places))
     store, nodes = Store(len(places), int8), torch.arange(len(places), device=device)
     keys, values = store.write("key", nodes, key), store.write("value", nodes, value)
-    with torch.no_grad():
+    with torch.no_grad(), torch.cuda.device_of(query):
         outputs = [kind(chains, device)(query, keys, values, *options) for kind in (fast, BlockAttention)]
     yield from zip(*(output.split(sizes) for output in outputs), strict=True)

@@ -134,7 +134,8 @@ class Network:
 
     def run(self, inputs: dict[str, Tensor], positions: Tensor, work: TreePass) -> Tensor:
         """The part of `tree` that is all on the device."""
-        with nullcontext() if self.fused else self.autocast():
+        # Triton launches on the current card, whichever holds its tensors.
+        with torch.cuda.device_of(positions), nullcontext() if self.fused else self.autocast():
             output = self.decoder(**inputs, position_ids=positions.unsqueeze(-2), use_cache=False, tree=work)
         if work.layers.stop == self.layers.stop:
             return output.last_hidden_state[0]

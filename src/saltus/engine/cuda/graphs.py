@@ -35,7 +35,7 @@ class Recorder:
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
         """`torch.cuda.graph` would also collect garbage and empty the allocator's cache, each time."""
         graph = torch.cuda.CUDAGraph()
-        self.stream.wait_stream(torch.cuda.current_stream())
+        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
         with torch.cuda.stream(self.stream):
             if self.latest is None:
                 work()  # cuBLAS makes its workspace for this stream, which must not be in the pool.
@@ -44,7 +44,7 @@ class Recorder:
                 work()
             finally:
                 graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self.stream)
+        torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)
         self.latest = graph
         return graph.replay
 
