@@ -22,6 +22,13 @@ SHORTEST_SECRET = 8
 """A shorter key is a placeholder, as local servers take, and may well occur in a reply."""
 REFUSAL = re.compile("answered (400|413|422): ")
 """How the message of a `Refused` shows."""
+OVERFLOW = re.compile(
+    r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum (model|prompt) length"
+    r"|max_model_len|exceeds the maximum number of tokens|`inputs` (tokens|must have less)"
+    r"|reduce the length of the (messages|prompt|input)",
+    re.IGNORECASE,
+)
+"""How servers say that a request does not fit in the model's context. They share no code for it."""
 OUTAGES = 4
 """After this many requests in a row have used up their retries, the rest are not tried."""
 
@@ -65,6 +72,10 @@ class Unavailable(Exception):
 
 class Refused(Unavailable):
     """Asking again would not help."""
+
+
+class TooLong(Refused):
+    """The prompt and a whole reply would not fit in the model's context."""
 
 
 class Completion(NamedTuple):
@@ -114,6 +125,8 @@ class Endpoint:
                 except (httpx.RequestError, TimeoutError) as error:
                     trouble = f"gave no answer ({describe(error)})"
                 else:
+                    if _is_overflow(response):
+                        raise TooLong(self._said(_refusal(response)))
                     if response.status_code not in (408, 429) and not response.is_server_error:
                         self._outages.clear()
                         return self._read(response)
@@ -125,7 +138,7 @@ class Endpoint:
         raise Unavailable(self._outages[-1])
 
     def _read(self, response: httpx.Response) -> Completion:
-        if response.status_code in (400, 413, 422):  # This request is at fault, as when it is too long.
+        if response.status_code in (400, 422):  # This request is at fault.
             raise Refused(self._said(_refusal(response)))
         if not response.is_success:
             raise SaltusError(self._said(_refusal(response)) + "; check base_url, model and key_variable")
@@ -148,6 +161,11 @@ class Endpoint:
     def _without_key(self, text: str, shortest: int = 1) -> str:
         """Servers quote a key that they refuse, so it is taken out."""
         return text.replace(self._key, "<key>") if len(self._key) >= shortest else text
+
+
+def _is_overflow(response: httpx.Response) -> bool:
+    status = response.status_code
+    return status == 413 or (status in (400, 422, 500) and bool(OVERFLOW.search(response.text)))
 
 
 def _refusal(response: httpx.Response) -> str:

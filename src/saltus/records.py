@@ -12,7 +12,9 @@ Ids = tuple[int, ...]
 Place = tuple[int, int, int]
 """In an episode: a step, one of its calls, and a token of that reply."""
 
-Ending = Literal["finished", "turn_limit", "reply_length", "context_length", "timeout", "error", "unscored"]
+Ending = Literal[
+    "finished", "turn_limit", "reply_length", "context_length", "crashed", "timeout", "error", "unscored"
+]
 BROKEN: tuple[Ending, ...] = ("timeout", "error", "unscored")
 
 # Where a reply token came from: one letter a token in `Call.origins`.

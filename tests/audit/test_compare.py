@@ -116,7 +116,8 @@ def test_a_strangers_folder_is_not_imported_from_and_may_hold_anything(recipe, t
     file.write_text(text)
     tested = file.parent / "held_out/after.jsonl"
     logs.write(tested, [replace(episode, ending="error", error="down") for episode in logs.read(tested)])
-    assert len(merge([out]).rows) == 1 and "every episode broke" in caplog.text
+    with pytest.raises(SaltusError, match="episodes broke in the last test"):
+        merge([out])
 
 
 @pytest.mark.parametrize(

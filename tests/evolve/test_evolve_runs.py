@@ -192,8 +192,8 @@ def test_a_users_method_runs_and_gains_nothing_by_breaking_episodes(tmp_path):
     with models() as (changes, _, _):
         result = run(tmp_path / "run", changes | method, env__name=Dodged, agent__instruction="alpha")
     verdicts = [(row["text"], row["kept"]) for row in proposals_of(tmp_path / "run")]
-    assert verdicts == [("um", False), ("alpha beta gamma", True), ("alpha beta", False)]
-    assert proposals_of(tmp_path / "run")[0]["score"] == 1 and result.stopped == "the method ended"
+    assert verdicts == [("alpha beta gamma", True), ("alpha beta", False), ("um", False)]
+    assert proposals_of(tmp_path / "run")[2]["score"] < 0.3 and result.stopped == "the method ended"
 
 
 class Leaky(Noisy):

@@ -67,12 +67,11 @@ def troubled(place, trouble, made=None):
 
 @pytest.mark.pitfall(41)
 @pytest.mark.parametrize("place", [*PLACES, "close"])
-def test_a_hang_costs_one_deadline_and_one_episode(engine, place):
+def test_a_hang_costs_one_deadline_and_no_episode(engine, place):
     forever = threading.Event()
     episodes = play(engine, troubled(place, forever.wait), 4, step_timeout=1)
     forever.set()
-    endings = sorted(episode.ending for episode in episodes)
-    assert endings == ["finished"] * 3 + ["finished" if place == "close" else "timeout"]
+    assert [episode.ending for episode in episodes] == ["finished"] * 4
 
 
 def fail():
@@ -82,9 +81,8 @@ def fail():
 @pytest.mark.pitfall(42)
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("trouble", [fail, sys.exit, iter(()).__next__])
-def test_a_failure_is_not_the_policys(engine, place, trouble):
-    [broken] = [episode for episode in play(engine, troubled(place, trouble), 3) if episode.broken]
-    assert (broken.ending, broken.success, broken.reward) == ("error", None, None)
+def test_a_passing_failure_is_not_the_policys(engine, place, trouble):
+    assert [episode.reward for episode in play(engine, troubled(place, trouble), 3)] == [1, 1, 1]
 
 
 @pytest.mark.pitfall(42)
@@ -148,7 +146,7 @@ def test_each_environment_is_closed_once_and_leaves_no_process(engine, place, tr
 def test_an_environment_that_is_stuck_is_still_closed(engine):
     made, forever = [], threading.Event()
     play(engine, troubled("step", forever.wait, made), 2, step_timeout=1)
-    assert [env.closed for env in made] == [1, 1]
+    assert [env.closed for env in made] == [1, 1, 1]
     forever.set()
 
 
@@ -230,7 +228,7 @@ def test_playing_works_where_an_event_loop_already_runs(engine):
 @pytest.mark.pitfall(42)
 @pytest.mark.parametrize("culprit", ["agent", "environment"])
 @pytest.mark.parametrize("error", [SystemExit, asyncio.CancelledError])
-def test_an_exit_or_a_stray_cancellation_costs_one_episode(engine, culprit, error):
+def test_an_exit_or_a_stray_cancellation_costs_one_try(engine, culprit, error):
     once = iter([True])
 
     def trip(who):
@@ -247,7 +245,7 @@ def test_an_exit_or_a_stray_cancellation_costs_one_episode(engine, culprit, erro
         await chat(env, model)
 
     episodes = play(engine, partial(Tripping, choices=["x", "y"]), 3, agent)
-    assert sorted(episode.ending for episode in episodes) == ["error", "finished", "finished"]
+    assert [episode.ending for episode in episodes] == ["finished"] * 3 and not next(once, False)
 
 
 @pytest.mark.pitfall(43)

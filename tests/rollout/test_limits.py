@@ -31,31 +31,19 @@ def test_every_ending_is_recorded_and_counted(engine):
         async def step(self, action):
             await asyncio.sleep(60)
 
-    envs = iter(
-        [
-            Choosing(),
-            Choosing(["a"] * 9),
-            Talk(),
-            Choosing(["a", "z" * 500]),
-            Slow(choices=["x"]),
-            Choosing([]),
-        ]
-    )
-    episodes = play(
-        engine,
-        envs.__next__,
-        6,
-        concurrency=1,
-        max_turns=4,
-        reply_tokens=1,
-        context_tokens=200,
-        step_timeout=1,
-    )
-    endings = ["finished", "turn_limit", "reply_length", "context_length", "timeout", "error"]
+    class Down(Talk):
+        def step(self, action):
+            raise ConnectionError
+
+    lines = [Choosing(), Choosing(["a"] * 9), Talk(), Choosing(["a", "z" * 500])]
+    envs = iter([*lines, Slow(choices=["x"]), Slow(choices=["x"]), *(Down(choices=["x"]) for _ in range(3))])
+    limits = {"max_turns": 4, "reply_tokens": 1, "context_tokens": 200, "step_timeout": 0.5}
+    episodes = play(engine, lambda: next(envs, None) or Choosing(), 6, concurrency=1, **limits)
+    endings = ["finished", "turn_limit", "reply_length", "context_length", "crashed", "error"]
     assert [episode.ending for episode in episodes] == endings
-    assert [episode.success for episode in episodes] == [True, False, False, False, None, None]
+    assert [episode.success for episode in episodes] == [True, False, False, False, False, None]
     result = tally(episodes)
-    assert (result.success, result.episodes) == (0.25, 4)
+    assert (result.success, result.episodes) == (1 / 6, 6)
     assert all(result.metrics()[f"ended_{ending}"] == 1 for ending in endings)
     assert "1 ran out of context" in str(result)
 
@@ -145,11 +133,9 @@ def test_stop_text_and_a_system_prompt_of_ones_own(engine, monkeypatch):
     assert play(engine, agent=partial(chat, system="Be brief."))[0].system == "Be brief."
 
 
-@pytest.mark.parametrize(
-    ("cause", "deaths", "survives"), [(WORKER_DIED, 2, True), (WORKER_DIED, 4, False), ("a bug", 2, False)]
-)
-def test_a_batch_that_was_lost_with_its_worker_is_played_once_more(engine, cause, deaths, survives):
-    failures = [EnvironmentFailure("error", cause) for _ in range(deaths)]
+@pytest.mark.parametrize(("deaths", "survives"), [(2, True), (6, False)])
+def test_an_episode_that_was_lost_with_its_worker_has_two_more_tries(engine, deaths, survives):
+    failures = [EnvironmentFailure("error", WORKER_DIED) for _ in range(deaths)]
 
     class Mortal(Talk):
         def reset(self, task, seed):
@@ -161,7 +147,7 @@ def test_a_batch_that_was_lost_with_its_worker_is_played_once_more(engine, cause
     if survives:
         assert [episode.ending for episode in play(engine, dying, count=2)] == ["finished"] * 2
     else:
-        with pytest.raises(SaltusError, match=f"all 2 episodes failed: {cause}"):
+        with pytest.raises(SaltusError, match=f"all 2 episodes failed: {WORKER_DIED}"):
             play(engine, dying, count=2)
 
 

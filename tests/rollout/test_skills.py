@@ -206,7 +206,12 @@ def test_evaluation_reports_scenarios_and_skill_use_and_grows_a_library(tmp_path
     with models(act) as (changes, _, _):
         changes |= {"eval.attempts": 1, "source.library": str(folder), "source.save": True}
         first = evaluate("sage", changes, out=tmp_path / "out.jsonl")
+        again = evaluate("sage", changes)
+        for file in folder.iterdir():  # As if other tasks had led to them.
+            [skill] = (own for own in read_skills(folder) if own.code in file.read_text())
+            file.write_text(file.read_text().replace(skill.task, f"{skill.task} again"))
         second = evaluate("sage", changes | {"source.retrieval": "ngram", "source.threshold": 0.3})
+    assert again == first, "a skill that was written for a test task is withheld from the test"
     scenarios = {episode.metadata["scenario"] for episode in logs.read(tmp_path / "out.jsonl")}
     failed = sum("mail" in name for name in scenarios)
     assert (

@@ -69,8 +69,8 @@ def test_pass_k_is_the_chance_that_k_attempts_all_succeed():
         for won in wins
     ]
     result = tally(episodes, attempts=3)
-    assert result.pass_k == pytest.approx([(2 / 3 + 1 + 1 / 2) / 3, (1 / 3 + 1 + 0) / 3, 1 / 2])
-    assert result.interval[0] < tally(episodes).interval[0] and str(result).endswith("1 unscored")
+    assert result.pass_k == pytest.approx([(2 / 3 + 1 + 1 / 3) / 3, (1 / 3 + 1 + 0) / 3, 1 / 3])
+    assert result.interval[0] < tally(episodes).interval[0] and "lower bound, since 1 broke" in str(result)
 
 
 def test_an_endpoint_plays_with_tools_and_its_log_can_be_imitated(desk, tmp_path, monkeypatch, capsys):
@@ -98,11 +98,11 @@ def test_an_endpoint_plays_with_tools_and_its_log_can_be_imitated(desk, tmp_path
 
 def test_an_endpoint_is_told_the_choices_and_its_outage_is_not_a_loss(monkeypatch):
     monkeypatch.setattr(client, "FIRST_WAIT", 0.001)
-    replies = iter([(429, {}, ""), "answer attic", (500, {}, ""), (503, {}, "down"), "answer attic"])
+    replies = iter([(429, {}, ""), "answer attic", (500, {}, ""), (503, {}, "down"), *["answer attic"] * 2])
     with endpoint(lambda prompt: next(replies)) as (url, requests):
         remote = {"base_url": url, "model": "big", "retries": 1}
         result = evaluate("quiz", {"endpoint": remote, "eval.tasks": 3, "rollout.concurrency": 1})
-    assert (result.episodes, result.endings["error"]) == (2, 1)
+    assert (result.episodes, result.endings["finished"]) == (3, 3)
     assert "exactly one of these:\nsearch" in requests[0]["messages"][-1]["content"]
 
 

@@ -45,6 +45,8 @@ class Comparison:
     winner: str | None
     notes: list[str]
     spending: Sequence[Spending] = ()
+    broken: int = 0
+    """How many episodes of its runs broke on every try. If any did, no winner is named."""
 
     def __str__(self) -> str:
         width = max(len("variant"), *(len(row.variant) for row in self.rows))
@@ -73,6 +75,7 @@ class Comparison:
         files.write_json(folder / "comparison.json", {"format": FORMAT, **dataclasses.asdict(self)})
         curves = {row.variant: row.curve for row in self.rows}
         title = "Success in training: the mean and the range over seeds"
+        title = f"Success in training, at least: {self.broken} episodes broke" if self.broken else title
         files.write_text(folder / "comparison.svg", plot(curves, title, "episodes", (",.0f", ".0%"), top=1))
 
 
@@ -89,14 +92,20 @@ def comparison_of(runs: Sequence[Run]) -> Comparison:
     kept = {name: [by_seed[seed] for seed in seeds] for name, by_seed in variants.items()}
     wins = {name: _wins(repeats) for name, repeats in kept.items()}
     rows = sorted((_row(name, kept[name], wins[name]) for name in kept), key=lambda row: -row.success)
-    notes = list(_unfairness([run for repeats in kept.values() for run in repeats]))
+    compared = [run for repeats in kept.values() for run in repeats]
+    notes = list(_unfairness(compared))
     best, *others = (wins[row.variant] for row in rows)
     level = noise.LEVEL / max(1, len(others))  # The more variants, the likelier that one leads by luck.
     clear = others and not notes and all(noise.beats(best, other, level) for other in others)
     if spare := sorted({run.seed for run in runs} - set(seeds)):
         notes.append(f"Seeds that not every variant has are left out: {', '.join(map(str, spare))}.")
+    if any(run.only_seeds for run in compared):
+        notes.append("The environment lists no tasks, so the test is its training games under other seeds.")
+    if seen := max(run.seen_in_training for run in compared):
+        notes.append(f"Up to {seen} test episodes of a run open with a prompt also seen in training.")
     spent = spending({row.variant: kept[row.variant] for row in rows})
-    return Comparison(rows, seeds, rows[0].variant if clear else None, notes, spent)
+    broken = sum(run.broken for run in compared)
+    return Comparison(rows, seeds, rows[0].variant if clear else None, notes, spent, broken)
 
 
 def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
@@ -154,6 +163,9 @@ def _row(name: str, repeats: Sequence[Run], wins: Floats) -> Row:
 
 
 def _unfairness(runs: Sequence[Run]) -> Iterator[str]:
+    for run in runs:
+        if run.broken:
+            yield f"In {run.path}, {run.broken} episodes broke on every try, and count as no success."
     if len({frozenset(run.won) for run in runs}) > 1:
         yield "The runs were tested on different tasks."
     if len({max(run.episodes, default=0) for run in runs}) > 1:

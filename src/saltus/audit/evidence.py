@@ -1,6 +1,5 @@
 """Groups of episodes, with the truth about each of their steps."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from saltus.errors import SaltusError
 from saltus.loop import on_loop
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt, Game, RolloutSettings
-from saltus.rollout.episodes import play_one
+from saltus.rollout.episodes import check_any_works, check_unbroken, play_one
 from saltus.seeds import derive
 from saltus.train.display import Display
 from saltus.train.environments import ENV
@@ -26,8 +25,6 @@ from saltus.train.settings import Recipe
 from saltus.train.sources import rollouts
 from saltus.train.stages import make_signals
 from saltus.train.tasks import TaskOrder, load_tasks
-
-log = logging.getLogger("saltus")
 
 PolicyName = Literal["auto", "reference", "model"]
 TruthName = Literal["auto", "exact", "sampled"]
@@ -97,12 +94,16 @@ def gather(
 
     display.doing("playing")
     order = TaskOrder(tasks, derive(recipe.seed, "audit"))
-    played = player.play(
+    episodes = player.play(
         rollouts.grouped(order, range(groups or GROUPS[by_model, is_exact]), settings.group_size, 0)
     )
-    episodes = [episode for episode in played if not episode.broken and episode.reward is not None]
-    if len(episodes) < len(played):
-        log.warning(f"{len(played) - len(episodes)} of {len(played)} episodes broke or lack a reward")
+    check_unbroken(episodes)
+    check_any_works(episodes)
+    if unpaid := sum(episode.reward is None for episode in episodes):
+        raise SaltusError(
+            f"{unpaid} of {len(episodes)} episodes have no step, or a step with no finite reward, "
+            "and an audit needs them all; a step that earns nothing pays 0"
+        )
     if by_model:
         episodes, _ = make_signals(recipe, arena, tasks, signals)(episodes)
     grouped = [[episodes[at] for at in members] for members in groups_of(episodes)]

@@ -157,9 +157,10 @@ def _difficulty(record: Record) -> Finding:
     for episode in played:
         rewards[episode.task_id].add(episode.reward)
     differing = fmean(len(own) > 1 for own in rewards.values())
+    lost_count = f"{count} broke or were unscored, " if (count := len(record.random) - len(played)) else ""
     found = (
-        f"random play won {sum(bool(e.success) for e in played)} of {len(played)} episodes, "
-        f"and {differing:.0%} of groups had differing rewards"
+        f"random play won {sum(bool(e.success) for e in played)} of {len(record.random)} episodes, "
+        f"{lost_count}and {differing:.0%} of groups had differing rewards"
     )
     if differing < FEW_GROUPS:
         return advise(

@@ -58,7 +58,9 @@ class Reference:
         return on_loop(play_all(attempts, play, self.settings.concurrency, self.on_progress))
 
     async def _act(self, game: Game) -> None:
-        draw, offered = random.Random(wide(game.attempt.seed, game.attempt.id)), []
+        draw, offered = random.Random(wide(game.attempt.seed, game.attempt.id)), list[Chances]()
+        if not game.attempt.fork:
+            self._offered[game.attempt.id] = offered
         while not game.done:
             if recorded := game.recorded:
                 await game.step(recorded.action)
@@ -69,8 +71,6 @@ class Reference:
             offered.append(chances := self._mixed(game.observation.choices, expert))
             game.calls.append(_ONE_TOKEN)
             await game.step(draw.choices(list(chances), list(chances.values()))[0])
-        if not game.attempt.fork:
-            self._offered[game.attempt.id] = offered
 
     def _mixed(self, choices: Sequence[str], expert: str | None) -> Chances:
         skill, distinct = 0 if expert is None else self.skill, dict.fromkeys(choices)

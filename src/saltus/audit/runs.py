@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import re
+import shlex
 import tomllib
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 from saltus import logs
 from saltus.errors import SaltusError, check_format, describe
 from saltus.parts import flatten
+from saltus.records import BROKEN
 from saltus.rollout.tally import wins_by
 from saltus.train.folder import RunFolder
 from saltus.train.settings import FORMAT
@@ -36,8 +38,8 @@ class Run:
     seed: int
     settings: dict[str, Any]
     """By dotted key. Runs with equal settings are repeats of one variant."""
-    won: dict[str, float | None]
-    """For each test task, the share of its attempts after training; `None` if they all broke."""
+    won: dict[str, float]
+    """For each test task, the share of its attempts after training."""
     by: dict[str, float]
     """Success for each kind of task in `eval.by`."""
     episodes: list[int]
@@ -49,6 +51,11 @@ class Run:
     """Whether it played branches or retries, which do not count in `successes`."""
     only_branches: Container[int] = ()
     """The updates that played nothing else, and repeat the success of the one before."""
+    broken: int = 0
+    """How many of its episodes broke on every try."""
+    seen_in_training: int = 0
+    only_seeds: bool = False
+    """These two are as in its last test's `Tally`."""
 
 
 def find_runs(folders: Iterable[Path], varied: Container[str] = ()) -> list[Run]:
@@ -86,21 +93,27 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             if value != {} and (key in varied or not _INCIDENTAL.fullmatch(key))
         }
         tested = logs.read(folder.held_out / "after.jsonl")
-        wins = wins_by((episode for episode in tested if not episode.broken), lambda e: [e.task_id])
-        if not wins:
-            log.warning("leaving out %s, in whose test every episode broke", path)
-            return None
+        if any(episode.ending in ("error", "timeout") for episode in tested):
+            raise SaltusError(
+                f"episodes broke in the last test of {path}, so it cannot be ranked; "
+                f"to test it again, run: saltus train {shlex.quote(str(path))} --resume"
+            )
+        wins = wins_by(tested, lambda episode: [episode.task_id])
+        lost = sum(row.get(f"ended_{why}", 0) for row in trained for why in BROKEN)
         return Run(
             path,
             recipe["seed"],
             settings | {f"{key}.digest": digest for key, digest in summary.code.items()},
-            {e.task_id: fmean(wins[e.task_id]) if e.task_id in wins else None for e in tested},
+            {task: fmean(own) for task, own in wins.items()},
             {kind: own["success"] for kind, own in summary.after.by.items()},
             list(itertools.accumulate(played)),
             _fresh_successes(trained),
             {cost: list(itertools.accumulate(row.get(cost, 0) for row in trained)) for cost in COSTS},
             any("fresh_success" in row for row in trained),
             {at for at, row in enumerate(trained) if "branches" in row and "fresh_success" not in row},
+            max(summary.broken, lost + sum(episode.broken for episode in tested)),
+            summary.after.seen_in_training or 0,
+            summary.after.only_seeds,
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SaltusError(f"cannot read the run in {path} ({describe(error)})") from error

@@ -17,6 +17,7 @@ from saltus.envs import Transitions
 from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout.attempts import Fork, branch
+from saltus.rollout.episodes import check_unbroken
 
 log = logging.getLogger("saltus")
 
@@ -127,18 +128,17 @@ def _play_on(
     forks: dict[Hashable, tuple[Task, Fork]], player: Player, continuations: int, discount: float
 ) -> dict[Hashable, Floats]:
     plan = [(key, name) for key in forks for name in range(continuations)]
-    results, lost = defaultdict(list), []
+    results = defaultdict(list)
     for first in range(0, len(plan), BATCH):
         log.info(f"Continuations for the truth: {first:,} of {len(plan):,}")
         some = plan[first : first + BATCH]
-        for (key, _), episode in zip(some, player.play([branch(*forks[k], n) for k, n in some]), strict=True):
+        played = player.play([branch(*forks[key], name) for key, name in some])
+        check_unbroken(played)
+        for (key, _), episode in zip(some, played, strict=True):
             rewards = np.array([step.reward for step in episode.steps[forks[key][1].step :]], np.float64)
-            if episode.broken or not np.isfinite(rewards).all():
-                lost.append(episode.error or "a reward was missing")
-            else:
-                results[key].append((rewards @ discount ** np.arange(len(rewards)), len(rewards)))
-    if any(len(results[key]) < 2 for key in forks):
-        raise SaltusError(f"too few continuations of a step came through; in the first lost, {lost[0]}")
-    if lost:
-        log.warning(f"{len(lost):,} of {len(plan):,} continuations are left out; in the first, {lost[0]}")
+            if not np.isfinite(rewards).all():
+                raise SaltusError(
+                    f"a step of task {episode.task_id!r} has no finite reward; pay 0 for nothing"
+                )
+            results[key].append((rewards @ discount ** np.arange(len(rewards)), len(rewards)))
     return {key: np.array(values) for key, values in results.items()}

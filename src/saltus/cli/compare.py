@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from saltus.cli.options import Assignments, Repeated, TrustCode, names, variations
+from saltus.cli.status import fail_if_broken
 from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
 
@@ -61,3 +62,4 @@ def compare(
             progress=True,
         )
     print(comparison)
+    fail_if_broken(comparison.broken)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +22,7 @@ def evaluate(
     out: Path | None = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Play the held-out tasks, and print the result as JSON.
+    """Play the test tasks, and print the result as JSON.
 
     Given one request, as in --set document=report.pdf --set question="Who signed it?", print its answer.
 
@@ -52,6 +53,8 @@ def evaluate(
     )
     if not isinstance(score, Episode):
         print(json.dumps(dataclasses.asdict(score)))
+        for caveat in score.caveats:
+            logging.getLogger("saltus").info("Of %d episodes: %s.", score.episodes, caveat)
     elif score.ending in ("context_length", "reply_length"):
         limit = "context_tokens" if score.ending == "context_length" else "reply_tokens"
         moves = [step.action for step in score.steps]

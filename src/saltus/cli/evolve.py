@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from saltus.cli.options import Assignments, Flag
+from saltus.cli.status import fail_if_broken
 from saltus.parts import parse_assignments
 
 
@@ -24,4 +25,7 @@ def evolve(
     """
     import saltus.train
 
-    print(saltus.train.evolve(recipe, parse_assignments(assignments), out=out, resume=resume, progress=True))
+    changes = parse_assignments(assignments)
+    result = saltus.train.evolve(recipe, changes, out=out, resume=resume, progress=True)
+    print(result)
+    fail_if_broken(result.broken)

@@ -17,10 +17,11 @@ from saltus.evolve.prompts import excerpt
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.episodes import AllBroken, Fruitless
+from saltus.rollout.cut_offs import charged
+from saltus.rollout.episodes import AllBroken, Fruitless, check_unbroken
 from saltus.rollout.forms import Form
 from saltus.rollout.frozen import FrozenArena, adjusted
-from saltus.rollout.played import noted
+from saltus.rollout.played import noted, reward_of, rewarded
 from saltus.seeds import wide
 
 log = logging.getLogger("saltus")
@@ -44,6 +45,9 @@ class Lab:
     draw: Random
     counts: Counter[str] = field(default_factory=Counter)
     """A method adds the proposals that it drops unscored, under the reason."""
+    broken: int = 0
+    """How many episodes could not be scored, or were refused. Each has counted against its candidate."""
+    _worst: list[Episode] = field(default_factory=list)
     _drawn: int = 0
     _batches: int = 0
     _requests: int = 0
@@ -85,14 +89,20 @@ class Lab:
         """For attempts that each have their own `given`. A finished batch is never played again."""
         if not attempts:
             return []
+        played = charged(self._play_once(attempts, arena or self.arena), self._worst)
+        self._worst = sorted(rewarded([*self._worst, *played]), key=reward_of)[:1]
+        self.broken += sum(episode.broken for episode in played)
+        return played
+
+    def _play_once(self, attempts: Sequence[Attempt], arena: FrozenArena) -> list[Episode]:
         self._batches += 1
         path = self.folder / f"update-{self._batches:06d}.jsonl"
         trials = [f"{wide(one.id, one.seed, json.dumps(one.given, default=repr)):016x}" for one in attempts]
         stored = logs.read(path) if path.exists() else []
-        if [episode.metadata.get("trial") for episode in stored] == trials:
+        if [episode.metadata.get("trial") for episode in stored] == trials and not _outages(stored):
             return stored
         try:
-            played = (arena or self.arena).play(attempts)
+            played = arena.play(attempts)
         except AllBroken as failure:
             played = failure.episodes
             if all(episode.ending != "unscored" for episode in played):
@@ -104,13 +114,23 @@ class Lab:
         except Fruitless as failure:
             log.warning("a candidate gets no score, since %s", failure)
             played = failure.episodes
+        if _outages(played):
+            check_unbroken(played)
         played = [noted(own, {"trial": trial}) for own, trial in zip(played, trials, strict=True)]
         logs.write(path, played)
         return played
 
 
+def _outages(episodes: Sequence[Episode]) -> bool:
+    """Whether any broke for a cause that the candidate can have no part in."""
+    return any(e.broken and e.ending != "unscored" and not REFUSAL.search(e.error or "") for e in episodes)
+
+
 def scores(episodes: Sequence[Episode]) -> list[float | None]:
-    return [None if episode.broken else episode.reward for episode in episodes]
+    """One with no reward gets the lowest of the others', and at most 0; `None` if none has a reward."""
+    known = [None if episode.broken else episode.reward for episode in episodes]
+    lowest = min((min(score, 0.0) for score in known if score is not None), default=None)
+    return [lowest if score is None else score for score in known]
 
 
 def mean_score(episodes: Sequence[Episode]) -> float | None:
@@ -119,6 +139,6 @@ def mean_score(episodes: Sequence[Episode]) -> float | None:
 
 
 def gain(new: Sequence[Episode], old: Sequence[Episode]) -> float:
-    """Over the tasks that both have a score for, so that breaking an episode gains nothing."""
-    pairs = zip(scores(new), scores(old), strict=True)
-    return round(sum(ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None), 9)
+    """Over all tasks, with the two scored together, so that breaking off an episode gains nothing."""
+    both = [score or 0.0 for score in scores(charged([*new, *old]))]
+    return round(sum(both[: len(new)]) - sum(both[len(new) :]), 9)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from pydantic import PositiveInt
 
-from saltus.endpoint import Refused
+from saltus.endpoint import Refused, TooLong
 from saltus.errors import SaltusError, check_format
-from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker, TooLong
+from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker
 from saltus.settings import Table
 
 T = TypeVar("T")

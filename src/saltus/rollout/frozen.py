@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from saltus.endpoint import Unavailable
+from saltus.endpoint import TooLong, Unavailable
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.envs import Environment
 from saltus.errors import SaltusError
@@ -16,14 +16,18 @@ from saltus.rollout.play import Agent, Arena
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
-from saltus.rollout.speakers import Ask, Speaker, TooLong
+from saltus.rollout.speakers import Answer, Ask, Speaker
+from saltus.seeds import wide
 
 
 class FrozenPolicy:
     """Has `Policy`'s `chat`. Whatever is said besides the action is kept as the step's `thought`."""
 
-    def __init__(self, speaker: Speaker, game: Game, settings: RolloutSettings) -> None:
-        self._speaker, self._game, self._settings = speaker, game, settings
+    def __init__(
+        self, speaker: Speaker, game: Game, settings: RolloutSettings, answers: dict[int, Answer]
+    ) -> None:
+        """`answers` are the batch's so far. An episode that is played again gets the replies that it had."""
+        self._speaker, self._game, self._settings, self._answers = speaker, game, settings, answers
         self._seeds = game.attempt.call_seeds()
 
     async def chat(
@@ -45,8 +49,9 @@ class FrozenPolicy:
         most, seed = max_tokens or settings.reply_tokens, next(self._seeds)
         stops = [stop] if isinstance(stop, str) else stop
         ask = Ask(messages, most, settings.temperature, seed, choices, tools, stops, reasoning_tokens, schema)
+        key, ask = wide(ask), replace(ask, context_tokens=settings.context_tokens)
         try:
-            answer = await self._speaker.answer(replace(ask, context_tokens=settings.context_tokens))
+            answer = self._answers[key] = self._answers.get(key) or await self._speaker.answer(ask)
         except TooLong:
             game.abort(game.ending or "context_length")
         except Unavailable as outage:
@@ -56,6 +61,7 @@ class FrozenPolicy:
         game.thought = "\n".join(filter(None, [game.thought, answer.reasoning or reply.reasoning, said]))
         for name, count in {"calls": 1, "tokens": answer.reply_tokens}.items():
             game.signals[name] = game.signals.get(name, 0) + count
+        game.unplayed = reply.action
         return reply
 
     async def shift(self, change: Callable[[float], float]) -> None:
@@ -71,8 +77,10 @@ class FrozenArena:
     on_progress: Callable[[int, int], None] = lambda done, total: None
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
+        answers: dict[int, Answer] = {}
+
         async def player(game: Game) -> None:
-            await self.agent(game, cast(Policy, FrozenPolicy(self.speaker, game, self.settings)))
+            await self.agent(game, cast(Policy, FrozenPolicy(self.speaker, game, self.settings, answers)))
 
         return self.speaker.run(play_as(player, attempts, self))
 

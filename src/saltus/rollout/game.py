@@ -60,6 +60,8 @@ class Game:
         """What a model that leaves no calls said beside its action."""
         self.signals: dict[str, float] = {}
         """The agent's own, for the next step."""
+        self.unplayed: str | None = None
+        """The latest action that the model gave, or the agent sent, until a step records it."""
         self._requests = 0
         self._tools: tuple[Any, ...] = ()
         self.success = False
@@ -139,6 +141,7 @@ class Game:
         if self._restored and len(self.steps) < self.attempt.steps_restored:
             outcome = self._restored.outcomes[len(self.steps)]
         else:
+            self.unplayed = action
             outcome = await self.ask(as_outcome, "step", action)
         if self.attempt.trail:
             self.attempt.trail.outcomes.append(outcome)
@@ -184,6 +187,11 @@ class Game:
         self._record(action, Outcome(self.observation, reward=0.0, valid=False))
         self.ending = ending
 
+    def record_failure(self) -> None:
+        """Keep the action on which the episode failed, with no reward, so that it can be blamed."""
+        if self.ending in ("error", "timeout") and self.unplayed is not None:
+            self._record(self.unplayed, Outcome(self.observation, reward=None))
+
     def abort(self, ending: Ending, error: str | None = None) -> NoReturn:
         # Noted before raising, so that an agent that catches everything cannot hide it.
         self.ending, self.error = ending, error
@@ -222,4 +230,4 @@ class Game:
                 tools=tools if changed else None,
             )
         )
-        self._requests, self.thought, self.signals = 0, "", {}
+        self._requests, self.thought, self.signals, self.unplayed = 0, "", {}, None

@@ -4,11 +4,12 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from saltus.endpoint import TooLong
 from saltus.engine import Engine
 from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.records import Call
-from saltus.rollout.speakers import Answer, Ask, TooLong
+from saltus.rollout.speakers import Answer, Ask
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """A model playing many episodes at once."""
 
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,11 +7,10 @@ from functools import partial
 
 from saltus.engine import Engine
 from saltus.envs import Environment
-from saltus.envs.host import WORKER_DIED
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
-from saltus.rollout.episodes import AllBroken, play_all, play_one
+from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.game import Game
 from saltus.rollout.gates import Gates
 from saltus.rollout.policy import Policy, Teacher
@@ -44,14 +42,7 @@ class Arena:
 
     async def playing(self, attempts: Sequence[Attempt]) -> list[Episode]:
         gates = self.gates or Gates(self.settings)
-        play = partial(play_all, attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress)
-        try:
-            return await play()
-        except AllBroken as broken:
-            if not all((episode.error or "").startswith(WORKER_DIED) for episode in broken.episodes):
-                raise
-            logging.getLogger("saltus").warning("%s; playing them once more", broken)
-            return await play()
+        return await play_all(attempts, partial(self._play, gates=gates), gates.capacity, self.on_progress)
 
     async def _play(self, attempt: Attempt, gates: Gates) -> Episode:
         def player(game: Game) -> Awaitable[None]:

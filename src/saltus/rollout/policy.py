@@ -99,7 +99,9 @@ class Policy:
         ending = template.decode(call.reply[-1:]) if call.reply[-1] in template.end_tokens else ""
         self._transcript.remember(text + thought + call.text + ending, call.prompt + call.reply)
         chosen = texts.get(call.reply)
-        return read_reply(thought + call.text, tools, len(messages), call.cut_off, opened, chosen)
+        reply = read_reply(thought + call.text, tools, len(messages), call.cut_off, opened, chosen)
+        self._game.unplayed = reply.action
+        return reply
 
     async def shift(self, change: Callable[[float], float]) -> None:
         """Give this episode weights of its own, moved as little as will change its last reply's probability.

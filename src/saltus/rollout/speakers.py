@@ -32,10 +32,6 @@ class Ask:
     """A limit on the prompt and the reply together, for a speaker that can count them."""
 
 
-class TooLong(Refused):
-    """The prompt and a whole reply would not fit in the model's context."""
-
-
 @dataclass(frozen=True)
 class Answer:
     text: str

@@ -7,17 +7,21 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, get_args
 
+from saltus.caveats import Caveats
 from saltus.records import BROKEN, Ending, Episode, Step
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Episodes that the infrastructure broke count in `endings` alone: they say nothing of the policy."""
+    """Every episode counts in each rate. One that broke is no success, so the rates are then lower bounds."""
 
     success: float
     episodes: int
     interval: tuple[float, float]
-    """Wilson's 95% interval for `success`. Repeated attempts at one task count as one."""
+    """Wilson's 95% interval for `success`. Repeated attempts at one task count as one.
+
+    Its upper end takes the broken episodes for successes.
+    """
     reward: float | None
     steps: float
     invalid: float
@@ -38,6 +42,24 @@ class Tally:
     """Where tasks have a scenario: the share of those with every task solved."""
     skills: dict[str, float | None] = field(default_factory=dict)
     """What an agent that has skills did with them."""
+    seen_in_training: int | None = None
+    """For a trained agent: how many episodes open with the same prompt as one that it was trained on."""
+    only_seeds: bool = False
+    """Whether the environment lists no tasks, so that these are the training games under other seeds."""
+
+    @property
+    def broken(self) -> int:
+        """How many episodes the machinery broke on every try."""
+        return sum(self.endings.get(why, 0) for why in BROKEN)
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.seen_in_training == 0 and not self.only_seeds
+
+    @property
+    def caveats(self) -> list[str]:
+        """What must be said wherever `success` is."""
+        return Caveats(self.episodes, self.endings, self.seen_in_training, self.only_seeds).lines()
 
     def metrics(self) -> dict[str, float | None]:
         rates = {"success": self.success, "reward": self.reward, "steps": self.steps, "invalid": self.invalid}
@@ -63,41 +85,47 @@ class Tally:
             said.append(f"doing nothing gets {self.doing_nothing:.1%}")
         if short := self.endings.get("context_length"):
             said.append(f"{short} ran out of context")
-        if broken := [f"{self.endings[why]} {why}" for why in BROKEN if self.endings.get(why)]:
-            said.append(f"not counted: {', '.join(broken)}")
-        return "; ".join(said)
+        return "; ".join([*said, *self.caveats])
 
 
 def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()) -> Tally:
-    """At least one episode must be unbroken. Each task has had `attempts`; `by` are keys of the metadata."""
+    """Each task has had `attempts`, and `by` are keys of the metadata. Means are over unbroken episodes."""
     played = [episode for episode in episodes if not episode.broken]
     rewards = [reward for episode in played if (reward := episode.reward) is not None]
     steps = [step for episode in played for step in episode.steps]
-    success = fmean(bool(episode.success) for episode in played)
+    success, count = fmean(map(_won, episodes)), max(1, len(played))
+    at_most = fmean(_won(episode) or episode.broken for episode in episodes)
     signals = defaultdict(list)
     for name, value in (pair for step in steps for pair in step.signals.items() if math.isfinite(pair[1])):
         signals[name].append(value)
     return Tally(
         success=success,
-        episodes=len(played),
-        interval=_wilson(success, len(played) / attempts),
+        episodes=len(episodes),
+        interval=(
+            _wilson(success, len(episodes) / attempts)[0],
+            _wilson(at_most, len(episodes) / attempts)[1],
+        ),
         reward=fmean(rewards) if rewards else None,
-        steps=len(steps) / len(played),
+        steps=len(steps) / count,
         invalid=sum(not step.valid for step in steps) / max(1, len(steps)),
         endings={
             ending: sum(episode.ending == ending for episode in episodes) for ending in get_args(Ending)
         },
         signals={name: fmean(values) for name, values in signals.items()},
-        pass_k=_pass_k(wins_by(played, lambda e: [e.task_id]).values()) if attempts > 1 else [],
+        pass_k=_pass_k(wins_by(episodes, lambda e: [e.task_id]).values()) if attempts > 1 else [],
         by={
             kind: {"success": fmean(wins), "episodes": len(wins)}
-            for kind, wins in sorted(wins_by(played, lambda episode: _kinds(episode, by)).items())
+            for kind, wins in sorted(wins_by(episodes, lambda episode: _kinds(episode, by)).items())
         },
-        calls=sum(len(step.calls) or step.signals.get("calls", 0) for step in steps) / len(played),
-        tokens=sum(map(_tokens, steps)) / len(played),
+        calls=sum(len(step.calls) or step.signals.get("calls", 0) for step in steps) / count,
+        tokens=sum(map(_tokens, steps)) / count,
         scenarios=_whole_scenarios(episodes),
         skills=_skill_use(played),
     )
+
+
+def _won(episode: Episode) -> bool:
+    return bool(episode.success) and not episode.broken
 
 
 def _tokens(step: Step) -> float:
@@ -105,13 +133,13 @@ def _tokens(step: Step) -> float:
 
 
 def _whole_scenarios(episodes: Sequence[Episode]) -> float | None:
-    """Each pass over a scenario counts apart, unless one of its episodes broke."""
+    """Each pass over a scenario counts apart."""
     passes, tried = defaultdict(list), Counter[str]()
     for episode in episodes:
         if "scenario" in episode.metadata:
             passes[str(episode.metadata["scenario"]), tried[episode.task_id]].append(episode)
             tried[episode.task_id] += 1
-    whole = [all(e.success for e in own) for own in passes.values() if not any(e.broken for e in own)]
+    whole = [all(map(_won, own)) for own in passes.values()]
     return fmean(whole) if whole else None
 
 
@@ -135,7 +163,7 @@ def wins_by(episodes: Iterable[Episode], labels: Callable[[Episode], Iterable[st
     wins = defaultdict(list)
     for episode in episodes:
         for label in labels(episode):
-            wins[label].append(bool(episode.success))
+            wins[label].append(_won(episode))
     return wins
 
 
@@ -146,7 +174,7 @@ def _kinds(episode: Episode, keys: Sequence[str]) -> set[str]:
 
 
 def _pass_k(tasks: Iterable[list[bool]]) -> list[float]:
-    """A task with fewer than k unbroken attempts has no say in pass^k."""
+    """A task with fewer than k attempts has no say in pass^k."""
     counts = [(sum(wins), len(wins)) for wins in tasks]
     return [
         fmean(math.comb(won, k) / math.comb(tried, k) for won, tried in counts if tried >= k)

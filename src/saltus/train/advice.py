@@ -21,13 +21,14 @@ class Adviser:
     ) -> None:
         """`tied` is how many updates in a row had no group with differing rewards."""
         notes = list(credit.notes)
-        if errors := [episode.error for episode in episodes if episode.broken]:
-            notes.append(f"{len(errors)} of {len(episodes)} episodes broke off; in the first, {errors[0]}")
-        if len(errors) > len(episodes) / 10:
-            notes.append(
-                "broken episodes are neither trained on nor counted in the success rate; "
-                "if a bad action causes them, have step return Outcome(valid=False) and not raise"
-            )
+        for what, errors in {
+            "broke on every try": [episode.error for episode in episodes if episode.broken],
+            "crashed on the model's action, and are trained on as failures": [
+                episode.error for episode in episodes if episode.ending == "crashed"
+            ],
+        }.items():
+            if errors:
+                notes.append(f"{len(errors)} of {len(episodes)} episodes {what}; in the first, {errors[0]}")
         if result.endings["reply_length"] > result.episodes / 2:
             notes.append("most episodes ended with a reply cut off; raise rollout.reply_tokens, or warm up")
         if result.endings["context_length"] > result.episodes / 2:
@@ -36,7 +37,7 @@ class Adviser:
             notes.append("an update had no token to train on: each was forced, or its episode left out")
         for note in notes:
             # Once for each kind: metrics.jsonl has the counts of every update.
-            if (kind := "".join(filter(str.isalpha, note))) not in self._said:
+            if (kind := "".join(filter(str.isalpha, note.partition("; in the first")[0]))) not in self._said:
                 self._said.add(kind)
                 log.warning("%s", note)
         if tied == TIED_UPDATES or (tied and tied % (10 * TIED_UPDATES) == 0):

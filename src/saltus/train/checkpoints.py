@@ -36,6 +36,10 @@ class State:
     tests: dict[str, Tally] = field(default_factory=dict)
     """Results on the test tasks: `before`, `after`, and one for each stage but the last."""
     validations: dict[int, Tally] = field(default_factory=dict)
+    broken: int = 0
+    """How many training episodes broke on every try."""
+    openings: list[int] = field(default_factory=list)
+    """A hash of each first prompt that training has had."""
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -43,11 +47,15 @@ class State:
         return self.sources.get(MAIN, {})
 
     @property
-    def best(self) -> int | None:
-        """The update that won most in validation; among equals, the best paid, then the latest."""
-        # Wins, not their rate, or an update could lead by breaking the episodes that it would lose.
-        ranked = [(round(t.success * t.episodes), t.reward or 0.0, at) for at, t in self.validations.items()]
-        return max(ranked)[2] if ranked else None
+    def ranking(self) -> list[int]:
+        """The validated updates, best first: by wins, then a log's loss, then reward, then the latest."""
+
+        def merit(update: int) -> tuple[float, ...]:
+            result = self.validations[update]
+            wins, loss = round(result.success * result.episodes), result.signals.get("token_loss", 0.0)
+            return wins, -loss, result.reward or 0.0, update
+
+        return sorted(self.validations, key=merit, reverse=True)
 
     def check_tokenizer(self, digest: str) -> None:
         if self.tokenizer not in (None, digest):
@@ -78,13 +86,17 @@ class Checkpoints:
     def last(self) -> Path | None:
         return max(self.all(), default=None)
 
+    def best(self, state: State) -> Path | None:
+        """The best in validation, of those that are there."""
+        return next(filter(Path.exists, map(self.path, state.ranking)), None)
+
     def find(self, name: str) -> Path:
         """`last`, `best`, or the name of a folder."""
         names = {path.name: path for path in self.all()}
         if last := self.last():
             names["last"] = last
-            if (best := read_state(last).best) is not None:
-                names["best"] = self.path(best)
+            if best := self.best(read_state(last)):
+                names["best"] = best
         if name not in names:
             raise SaltusError(
                 f"{self.folder} has no checkpoint {name!r}; it has {', '.join(names) or 'none'}"
@@ -101,7 +113,7 @@ class Checkpoints:
                 write(scratch)
                 files.write_json(scratch / STATE, dataclasses.asdict(state))
         for old in self.all()[:-keep]:
-            if state.best is None or old != self.path(state.best):
+            if old != self.best(state):
                 files.remove(old)
         return path
 

@@ -10,6 +10,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from saltus.records import BROKEN
+
 QUIET_SECONDS = 15
 """Without a terminal, a long wait gets a line this often."""
 
@@ -61,7 +63,9 @@ class Display:
             self.say(f"{task.description} {done}/{total} {task.fields['detail']}")
 
     def update(self, metrics: Mapping[str, Any], done: int, total: int) -> None:
-        self.advance(metrics["stage"], f"success {metrics['success']:4.0%}", done, total)
+        broken = sum(metrics.get(f"ended_{why}", 0) for why in BROKEN)
+        news = f"success {metrics['success']:4.0%}" + f" or more ({broken} broke)" * bool(broken)
+        self.advance(metrics["stage"], news, done, total)
 
     def advance(self, stage: str, news: str, done: int, total: int, steps: int = 1) -> None:
         self._durations.append((time.monotonic() - self._last) / steps)

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from saltus.errors import SaltusError, describe
 from saltus.logs.writing import check_replaceable
 from saltus.records import Episode
 from saltus.rollout import Arena, Tally
+from saltus.rollout.episodes import check_any_works, check_unbroken
 from saltus.rollout.tally import tally
 from saltus.train.checkpoints import read_state, reading
 from saltus.train.cluster.settings import ClusterSettings
+from saltus.train.data import as_first_split
 from saltus.train.display import Display
 from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
-from saltus.train.held_out import idle_success, play_held_out, score
+from saltus.train.held_out import idle_success, play_held_out, score, stored_openings
 from saltus.train.layers import find_recipe
 from saltus.train.learner import CRITIC
 from saltus.train.recipe import load_recipe, load_settings
@@ -52,6 +55,7 @@ def evaluate(
 
     `checkpoint` is `best`, `last` or the name of one. The episodes are written to `out`, if given.
     A run that names code from outside Saltus and the current folder needs `trust_code`.
+    If an episode breaks on every try, there is no result but an error.
     If the environment's settings make a `request`, such as one question, the result is that one episode.
     """
     if out:
@@ -59,12 +63,14 @@ def evaluate(
     folder = run_named(run_or_recipe)
     if not trust_code:
         check_trust(run_or_recipe, changes)
+    run = run_named(Path(run_or_recipe).parent) if Path(run_or_recipe).name == "evolved.toml" else folder
     if folder and load_settings(folder.recipe, {}).evolve:
         if not folder.evolved.exists():
             raise SaltusError(f"{folder.path} is not finished; finish it with saltus evolve --resume")
         run_or_recipe, folder = folder.evolved, None
     with children.dismissed(), Display(progress) as display:
-        recipe = load_recipe(run_or_recipe, _with_env_keys(run_or_recipe, by_key(changes, "changes")))
+        changes = _with_env_keys(run_or_recipe, by_key(changes, "changes"))
+        recipe = load_recipe(run_or_recipe, changes)
         if recipe.cluster != ClusterSettings():
             log.info("Only training uses [cluster]; this plays in one process.")
         if recipe.endpoint.base_url and checkpoint:
@@ -78,6 +84,9 @@ def evaluate(
             recipe = recipe.model_copy(
                 update={"eval": EvalSettings(tasks=1, temperature=recipe.eval.temperature)}
             )
+        elif run and not any(key.partition(".")[0] == "env" for key in changes):
+            with suppress(SaltusError):  # Other data in the same place is a new test.
+                tasks = as_first_split(run, tasks)
         if not (held_out := tasks.held_out(split, recipe.eval.tasks)):
             raise SaltusError(f"the environment has no {split} tasks")
         source = make_source(recipe, arena, tasks, None, ledger_in(None, recipe))
@@ -90,10 +99,25 @@ def evaluate(
         except OSError:
             log.warning("the episodes cannot be saved; their success was %s", tally(episodes))
             raise
+        check_unbroken(episodes)
+        check_any_works(episodes)
         source.export(None)
         if tasks.is_request:
             return episodes[0]
-        return score(episodes, recipe.eval, idle_success(arena, tasks, held_out))
+        trained_on = (
+            _openings_of(run, checkpoint) if run and not (folder and recipe.endpoint.base_url) else ()
+        )
+        return score(episodes, recipe.eval, tasks, trained_on, idle_success(arena, tasks, held_out))
+
+
+def _openings_of(run: RunFolder, checkpoint: str | None) -> Sequence[int]:
+    """Those of the episodes that the weights, or an evolved text, learned from."""
+    if not checkpoint and not run.evolved.exists():
+        summary = read_summary(run.summary)
+        checkpoint = run.checkpoints.path(summary.weights_update or summary.updates).name
+    kept = checkpoint in ("best", "last", *(path.name for path in run.checkpoints.all()))
+    known = read_state(run.checkpoints.find(checkpoint)).openings if checkpoint and kept else []
+    return known or stored_openings(run.path)
 
 
 def _with_env_keys(run_or_recipe: str | Path, changes: Mapping[str, Any]) -> dict[str, Any]:

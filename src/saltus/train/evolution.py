@@ -6,7 +6,7 @@ import json
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -21,12 +21,14 @@ from saltus.evolve.ledger import TEST, OutOfBudget, Paid
 from saltus.evolve.loop import Verdict, rounds
 from saltus.report.evolution import write_report
 from saltus.rollout import Tally
+from saltus.rollout.episodes import check_any_works
 from saltus.rollout.played import noted
 from saltus.seeds import derive, wide
 from saltus.train import slots
+from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder, folder_for
-from saltus.train.held_out import attempts_at, play_held_out, score
+from saltus.train.held_out import attempts_at, play_held_out, score, stored_openings
 from saltus.train.interrupts import Interrupts
 from saltus.train.recipe import load_recipe
 from saltus.train.settings import FORMAT, Recipe
@@ -55,15 +57,19 @@ class Evolution:
     """The `calls` and `tokens` of the `actor`, the `writer` and the `test`."""
     result: str
     """A recipe with the evolved text."""
+    broken: int = 0
+    """How many episodes could not be scored on any try, in the search and the tests together."""
     format: int = FORMAT
 
     def __str__(self) -> str:
         spent = (f"{who} {own['calls']:,} calls, {own['tokens']:,} tokens" for who, own in self.spent.items())
+        tasks = "held-out" if self.after.is_held_out else "test"
         return "\n".join(
             [
-                f"Success of {self.model} on held-out tasks, seed {self.seed}:",
+                f"Success of {self.model} on {tasks} tasks, seed {self.seed}:",
                 f"  before  {self.before}",
                 f"  after   {self.after}",
+                *[f"{self.broken} episodes could not be scored, and count as failures."] * bool(self.broken),
                 f"{self.rounds} rounds, until {self.stopped}. Proposals: "
                 + ", ".join(f"{count} {fate}" for fate, count in self.proposals.items()),
                 f"Spent: {'; '.join(spent)}. The result is {self.result}",
@@ -97,6 +103,7 @@ def evolve(
             return run.run()
         except BaseException:
             if any(own["tokens"] for own in run.ledger.spent.values()):
+                run.data.write()
                 log.info("Saved. To go on: saltus evolve %s --resume", shlex.quote(str(folder.path)))
             else:
                 folder.abandon()
@@ -108,6 +115,9 @@ class _Run:
         self.recipe, self.folder, self.display = recipe, folder, display
         self.ledger = ledger_in(folder.path, recipe)
         self.arena, tasks = make_frozen_arena(recipe, display)
+        self.data = DataRecord(folder, recipe, self.arena, tasks)
+        self.data.check()
+        self.tasks = tasks = as_first_split(folder, tasks)
         self.test_tasks = tasks.held_out("test", recipe.eval.tasks)
         order = order_of(self.arena.make_env, tasks.splits["train"], derive(recipe.seed, "evolve"))
         self.lab = Lab(
@@ -128,6 +138,7 @@ class _Run:
         recipe, folder = self.recipe, self.folder
         if recipe.budget.calls or recipe.budget.tokens:
             self.display.say("The two tests, before and after, are outside the budget.")
+        self.data.write()
         before = self.test("before", recipe)
         stopped = self.search()
         changes, texts = self.method.result()
@@ -135,9 +146,11 @@ class _Run:
             _write_keeping(folder.path / name, text)
         tables = recipe.model_dump(exclude_none=True, exclude={"about", "evolve", "writer", "budget"})
         _write_keeping(folder.evolved, tomli_w.dumps(tables | {"agent": recipe.agent | changes}))
+        after = self.test("after", load_recipe(folder.evolved), stored_openings(folder.path))
+        self.data.write()
         result = Evolution(
             before,
-            self.test("after", load_recipe(folder.evolved)),
+            after,
             recipe.evolve["method"],
             recipe.endpoint.model or recipe.model.name,
             recipe.seed,
@@ -146,6 +159,7 @@ class _Run:
             self.counts(),
             {account: dict(own) for account, own in sorted(self.ledger.spent.items())},
             str(folder.evolved),
+            self.lab.broken + before.broken + after.broken,
         )
         files.write_json(folder.summary, dataclasses.asdict(result))
         write_report(folder.path / "report.html", str(result), list(map(_as_row, self.verdicts)), texts)
@@ -186,17 +200,18 @@ class _Run:
             "invalid": invalid,
         }
 
-    def test(self, name: str, recipe: Recipe) -> Tally:
+    def test(self, name: str, recipe: Recipe, trained_on: Sequence[int] = ()) -> Tally:
         path, speaker = self.folder.held_out / f"{name}.jsonl", Paid(self.arena.speaker, self.ledger, TEST)
         teams = Path(recipe.agent["file"]).read_bytes() if recipe.agent["name"] == "teams" else b""
         trial = f"{wide(recipe.agent, teams):016x}"
         stored = logs.read(path) if path.exists() else []
-        if not stored or any(e.ending == "error" or e.metadata.get("trial") != trial for e in stored):
+        if not stored or any(e.broken or e.metadata.get("trial") != trial for e in stored):
             self.display.doing("test")
             arena = replace(self.arena, speaker=speaker, agent=slots.AGENT.bind(recipe.agent))
             played = play_held_out(arena, self.test_tasks, recipe.eval)
             logs.write(path, [noted(own, {"trial": trial}) for own in played])
-        result = score(logs.read(path), recipe.eval)
+        result = score(played := logs.read(path), recipe.eval, self.tasks, trained_on)
+        check_any_works(played)
         self.display.say(f"Test success ({name}): {result}")
         return result
 

@@ -7,6 +7,7 @@ from saltus import files
 from saltus.records import Episode, Task
 from saltus.rollout import Tally
 from saltus.train.checkpoints import State
+from saltus.train.data import HELD_OUT
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder
 from saltus.train.held_out import idle_success, play_held_out, score
@@ -36,24 +37,24 @@ class Examiner:
     def record_test(self, name: str, episodes: list[Episode], state: State) -> None:
         listed = {"test": self.test_tasks, "validation": self.validation_tasks}
         files.write_json(
-            self.folder.held_out / "tasks.json", {split: [t.id for t in listed[split]] for split in listed}
+            self.folder.held_out / HELD_OUT, {split: [t.id for t in listed[split]] for split in listed}
         )
         self.folder.write_episodes(self.folder.held_out / f"{name}.jsonl", episodes)
         first = state.tests.get("before")
         idle = first.doing_nothing if first else idle_success(self.arena, self.tasks, self.test_tasks)
-        state.tests[name] = score(episodes, self.settings, idle)
+        state.tests[name] = score(episodes, self.settings, self.tasks, state.openings, idle)
         self.display.say(f"Test success ({name}): {state.tests[name]}")
 
-    def validation_due(self, state: State, stage_start: int) -> bool:
+    def validation_due(self, state: State, stage_start: int, stage_end: int) -> bool:
+        """The last update is validated too, if there is an earlier one for it to beat."""
         done = state.update - stage_start
-        return (
-            bool(self.validation_tasks and done and done % self.settings.every == 0)
-            and state.update not in state.validations
-        )
+        if not (self.validation_tasks and done) or state.update in state.validations:
+            return False
+        return done % self.settings.every == 0 or (state.update == stage_end and bool(state.validations))
 
     def validate(self, state: State) -> Tally:
         self.display.doing("validation")
-        result = score(self._play(self.validation_tasks, state), self.settings)
+        result = score(self._play(self.validation_tasks, state), self.settings, self.tasks, state.openings)
         state.validations[state.update] = result
         rows = [
             json.dumps({"update": update, **past.metrics()}) + "\n"

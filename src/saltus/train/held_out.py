@@ -1,17 +1,21 @@
-"""Playing held-out tasks, and scoring them."""
+"""Playing test and validation tasks, and scoring them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
+from saltus import logs
 from saltus.envs.log import log_of
 from saltus.errors import SaltusError
 from saltus.loop import on_loop
-from saltus.records import Episode, Task
+from saltus.records import Episode, Task, as_text
 from saltus.rollout import Arena, Attempt, Game, Tally
-from saltus.rollout.episodes import play_as
+from saltus.rollout.cut_offs import charged
+from saltus.rollout.episodes import check_unbroken, play_as
 from saltus.rollout.frozen import AnyArena, adjusted
 from saltus.rollout.tally import tally
-from saltus.seeds import derive
+from saltus.seeds import derive, wide
 from saltus.train.likelihood import recall
 from saltus.train.settings import EvalSettings
 from saltus.train.tasks import Tasks
@@ -38,14 +42,43 @@ def play_held_out(
             raise SaltusError("a log is tested by the model's probabilities, which an endpoint does not give")
         return recall(arena, log, tasks)
     arena = adjusted(arena, temperature=settings.temperature)
-    return arena.play(equip(attempts_at(tasks, settings.attempts)))
+    return charged(arena.play(equip(attempts_at(tasks, settings.attempts))))
 
 
-def score(episodes: Sequence[Episode], settings: EvalSettings, doing_nothing: float | None = None) -> Tally:
+def opening_of(episode: Episode) -> int:
+    """A hash of all that it opens with. An episode with a new one cannot repeat an episode of training."""
+    first = episode.steps[0].observation if episode.steps else episode.final_observation
+    return wide(episode.system, as_text(first or ""))
+
+
+def with_openings(known: Iterable[int], episodes: Iterable[Episode]) -> list[int]:
+    return sorted({*known, *(opening_of(episode) for episode in episodes if episode.steps)})
+
+
+def stored_openings(run: Path) -> list[int]:
+    """Those of the training episodes that a run's folder still has."""
+    return with_openings((), chain.from_iterable(map(logs.read, run.glob("episodes/update-*.jsonl"))))
+
+
+def score(
+    episodes: Sequence[Episode],
+    settings: EvalSettings,
+    tasks: Tasks,
+    trained_on: Collection[int] = (),
+    doing_nothing: float | None = None,
+) -> Tally:
+    """`trained_on` has the openings of the training episodes. An outage gives no score."""
+    check_unbroken(episodes, but="unscored")
     known = {key for episode in episodes for key in episode.metadata}
     if missing := [key for key in settings.by if key not in known]:
         raise SaltusError(f"eval.by: no task has the detail {missing[0]!r}, only {sorted(known)}")
-    return replace(tally(episodes, settings.attempts, settings.by), doing_nothing=doing_nothing)
+    seen = set(trained_on)
+    return replace(
+        tally(episodes, settings.attempts, settings.by),
+        doing_nothing=doing_nothing,
+        seen_in_training=sum(opening_of(episode) in seen for episode in episodes) if seen else None,
+        only_seeds=tasks.only_seeds,
+    )
 
 
 def idle_success(arena: AnyArena, tasks: Tasks, held_out: Sequence[Task]) -> float | None:
@@ -57,5 +90,6 @@ def idle_success(arena: AnyArena, tasks: Tasks, held_out: Sequence[Task]) -> flo
 
     if not tasks.can_idle:
         return None
-    played = play_as(idle, attempts_at(held_out), arena)
-    return tally(on_loop(played)).success
+    played = on_loop(play_as(idle, attempts_at(held_out), arena))
+    check_unbroken(played, but="unscored")
+    return tally(played).success

@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from saltus import children, files
 from saltus.credit import Context
 from saltus.credit.estimators import with_advantages
 from saltus.errors import SaltusError
+from saltus.rollout.cut_offs import charged
+from saltus.rollout.episodes import check_any_works
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
 from saltus.train.advice import Adviser
@@ -20,9 +23,11 @@ from saltus.train.checkpoints import State, read_state, reading, writing
 from saltus.train.cluster.checks import check_cluster
 from saltus.train.cluster.placing import Cluster, follow_if_launched
 from saltus.train.combinations import check_agent_trains
+from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder, folder_for
+from saltus.train.held_out import stored_openings, with_openings
 from saltus.train.interrupts import Interrupts
 from saltus.train.learner import CRITIC
 from saltus.train.recipe import code_of, load_recipe
@@ -59,7 +64,10 @@ def train(
             resolved = cluster.recipe = folder.reconcile(resolved, changes)
         state = read_state(last) if (last := folder.checkpoints.last()) else State()
         summary = read_summary(folder.summary) if folder.summary.exists() else None
-        if summary and summary.updates >= max(state.update, resolved.updates):
+        is_finished = summary and summary.updates >= max(state.update, resolved.updates)
+        if summary and is_finished and not (last and summary.after.broken):
+            if not folder.report.exists() or folder.report.stat().st_mtime < folder.summary.stat().st_mtime:
+                folder.write_report()
             log.warning("%s is finished, so there is nothing left to do; raise train.updates to go on", out)
             return summary
         if not last and folder.weights(resolved).exists():
@@ -96,6 +104,11 @@ class Run:
         self.interrupts, self.display = interrupts, display
         self.started, self.code = time.monotonic() - state.seconds, code_of(recipe)
         arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last(), cluster)
+        self.data = DataRecord(folder, recipe, arena, tasks)
+        if checkpoint:
+            self.data.check()
+            tasks = as_first_split(folder, tasks)
+            state.openings = state.openings or stored_openings(folder.path)
         self.engine, self.spent, self.adviser = arena.engine, arena.spent, Adviser()
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)
@@ -164,6 +177,9 @@ class Run:
         self.display.doing("playing")
         source_state = state.sources.setdefault(stage.name, {})
         played = stage.source.next_batch(state.update, source_state)
+        if state.update == 1:
+            check_any_works(played)
+        played = played if stage.source.logged else charged(played)
         episodes, signalled = stage.prepare(played, state.update, source_state)
         sampled = time.monotonic()
         self.display.doing("learning")
@@ -196,6 +212,8 @@ class Run:
             metrics, with_advantages(episodes, credit.credits), self.recipe.output.max_episodes
         )
         state.version = self.engine.version
+        state.broken += result.broken
+        state.openings = with_openings(state.openings, [*played, *episodes])
         state.tied_updates = state.tied_updates + 1 if credit.metrics.get("tied_groups") == 1 else 0
         self.state = state
         self.interrupts.release()
@@ -204,19 +222,35 @@ class Run:
         self.display.update(metrics, state.update - stage.start, stage.settings.updates)
 
     def validate(self, stage: Stage) -> None:
-        if stage is self.stages[-1] and self.examiner.validation_due(self.state, stage.start):
+        if stage is self.stages[-1] and self.examiner.validation_due(self.state, stage.start, stage.end):
             self.trackers.send("validation", self.examiner.validate(self.state).metrics(), self.state.update)
-            if self.state.best == self.state.update:
+            if self.state.ranking[0] == self.state.update:
                 self.save()
 
     def save(self) -> None:
         self.interrupts.hold()
         self.state.seconds = time.monotonic() - self.started
+        self.data.write()
         self.folder.checkpoints.save(self.state, self.learner.checkpoint, self.recipe.output.keep_checkpoints)
         self.interrupts.release()
 
+    def restore(self, checkpoint: Path) -> State:
+        """Go back to an earlier update's weights, to export and test them. Gives what went with them."""
+        with reading(checkpoint):
+            self.engine.restore(checkpoint)
+            if self.engine.guide and self.learner.critic:
+                self.learner.critic.restore(checkpoint / CRITIC)
+        self.engine.version += 1  # Samplers take only newer weights.
+        earlier = read_state(checkpoint)
+        return replace(self.state, sources=earlier.sources, openings=earlier.openings or self.state.openings)
+
     def finish(self) -> Summary:
-        state, weights = self.state, self.folder.weights(self.recipe)
+        state, checkpoints, weights = self.state, self.folder.checkpoints, self.folder.weights(self.recipe)
+        best = checkpoints.best(state)
+        chosen = best if state.update in state.validations else None
+        if chosen and chosen != checkpoints.path(state.update):
+            state = self.restore(chosen)
+        self.folder.summary.unlink(missing_ok=True)  # It describes the weights that are about to be replaced.
         with writing(weights), files.atomic(weights) as scratch:
             self.engine.save(scratch)
             if self.engine.guide and self.learner.critic:
@@ -234,10 +268,12 @@ class Run:
             model=self.recipe.model.name,
             environment=self.recipe.env["name"],
             environment_version=self.examiner.tasks.version,
-            best_checkpoint=None if state.best is None else self.folder.checkpoints.path(state.best).name,
+            best_checkpoint=best.name if best else None,
             weights=str(weights),
             code=self.code,
             stages={name: state.tests[name] for name in self.recipe.stages},
+            weights_update=read_state(chosen).update if chosen else None,
+            broken=state.broken + sum(t.broken for t in (*state.tests.values(), *state.validations.values())),
         )
         summary.write(self.folder.summary)
         self.folder.write_report()

@@ -25,11 +25,15 @@ class Summary:
     environment_version: str | None
     best_checkpoint: str | None
     weights: str
-    """The folder of the final adapter or model."""
+    """The folder of the adapter or model that `after` measures."""
     code: dict[str, str] = field(default_factory=dict)
     """A digest of each of the user's files, by the recipe key that names it."""
     stages: dict[str, Tally] = field(default_factory=dict)
     """The result after each stage between the warm-up and the last."""
+    weights_update: int | None = None
+    """The update that `weights` come from, if validation chose it. Otherwise they are the last."""
+    broken: int = 0
+    """How many episodes broke on every try, in training, validation and the tests together."""
     format: int = FORMAT
 
     def __str__(self) -> str:
@@ -42,14 +46,23 @@ class Summary:
         counted = f"{self.updates} update{'s' * (self.updates != 1)}" + ", with the warm-up's," * bool(
             self.warmup
         )
-        heading = f"Success of {self.model} on held-out tasks, seed {self.seed}:"
+        tasks = "held-out" if self.after.is_held_out else "test"
         return "\n".join(
             [
-                heading,
+                f"Success of {self.model} on {tasks} tasks, seed {self.seed}:",
                 *lines,
+                f'"After training" measures the weights of {self._choice}.',
+                *[f"{self.broken} episodes broke on every try; the rates count them as no success."]
+                * bool(self.broken),
                 f"{counted} took {self.seconds:.0f} s. The weights are in {self.weights}",
             ]
         )
+
+    @property
+    def _choice(self) -> str:
+        if self.weights_update is None:
+            return "the last update"
+        return f"update {self.weights_update} of {self.updates}, the best in validation"
 
     def write(self, path: Path) -> None:
         files.write_json(path, dataclasses.asdict(self))

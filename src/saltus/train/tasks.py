@@ -36,6 +36,8 @@ class Tasks:
     side_effects: bool = False
     is_request: bool = False
     """Whether the one task is the user's own request, which has no known answer."""
+    only_seeds: bool = False
+    """Whether the environment lists no tasks, so that a test is the training game under other seeds."""
 
     def held_out(self, split: Split, count: int) -> list[Task]:
         """The same tasks for every seed and run; a smaller count gives the first of them."""
@@ -80,7 +82,8 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
                 host.has("expert"),
                 getattr(host.env, "side_effects", False),
             )
-            return Tasks(splits, None if version is None else str(version), *traits)
+            version = None if version is None else str(version)
+            return Tasks(splits, version, *traits, only_seeds=not host.has("tasks"))
 
     try:
         tasks = on_loop(ask())
@@ -110,7 +113,8 @@ def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
         any(own.has_expert for own in members.values()),
         any(own.side_effects for own in members.values()),
     )
-    return Tasks({split: blend(split) for split in get_args(Split)}, version or None, can_idle, *traits)
+    splits, only_seeds = {s: blend(s) for s in get_args(Split)}, any(t.only_seeds for t in members.values())
+    return Tasks(splits, version or None, can_idle, *traits, only_seeds=only_seeds)
 
 
 def _numbered(split: Split) -> list[Task]:
@@ -135,7 +139,7 @@ def _checked(given: Any, split: Split) -> list[Task]:
 
 
 def _check_disjoint(splits: dict[Split, list[Task]]) -> None:
-    contents = {split: {_content(task): task for task in tasks} for split, tasks in splits.items()}
+    contents = {split: {content_of(task): task for task in tasks} for split, tasks in splits.items()}
     for (one, ours), (other, theirs) in itertools.combinations(contents.items(), 2):
         if twice := next((task for content, task in theirs.items() if content in ours), None):
             raise SaltusError(
@@ -143,7 +147,7 @@ def _check_disjoint(splits: dict[Split, list[Task]]) -> None:
             )
 
 
-def _content(task: Task) -> str:
+def content_of(task: Task) -> str:
     return json.dumps(dict(task.data) or task.id, sort_keys=True, default=repr)
 
 

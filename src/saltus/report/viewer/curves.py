@@ -2,8 +2,12 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from saltus.caveats import Caveats
 from saltus.report.redaction import Redactor
 from saltus.report.viewer.runs import Run, Table
 
@@ -15,6 +19,7 @@ def describe_run(run: Run, redactor: Redactor) -> Table:
     if validated := _curves(run.validations, Redactor()).get("success"):
         curves["validation success"] = validated
     warm_ups = [row["update"] for row in run.metrics if row.get("stage") == "warmup" and "update" in row]
+    chosen = update if _is_number(update := run.summary.get("weights_update")) else None
     facts = (run.summary.get(key) for key in ("model", "environment"))
     return {
         "name": redactor.clean(run.name),
@@ -22,7 +27,11 @@ def describe_run(run: Run, redactor: Redactor) -> Table:
         "recipe": redactor.clean(run.recipe),
         "curves": list(curves.items()),
         "warmup": max(filter(_is_number, warm_ups), default=0),
-        "tests": [test for key, name in TESTS.items() if (test := _test(name, run.summary.get(key)))],
+        "tests": [
+            test
+            for key, name in TESTS.items()
+            if (test := _test(name, run.summary.get(key), chosen if key == "after" else None))
+        ],
     }
 
 
@@ -37,7 +46,7 @@ def _curves(rows: list[Table], redactor: Redactor) -> dict[str, list[tuple[float
     return {redactor.clean(name): points for name, points in curves.items()}
 
 
-def _test(name: str, result: Any) -> Table | None:
+def _test(name: str, result: Any, update: float | None) -> Table | None:
     if not isinstance(result, dict) or not all(_is_number(result.get(k)) for k in ("success", "episodes")):
         return None
     interval = result.get("interval")
@@ -46,7 +55,14 @@ def _test(name: str, result: Any) -> Table | None:
         "success": result["success"],
         "episodes": result["episodes"],
         "interval": interval if isinstance(interval, list) and all(map(_is_number, interval)) else None,
+        "notes": _caveats(result) + ([f"update {update:g}, the best in validation"] if update else []),
     }
+
+
+def _caveats(result: Table) -> list[str]:
+    with suppress(ValidationError):
+        return TypeAdapter(Caveats).validate_python(result).lines()
+    return []
 
 
 def _is_number(value: Any) -> bool:

@@ -47,7 +47,7 @@ class Forking(Source):
         arena = self.supplies.arena
         assert isinstance(arena, Arena)
         played = play_late(replace(arena, goes_on=True), attempts) if self._fresh else arena.play(attempts)
-        self._fresh += [episode for episode in played if not episode.fork and not episode.broken]
+        self._fresh += [episode for episode in played if not episode.fork]
         return played
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:

@@ -73,13 +73,11 @@ class Chains(Source):
             apart = _scenario(task) if way == "scenario" else task.id if way == "none" else ""
             chains[passes[task.id], apart].append(attempt)
             passes[task.id] += 1
-        if {skill.task for skill in self.stored if skill.task} & {
-            a.task.data.get("instruction") for a in attempts
-        }:
-            log.warning(
-                "source.library has skills that were written for these very tasks, so they are not new"
-            )
-        libraries = [Library(self._picking, self.stored) for _ in range(max(passes.values()))]
+        asked = {attempt.task.data.get("instruction") for attempt in attempts}
+        fair = [skill for skill in self.stored if not skill.task or skill.task not in asked]
+        if withheld := len(self.stored) - len(fair):
+            log.info("Withholding %d skills of source.library, which were written for these tasks.", withheld)
+        libraries = [Library(self._picking, fair) for _ in range(max(passes.values()))]
         self.grown = libraries[0]
         return [one for (number, _), chain in chains.items() for one in _linked(chain, libraries[number])]
 

@@ -11,11 +11,13 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from saltus.credit import Assignment
+from saltus.evolve.lab import scores
 from saltus.evolve.prompts import REWRITE, Rewrite, excerpt, sections
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.coaching import INSTRUCTION
-from saltus.rollout.played import noted, reward_of, rewarded
+from saltus.rollout.cut_offs import charged
+from saltus.rollout.played import noted, reward_of
 from saltus.seeds import derive
 from saltus.train.held_out import attempts_at
 from saltus.train.sources.rollouts import Memory, Metrics, Source, count_update, play_late
@@ -116,9 +118,9 @@ class Instructions(Source):
             for number, text in enumerate(text for text in texts if text not in population.rewards)
             for attempt in self.proxy
         ]
-        scores = _mean_rewards(_labelled(trials, play_late(self.supplies.arena, trials)))
-        for text in sorted(scores, key=lambda text: -scores[text])[: self.size - len(population.rewards)]:
-            population.note(text, scores[text])
+        means = _mean_rewards(_labelled(trials, play_late(self.supplies.arena, trials)))
+        for text in sorted(means, key=lambda text: -means[text])[: self.size - len(population.rewards)]:
+            population.note(text, means[text])
         return {"replays": len(trials), "proposals": len(written), "invalid_proposals": written.count(None)}
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
@@ -132,6 +134,7 @@ def _labelled(attempts: list[Attempt], played: list[Episode]) -> list[Episode]:
 
 def _mean_rewards(episodes: list[Episode]) -> dict[str, float]:
     rewards = defaultdict(list)
-    for episode in rewarded(episodes):
-        rewards[episode.metadata["under"]].append(reward_of(episode))
+    for episode, score in zip(episodes, scores(charged(episodes)), strict=True):
+        if score is not None:
+            rewards[episode.metadata["under"]].append(score)
     return {text: fmean(own) for text, own in rewards.items()}

@@ -87,7 +87,7 @@ class Retries(Source):
         return {episode.group: f"Feedback: {review.feedback}" for episode, review in reviews if review}
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
-        first = [bool(e.success) for e in episodes if RETRY not in e.metadata and not e.broken]
+        first = [bool(e.success) for e in episodes if RETRY not in e.metadata]
         found = {"retries": sum(RETRY in episode.metadata for episode in episodes)}
         return found | ({"fresh_success": fmean(first)} if first else {})
 

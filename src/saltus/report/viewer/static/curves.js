@@ -119,11 +119,12 @@ function chart(name) {
 }
 
 function runCard(run, at) {
-  const result = ({ name, success, episodes, interval }) =>
+  const result = ({ name, success, episodes, interval, notes }) =>
     figure(percent(success), [
       name,
       html("small", {}, plural(episodes, "test episode")),
       interval && html("small", {}, `95% interval ${interval.map(percent).join(" to ")}`),
+      ...notes.map((note) => html("small", {}, note)),
     ]);
   return html(
     "section",

@@ -16,7 +16,7 @@ function taskRow(group, method) {
   const has = (field) => steps.some((step) => step[field] != null);
   return {
     group,
-    success: mean(outcomes.map((episode) => Number(episode.won))),
+    success: outcomes.length ? outcomes.filter((episode) => episode.won).length / group.episodes.length : null,
     spread: rewards.length ? Number(deviation(rewards).toFixed(9)) : null,
     steps: mean(group.episodes.map((episode) => episode.actions.length)),
     signal: mean(steps.map((step) => Math.abs(step.advantage))),

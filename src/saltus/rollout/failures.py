@@ -1,0 +1,84 @@
+"""Whose fault is an episode that raised or hung? The policy's ends as `crashed`; any other stays broken.
+
+The episode is played again with the same replies. The policy is blamed only if it fails at the same action,
+the error does not name the machinery, and an episode that worked before still works.
+"""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from saltus.records import Episode
+from saltus.rollout.attempts import Attempt
+
+Play = Callable[[Attempt], Awaitable[Episode]]
+
+PAUSES = (0.0, 1.0)
+"""Seconds before each further try."""
+
+# Errors are read as text, since that is how they come from other processes.
+_RAISED = re.compile(r"\braised (\w+)")
+_MACHINERY = re.compile(
+    "Connect|Timeout|Network|Socket|Protocol|Transport|HTTP|URL|SSL|gaierror|Unavailable|RateLimit|Server"
+    "|Authentication|OSError|BrokenPipe|Memory|Import|ModuleNotFound"
+)
+_VAGUE = ("RuntimeError", "Exception", "SystemExit", "CancelledError", "")
+_NOT_ON_AN_ACTION = re.compile(r"environment's (expert|fork|reseed) |rollout\.episode_timeout")
+
+
+async def with_retries(play: Play, attempt: Attempt) -> Episode:
+    """Play until the episode does not break, the tries are spent, or the policy's action seems to blame."""
+    episode = await play(attempt)
+    for pause in PAUSES:
+        if not episode.broken:
+            break
+        if pause:
+            await asyncio.sleep(pause)
+        again = await play(attempt)
+        if _is_suspect(episode):
+            then, now = ([step.action for step in own.steps] for own in (episode, again))
+            if not again.broken and now[: len(then)] != then:
+                return episode  # Other replies prove nothing, and must not buy the policy a second chance.
+            if _is_suspect(again) and now == then:
+                return again
+        episode = again
+    return episode
+
+
+async def with_blame(play: Play, attempts: Sequence[Attempt], episodes: list[Episode]) -> list[Episode]:
+    """The batch, in which the failures that the policy caused end as `crashed`."""
+    if not any(map(_is_suspect, episodes)):
+        return episodes
+    worked = [own for own, episode in zip(attempts, episodes, strict=True) if _worked(episode)]
+    if worked and (await play(replace(worked[-1], trail=None))).broken:
+        return episodes
+    return [
+        _crashed(episode) if _is_suspect(episode) and (worked or _raised(episode) not in _VAGUE) else episode
+        for episode in episodes
+    ]
+
+
+def _worked(episode: Episode) -> bool:
+    return episode.ending in ("finished", "turn_limit") and bool(episode.steps)
+
+
+def _raised(episode: Episode) -> str:
+    """The name of the exception, if there was one."""
+    return match[1] if (match := _RAISED.search(episode.error or "")) else ""
+
+
+def _is_suspect(episode: Episode) -> bool:
+    """Whether something that the model said could have caused its failure."""
+    error = episode.error or ""
+    if episode.ending not in ("error", "timeout") or not episode.steps or _NOT_ON_AN_ACTION.search(error):
+        return False
+    if episode.ending == "timeout" or "rollout.calls_per_turn" in error:
+        return True
+    return bool(name := _raised(episode)) and not _MACHINERY.search(name)
+
+
+def _crashed(episode: Episode) -> Episode:
+    *earlier, last = episode.steps
+    last = replace(last, reward=0.0, valid=False) if last.reward is None else last
+    return replace(episode, steps=(*earlier, last), ending="crashed", success=False)
