@@ -3,8 +3,11 @@
 import itertools
 import json
 import random
+import sqlite3
+from contextlib import closing
 from functools import partial
 
+import httpx
 import pytest
 from support import hazards
 from support.endpoints import endpoint
@@ -176,6 +179,24 @@ def test_another_try_keeps_the_replies_and_so_is_no_second_chance(fated):
     with endpoint(hazards.player) as (url, requests):
         evaluate(fated(["wins", "raises", "flaky step"]), remote(url))
     assert len(requests) == 3 * 2
+
+
+def querying(task, base_url):
+    """As an agent library does, it lets a tool's exception through."""
+    request = {"model": "any", "messages": [{"role": "user", "content": task.id}]}
+    query = httpx.post(f"{base_url}/chat/completions", json=request).json()["choices"][0]["message"][
+        "content"
+    ]
+    with closing(sqlite3.connect(":memory:")) as database:
+        return database.execute(query).fetchone()[0]
+
+
+def test_an_outside_agent_that_raises_on_bad_sql_has_failed(tmp_path):
+    (tmp_path / "sql.toml").write_text(f'[env]\nname = "outside"\nfunction = "{__name__}:querying"')
+    queries = iter(["SELECT 1", "SELEC", "SELECT 0", "SELEC", *["SELECT 1"] * 9])
+    with endpoint(lambda prompt: next(queries)) as (url, _):
+        result = evaluate(tmp_path / "sql.toml", remote(url) | {"eval.tasks": 4})
+    assert (result.success, result.episodes, result.endings["crashed"]) == (0.25, 4, 2)
 
 
 def test_crashes_throughout_are_taken_for_a_bug(fated, tmp_path):

@@ -21,7 +21,7 @@ PAUSES = (0.0, 1.0)
 _RAISED = re.compile(r"\braised (\w+)")
 _MACHINERY = re.compile(
     "Connect|Timeout|Network|Socket|Protocol|Transport|HTTP|URL|SSL|gaierror|Unavailable|RateLimit|Server"
-    "|Authentication|OSError|BrokenPipe|Memory|Import|ModuleNotFound"
+    "|Disconnect|ReadError|IncompleteRead|APIError|APIStatus|Authentication|OSError|BrokenPipe|Memory|Import|ModuleNotFound"
 )
 _VAGUE = ("RuntimeError", "Exception", "SystemExit", "CancelledError", "")
 _NOT_ON_AN_ACTION = re.compile(r"environment's (expert|fork|reseed) |rollout\.episode_timeout")
