@@ -36,6 +36,7 @@ def test_a_method_that_learns_beats_one_that_cannot(recipe, tmp_path, capsys):
         f"{__name__}:backwards,rloo",
         "--out",
         str(out := tmp_path / "out"),
+        "--set=eval.every=0",  # Or the method that unlearns would be tested from before it had.
     ]
     main([*arguments, "--seeds", "2", "--set", "credit.pool=episodes"])
     assert "rloo is ahead of every other" in capsys.readouterr().out
