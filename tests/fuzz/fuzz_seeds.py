@@ -84,6 +84,13 @@ LOGS = [
     "jsonl fields\n" + lines({"info": {"id": 1, "score": "0,5"}, "log": TALK}),
     "eval zip\n" + lines(RECORDS["inspect"]),
     "parquet table\n" + lines(RECORDS["sharegpt"]),
+    "jsonl\n"
+    + lines({"messages": [*PARTS, assistant("a", loss=False), *TALK], "tools": [CALL], "label": True}),
+    "jsonl\n"
+    + lines(
+        {"prompt": TALK[:3], "chosen": "a", "rejected": TALK[3:], "system": "s", "split": "test"},
+        {"question": "\n\nHuman: a\n\nAssistant:", "chosen": "b", "rejected": "c"},
+    ),
     "csv\n" + TABLE,
     "tsv\n" + TABLE.replace(",", "\t"),
     "txt\nhall\nThought 1: so\nAction 1: north\nObservation 1: den\n",

@@ -26,9 +26,11 @@ from saltus.bundled import BUNDLED
 from saltus.engine import tool_syntax
 from saltus.envs.adapters.alfworld.simulator import PARTS, Simulator
 from saltus.envs.contract import as_observation, as_outcome
-from saltus.logs import read, write
+from saltus.envs.log import Log
+from saltus.logs import read, training, write
 from saltus.logs.encoding import encode
 from saltus.logs.writing import as_line
+from saltus.records import Task
 from saltus.report import diagnose, view
 from saltus.rollout.replies import answering, read_reply
 from saltus.rollout.skills.code import traceable
@@ -125,13 +127,32 @@ def _unpacked(data):
     return suffix, PACKERS.get(how, bytes)(body), OPTIONS.get(how, {})
 
 
+def _trainable(file, options):
+    """What training takes has a reply in every step, and can be shown and split."""
+    training._read.cache_clear()  # Files follow one another faster than the clock ticks.
+    try:
+        log = Log(Path(file), options)
+    except SaltusError:
+        return False
+    for at, episode in enumerate(log.episodes):
+        log.reset(Task("", {"index": at}), 0)
+        for step in episode.steps:
+            assert log.expert().strip()
+            log.step(step.action)
+    with suppress(SaltusError):
+        assert log.tasks("train") and log.tasks("test") and training.imitable(log.episodes)
+    return True
+
+
 def logs(data):
     """Episodes or a refusal. What is read survives writing, and can be credited and shown."""
     suffix, body, options = _unpacked(data)
+    file = _saved(f"log.{suffix}", body)
+    is_trainable = _trainable(file, options)
     try:
-        episodes = read(_saved(f"log.{suffix}", body), **options)
+        episodes = read(file, **options)
     except SaltusError:
-        return False
+        return is_trainable
     written = "".join(as_line(encode(episode)) for episode in episodes)
     again = read(_saved("again.jsonl", written.encode()))
     assert [json.loads(as_line(encode(own))) for own in again] == list(map(json.loads, written.splitlines()))

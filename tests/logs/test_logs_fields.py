@@ -44,7 +44,7 @@ def test_neither_a_rollouts_id_nor_a_constant_is_the_task(path, caplog):
     ) == list("aba")
     assert tasks(saved(path, *(chat(id=own, task="default") for own in (7, "8", "7", 8.0)))) == list("7878")
     assert tasks(saved(path, *(chat(task_id="all", example_id=own) for own in "aba"))) == list("aba")
-    assert caplog.text.count("the task is guessed") == 2 and "no field groups" not in caplog.text
+    assert "no field groups" not in caplog.text
     assert len(set(tasks(saved(path, *(chat(id=at, task="default") for at in range(3)))))) == 3
     assert "no field groups them (--task-field): 3" in caplog.text
 
@@ -52,7 +52,7 @@ def test_neither_a_rollouts_id_nor_a_constant_is_the_task(path, caplog):
 @pytest.mark.pitfall(51)
 def test_ids_that_restart_in_each_file(tmp_path):
     for name in "ab":
-        saved(tmp_path / f"{name}.jsonl", chat(id=0), chat(id=1))
+        saved(tmp_path / f"{name}.jsonl", chat(id=0, by=name), chat(id=1, by=name))
     assert len({episode.group_key for episode in read(tmp_path)}) == 2
     assert len({episode.group_key for episode in read(tmp_path, separate_files=True)}) == 4
     for name in "ab":
@@ -109,16 +109,16 @@ def walk(field, values, **more):
 
 
 @pytest.mark.pitfall(53)
-def test_scores_of_the_state_are_not_summed_silently(path, caplog):
+def test_scores_of_the_state_are_not_summed_silently(path):
     with pytest.raises(SaltusError, match=r"line 1: .*--step-rewards"):
         read(saved(path, walk("score", [10, 10, 25])))
     assert rewards(read(path, step_rewards="levels")[0]) == [10, 0, 15]
     assert rewards(read(path, step_rewards="last")[0]) == [0, 0, 25]
     assert rewards(read(path, step_rewards="increments")[0]) == [10, 10, 25]
     assert rewards(read(saved(path, walk("reward", [-1, 2, 1])))[0]) == [-1, 2, 1]
-    assert "running score" not in caplog.text
-    read(saved(path, walk("reward", [10, 10, 25])))
-    assert "look like a running score" in caplog.text
+    with pytest.raises(SaltusError, match=r"line 2: .*running score.*--step-rewards"):
+        read(saved(path, walk("reward", [0, 0, 1]), walk("reward", [10, 10, 25])))
+    assert read(saved(path, walk("reward", [10, 10, 25]), walk("reward", [10, 0])))[0].reward == 45
     with pytest.raises(SaltusError, match="total_reward is 25, which is not the sum"):
         read(saved(path, walk("reward", [10, 10, 25], total_reward=25)))
     assert rewards(read(path, reward_field="total_reward")[0]) == [0, 0, 25]

@@ -155,7 +155,7 @@ def test_folders_and_run_folders(tmp_path):
         write(tmp_path / f"run/episodes/{name}.jsonl", [replace(LEAST, id=name)])
     (tmp_path / "run/metrics.jsonl").write_text('{"update": 1}\n')
     found = read([tmp_path / "run", tmp_path / "run/episodes", tmp_path / "run/episodes/a.jsonl"])
-    assert [episode.id for episode in found] == list("ababa")
+    assert [episode.id for episode in found] == ["a", "b"]
     assert [episode.id for episode in read(tmp_path)] == ["a", "b"]
     (tmp_path / "bare").mkdir()
     with pytest.raises(SaltusError, match="there is no log in"):

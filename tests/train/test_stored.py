@@ -18,7 +18,11 @@ from saltus.envs.log import Log, read_stored
 from saltus.rollout import Arena, RolloutSettings
 from saltus.rollout.rendering import rendered
 from saltus.train import evaluate, train
+from saltus.train.display import Display
+from saltus.train.evaluation import open_arena
+from saltus.train.folder import RunFolder
 from saltus.train.likelihood import recall
+from saltus.train.log_splits import as_tested
 
 QUICK = {"model.name": "tiny", "train.updates": 1, "rollout.tasks": 3, "rollout.reply_tokens": 4}
 
@@ -96,7 +100,7 @@ FORMS = {
     "messages": (say("one"), [say("", "two")[1:], say("", "three")[1:]]),
     "repeated prompt": ("one", [say("one", "two"), say("one", "three")]),
     "implicit": (None, [say("one", "two"), say("one", "three")]),
-    "implicit text": (None, ["one two", "one three"]),
+    "transcript as prompt": ("\n\nHuman: one\n\nAssistant:", [" two", " three"]),
     "long": (say("a", "b", "one"), [say("", "two")[1:], say("", "three")[1:]]),
     "long implicit": (None, [say("a", "b", "one", "two"), say("a", "b", "one", "three")]),
     "long transcript": (
@@ -117,6 +121,94 @@ def test_every_form_of_preference_trains_only_the_replies(arena, tmp_path, form,
         assert_as_the_template_has_it(arena, episode, say(*["a", "b"] * ("long" in form), "one", reply))
 
 
+def call(name, id):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": {"thing": id}}}
+
+
+def answer(id, text):
+    return {"role": "tool", "tool_call_id": id, "content": text}
+
+
+SYSTEM = {"role": "system", "content": "Help."}
+CALLS = {"role": "assistant", "content": "", "tool_calls": [call("order", "cup"), call("order", "hat")]}
+RESULTS = [answer("cup", "One\ncup."), answer("hat", "")]
+GO, OK = say("Go.", "Fine.")
+CONVERSATIONS = {
+    "results of many lines or none": [GO, CALLS, *RESULTS, OK],
+    "the user after the results": [GO, CALLS, *RESULTS, *say("Stop.", "Fine.")],
+    "the user in place of the results": [GO, CALLS, *say("Stop.", "Fine.")],
+    "a later system message": [GO, CALLS, *RESULTS, SYSTEM, OK],
+    "a masked reply": [GO, OK | {"loss": False}, *say("No.", "Sorry.")],
+    "masked calls": [GO, CALLS | {"weight": 0}, *RESULTS, OK],
+    "a greeting": [OK, *say("Go.", "Gone.")],
+    "only a system prompt": [SYSTEM, OK],
+    "two replies in a row": [GO, OK, say("", "Gone.")[1]],
+    "an empty reply": [*say("Go.", ""), *say("Well?", "Gone.")],
+}
+
+
+@pytest.mark.parametrize("name", CONVERSATIONS)
+def test_the_model_reads_the_messages_of_the_file(arena, tmp_path, name):
+    messages = CONVERSATIONS[name]
+    row = {"messages": messages, "tools": [TOOL]}
+    [episode] = rendered(arena, read_stored(write(tmp_path / "log.jsonl", [row]), None))
+    assert_as_the_template_has_it(arena, episode, messages, [TOOL])
+    is_context = name.startswith(("a masked", "masked", "a greeting", "an empty"))
+    assert len(calls_of(episode)) == sum(own["role"] == "assistant" for own in messages) - is_context
+    logs.write(tmp_path / "converted.jsonl", logs.read(tmp_path / "log.jsonl"))
+    assert calls_of(*rendered(arena, read_stored(tmp_path / "converted.jsonl", None))) == calls_of(episode)
+
+
+def test_code_is_not_taught_as_a_tool_call(arena, tmp_path):
+    messages = say("Go.", "print(1)", "Again.", "print(2)")
+    episodes = read_stored(write(tmp_path / "log.jsonl", [{"messages": messages}]), None)
+    assert_as_the_template_has_it(arena, rendered(arena, episodes)[0], messages)
+
+
+def taught(run):
+    return {step.action for own in logs.read(run) for step in own.steps if step.calls[0].scored}
+
+
+def test_plain_imitation_leaves_out_what_failed(tmp_path):
+    rows = [
+        {"prompt": f"Say {n}.", "completion": reply, "label": reply == "Yes."}
+        for n in range(6)
+        for reply in ("Yes.", "No.")
+    ]
+    file = write(tmp_path / "log.jsonl", rows)
+    on_log = QUICK | {"env.name": "log", "env.file": file, "warmup": None, "rollout.tasks": 12}
+    beside = QUICK | {"warmup.teacher": file, "warmup.updates": 1, "warmup.episodes": 12, "train.updates": 0}
+    for name, recipe, changes, replies in (
+        ("plain", "sft", on_log, {"Yes."}),
+        ("all", "sft", on_log | {"source.failures": True}, {"Yes.", "No."}),
+        ("warm-up", "quiz", beside | {"eval.tasks": 1}, {"Yes."}),
+    ):
+        train(recipe, changes, out=tmp_path / name)
+        assert taught(tmp_path / name) == replies
+
+
+def test_a_second_file_may_not_say_what_the_log_holds_out(tmp_path, capsys):
+    other = write(tmp_path / "other.jsonl", [dialogue(n, task_id=f"other {n}") for n in range(4)])
+    assert "env.file holds out" in refusal(
+        capsys, *command("sft", "unpaid", tmp_path, **{"source.file": other})
+    )
+
+
+def test_a_run_keeps_the_tasks_that_it_held_out_by_line(tmp_path):
+    file = write(tmp_path / "log.jsonl", [{"messages": say(f"Say {n % 20}.", f"{n}")} for n in range(40)])
+    changes = QUICK | {"env.name": "log", "env.file": file, "warmup": None, "eval.every": 0}
+    train("sft", changes, out=(run := tmp_path / "run"))
+    arena, tasks = open_arena(run, {}, None, Display(False))[1:3]
+    assert as_tested(RunFolder(run), tasks, arena) is tasks
+    (listed := run / "held_out/tasks.json").write_text(json.dumps({"test": [f"{file}#3"], "validation": []}))
+    splits = as_tested(RunFolder(run), tasks, arena).splits
+    lines = {split: {at for task in splits[split] for at in task.data["members"]} for split in splits}
+    assert lines == {"test": {2}, "validation": set(), "train": set(range(40)) - {2, 22}}
+    listed.write_text(json.dumps({"test": ["elsewhere/log.jsonl#3"], "validation": []}))
+    with pytest.raises(SaltusError, match="no longer has"):
+        as_tested(RunFolder(run), tasks, arena)
+
+
 def test_odd_rows_of_preferences(tmp_path, caplog):
     rows = [{"prompt": "?", "chosen": '[{"a": 1}]', "rejected": own} for own in ("[]", '[{"a": 1}]')]
     assert [own.steps[0].action for own in read_stored(write(tmp_path / "a.jsonl", rows), None)] == [
@@ -132,7 +224,8 @@ def test_a_runs_own_episodes_train_another_model(tmp_path):
     evaluate("quiz", {"model.name": "tiny", "eval.tasks": 4}, split="train", out=tmp_path / "own.jsonl")
     train(
         "sft",
-        QUICK | {"env.name": "log", "env.file": tmp_path / "own.jsonl", "warmup": None},
+        QUICK
+        | {"env.name": "log", "env.file": tmp_path / "own.jsonl", "warmup": None, "source.failures": True},
         out=tmp_path / "run",
     )
     trained = calls_of(*logs.read(tmp_path / "run/episodes/update-000001.jsonl"))

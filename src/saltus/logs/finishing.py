@@ -4,39 +4,35 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from saltus.logs import fields
+from saltus.logs import fields, marks
 from saltus.logs.formats.messages import calls_of
 from saltus.logs.outcomes import success_of
-from saltus.logs.scan import DEMONSTRATION, SCRIPT, Record, Scan
+from saltus.logs.scan import DEMONSTRATION, MASKED, SCRIPT, Record, Scan
+from saltus.logs.speakers import SPEAKERS, TEXT_REPLIES, as_context
 from saltus.logs.values import as_id, as_list, as_string, inside
-from saltus.records import Content, Episode, Step, joined
+from saltus.records import Episode
 from saltus.toolcalls import write_calls
 
 SMALL = 200
 """The longest text that is kept as metadata."""
 _MOST_FIELDS, _DEEPEST = 100, 3
-_RESERVED = ("source", "ended", "reference_actions")
+_RESERVED = ("source", "ended", "reference_actions", SPEAKERS, TEXT_REPLIES, marks.UNTRAINABLE)
+_TOOLS = (
+    "tools", "functions", "tool_defs", "oai_tools", "info.oai_tools", "agent.tool_definitions",
+    "request.tools", "request.body.tools", "body.tools",
+)  # fmt: skip
 
 
 def without_scripted(episode: Episode, scan: Scan) -> Episode:
     """A turn that is left out becomes part of what the next one saw."""
     options = scan.options
-    kept: list[Step] = []
-    passed: list[Content] = []
-    for at, step in enumerate(episode.steps):
-        is_scripted = step.actor == SCRIPT
-        if step.actor == DEMONSTRATION or at < options.skip_turns or (is_scripted and options.skip_scripted):
-            scan.counts["turns read as context, and not as steps"] += 1
-            passed += [step.observation, step.action]
-            continue
-        if is_scripted:
-            scan.counts["steps that look scripted or copied (--skip-scripted leaves them out)"] += 1
-        kept.append(replace(step, observation=joined([*passed, step.observation])) if passed else step)
-        passed = []
-    if len(kept) == len(episode.steps):
-        return episode
-    final = joined([*passed, episode.final_observation or ""]) if passed else episode.final_observation
-    return replace(episode, steps=tuple(kept), final_observation=final)
+    unwanted = (DEMONSTRATION, SCRIPT) if options.skip_scripted else (DEMONSTRATION,)
+    left_out = [step.actor in unwanted or at < options.skip_turns for at, step in enumerate(episode.steps)]
+    scan.counts["turns read as context, and not as steps"] += sum(left_out)
+    episode = as_context(episode, left_out)
+    scripted = sum(step.actor == SCRIPT for step in episode.steps)
+    scan.counts["steps that look scripted or copied (--skip-scripted leaves them out)"] += scripted
+    return episode
 
 
 def with_details(episode: Episode, record: Record, task_field: str | None, scan: Scan) -> Episode:
@@ -55,8 +51,50 @@ def with_details(episode: Episode, record: Record, task_field: str | None, scan:
     paths = [given] if given else fields.present(value, (*fields.EPISODE, "id", "uuid"))
     named = [path for path in paths if path != task_field and _is_small(fields.get(value, path))]
     own_id = fields.read(value, named[0], as_id) if named else None
-    success = success_of(value) if episode.success is None else episode.success
-    return replace(episode, id=own_id if given else episode.id or own_id, success=success, metadata=metadata)
+    success = next(
+        (s for s in (episode.success, success_of(value), marks.verdict(value)) if s is not None), None
+    )
+    episode = replace(
+        episode, id=own_id if given else episode.id or own_id, success=success, metadata=metadata
+    )
+    if marks.is_masked(value):
+        episode = replace(episode, steps=tuple(replace(s, actor=s.actor or MASKED) for s in episode.steps))
+    return marks.untrainable(with_tools(episode, value), _fault(value, success, scan))
+
+
+def with_tools(episode: Episode, record: dict[str, Any]) -> Episode:
+    """With the schemas that the record lists, on its first step. A list of mere names has none."""
+    path = next((path for path in _TOOLS if not marks.is_empty(fields.get(record, path))), None)
+    listed = fields.unpacked(fields.get(record, path))
+    tools = list(map(fields.unpacked, listed if isinstance(listed, list) else [listed]))
+    if not (path and episode.steps) or all(
+        isinstance(tool, str | int) and "{" not in str(tool) for tool in tools
+    ):
+        return episode
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in tools]
+    if not all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions):
+        return marks.untrainable(episode, f"{path} should be a list of JSON schemas, each with a name")
+    first, *later = episode.steps
+    return replace(episode, steps=(replace(first, tools=tuple(map(_schema, tools))), *later))
+
+
+def _schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's form, which chat templates take."""
+    if "function" in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def _fault(record: dict[str, Any], success: bool | None, scan: Scan) -> str | None:
+    if record.keys() >= {"chosen", "rejected"}:
+        return (
+            "it has chosen and rejected, which are read only from a file of preferences that is named alone"
+        )
+    is_zero = as_string(record.get("label")).strip() in ("0", "0.0")
+    if is_zero and success is None and scan.options.reward_field != "label":
+        return "label is 0, which may call the reply bad or be a class; write true or false, or rename it"
+    return marks.fault_in(record)
 
 
 def _scalars(value: dict[str, Any]) -> dict[str, Any]:

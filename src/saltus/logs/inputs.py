@@ -51,7 +51,7 @@ def suffix_of(path: Path) -> str:
 
 
 def find(paths: Paths) -> list[Input]:
-    """In the order given; the files of a folder in order of name."""
+    """In the order given; the files of a folder in order of name. A file that is named twice comes once."""
     inputs = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else several(paths, "paths"):
         if not isinstance(given, str | os.PathLike):
@@ -64,7 +64,11 @@ def find(paths: Paths) -> list[Input]:
             inputs.append(Input(path))
         else:
             raise SaltusError(f"there is no file or folder {path}")
-    return inputs
+    distinct: dict[Path, Input] = {}
+    for source in inputs:
+        if (key := source.path.resolve()) not in distinct or source.named > distinct[key].named:
+            distinct[key] = source
+    return list(distinct.values())
 
 
 def is_run(path: Path) -> bool:

@@ -56,6 +56,7 @@ class OutcomeFile:
                     "names no episode; add a field episode_id, task_id or file, or use --episode-field"
                 )
         self._tables: dict[tuple[str, ...], dict[Key, _Entry]] = {}
+        self.may_name_files = _FILE in self._columns or _ANY in self._columns
 
     def _is_row(self, value: Any) -> bool:
         given = self._options.reward_field

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from saltus.errors import SaltusError
 from saltus.logs import fields
 from saltus.logs.options import StepRewards
 from saltus.logs.scan import Format, Record, Scan
@@ -45,6 +46,17 @@ class Outcomes:
     def __init__(self, format: Format, scan: Scan) -> None:
         self._format, self._scan = format, scan
         self._path: str | None = None
+        self._rising: Record | None = None
+        """The first episode whose rewards look like a running score."""
+        self._some_fall = False
+
+    def check(self) -> None:
+        """After the file's last episode: refuse rewards on steps that may be a running score."""
+        if self._rising and not self._some_fall:
+            raise SaltusError(
+                f"{self._rising.place}: the rewards of the steps never fall in this file, so they may be a "
+                f"running score; say what they are with {_CHOICES}"
+            )
 
     def rewarded(self, episode: Episode, record: Record) -> Episode:
         scan, options = self._scan, self._scan.options
@@ -69,10 +81,11 @@ class Outcomes:
                 scan.use("reward", path)
         elif None in paid:
             scan.counts["episodes with a reward on only some steps (--step-rewards last takes the last)"] += 1
-        elif outcome is None and self._format.reward_fields and _look_like_levels(paid):
-            scan.counts[
-                f"episodes whose rewards were summed, but look like a running score ({_CHOICES})"
-            ] += 1
+        elif outcome is None and self._format.reward_fields:
+            known = [reward or 0 for reward in paid]
+            self._some_fall |= any(later < earlier for earlier, later in pairwise(known))
+            if len(known) > 1 and known[-2] > 0:
+                self._rising = self._rising or record
         return episode
 
     def _field(self, record: dict[str, Any]) -> str | None:
@@ -112,12 +125,6 @@ def _is_outcome(value: Any) -> bool:
 
 def _agree(episode: Episode, outcome: float) -> bool:
     return episode.reward is not None and math.isclose(episode.reward, outcome, rel_tol=1e-6, abs_tol=1e-6)
-
-
-def _look_like_levels(rewards: Sequence[float | None]) -> bool:
-    """They never fall, and more than the last is above 0."""
-    known = [reward or 0 for reward in rewards]
-    return len(known) > 1 and known[-2] > 0 and all(a <= b for a, b in pairwise(known))
 
 
 def _reinterpreted(episode: Episode, kind: StepRewards) -> Episode:

@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 from saltus.errors import SaltusError
 from saltus.logs import containers, fields, formats
 from saltus.logs.census import Census
+from saltus.logs.copies import copies_among
 from saltus.logs.decoding import check_newer
-from saltus.logs.encoding import Row
+from saltus.logs.encoding import VERSION_KEY, Row
 from saltus.logs.finishing import with_details, without_scripted
 from saltus.logs.formats.own import OWN
+from saltus.logs.formats.tau import TAU2
 from saltus.logs.inputs import Input, find, rereadable
 from saltus.logs.joining import OutcomeFile
 from saltus.logs.options import Options, Paths
 from saltus.logs.outcomes import Outcomes
 from saltus.logs.scan import Format, Record, Scan
-from saltus.logs.tasks import TaskFields, task_at
+from saltus.logs.tasks import Namesakes, TaskFields, task_at
 from saltus.logs.values import Malformed, as_object, located
 from saltus.records import Episode
 
@@ -49,6 +51,7 @@ class Reader:
             self._inputs = [own for own in self._inputs if own.named or not own.path.samefile(rewards)]
         self._scan = Scan(options, {source.path.resolve() for source in self._inputs})
         self._tasks = TaskFields(self._survey)
+        self._namesakes = Namesakes()
         self._rewards: OutcomeFile | None = None
         self._census = Census()
         self._formats: Counter[str] = Counter()
@@ -60,6 +63,7 @@ class Reader:
             self._inputs = [rereadable(source, stack) for source in self._inputs]
             if self._options.rewards:
                 self._rewards = OutcomeFile(rereadable(Input(Path(self._options.rewards)), stack), self._scan)
+            self._leave_out_copies()
             for number, source in enumerate(self._inputs):
                 format, records = self._open(source, self._scan)
                 if format is None:
@@ -77,6 +81,16 @@ class Reader:
         if not (quiet_if_own and self._formats.keys() <= {OWN.name}):
             self._say()
         self._warn([own.name for own in skipped if own.path.resolve() not in self._scan.companions])
+
+    def _leave_out_copies(self) -> None:
+        """Equal files are different episodes if a file of outcomes tells them apart."""
+        if len(self._inputs) < 2 or (self._rewards and self._rewards.may_name_files):
+            return
+        scan = Scan(self._options, self._scan.inputs, companions=self._scan.companions)
+        if copies := copies_among((source, self._open(source, scan)[1]) for source in self._inputs):
+            self._inputs = [source for source in self._inputs if source not in copies]
+            named = [f"{copy.name} (in {original.name})" for copy, original in copies.items()]
+            self._scan.warn(f"files left out, since another has all their episodes: {_some(named)}")
 
     def _open(self, source: Input, scan: Scan) -> tuple[Format | None, Iterator[Record]]:
         """A file's first record decides its format. An empty file has none, nor has a stray one."""
@@ -119,13 +133,16 @@ class Reader:
                 self._first_fields = self._first_fields or list(value)
                 task_field = task_field or self._tasks.of(record, format)
                 as_read = format.episode(record, scan)
-                episode = self._with_task(without_scripted(as_read, scan), record, task_field, format)
+                episode = self._with_task(as_read, record, task_field, format)
                 if format is not OWN:
                     episode = with_details(episode, record, task_field, scan)
                 if self._rewards:
                     episode = self._rewards.joined(episode, record, scan)
                 else:
                     episode = outcomes.rewarded(episode, record)
+                episode = without_scripted(episode, scan)
+                if not (options.task_field or format is TAU2 or VERSION_KEY in value):
+                    episode = self._apart_from_namesakes(episode, record, task_field, format)
             file = record.source.name
             source = {"file": file, "record": record.number, "format": format.name}
             if not episode.task_id and format is not OWN:
@@ -140,6 +157,18 @@ class Reader:
             if format is not OWN:
                 episode = replace(episode, metadata={**episode.metadata, "source": source})
             yield Entry(episode, source, record.value if episode is as_read else None)
+        outcomes.check()
+
+    def _apart_from_namesakes(
+        self, episode: Episode, record: Record, path: str | None, format: Format
+    ) -> Episode:
+        is_guess = path is not None and path.rpartition(".")[2] not in format.task_fields
+        if not is_guess and (len(self._inputs) < 2 or self._options.separate_files):
+            return episode
+        if (apart := self._namesakes.apart(episode, record, is_guess)) is not episode:
+            note = "episodes set apart, since their id also goes with other prompts (--task-field joins them)"
+            self._scan.counts[note] += 1
+        return apart
 
     def _with_task(self, episode: Episode, record: Record, path: str | None, format: Format) -> Episode:
         if task := task_at(record, path):
@@ -168,8 +197,6 @@ class Reader:
         scan, options = self._scan, self._options
         if skipped:
             scan.warn(f"files left out, as empty or of no known format: {_some(skipped)}")
-        if len(scan.inputs) < len(self._inputs):
-            scan.warn("a file is named more than once, and was read each time")
         if scan.unknown_keys:
             scan.warn(f"these keys mean nothing to Saltus: {', '.join(sorted(scan.unknown_keys)):.200}")
         if self._census and options.own_reward_field and not scan.used.keys() & {"reward", "step rewards"}:

@@ -13,6 +13,8 @@ from saltus.records import Episode
 
 DEMONSTRATION, SCRIPT = "demonstration", "script"
 """The `actor` of a turn that the policy did not write. The first kind never becomes a step."""
+MASKED = "masked"
+"""The `actor` of a step that is credited like any other, and that its log marks as not to be learned."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,17 @@
-"""Which field names the task. Prompts are never compared: tasks may share one, and attempts may not."""
+"""Which episodes are of one task. Equal prompts never say so: tasks may share one, and attempts may not."""
 
-import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from saltus.logs import fields
 from saltus.logs.scan import Format, Record
 from saltus.logs.values import as_id, as_string, is_blank
+from saltus.records import Episode, as_text
+from saltus.seeds import wide
 
-log = logging.getLogger("saltus")
+_NUMBERED = re.compile(r"[A-Za-z]{0,10}[-_ /]?\d+")
 
 Survey = Callable[[Format], Iterator[Record]]
 """Reads all records of a format again."""
@@ -39,9 +42,34 @@ class TaskFields:
         if (key := (format.name, *candidates)) not in self._chosen:
             fallback = sure[0] if sure else None
             self._chosen[key] = _grouping(candidates, self._survey(format)) or fallback
-            if not sure and (guess := self._chosen[key]):
-                log.warning(f"the task is guessed to be the field {guess!r}; if it is not, give --task-field")
         return self._chosen[key]
+
+
+class Namesakes:
+    """Keeps episodes apart that share an id, where the id may not mean the same task and the prompts differ.
+
+    A guessed field may be a category, and numbers may restart in each file.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: set[int] = set()
+        self._by_prompt: dict[int, str] = {}
+        self._by_file: dict[int, str] = {}
+
+    def apart(self, episode: Episode, record: Record, is_guess: bool) -> Episode:
+        if not episode.steps or not (is_guess or _NUMBERED.fullmatch(episode.task_id)):
+            return episode
+        # In tau-bench a model plays the user, who opens each attempt in other words.
+        prompt = fields.get(record.value, "info.task.instruction")
+        digest = wide(prompt or (episode.system, as_text(episode.steps[0].observation)))
+        task = hash(episode.group_key)
+        label = f"prompt {digest:016x}" if task in self._tasks else ""
+        self._tasks.add(task)
+        label = self._by_prompt.get(hash((task, digest)), label)
+        if not is_guess:
+            label = self._by_file.setdefault(hash((task, record.source.name)), label)
+        self._by_prompt.setdefault(hash((task, digest)), label)
+        return replace(episode, group=": ".join(filter(None, (episode.group, label)))) if label else episode
 
 
 def task_at(record: Record, path: str | None) -> str | None:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from saltus.logs import containers, fields
-from saltus.logs.formats.messages import calls_of, content_of
+from saltus.logs import containers, fields, marks
+from saltus.logs.formats.messages import calls_of, ids_of, result_of, said
 from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
-from saltus.logs.scan import SCRIPT, Format, Record, Scan
+from saltus.logs.scan import MASKED, SCRIPT, Format, Record, Scan
 from saltus.logs.values import Malformed, as_list, as_object, as_string, expected, inside, located
 from saltus.records import Episode
 
@@ -24,31 +24,38 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 
 def _episode(record: Record, scan: Scan) -> Episode:
     turns: list[Utterance] = []
-    said: set[str] = set()
+    earlier: set[str] = set()
     for at, step in enumerate(fields.read(record.value, "steps", as_list)):
         with inside(f"steps[{at}]"):
             words = as_string([as_object(step).get(key) for key in ("source", "message", "tool_calls")])
-            if step.get("is_copied_context") and words in said:
+            if step.get("is_copied_context") and words in earlier:
                 scan.counts["turns that a later file repeats, read once"] += step.get("source") == "agent"
             else:
                 turns += _turns(step)
-            said.add(words)
+            earlier.add(words)
     return conversation(turns)
 
 
 def _turns(step: dict[str, Any]) -> Iterator[Utterance]:
-    source, content = step.get("source"), content_of(step.get("message"))
+    source, calls = step.get("source"), fields.read(step, "tool_calls", calls_of)
     if source == "agent":
-        calls, reasoning = fields.read(step, "tool_calls", calls_of), as_string(step.get("reasoning_content"))
-        actor = SCRIPT if step.get("is_copied_context") else None
-        yield Utterance("assistant", content, calls, reasoning, actor=actor)
+        yield replace(
+            said("assistant", step.get("message")),
+            calls=calls,
+            ids=ids_of(step.get("tool_calls")),
+            reasoning=as_string(step.get("reasoning_content")),
+            actor=SCRIPT if step.get("is_copied_context") else MASKED if marks.is_masked(step) else None,
+        )
     elif source in ("system", "user"):
-        yield Utterance(source, content)
+        yield said(source, step.get("message"))
     else:
         raise expected("system, user or agent", source).within(".source")
-    for result in fields.read(step, "observation.results", lambda results: as_list(results or [])):
-        if (answer := fields.get(result, "content")) is not None:
-            yield Utterance("tool", content_of(answer))
+    listed = fields.read(step, "observation.results", lambda results: as_list(results or []))
+    results = [result_of(one) for one in listed if isinstance(one, dict) and one.get("content") is not None]
+    for result in results:
+        # A result that names no call answers the whole step, as a terminal's screen does.
+        is_tools = any(result.ids) or len(results) == len(calls)
+        yield result if is_tools else replace(result, role="environment")
 
 
 def _gather(records: Iterator[Record], scan: Scan) -> Iterator[Record]:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from saltus.logs import containers, fields
+from saltus.logs import containers, fields, marks
 from saltus.logs.containers.documents import is_message
-from saltus.logs.formats.messages import content_of, turns_at, turns_of
+from saltus.logs.formats.messages import system_of, turns_at, turns_in_cell, turns_of
 from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
 from saltus.logs.scan import DEMONSTRATION, Format, Record, Scan
-from saltus.logs.values import as_string, inside
+from saltus.logs.values import inside
 from saltus.records import Episode
 
 _LISTS = (
@@ -22,6 +22,7 @@ _RESPONSES = (
     "response.body.choices.0.message",
     "choices.0.message",
     "response",
+    "completion",
 )
 
 
@@ -49,10 +50,16 @@ def _chat(record: Record, scan: Scan) -> Episode:
     path = given or _path(value, scan.options) or fields.first(value, _LISTS) or "messages"
     fields.require(value, path, "--messages-field")
     scan.use("messages", path)
-    system = fields.get(value, path.removesuffix("messages") + "system") or value.get("system")
-    turns = [*([Utterance("system", content_of(system))] if system else []), *turns_at(value, path)]
+    turns = turns_at(value, path)
+    turns = [*system_of(value, turns, path.removesuffix("messages")), *turns]
     awaits_reply = turns and turns[-1].role != "assistant"
-    return conversation(turns + (_response(value, scan) if awaits_reply else []))
+    episode = conversation(turns + (_response(value, scan) if awaits_reply else []))
+    endings = (fields.get(value, path.removesuffix("message") + "finish_reason") for path in _RESPONSES[:3])
+    if "length" in endings:
+        episode = replace(episode, metadata={**episode.metadata, "ended": "length"})
+    # Without a user's message, the question is likely to be in a column.
+    beside = ("documents",) if any(turn.role == "user" for turn in turns) else marks.PROMPTS
+    return marks.untrainable(episode, marks.unread_column(value, beside, episode))
 
 
 def _response(record: dict[str, Any], scan: Scan) -> list[Utterance]:
@@ -67,6 +74,8 @@ def _response(record: dict[str, Any], scan: Scan) -> list[Utterance]:
         scan.counts["records whose `response` holds no message, and was left out"] += 1
         return []
     scan.use("last replies", path)
+    if not (isinstance(reply, dict) or (isinstance(reply, list) and fields.has(reply, "0.type"))):
+        return turns_in_cell({path: reply}, path, "assistant")
     if "choices" in path and fields.has(record, path.replace(".0.", ".1.")):
         scan.counts["responses with several choices, of which the first was read"] += 1
     message = {"role": "assistant", **(reply if isinstance(reply, dict) else {"content": reply})}
@@ -83,16 +92,18 @@ def _is_dump(record: dict[str, Any], options: Options) -> bool:
 def _dump(record: Record, scan: Scan) -> Episode:
     value = record.value
     fields.require(value, "completion", "--messages-field")
-    prompt, completion = (fields.unpacked(value.get(name)) for name in ("prompt", "completion"))
-    asked = turns_at(value, "prompt") if isinstance(prompt, list) else [Utterance("user", as_string(prompt))]
-    is_text = not isinstance(completion, list | None)
-    played = [Utterance("assistant", as_string(completion))] if is_text else turns_at(value, "completion")
-    episode = conversation([*(replace(turn, actor=DEMONSTRATION) for turn in asked), *played])
+    asked, played = turns_in_cell(value, "prompt", "user"), turns_in_cell(value, "completion", "assistant")
+    shown = (replace(turn, actor=DEMONSTRATION) for turn in asked)
+    episode = conversation([*system_of(value, asked), *shown, *played])
+    # A list of messages is all that the model saw. A text may be only one of the columns that make a prompt.
+    is_text = isinstance(fields.unpacked(value.get("prompt")), str | None)
+    beside = (*marks.PROMPTS[1:], *marks.BESIDE_PROMPT) if is_text else ("documents",)
+    episode = marks.untrainable(episode, marks.unread_column(value, beside, episode))
     about = {
         key: record.header[key] for key in ("env_id", "model") if isinstance(record.header.get(key), str)
     }
     # Examples are numbered from 0 in every environment.
-    return replace(episode, group=about.get("env_id"), metadata=about)
+    return replace(episode, group=about.get("env_id"), metadata={**episode.metadata, **about})
 
 
 def _with_settings(records: Iterator[Record], scan: Scan) -> Iterator[Record]:

@@ -38,7 +38,7 @@ def _sample(record: Record, scan: Scan) -> Episode:
         success=_verdict(sample.get("scores")),
         ending="error" if error and not sample.get("scores") else None,
         error=error,
-        metadata=about,
+        metadata={**episode.metadata, **about},
     )
 
 

@@ -1,21 +1,27 @@
 """Chat messages as OpenAI, Anthropic, ShareGPT, tau-bench and Inspect spell them."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import groupby
+from typing import Any, Literal
 
-from saltus.logs import fields
+from saltus.logs import fields, marks
+from saltus.logs.containers.documents import is_message
 from saltus.logs.formats.turns import Utterance
 from saltus.logs.scan import DEMONSTRATION
 from saltus.logs.values import as_flag, as_list, as_object, as_string, each, expected
-from saltus.records import Content, Image, joined
+from saltus.records import Content, Image, images_in, joined
 from saltus.toolcalls import ToolCall
 
 _SYSTEM = {"system", "developer"}
 _USER = {"user", "human", "environment", "env"}
 _TOOL = {"tool", "function", "observation", "function_response", "ipython"}
 _ASSISTANT = {"assistant", "gpt", "ai", "model", "agent", "bot", "function_call"}
+_THINKING = ("thinking", "reasoning", "redacted_thinking")
+_IMAGES = ("image", "image_url", "input_image")
+_PARTS = ("text", "input_text", "output_text", *_IMAGES, "audio", "input_audio", "video", "document", "file")
+_CALL_ID = ("tool_call_id", "tool_use_id", "call_id", "source_call_id")
 
 
 def turns_at(record: Any, path: str) -> list[Utterance]:
@@ -29,15 +35,60 @@ def turns_of(messages: Any) -> list[Utterance]:
     return [turn for turns in said for turn in turns]
 
 
-def content_of(value: Any) -> Content:
-    if isinstance(value, list):
-        return joined(map(_part, value))
-    return as_string(value)
+def turns_in_cell(record: dict[str, Any], name: str, role: Literal["user", "assistant"]) -> list[Utterance]:
+    """A column that holds either messages, or a text of `role`. The text may itself be JSON."""
+    cell = record.get(name)
+    listed = [cell] if is_message(cell) else fields.unpacked(cell)
+    if isinstance(listed, list) and listed and is_message(fields.unpacked(listed[0])):
+        return fields.read({name: listed}, name, turns_of)
+    if marks.is_empty(cell):
+        return []
+    return [Utterance(role, as_string(cell), fault=marks.structure_in(name, cell))]
+
+
+def system_of(record: dict[str, Any], turns: Sequence[Utterance], prefix: str = "") -> list[Utterance]:
+    """The system prompt that a record keeps beside its turns, unless they open with it."""
+    cells = (fields.get(record, path) for path in (f"{prefix}system", "system", "system_prompt"))
+    if (cell := next((cell for cell in cells if not marks.is_empty(cell)), None)) is None:
+        return []
+    system = said("system", cell)
+    return [] if system in turns[:1] else [system]
+
+
+def said(role: Literal["system", "user", "assistant"], content: Any, fault: str | None = None) -> Utterance:
+    parts = _parts(content)
+    return Utterance(role, joined(map(_part, parts)), fault=fault or _fault(parts))
+
+
+def result_of(message: dict[str, Any]) -> Utterance:
+    """A tool's result. One that is data, and not a list of parts, is its JSON."""
+    content, error = message.get("content", message.get("value")), message.get("error")
+    are_parts = isinstance(content, list) and content and any(_kind(part) in _PARTS for part in content)
+    parts = content if are_parts else [as_string(content)]
+    names = (message.get(key) for key in ("name", "function", "tool_name", "id"))
+    return Utterance(
+        "tool",
+        joined(map(_part, parts)) or as_string(fields.get(error, "message") or error or None),
+        failed=bool(error or message.get("is_error")) or message.get("status") == "error",
+        ids=(as_string(fields.get(message, fields.first(message, _CALL_ID))),),
+        name=next((name for name in names if name and isinstance(name, str)), ""),
+        fault=_fault(parts) or _message_fault(message),
+    )
 
 
 def calls_of(value: Any) -> tuple[ToolCall, ...]:
+    return tuple(map(_call, _listed(value)))
+
+
+def ids_of(calls: Any) -> tuple[str, ...]:
+    return tuple(
+        as_string(fields.get(call, fields.first(call, (*_CALL_ID, "id")))) for call in _listed(calls)
+    )
+
+
+def _listed(value: Any) -> list[Any]:
     listed = fields.unpacked(value) or []
-    return tuple(map(_call, listed if isinstance(listed, list) else [listed]))
+    return listed if isinstance(listed, list) else [listed]
 
 
 def _turns(message: dict[str, Any]) -> Iterator[Utterance]:
@@ -46,48 +97,68 @@ def _turns(message: dict[str, Any]) -> Iterator[Utterance]:
     if role in _ASSISTANT:
         yield _reply(message, role, content)
     elif role in _SYSTEM:
-        yield Utterance("system", content_of(content))
+        yield said("system", content, _message_fault(message))
     elif role in _TOOL:
-        error = message.get("error")
-        failed = bool(error or message.get("is_error")) or message.get("status") == "error"
-        said = content_of(content) or as_string(fields.get(error, "message"))
-        yield Utterance("tool", said, failed=failed)
+        yield result_of(message)
     elif role in _USER:
-        for part in _parts(content):
-            if _kind(part) == "tool_result":
-                yield Utterance("tool", content_of(part.get("content")), failed=bool(part.get("is_error")))
+        for is_result, parts in groupby(_parts(content), lambda part: _kind(part) == "tool_result"):
+            if is_result:
+                yield from map(result_of, parts)
             else:
-                yield Utterance("user", _part(part))
+                yield said("user", list(parts), _message_fault(message))
     else:
         raise expected("system, user, assistant or tool", spoken).within(".role")
 
 
 def _reply(message: dict[str, Any], role: str, content: Any) -> Utterance:
-    calls = list(
-        fields.read(message, "tool_calls", calls_of) + fields.read(message, "function_call", calls_of)
-    )
+    calls = [*fields.read(message, "tool_calls", calls_of), *fields.read(message, "function_call", calls_of)]
+    ids = [*ids_of(message.get("tool_calls")), *ids_of(message.get("function_call"))]
     reasoning = [as_string(message.get("reasoning_content") or message.get("reasoning"))]
-    said: list[Content] = []
+    words: list[Any] = []
+    for part in [] if role == "function_call" else _parts(message.get("refusal") or content):
+        if (kind := _kind(part)) == "tool_use":
+            calls.append(_call(part))
+            ids += ids_of(part)
+        elif kind in _THINKING:
+            reasoning.append("" if part.get("redacted") else as_string(part.get(kind)))
+        else:
+            words.append(part)
     if role == "function_call":
         calls += calls_of(content)
-    else:
-        for part in _parts(message.get("refusal") or content):
-            if (kind := _kind(part)) == "tool_use":
-                calls.append(_call(part))
-            elif kind in ("thinking", "reasoning", "redacted_thinking"):
-                reasoning.append("" if part.get("redacted") else as_string(part.get(kind)))
-            else:
-                said.append(_part(part))
-    is_shown = (
-        as_flag(message.get("is_demo")) or message.get("weight") == 0 or message.get("source") == "input"
+        ids += ids_of(content)
+    text = joined(map(_part, words))
+    is_shown = as_flag(message.get("is_demo")) or message.get("source") == "input"
+    is_masked = any(marks.is_masked(one) for one in (message, *words) if isinstance(one, dict))
+    fault = _fault(words) or (
+        "a reply has an image, which no model here can write" if images_in(text) else None
     )
     return Utterance(
         "assistant",
-        joined(said),
+        text,
         tuple(calls),
         "\n".join(filter(None, reasoning)),
-        actor=DEMONSTRATION if is_shown else None,
+        actor=DEMONSTRATION if is_shown or is_masked or marks.verdict(message) is False else None,
+        ids=tuple(ids),
+        fault=fault or _message_fault(message),
     )
+
+
+def _message_fault(message: dict[str, Any]) -> str | None:
+    unread = [key for key in ("parts", "text", "message", "tool_messages") if message.get(key)]
+    if unread and not (message.get("content") or message.get("value")):
+        return f"a message has its words in {unread[0]}, which is not read; put them in content"
+    return marks.fault_in(message)
+
+
+def _fault(parts: Sequence[Any]) -> str | None:
+    for part in parts:
+        if _kind(part) in _IMAGES and not _image(part):
+            return "an image is given by its address, which is never opened; put it in the log as a data: URL"
+        if not isinstance(part, str) and _text(part) is None and _kind(part) not in _IMAGES:
+            return (
+                f"a message has a part that is neither text nor an image, {as_string(part):.60}; convert it"
+            )
+    return None
 
 
 def _call(value: Any) -> ToolCall:
@@ -102,21 +173,25 @@ def _call(value: Any) -> ToolCall:
 
 
 def _parts(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [as_string(content)]
+    if isinstance(content, list | dict):
+        return content if isinstance(content, list) else [content]
+    return ["" if isinstance(content, float) and marks.is_empty(content) else as_string(content)]
 
 
 def _kind(part: Any) -> Any:
     return part.get("type") if isinstance(part, dict) else None
 
 
+def _text(part: Any) -> str | None:
+    text = part.get("refusal" if _kind(part) == "refusal" else "text") if isinstance(part, dict) else None
+    return text if isinstance(text, str) else None
+
+
 def _part(part: Any) -> Content:
     """A part that is neither text nor a picture stays as its JSON. No address in it is ever opened."""
-    if isinstance(part, dict):
-        if isinstance(part.get("text"), str):
-            return part["text"]
-        if _kind(part) in ("image", "image_url", "input_image") and (image := _image(part)):
-            return (image,)
-    return as_string(part)
+    if _kind(part) in _IMAGES and (image := _image(part)):
+        return (image,)
+    return as_string(part) if (text := _text(part)) is None else text
 
 
 def _image(part: dict[str, Any]) -> Image | None:

@@ -1,14 +1,16 @@
 """Saltus's own format, which docs/episodes.md describes."""
 
+from dataclasses import replace
 from typing import Any
 
-from saltus.logs import fields
+from saltus.logs import fields, marks
 from saltus.logs.decoding import decode
 from saltus.logs.encoding import VERSION_KEY
 from saltus.logs.formats.steps import is_step
 from saltus.logs.images import restored
 from saltus.logs.options import Options
-from saltus.logs.scan import Format
+from saltus.logs.scan import MASKED, Format, Record, Scan
+from saltus.records import Episode
 
 
 def _recognises(record: dict[str, Any], options: Options) -> bool:
@@ -25,6 +27,22 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
     return {"observation", "action"} <= step.keys() and ("reward" in step or not has_other_reward)
 
 
-OWN = Format(
-    "saltus", _recognises, lambda record, scan: decode(record.value, scan.unknown_keys), (), (), restored
-)
+def _episode(record: Record, scan: Scan) -> Episode:
+    """A line that Saltus did not write may have the marks and columns of other programs."""
+    episode = decode(value := record.value, scan.unknown_keys)
+    if not scan.unknown_keys:
+        return episode
+    # The metadata of this format is the user's own, whatever its keys.
+    line, *rows = ({key: one[key] for key in one.keys() - {"metadata"}} for one in (value, *value["steps"]))
+    masked = [marks.is_masked(line) or marks.is_masked(row) for row in rows]
+    if any(masked):
+        steps = (replace(s, actor=MASKED) if off else s for s, off in zip(episode.steps, masked, strict=True))
+        episode = replace(episode, steps=tuple(steps))
+    if episode.success is None and (verdict := marks.verdict(line)) is not None:
+        episode = replace(episode, success=verdict)
+    if "split" in line:
+        episode = replace(episode, metadata={"split": line["split"], **episode.metadata})
+    return marks.untrainable(episode, next(filter(None, map(marks.fault_in, (value, *rows))), None))
+
+
+OWN = Format("saltus", _recognises, _episode, (), (), restored)

@@ -62,6 +62,7 @@ def _labelled(text: str) -> Iterator[Utterance]:
     yield Utterance("user", opening.strip())
     sections = list(zip(rest[::2], map(str.strip, rest[1::2]), strict=True))
     thoughts: list[str] = []
+    calls: tuple[ToolCall, ...] = ()
     for (label, body), (next_label, next_body) in zip(sections, [*sections[1:], ("", "")], strict=True):
         if label == "Thought":
             thoughts.append(body)
@@ -70,7 +71,7 @@ def _labelled(text: str) -> Iterator[Utterance]:
             yield Utterance("assistant", "" if calls else body, calls, "\n".join(thoughts))
             thoughts = []
         elif label != "Action Input":
-            yield Utterance("user", body)
+            yield Utterance("tool" if calls else "user", body)
     yield Utterance("afterthought", "\n".join(thoughts))
 
 

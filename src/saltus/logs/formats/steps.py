@@ -4,15 +4,16 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from saltus.logs import fields
+from saltus.logs import fields, marks
 from saltus.logs.formats.chat import opening
 from saltus.logs.formats.messages import calls_of
 from saltus.logs.formats.turns import with_refusals
 from saltus.logs.options import Options
-from saltus.logs.scan import Format, Record, Scan
+from saltus.logs.scan import MASKED, Format, Record, Scan
+from saltus.logs.speakers import TEXT_REPLIES, Turn, with_turns
 from saltus.logs.values import Malformed, as_flag, as_list, as_object, as_outcome, as_string, each, inside
 from saltus.records import Episode, Step
-from saltus.toolcalls import write_calls
+from saltus.toolcalls import read_calls, write_calls
 
 _LISTS = ("steps", "trajectory.steps", "trajectory", "traj", "transitions", "turns")
 _ACTION = ("action", "agent_output.action", "response")
@@ -93,7 +94,25 @@ def episode_of(listed: list[Any], scan: Scan) -> Episode:
                 f"have a {layout.reward} each, which may be what the step paid, the score so far, or the "
                 "outcome; say which with --step-rewards increments, levels or last"
             )
-    return with_refusals(Episode("", tuple(steps), answers[-1]))
+    episode = with_refusals(Episode("", tuple(steps), answers[-1]))
+    actions = [fields.get(value, layout.action) for value in listed]
+    has_calls = any(_is_call(action) or "<tool_call>" in as_string(action) for action in actions)
+    if not has_calls and any(read_calls(step.action) for step in steps):
+        seen = [[Turn("user", step.observation)] if step.observation else [] for step in steps]
+        episode = with_turns(replace(episode, metadata={TEXT_REPLIES: True}), seen)
+    return marks.untrainable(episode, next(filter(None, (_fault(value, layout) for value in listed)), None))
+
+
+def _is_call(action: Any) -> bool:
+    return isinstance(action, dict) and action.keys() == {"name", "arguments"}
+
+
+def _fault(value: dict[str, Any], layout: Layout) -> str | None:
+    for path in filter(None, (layout.observation, layout.answer, layout.action)):
+        cell = fields.get(value, path)
+        if not (path == layout.action and _is_call(cell)) and (fault := marks.structure_in(path, cell)):
+            return fault
+    return marks.fault_in(value)
 
 
 def _check_given(layout: Layout, step: dict[str, Any], options: Options) -> None:
@@ -112,7 +131,7 @@ def _check_given(layout: Layout, step: dict[str, Any], options: Options) -> None
 def step_of(value: dict[str, Any], layout: Layout, last_answer: str | None, options: Options) -> Step:
     if (action := fields.get(value, layout.action)) is None:
         raise Malformed("is missing; give every step one", f".{layout.action}")
-    is_call = isinstance(action, dict) and action.keys() == {"name", "arguments"}
+    text = "" if marks.is_empty(action) else as_string(action).strip()
     observation = fields.get(value, layout.observation)
     if observation is None or (
         last_answer and layout.answer == _BARE_ANSWER and not options.observation_field
@@ -120,10 +139,11 @@ def step_of(value: dict[str, Any], layout: Layout, last_answer: str | None, opti
         observation = last_answer
     return Step(
         as_string(observation),
-        write_calls(calls_of(action)) if is_call else as_string(action).strip(),
+        write_calls(calls_of(action)) if _is_call(action) else text,
         fields.read(value, layout.reward, as_outcome),
         state=as_string(fields.get(value, layout.state)) or None,
         valid=as_flag(value.get("valid", value.get("is_action_valid"))) is not False,
+        actor=MASKED if marks.is_masked(value) or marks.verdict(value) is False else None,
         thought=as_string(fields.get(value, layout.thought)),
     )
 

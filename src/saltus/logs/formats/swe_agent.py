@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from saltus.logs import fields
+from saltus.logs import fields, marks
 from saltus.logs.formats.messages import calls_of, turns_of
 from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
-from saltus.logs.scan import Format, Record, Scan
+from saltus.logs.scan import MASKED, Format, Record, Scan
 from saltus.logs.values import as_list, as_object, as_string, inside
 from saltus.records import Episode
 
@@ -39,9 +39,12 @@ def _turns(value: dict[str, Any]) -> Iterator[Utterance]:
         with inside(f"trajectory[{at}]"):
             action = as_string(as_object(step).get("action")).strip()
         made = calls.get(action, ())
-        yield Utterance("assistant", "" if made else action, made, as_string(step.get("thought")))
+        actor = MASKED if marks.is_masked(step) else None
+        yield Utterance(
+            "assistant", "" if made else action, made, as_string(step.get("thought")), actor=actor
+        )
         if step.get("observation") is not None:
-            yield Utterance("tool", as_string(step["observation"]))
+            yield Utterance("tool" if made else "environment", as_string(step["observation"]))
 
 
 SWE_AGENT = Format("swe-agent", _recognises, _episode)

@@ -25,7 +25,8 @@ def _tau(record: Record, scan: Scan) -> Episode:
     cut_short = fields.has(record.value, graded) and not fields.get(record.value, graded)
     with inside("info.task.actions"):
         reference = _reference(fields.get(record.value, "info.task.actions"))
-    return replace(episode, metadata=reference | ({"ended": "unfinished"} if cut_short else {}))
+    ended = {"ended": "unfinished"} if cut_short else {}
+    return replace(episode, metadata={**episode.metadata, **reference, **ended})
 
 
 def _is_tau2(record: dict[str, Any], options: Options) -> bool:
@@ -45,8 +46,9 @@ def _tau2(record: Record, scan: Scan) -> Episode:
     about = {name: value for name, value in (("domain", domain), ("model", model)) if value}
     with inside("tasks"):
         about |= _reference(_wanted(header.get("tasks") or [], record.value.get("task_id")))
+    metadata = {**episode.metadata, **about}
     # Tasks are numbered from 0 in every domain.
-    return replace(episode, system=episode.system or policy, group=domain, metadata=about)
+    return replace(episode, system=episode.system or policy, group=domain, metadata=metadata)
 
 
 def _agent_sees(message: Any) -> bool:

@@ -14,7 +14,9 @@ from saltus.credit import Assignment
 from saltus.credit.steps import succeeded
 from saltus.envs.log import CONTEXT, log_of, read_stored
 from saltus.errors import SaltusError
-from saltus.records import Episode, Task
+from saltus.logs.splits import stated_split
+from saltus.logs.training import imitable
+from saltus.records import Episode, Task, as_text
 from saltus.rollout import Arena, Attempt
 from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.played import decided, in_groups
@@ -33,7 +35,8 @@ UNFIT = "steps that do not fit in the context; try a shorter agent.history"
 class Stored(Source):
     """The episodes of `file`, or of the environment if it is a log.
 
-    With neither, `player` first plays a group for each of `tasks` training tasks, once.
+    With neither, `player` first plays a group for each of `tasks` training tasks, once. Plain imitation
+    leaves out what a log marks as failed or invalid, unless `failures` is set.
     """
 
     reads_logs = True
@@ -41,6 +44,7 @@ class Stored(Source):
     file: Path | None = None
     options: dict[str, Any] | None = None
     thoughts: bool = False
+    failures: bool = False
     player: Literal["policy", "expert", "random"] = "policy"
     tasks: PositiveInt = 256
 
@@ -57,7 +61,7 @@ class Stored(Source):
     def groups(self) -> list[list[Episode]]:
         supplies = self.supplies
         if self.file:
-            episodes = read_stored(self.file, self.options)
+            episodes = self._not_held_out(read_stored(self.file, self.options))
         elif self.log:
             self.thoughts |= self.log.thoughts
             episodes = [
@@ -69,8 +73,26 @@ class Stored(Source):
             episodes = self._collected()
         return in_groups(self.usable(episodes))
 
+    def _not_held_out(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        """Without the rows that say they are held out. What the environment's log holds out is refused."""
+        if self.log:
+            splits, prompt = self.supplies.tasks.splits, self.log.families.prompt
+            held_out = (at for task in splits["test"] + splits["validation"] for at in task.data["members"])
+            prompts = {prompt(self.log.episodes[at]) for at in held_out}
+            if leaked := next((episode for episode in episodes if prompt(episode) in prompts), None):
+                opening = as_text(leaked.steps[0].observation)
+                raise SaltusError(
+                    f"source.file has the task {opening!r:.60}, which env.file holds out; remove it"
+                )
+        kept = [episode for episode in episodes if stated_split(episode) in (None, "train")]
+        if not kept:
+            raise SaltusError(f"every row of {self.file} says that its split is test or validation")
+        self.dropped.note("episodes", len(episodes) - len(kept), "rows whose split is test or validation")
+        return kept
+
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        return episodes
+        is_plain = self.logged and self.supplies.imitates_all and not self.failures
+        return imitable(episodes) if is_plain else episodes
 
     def _collected(self) -> Sequence[Episode]:
         path = self.supplies.scratch
@@ -80,7 +102,12 @@ class Stored(Source):
             arena = replace(self.arena, teacher=TEACHERS.get(self.player))
             played = arena.play(grouped(self.supplies.order, range(self.tasks), size, 0))
             logs.write(path, played)
-        return read_stored(path, None)
+        episodes = logs.read(path)  # They keep their tokens, and are not shown again.
+        kept = [episode for episode in episodes if episode.steps and not episode.broken]
+        if not kept:
+            raise SaltusError(f"{path} has no episode with a step in it")
+        self.dropped.note("episodes", len(episodes) - len(kept), "episodes that broke or have no step")
+        return kept
 
     @cached_property
     def _order(self) -> TaskOrder:

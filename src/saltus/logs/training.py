@@ -1,0 +1,195 @@
+"""From a log to the episodes that a model may be shown and taught, or to the reason why it may not."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from saltus import logs
+from saltus.errors import SaltusError, unknown
+from saltus.logs.fields import get
+from saltus.logs.marks import UNTRAINABLE
+from saltus.logs.options import Options
+from saltus.logs.preferences import holds_preferences, read_preferences
+from saltus.logs.scan import DEMONSTRATION, MASKED, SCRIPT
+from saltus.logs.speakers import TEXT_REPLIES, as_context, stated_turns, turns_in
+from saltus.logs.values import as_string, located
+from saltus.records import Episode, as_text
+from saltus.seeds import wide
+from saltus.toolcalls import ToolCall, read_calls
+
+_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_OWN_SIDE = (None, SCRIPT, MASKED, DEMONSTRATION)
+_MARKED = "are marked as not to be learned"
+_CUT_OFF = ("length", "max_tokens")
+
+log = logging.getLogger("saltus")
+
+
+def read_stored(file: Path, options: Mapping[str, Any] | None) -> Sequence[Episode]:
+    if not file.exists():
+        raise SaltusError(f"there is no log at {file}")
+    for key in (options or {}).keys() - (known := {field.name for field in fields(Options)}):
+        raise unknown("option for reading a log", key, known)
+    changed = max(path.stat().st_mtime_ns for path in [file, *file.rglob("*")] if path.exists())
+    return _read(file, json.dumps(options or {}), changed)
+
+
+def imitable(episodes: Sequence[Episode]) -> list[Episode]:
+    """For imitation that no reward steers: without what the log calls a failure, invalid or cut off.
+
+    A reward of 0 or less is a failure where the log has a reward above 0, and does not say otherwise.
+    """
+    some_earn = any((episode.reward or 0) > 0 for episode in episodes)
+
+    def failed(episode: Episode) -> bool:
+        if episode.success is not None:
+            return not episode.success
+        return episode.reward is not None and episode.reward <= 0 and some_earn
+
+    def without_slips(episode: Episode) -> Episode:
+        slips = [not step.valid for step in episode.steps]
+        slips[-1] |= episode.ending == "reply_length" or episode.metadata.get("ended") in _CUT_OFF
+        return _without(episode, slips)
+
+    kept = [without_slips(episode) for episode in episodes if not failed(episode)]
+    if not (kept := [episode for episode in kept if episode.steps]):
+        raise SaltusError(
+            "the log marks every episode as failed or invalid, so there is nothing to imitate; "
+            "sft takes them with source.failures = true"
+        )
+    if left := sum(len(episode.steps) for episode in episodes) - sum(len(episode.steps) for episode in kept):
+        log.warning(
+            "not imitating %d steps that the log marks as invalid, cut off or part of a failure", left
+        )
+    return kept
+
+
+def line_name(episode: Episode) -> str | None:
+    """What the reader calls the task of an episode whose log names none."""
+    source = episode.metadata.get("source")
+    return f"{source.get('file')}#{source.get('record')}" if isinstance(source, dict) else None
+
+
+def _content_digest(episode: Episode) -> int:
+    return wide(episode.system, [(as_text(s.observation), s.action, s.reward) for s in episode.steps])
+
+
+@lru_cache(maxsize=2)
+def _read(file: Path, options: str, changed: int) -> Sequence[Episode]:
+    if not holds_preferences(file):
+        episodes = _learnable(logs.read(file, **json.loads(options)), file)
+    elif json.loads(options):
+        raise SaltusError(f"{file} holds preferences, which take no options for reading")
+    else:
+        episodes = read_preferences(file)
+    if not episodes:
+        raise SaltusError(f"{file} has no episode with a step in it that could be learned")
+    return _with_made_up_tools(episodes, file)
+
+
+def _learnable(episodes: Sequence[Episode], file: Path) -> list[Episode]:
+    kept: list[Episode] = []
+    counts: Counter[str] = Counter()
+    for number, episode in enumerate(episodes, start=1):
+        if not episode.broken:
+            source = episode.metadata.get("source")
+            place = (
+                f"{source.get('file')}, record {source.get('record')}" if isinstance(source, dict) else None
+            )
+            with located(place := place or f"{file}, episode {number}"):
+                reasons = [_why_context(episode, at) for at in range(len(episode.steps))]
+                if set(reasons) != {_MARKED} and (fault := episode.metadata.get(UNTRAINABLE) or _fault(episode)):
+                    raise SaltusError(f"cannot train on {place}: {fault}")
+                episode = _without(episode, list(map(bool, reasons)))
+            counts.update(filter(None, reasons))
+        if episode.broken or not episode.steps:
+            continue
+        is_nameless = episode.task_id == line_name(episode)
+        kept.append(replace(episode, task_id=f"{_content_digest(episode):016x}") if is_nameless else episode)
+    for reason, count in counts.items():
+        log.warning("not learning %d turns of %s that %s", count, file, reason)
+    if left := len(episodes) - len(kept):
+        log.warning("leaving out %d episodes of %s that broke or have no step to learn", left, file)
+    return kept
+
+
+def _why_context(episode: Episode, at: int) -> str | None:
+    step = episode.steps[at]
+    if step.actor in (MASKED, DEMONSTRATION):
+        return _MARKED
+    if not step.action.strip():
+        return "are empty"
+    opens = not (at or step.observation)
+    if opens and not episode.system and not episode.tokenizer:
+        return "answer nothing"
+    # In most logs, a turn that follows only the system prompt may be the model's. These two say if it is not.
+    source = episode.metadata.get("source")
+    is_sure = not opens or (isinstance(source, dict) and source.get("format") in ("tau2", "atif"))
+    return "are scripted or copied" if step.actor == SCRIPT and is_sure else None
+
+
+def _without(episode: Episode, left_out: Sequence[bool]) -> Episode:
+    """Each side of a game has a history of its own, so a game ends at the first turn that is left out."""
+    if any(step.actor not in _OWN_SIDE for step in episode.steps):
+        left_out = list(accumulate(left_out, max))
+    return as_context(episode, left_out)
+
+
+def _fault(episode: Episode) -> str | None:
+    tools = [tool for step in episode.steps for tool in step.tools or ()]
+    offered = {as_string(get(tool, "function.name") or tool.get("name")) for tool in tools}
+    was_played = episode.tokenizer or (tools and "source" not in episode.metadata)
+    for at, step in enumerate(episode.steps):
+        is_stated = stated_turns(episode, at) is not None
+        calls = read_calls(step.action)
+        if offered and episode.metadata.get(TEXT_REPLIES) and {call.name for call in calls} - offered:
+            return f"the reply {step.action!r:.60} cannot be told from a tool call; reword it"
+        if at and not (is_stated or was_played):
+            made = len(read_calls(episode.steps[at - 1].action))
+            if made > 1 and sum(turn.role == "tool" for turn in turns_in(episode, at)) != made:
+                return (
+                    f"step {at + 1} sees the results of {made} calls as one text; train on the original log, "
+                    "or put each result in <tool_response> tags, on lines of their own"
+                )
+    return None
+
+
+def _with_made_up_tools(episodes: list[Episode], file: Path) -> list[Episode]:
+    """Only where tools are on offer are calls and results written as the chat template writes them."""
+    listed = [any(step.tools for step in episode.steps) for episode in episodes]
+    calls = {
+        at: _calls(episode)
+        for at, episode in enumerate(episodes)
+        if not (episode.tokenizer or listed[at] or episode.metadata.get(TEXT_REPLIES))
+    }
+    if made_up := _made_up([call for made in calls.values() for call in made]):
+        log.warning("%s has tool calls but no schemas, so these are made up from the calls", file)
+        some_list_tools = any(listed)  # Then a record with neither tools nor calls had none on offer.
+        for at in (at for at, made in calls.items() if made or not some_list_tools):
+            first, *later = episodes[at].steps
+            episodes[at] = replace(episodes[at], steps=(replace(first, tools=made_up), *later))
+    return episodes
+
+
+def _calls(episode: Episode) -> list[ToolCall]:
+    context = (turn for at in range(len(episode.steps)) for turn in stated_turns(episode, at) or ())
+    actions = [as_text(turn.content) for turn in context if turn.role == "calls"]
+    return [call for action in (*actions, *(s.action for s in episode.steps)) for call in read_calls(action)]
+
+
+def _made_up(calls: Sequence[ToolCall]) -> tuple[Mapping[str, Any], ...]:
+    properties: dict[str, dict[str, Any]] = {call.name: {} for call in calls}
+    for name, arguments in calls:
+        for key, value in arguments.items() if isinstance(arguments, dict) else ():
+            properties[name][key] = {"type": _TYPES.get(type(value), "string"), "description": ""}
+    functions = (
+        {"name": name, "description": "", "parameters": {"type": "object", "properties": typed}}
+        for name, typed in sorted(properties.items())
+    )
+    return tuple({"type": "function", "function": function} for function in functions)
