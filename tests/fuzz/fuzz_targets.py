@@ -186,7 +186,7 @@ def _environment(name, folder):
     elif name == "search":
         table = file(question | {"answer": "Oslo", "paragraphs": [{"text": "Oslo is a cold city."}]})
     elif name == "log":
-        table = file(*(seeds.RECORDS["messages"] | {"task_id": task} for task in range(20)))
+        table = file(*({"messages": [seeds.user(f"Room {task}."), *seeds.TALK[1:]]} for task in range(20)))
     else:
         table = {"cache": str(folder)} if name == "documents" else {}
     make = ENV.bind({"name": name, **table})

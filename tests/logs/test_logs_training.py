@@ -141,6 +141,7 @@ def test_the_reward_of_a_turn_that_is_left_out_is_kept(stored):
         ({"kto_tag": 1}, {"kto_tag": 0}),
         ({"resolved": True}, {"resolved": False}),
         ({"reward": 1}, {"reward": 0}),
+        ({"split": "train"}, {"split": "test"}),
         ({}, {"finish_reason": "length"}),
     ],
 )
@@ -218,6 +219,7 @@ REFUSED = [
     ({"instruction": "Shout.", "input": "nails", **PAIR}, "column input"),
     ({"prompt": "Why?", **{side: [user("How?"), assistant(PAIR[side])] for side in PAIR}}, "column prompt"),
     (PAIR, "has no prompt"),
+    ({"question": " ", **PAIR}, "question is empty"),
     ({"topic": "Sky?", **PAIR}, "has no prompt, only topic"),
     (
         {side: [{"role": "system", "content": "s"}, user(side), assistant("a")] for side in PAIR},

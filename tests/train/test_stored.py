@@ -182,6 +182,7 @@ def test_plain_imitation_leaves_out_what_failed(tmp_path):
         ("plain", "sft", on_log, {"Yes."}),
         ("all", "sft", on_log | {"source.failures": True}, {"Yes.", "No."}),
         ("warm-up", "quiz", beside | {"eval.tasks": 1}, {"Yes."}),
+        ("whole warm-up", "quiz", beside | {"eval.tasks": 1, "warmup.failures": True}, {"Yes.", "No."}),
     ):
         train(recipe, changes, out=tmp_path / name)
         assert taught(tmp_path / name) == replies

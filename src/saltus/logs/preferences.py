@@ -81,6 +81,8 @@ def _sides(row: dict[str, Any]) -> list[Episode] | str:
     if not any(turn.role != "assistant" for turn in [*prompt, *chosen[:shared]]):
         if repeats_prompt:
             raise Malformed("has a chosen and a rejected that answer different prompts; give them the same")
+        if empty := next((name for name in marks.PROMPTS if name in row), None):
+            raise Malformed("is empty; fill it in, or remove the row", empty)
         raise Malformed(f'has no prompt, only {", ".join(row):.200}; name that column "prompt"')
     for side, turns in zip(SIDES, (chosen, rejected), strict=True):
         if not turns[shared:]:

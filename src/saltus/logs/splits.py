@@ -17,7 +17,12 @@ _STATED: dict[str, Split] = {"train": "train", "test": "test"}
 _STATED |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
-def stated_split(episode: Episode) -> Split | None:
+def is_held_out(episode: Episode) -> bool:
+    """Whether its own record says so."""
+    return _stated_split(episode) in ("test", "validation")
+
+
+def _stated_split(episode: Episode) -> Split | None:
     return _STATED.get(str(episode.metadata.get("split")).strip().lower())
 
 
@@ -50,7 +55,7 @@ class Families:
             )
         # Hashed again, or a family with many prompts would draw low.
         draws = [wide(min(self._prompts[at] for at in members)) / 2**64 for members in self.members]
-        stated = [{stated_split(self.episodes[at]) for at in members} for members in self.members]
+        stated = [{_stated_split(self.episodes[at]) for at in members} for members in self.members]
         # Holding out a family that is most of the log would leave little to train on.
         is_most = [2 * len(members) > len(self.episodes) for members in self.members]
         has_test, has_validation = (any(name in names for names in stated) for name in ("test", "validation"))

@@ -18,6 +18,7 @@ from saltus.logs.options import Options
 from saltus.logs.preferences import holds_preferences, read_preferences
 from saltus.logs.scan import DEMONSTRATION, MASKED, SCRIPT
 from saltus.logs.speakers import TEXT_REPLIES, as_context, stated_turns, turns_in
+from saltus.logs.splits import is_held_out
 from saltus.logs.values import as_string, located
 from saltus.records import Episode, as_text
 from saltus.seeds import wide
@@ -40,10 +41,11 @@ def read_stored(file: Path, options: Mapping[str, Any] | None) -> Sequence[Episo
     return _read(file, json.dumps(options or {}), changed)
 
 
-def imitable(episodes: Sequence[Episode]) -> list[Episode]:
-    """For imitation that no reward steers: without what the log calls a failure, invalid or cut off.
+def imitable(episodes: Sequence[Episode], failures: bool = False) -> list[Episode]:
+    """For imitation that no reward steers: without what the log calls failed, invalid, cut off or held out.
 
     A reward of 0 or less is a failure where the log has a reward above 0, and does not say otherwise.
+    With `failures`, only what is held out is left out.
     """
     some_earn = any((episode.reward or 0) > 0 for episode in episodes)
 
@@ -58,15 +60,14 @@ def imitable(episodes: Sequence[Episode]) -> list[Episode]:
         return _without(episode, slips)
 
     kept = [without_slips(episode) for episode in episodes if not failed(episode)]
+    kept = [episode for episode in (episodes if failures else kept) if not is_held_out(episode)]
     if not (kept := [episode for episode in kept if episode.steps]):
         raise SaltusError(
-            "the log marks every episode as failed or invalid, so there is nothing to imitate; "
-            "sft takes them with source.failures = true"
+            "the log marks every episode as failed, invalid or held out, so there is nothing to imitate; "
+            "to take failures, set source.failures, or for a warm-up warmup.failures"
         )
     if left := sum(len(episode.steps) for episode in episodes) - sum(len(episode.steps) for episode in kept):
-        log.warning(
-            "not imitating %d steps that the log marks as invalid, cut off or part of a failure", left
-        )
+        log.warning("not imitating %d steps that the log marks as failed, invalid, cut off or held out", left)
     return kept
 
 
@@ -104,7 +105,9 @@ def _learnable(episodes: Sequence[Episode], file: Path) -> list[Episode]:
             )
             with located(place := place or f"{file}, episode {number}"):
                 reasons = [_why_context(episode, at) for at in range(len(episode.steps))]
-                if set(reasons) != {_MARKED} and (fault := episode.metadata.get(UNTRAINABLE) or _fault(episode)):
+                if set(reasons) != {_MARKED} and (
+                    fault := episode.metadata.get(UNTRAINABLE) or _fault(episode)
+                ):
                     raise SaltusError(f"cannot train on {place}: {fault}")
                 episode = _without(episode, list(map(bool, reasons)))
             counts.update(filter(None, reasons))

@@ -63,8 +63,8 @@ def said(role: Literal["system", "user", "assistant"], content: Any, fault: str 
 def result_of(message: dict[str, Any]) -> Utterance:
     """A tool's result. One that is data, and not a list of parts, is its JSON."""
     content, error = message.get("content", message.get("value")), message.get("error")
-    are_parts = isinstance(content, list) and content and any(_kind(part) in _PARTS for part in content)
-    parts = content if are_parts else [as_string(content)]
+    listed = content if isinstance(content, list) else []
+    parts = listed if any(_kind(part) in _PARTS for part in listed) else [as_string(content)]
     names = (message.get(key) for key in ("name", "function", "tool_name", "id"))
     return Utterance(
         "tool",

@@ -118,10 +118,7 @@ def _in_order(reply: Utterance, arrived: Sequence[Utterance]) -> tuple[list[Turn
         elif results:
             names = ", ".join(call.name for call in reply.calls)
             fault = f"the calls of {names:.60} do not have one result each; check each tool_call_id"
-    heard = [
-        Turn(turn.role if turn.role in ("system", "tool") else "user", turn.content)  # type: ignore[arg-type]
-        for turn in arrived
-    ]
+    heard = [Turn(turn.role if turn.role in ("system", "tool") else "user", turn.content) for turn in arrived]
     return heard, fault
 
 

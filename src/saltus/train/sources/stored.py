@@ -14,7 +14,7 @@ from saltus.credit import Assignment
 from saltus.credit.steps import succeeded
 from saltus.envs.log import CONTEXT, log_of, read_stored
 from saltus.errors import SaltusError
-from saltus.logs.splits import stated_split
+from saltus.logs.splits import is_held_out
 from saltus.logs.training import imitable
 from saltus.records import Episode, Task, as_text
 from saltus.rollout import Arena, Attempt
@@ -84,15 +84,15 @@ class Stored(Source):
                 raise SaltusError(
                     f"source.file has the task {opening!r:.60}, which env.file holds out; remove it"
                 )
-        kept = [episode for episode in episodes if stated_split(episode) in (None, "train")]
+        kept = [episode for episode in episodes if not is_held_out(episode)]
         if not kept:
             raise SaltusError(f"every row of {self.file} says that its split is test or validation")
         self.dropped.note("episodes", len(episodes) - len(kept), "rows whose split is test or validation")
         return kept
 
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        is_plain = self.logged and self.supplies.imitates_all and not self.failures
-        return imitable(episodes) if is_plain else episodes
+        is_plain = self.logged and self.supplies.imitates_all
+        return imitable(episodes, self.failures) if is_plain else episodes
 
     def _collected(self) -> Sequence[Episode]:
         path = self.supplies.scratch
