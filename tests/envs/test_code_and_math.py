@@ -41,7 +41,7 @@ def start(tmp_path):
     return begin
 
 
-@pytest.fixture(params=["monty", pytest.param("bubblewrap", marks=pytest.mark.slow)])
+@pytest.fixture(params=["monty", "bubblewrap"])
 def sandbox(request):
     return request.param
 
@@ -115,11 +115,11 @@ def test_tests_can_expect_an_exception_but_cannot_hide_a_limit(start, sandbox):
 
 def test_what_cannot_be_judged_is_unscored(start):
     reply = "def double(n):\n    import heapq\n    return 2 * n"
-    assert "heapq" in start(Code, PLAIN).step(reply).unscored
-    told = start(Code, PLAIN, unsupported="fail").step(reply)
+    assert "heapq" in start(Code, PLAIN, sandbox="monty").step(reply).unscored
+    told = start(Code, PLAIN, sandbox="monty", unsupported="fail").step(reply)
     assert "heapq" in told.observation.content and not (told.unscored or told.success)
-    for tests, why in [("import heapq\ndouble(1)", "heapq"), ("def test(): assert double(1)", "never call")]:
-        env = start(Code, PLAIN | {"tests": tests}, unsupported="fail")
+    for tests, why in [("import heapq\ndouble(1)", "heapq"), ("def unused(n): double(n)", "never call")]:
+        env = start(Code, PLAIN | {"tests": tests}, sandbox="monty", unsupported="fail")
         assert why in env.step(env.expert()).unscored
 
 
@@ -132,6 +132,8 @@ def test_what_cannot_be_judged_is_unscored(start):
         (Code, PLAIN | {"tests": "assert ("}, "not valid Python"),
         (Code, PLAIN | {"tests": "assert sum([1])"}, "entry_point"),
         (Code, PLAIN | {"entry_point": "a.b"}, "entry_point"),
+        (Code, PLAIN | {"tests": "import pytest\ndouble(1)"}, "import pytest"),
+        (Code, PLAIN | {"tests": "def test_it(n): assert double(n)"}, "test_it, which needs arguments"),
         (Math, {"question": "q"}, "has no 'answer'"),
         (Math, {"question": "q", "answer": "so\n#### "}, "empty"),
         (Math, {"question": "q", "answer": "first\nsecond"}, "several lines"),
@@ -191,7 +193,8 @@ def test_math_allows_as_many_attempts_as_it_is_told(start):
 
 @pytest.mark.parametrize(("kind", "row"), [(Math, GSM8K), (Code, PLAIN)])
 def test_a_test_file_is_held_out(start, tmp_path, kind, row):
-    env = start(kind, row, test_file=write(tmp_path / "held.jsonl", row | {"id": "held"}))
+    held = row | {"id": "held", next(iter(row)): "Another?"}
+    env = start(kind, row, test_file=write(tmp_path / "held.jsonl", held))
     assert [task.id for task in env.tasks("test")] == ["held"]
 
 

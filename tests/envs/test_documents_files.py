@@ -230,7 +230,9 @@ def test_a_faulty_question_is_refused_by_its_line(tmp_path, row, said):
 
 def test_questions_that_a_test_file_displaces_are_counted(tmp_path, caplog):
     own = files_in(tmp_path, [MILL | {"id": 1}, MILL | {"id": 2, "split": "test"}])
-    env = Documents(**own, test_file=write_rows(tmp_path / "test.jsonl", [MILL | {"id": 3}]))
+    env = Documents(
+        **own, test_file=write_rows(tmp_path / "test.jsonl", [MILL | {"id": 3, "question": "Who?"}])
+    )
     assert [task.id for task in env.tasks("test")] == ["3"] and "leaving out 1 rows" in caplog.text
 
 

@@ -95,6 +95,8 @@ def test_the_example_is_sound_and_its_references_win():
         (["Which?", CANCEL, "You get $14."], 1, 1),
         (["Which?", "You get $14."], 0, 1),
         (["Which?", CANCEL, "You get $140."], 1, 0),
+        (["Which?", CANCEL, "You get $14.50."], 1, 0),
+        (["Which?", CANCEL, "You get $14.00."], 1, 1),
         (["Which?", f"{CANCEL}\n{CANCEL.replace('101', '102')}", "You get $14."], 0, 1),
     ],
 )
@@ -139,13 +141,27 @@ def test_an_mcp_server_holds_the_state(copied, tools, monkeypatch):
 
 
 def test_an_endpoint_plays_the_customer_and_another_judges():
-    lines = {"Hello. How can I help?": "Cancel 101.", "$14": "Thanks. ###STOP###"}
+    lines = {"Hello. How can I help?": "Cancel 101.", "$14": "###STOP###"}
     with endpoint(lambda heard: lines.get(heard, "Grade: 5")) as (url, requests):
         remote = {"model": "m", "base_url": url}
         episode = played([CANCEL, "$14"], customer=remote, judge=remote, rubric="Kind?", weights={"judge": 1})
     assert (episode.steps[0].observation, episode.success, episode.reward) == ("Cancel 101.", True, 1.5)
     assert "kettle by mistake" in requests[0]["messages"][0]["content"]
     assert "cancel_order" not in str(requests[1]) and "Agent: $14" in requests[2]["messages"][0]["content"]
+
+
+@pytest.mark.parametrize("max_steps", [2, 30])
+def test_the_agent_may_act_on_what_a_customer_says_while_leaving(max_steps):
+    lines = {"Hello. How can I help?": "Cancel 101.", "Shall I, for $14?": "Yes, please. ###STOP###"}
+    with endpoint(lines.get) as (url, requests):
+        remote = {"model": "m", "base_url": url}
+        episode = played(["Shall I, for $14?", CANCEL, "Done."], customer=remote, max_steps=max_steps)
+    assert episode.steps[1].observation == "Yes, please." and episode.success and len(requests) == 2
+
+
+def test_a_script_that_has_run_out_agrees_once():
+    assert played(["Which?", "Shall I cancel it?", CANCEL, "You get $14. Anything else?"]).success
+    assert len(played(["Which?", "Shall I?", "Really?"]).steps) == 3
 
 
 def test_an_outage_is_not_the_policys_failure_and_shows_no_key(monkeypatch):

@@ -49,7 +49,7 @@ def test_rows_that_a_test_file_displaces_are_counted(tmp_path, caplog):
     [
         ('{"other": 1}', "line 2 has no 'question', only other"),
         ('{"q": [1]}', "line 2: q should be text"),
-        ('{"q": "question 0"}', "line 2 repeats an earlier row"),
+        ('{"q": "a", "id": 1}\n{"q": "b", "id": 1}', "line 3 repeats the id '1'"),
         ('{"q": "x", "split": "extra"}', "line 2: split is train"),
         ('{"q": "cut sho', "line 2"),
     ],

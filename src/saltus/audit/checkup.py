@@ -4,11 +4,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from random import Random
 from typing import Any
 
 from saltus import children
 from saltus.audit.faults import Finding, Record, advise, fault, review
+from saltus.audit.tool_checks import made_up_calls, review_tools
 from saltus.envs import Environment
 from saltus.envs.contract import as_outcome
 from saltus.envs.host import EnvironmentFailure, Host
@@ -66,7 +68,8 @@ def check_env(
     first = {finding.check: finding for finding in reversed(examination.findings)}
     for finding in reversed(examination.findings):  # One task's fault outweighs another's pass.
         first[finding.check] = finding if finding.level == "fault" else first[finding.check]
-    return Checkup([*reversed(first.values()), *review(examination.record)])
+    tools = review_tools(examination.record.episodes, examination.probes)
+    return Checkup([*reversed(first.values()), *review(examination.record), *tools])
 
 
 @dataclass
@@ -75,6 +78,8 @@ class _Examination:
     settings: RolloutSettings
     record: Record = field(default_factory=Record)
     findings: list[Finding] = field(default_factory=list)
+    probes: list[Episode] = field(default_factory=list)
+    """Episodes of one made-up tool call each."""
 
     async def examine(self, task: Task, count: int) -> None:
         group = [Attempt(task, derive("check", task.id), str(number)) for number in range(count)]
@@ -94,6 +99,9 @@ class _Examination:
         if record.side_effects:
             self.findings.append(advise("replay", "not checked, since it says side_effects = True"))
             return
+        if not (record.has_expert or self.probes) and record.free_text:
+            for call in made_up_calls(record.seen[-1][1].tools or ()):
+                self.probes.append(await self._play(replace(group[0], id="probe"), partial(_only, call)))
         self.findings += [finding async for finding in self._replays(pairs)]
 
     async def _play(self, attempt: Attempt, act: Callable[[Game, Random], Any]) -> Episode:
@@ -183,6 +191,11 @@ class _Examination:
         except (EnvironmentFailure, EpisodeOver, TypeError) as failure:
             return fault("fork", game.error or str(failure))
         return Finding("ok", "fork", "a fork and its original play alike, and apart")
+
+
+async def _only(action: str, game: Game, draw: Random) -> str:
+    game.max_turns = 1
+    return action
 
 
 def _differences(game: Game, episode: Episode) -> Iterator[str]:

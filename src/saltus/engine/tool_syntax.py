@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from saltus.engine.tool_arguments import typed
 from saltus.records import joined
 from saltus.toolcalls import ToolCall, write_results
 
@@ -45,22 +46,7 @@ def _marked_up(text: str, tools: Tools) -> Iterator[ToolCall]:
         name, body, argument = (call[1], call[2], _PARAMETER) if call[1] else (call[3], call[4], _PAIR)
         if argument.sub("", body).strip():
             raise ValueError(body)
-        types = _entry(schemas.get(name), "properties")
-        yield ToolCall(name, {k: _typed(value, _entry(types, k)) for k, value in argument.findall(body)})
-
-
-def _entry(schema: Any, key: str) -> Any:
-    """A schema may be `true`, and a client may send anything for one."""
-    return schema.get(key) if isinstance(schema, Mapping) else None
-
-
-def _typed(text: str, schema: Any) -> Any:
-    others = _entry(schema, "anyOf")
-    kinds = [schema, *others] if isinstance(others, list | tuple) else [schema]
-    if not any("string" in str(_entry(kind, "type")) for kind in kinds):
-        with suppress(ValueError):
-            return json.loads(text.lower() if text in ("True", "False") else text)
-    return text
+        yield ToolCall(name, {k: typed(text, k, schemas.get(name)) for k, text in argument.findall(body)})
 
 
 def _in_json(text: str) -> Iterator[ToolCall]:

@@ -1,31 +1,35 @@
 """Functions to write, from the user's file, and to repair from what their tests say."""
 
 import ast
-import builtins
 import re
 import textwrap
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from saltus.envs.code_tests import runnable, solution_names
 from saltus.envs.common import key_of
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.sandbox import SANDBOXES, Limits, Sandbox, Unsupported
 from saltus.envs.sandbox.judge import judge
-from saltus.envs.sandbox.replies import fenced, is_code, parse
-from saltus.envs.taskfiles import read_tasks
+from saltus.envs.sandbox.replies import bound_names, fenced, is_code, parse, without_examples
+from saltus.envs.taskfiles import SplitBy, list_field, read_tasks
 from saltus.logs.datafiles import text_field
 from saltus.records import Task
 
-SOLUTION = ("solution", "canonical_solution")
+PROMPT = ("prompt", "text", "question", "problem")
+SOLUTION = ("solution", "canonical_solution", "code")
+FUTURE = r"(?m)^from __future__ import [\w, ]+"
+MBPP_TESTS = ("test_imports", "test_setup_code", "test_list", "challenge_test_list")
 
 
 class Code:
     """Passing every test pays 1. Until `attempts` run out, a failure is described and can be mended."""
 
-    version = "1"
+    version = "2"
     concurrency = 32
     idle_action = ""
 
@@ -34,33 +38,48 @@ class Code:
         file: Path,
         test_file: Path | None = None,
         attempts: PositiveInt = 3,
-        sandbox: Sandbox = "monty",
+        sandbox: Sandbox = "bubblewrap",
         unsupported: Unsupported = "unscored",
         seconds: PositiveFloat = 3.0,
         memory_mb: Annotated[int, Field(ge=64)] = 256,
         output_chars: PositiveInt = 500,
+        split_by: SplitBy = "question",
     ) -> None:
+        self.split_by = split_by
         self.file, self.test_file, self.attempts, self.unsupported = file, test_file, attempts, unsupported
         self.sandbox, self.limits = SANDBOXES[sandbox], Limits(seconds, memory_mb, output_chars)
         self.sandbox.check()
         self.instructions = f"Reply with the whole solution in one block of Python. {self.sandbox.dialect}"
 
     def tasks(self, split: Split) -> list[Task]:
-        return read_tasks(self.file, self.test_file, split, _read)
+        columns = (*PROMPT, "tests", "test", *MBPP_TESTS)
+        return read_tasks(
+            self.file,
+            self.test_file,
+            split,
+            _read,
+            question=itemgetter("prompt"),
+            columns=columns,
+            split_by=self.split_by,
+        )
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task, self.steps = task.data, 0
         prompt = self.task["prompt"].strip()
         if self.task["stub"]:
             return Observation(f"Complete this code.\n```python\n{prompt}\n```", state="start")
-        return Observation(f"{prompt}\nThe tests call: {', '.join(self.task['names'])}.", state="start")
+        example = f" For example: {self.task['example']}" if "example" in self.task else ""
+        return Observation(
+            f"{prompt}\nThe tests call: {', '.join(self.task['names'])}.{example}", state="start"
+        )
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
         program, feedback = self._program(action), "Reply with Python code."
         if program is not None:
-            tests = self.task["stub"], self.task["tests"]
-            verdict = judge(self.sandbox, self.limits, program, self.task["names"], *tests)
+            names, stub = tuple(self.task["names"]), self.task["stub"]
+            tests = runnable(self.task["tests"], names, stub)
+            verdict = judge(self.sandbox, self.limits, program, names, stub, tests)
             if verdict.status == "passed":
                 return Outcome(Observation("Passed.", state="passed"), 1.0, terminated=True, success=True)
             feedback = verdict.feedback
@@ -76,19 +95,33 @@ class Code:
         return f"```python\n{self._completed(self.task['solution']).strip()}\n```"
 
     def _program(self, reply: str) -> str | None:
-        """Of several blocks, the last that defines what is asked for, as the others tend to be examples."""
+        """The last block that defines what is asked for, with the helpers and imports of the others."""
         if not (blocks := fenced(reply)):
             blocks = [reply] if is_code(reply.strip()) or is_code(f"if 1:\n    {reply.strip()}") else []
         if not blocks:
             return None
-        code = next((block for block in reversed(blocks) if self._defines(block)), blocks[0])
+        defining = [i for i, block in enumerate(blocks) if self._defines(block)]
+        bodies = [i for i, block in enumerate(blocks) if not re.match(r"(def|class|import|from) ", block)]
+        main = defining[-1] if defining else (bodies or [0])[0]
+        code, names = self._completed(blocks[main]), self.task["names"]
+        own = {name for statement in getattr(parse(code), "body", ()) for name in bound_names(statement)}
+        futures = re.findall(FUTURE, f"{self.task['stub']}\n{code}")
         # The prompt's imports and helpers stand, whether or not the reply repeats them.
-        before = self.task["stub"] if self._defines(code) and "__future__" not in code else ""
-        return before + self._completed(code)
+        return "\n".join(
+            [
+                *futures,
+                re.sub(FUTURE, "", self.task["stub"]) if defining else "",
+                *(without_examples(block, names) for block in blocks[:main]),
+                re.sub(FUTURE, "", code),
+                *(without_examples(block, names, own) for block in blocks[main + 1 :]),
+            ]
+        )
 
     def _defines(self, code: str) -> bool:
         names = "|".join(self.task["names"])
-        return bool(re.search(rf"(?m)^(def +({names})\b|({names}) *=)", textwrap.dedent(code)))
+        return bool(
+            re.search(rf"(?m)^((async +def|def|class) +({names})\b|({names}) *=(?!=))", textwrap.dedent(code))
+        )
 
     def _completed(self, code: str) -> str:
         """A bare body goes under the prompt's signature. It may have lost its indent, or its first line's."""
@@ -100,16 +133,20 @@ class Code:
 
 
 def _read(row: Mapping[str, Any]) -> dict[str, Any]:
-    prompt, given = text_field(row, "prompt"), row.get("tests")
+    prompt = text_field(row, *PROMPT)
     if not prompt.strip():
         raise ValueError("its prompt is empty")
-    if isinstance(given, list) and all(isinstance(line, str) for line in given):
-        tests = "\n".join(given)
-    else:
-        tests = text_field(row, "tests", "test")
+    fields = MBPP_TESTS if row.get("test_list") else ["tests" if row.get("tests") is not None else "test"]
+    lines = [line for field in fields for line in list_field(row, field)]
+    if not lines:
+        raise KeyError("tests")
+    if not all(isinstance(line, str) for line in lines):
+        raise ValueError(f"tests should be text, not {lines!r:.60}")
+    tests = "\n".join(lines)
+    solution = text_field(row, *SOLUTION) if any(row.get(field) for field in SOLUTION) else None
     if (tree := parse(tests)) is None:
         raise ValueError("its tests are not valid Python")
-    names = [text_field(row, "entry_point")] if row.get("entry_point") else _undefined_calls(tree)
+    names = [text_field(row, "entry_point")] if row.get("entry_point") else solution_names(tree, solution)
     if not names or not all(name.isidentifier() for name in names):
         raise ValueError("its tests call no function of the solution; name one as entry_point")
     if re.search(r"^def check\(", tests, re.MULTILINE) and not re.search(r"^check\(", tests, re.MULTILINE):
@@ -117,19 +154,10 @@ def _read(row: Mapping[str, Any]) -> dict[str, Any]:
     # A prompt that is code ends in the signature to complete.
     stub = f"{prompt.rstrip()}\n    pass\n"
     stub = stub if re.search(rf"^def +{names[0]}\b", prompt, re.MULTILINE) and parse(stub) else ""
-    known = any(row.get(field) for field in SOLUTION)
-    solution = text_field(row, *SOLUTION) if known else None
-    return {"prompt": prompt, "stub": stub, "tests": tests, "names": names, "solution": solution}
-
-
-def _undefined_calls(tests: ast.Module) -> list[str]:
-    called, defined = set(), set(dir(builtins))
-    for node in ast.walk(tests):
-        match node:
-            case ast.Call(func=ast.Name(id=name)):
-                called.add(name)
-            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
-                defined.add(name)
-            case ast.FunctionDef() | ast.ClassDef() | ast.alias():
-                defined.add(getattr(node, "asname", None) or node.name)
-    return sorted(called - defined)
+    runnable(tests, tuple(names), stub)
+    data = {"prompt": prompt, "stub": stub, "tests": tests, "names": names, "solution": solution}
+    if fields is MBPP_TESTS and not stub:  # Its prompts do not say what the arguments are.
+        calls = (n for n in ast.walk(tree) if isinstance(n, ast.Call) and getattr(n.func, "id", "") in names)
+        if call := next(calls, None):
+            data["example"] = ast.unparse(call)
+    return data

@@ -122,9 +122,22 @@ def split_of(content: str) -> Split:
     return held_out.get(derive("split", content) % 8, "train")
 
 
+def without_numpy(value: Any) -> Any:
+    """A value in which NumPy's, pandas's and PyTorch's numbers and arrays have become Python's own."""
+    if isinstance(value, dict):
+        return {without_numpy(key): without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+
+
 def as_observation(value: object) -> Observation:
     """The full form of what `reset` returned."""
     observation = value if isinstance(value, Observation) else Observation(value)  # type: ignore[arg-type]
+    if hasattr(observation.choices, "tolist"):
+        observation = replace(observation, choices=without_numpy(observation.choices))
+    if isinstance(observation.tools, list | tuple):
+        observation = replace(observation, tools=without_numpy(observation.tools))
     content, choices = observation.content, observation.choices
     parts = content if isinstance(content, tuple) else (content,)
     if isinstance(content, Image) or not all(isinstance(part, str | Image) for part in parts):
@@ -177,7 +190,7 @@ def as_details(value: object) -> dict[str, Any]:
     """A copy of what `details` returned, which can be written to a log."""
     if not isinstance(value, Mapping):
         raise TypeError(f"details returns a dictionary, not {value!r:.80}")
-    return json.loads(json.dumps(dict(value)))
+    return json.loads(json.dumps(without_numpy(dict(value))))
 
 
 def as_verdict(given: Any) -> tuple[float, bool]:

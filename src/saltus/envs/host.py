@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
+from saltus.envs import alarms
 from saltus.errors import blame
 
 log = logging.getLogger("saltus")
@@ -17,6 +18,7 @@ log = logging.getLogger("saltus")
 CLOSING_TIME = 10.0
 WORKER_DIED = "the environment's worker died"
 _closing: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to tasks.
+alarms.install()
 
 
 class EnvironmentFailure(Exception):
@@ -50,7 +52,8 @@ class _Raised:
 
 def _attempt(function: Callable[[], Any]) -> Any:
     try:
-        return function()
+        with alarms.scope():
+            return function()
     except BaseException as error:  # Even `sys.exit` ends only the episode.
         return _Raised(error)
 
@@ -132,7 +135,8 @@ class Host:
         if isinstance(result, _Raised):
             if isinstance(error := result.error, EnvironmentFailure):
                 raise error
-            raise EnvironmentFailure("error", f"the environment's {name} {blame(error)}") from error
+            cure = "; set env.process = true" if "only works in main thread" in str(error) else ""
+            raise EnvironmentFailure("error", f"the environment's {name} {blame(error)}{cure}") from error
         return result
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:

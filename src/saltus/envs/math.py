@@ -1,50 +1,44 @@
 """Questions with one short answer, from the user's file."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt
 
+from saltus.envs.algebra import equivalent
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.taskfiles import read_tasks
+from saltus.envs.final_answers import LONGEST, SCALES, Answer, final_answer, marked, plain, read_answer
+from saltus.envs.taskfiles import QUESTIONS, SplitBy, read_tasks
 from saltus.logs.datafiles import text_field
 from saltus.records import Task
 
-NUMBER = (
-    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+)?(?:e[-+]?\d\d?)?(?:/\d+)?"
-)
-# Words may stand around a number, but no more mathematics, and no second guess.
-STATED = re.compile(
-    rf"[a-z\s:'(]*?({NUMBER})(?=\s*$|[.,;!)](?!\d)|\s*%|\s+\([a-z]|[a-z]{{2}}|\s+(?!(?:or|pi|x)\b)[a-z])"
-)
-MARK = re.compile(r"\\boxed\s*\{|####(?![ \t]*[a-z*].*\n\s*\S)|\banswer\**(?: is\b:?|\s*[:=])", re.IGNORECASE)
-PLAINER = (
-    (r"\\(?:text\w*|math\w+|mbox)\{([^{}]*)\}", r" \1"),
-    (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"\{,\}", ","),
-    (r"\\%", "%"),
-    ("\N{MINUS SIGN}", "-"),
-    (r"\\(?:left|right|[,;!()\[\] ])|\\?[$€£°]|\^\{?\\circ\}?|\*\*|`", ""),
-)
+QUESTION = (*QUESTIONS, "prompt")
+ANSWER = ("answer", "final_answer", "expected_answer", "solution", "response")
+_FUNCTIONS = r"\\begin\{\w+\}|\\end\{\w+\}|\\[a-z]+|sqrt|a?(?:sin|cos|tan)|log|exp"
 
 
 class Math:
     """A right final answer pays 1. With more than one of `attempts`, a wrong one may be tried again."""
 
-    version = "1"
+    version = "2"
     idle_action = ""
     instructions = "Solve the problem. End with a line like: #### 42"
 
-    def __init__(self, file: Path, test_file: Path | None = None, attempts: PositiveInt = 1) -> None:
-        self.file, self.test_file, self.attempts = file, test_file, attempts
+    def __init__(
+        self,
+        file: Path,
+        test_file: Path | None = None,
+        attempts: PositiveInt = 1,
+        split_by: SplitBy = "question",
+    ) -> None:
+        self.file, self.test_file, self.attempts, self.split_by = file, test_file, attempts, split_by
 
     def tasks(self, split: Split) -> list[Task]:
-        return read_tasks(self.file, self.test_file, split, _read)
+        columns = (*QUESTION, *ANSWER)
+        return read_tasks(self.file, self.test_file, split, _read, columns=columns, split_by=self.split_by)
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task.data
@@ -55,10 +49,10 @@ class Math:
         return {"answer": self.task["answer"]}
 
     def step(self, action: str) -> Outcome:
-        expected = _meaning(self.task["answer"])
-        given = final_answer(action, numeric=isinstance(expected, Fraction))
-        self.tried.append(str(given))
-        if given == expected:
+        expected = read_answer(self.task["answer"])
+        given = final_answer(action, numeric=expected.value is not None)
+        self.tried.append(str(given and (given.text if given.value is None else given.value)))
+        if given and is_right(given, expected, plain(self.task["question"])):
             return Outcome(Observation("Right.", state="right"), 1.0, terminated=True, success=True)
         over = len(self.tried) >= self.attempts
         text = ("I see no final answer." if given is None else "Wrong.") + ("" if over else " Try again.")
@@ -69,51 +63,56 @@ class Math:
         return self.task["solution"]
 
 
-def final_answer(reply: str, numeric: bool) -> Fraction | str | None:
-    """The last answer that is marked as one. Failing that, the last number, or else the last line."""
-    marked = [span for span in _marked(reply) if re.search(r"\d" if numeric else r"\S", span)]
-    if not numeric:
-        return _meaning((marked or reply.strip().splitlines() or [""])[-1]) or None
-    if not marked:
-        numbers = re.findall(NUMBER, _plain(reply))
-        return _meaning(numbers[-1]) if numbers else None
-    stated = STATED.match(_plain(marked[-1]).rpartition("=")[2])
-    return _meaning(stated[1] if stated else marked[-1])
+def is_right(given: Answer, expected: Answer, question: str) -> bool:
+    if given.value is not None and expected.value is not None:
+        return _same_number(given, expected, question)
+    if _bare(given.text) == _bare(expected.text):
+        return True
+    # Algebra would pay for repeating the question, or for leaving its arithmetic undone.
+    if _bare(given.text) in _bare(question) or (expected.value is not None and _is_arithmetic(given.text)):
+        return False
+    wanted = _formula(expected.text if expected.value is None else str(expected.value))
+    formula = _formula(given.text)
+    return bool(wanted and formula and re.search(r"[\d\\^+=]", wanted)) and equivalent(wanted, formula)
 
 
-def _marked(reply: str) -> Iterator[str]:
-    opened, closing = [], {}  # In one pass, since a model that is stuck may open thousands of boxes.
-    for brace in re.finditer("[{}]", reply):
-        if brace[0] == "{":
-            opened.append(brace.end())
-        elif opened:
-            closing[opened.pop()] = brace.start()
-    for mark in MARK.finditer(reply):
-        if not mark[0].endswith("{"):
-            yield reply[mark.end() :].lstrip("* \t\r\n").partition("\n")[0]
-        elif mark.end() in closing:
-            yield reply[mark.end() : closing[mark.end()]]
+def _same_number(given: Answer, expected: Answer, question: str) -> bool:
+    """Units must agree only if both have one. 50% is 50, and is 0.5 too."""
+
+    def scaled(answer: Answer) -> Fraction:
+        asked_for = re.search(rf"\b(many|in) {answer.unit}s?\b", question)
+        return (answer.value or Fraction()) * (1 if asked_for else SCALES.get(answer.unit, 1))
+
+    one, other = scaled(given), scaled(expected)
+    if (given.unit == "%") != (expected.unit == "%"):
+        return one == other or (one == 100 * other if given.unit == "%" else 100 * one == other)
+    units = {answer.unit.removesuffix("s") for answer in (given, expected) if answer.unit not in SCALES}
+    return one == other and len(units - {""}) < 2
 
 
-def _plain(text: str) -> str:
-    for pattern, replacement in PLAINER:
-        text = re.sub(pattern, replacement, text)
-    return text.lower().strip().rstrip(".")
+def _bare(text: str) -> str:
+    """Without spaces, quotes, or the brackets of a choice such as (B)."""
+    return re.sub(r"^\((\w)\)$", r"\1", "".join(text.split()).strip("\"'"))
 
 
-def _meaning(answer: str) -> Fraction | str:
-    """An exact number, or else the text without its dress."""
-    text = _plain(answer)
-    if re.fullmatch(NUMBER, number := text.removesuffix("%")):
-        with suppress(ValueError, ZeroDivisionError):
-            return Fraction(number.replace(",", ""))
-    return "".join(text.split())
+def _is_arithmetic(text: str) -> bool:
+    return not re.search(r"\^|sqrt|\\frac|\\binom", text)
+
+
+def _formula(text: str) -> str:
+    """The text for Math-Verify, or nothing if that would misread it: words, a time, or digits in a base."""
+    text = re.sub(
+        r"(?<=[\d}i]) +(?:(?:square|cubic) )?(?:units?|[ckm]m|meters?|inches|feet)(?:\^\d)?$", "", text
+    )
+    text = re.sub(r",? (?:or|and) ", ", ", text)
+    misread = re.search(r"[a-z]{3}|\d ?[:_]|\d \d", re.sub(_FUNCTIONS, "|", text))
+    return "" if misread or len(text) > LONGEST else text
 
 
 def _read(row: Mapping[str, Any]) -> dict[str, str]:
-    question, solution = text_field(row, "question", "problem"), text_field(row, "answer").strip()
-    answer = [solution, *_marked(solution)][-1].strip()
-    if not question.strip() or _meaning(answer) == "":
+    question, solution = text_field(row, *QUESTION), text_field(row, *ANSWER).strip()
+    answer = [solution, *(solution[mark.start : mark.end] for mark in marked(solution))][-1].strip()
+    if not question.strip() or not plain(answer):
         raise ValueError("its question or its answer is empty")
     if "\n" in answer:
         raise ValueError("its answer has several lines; end it with a line like '#### 42'")

@@ -1,6 +1,7 @@
 """Questions that can only be answered by looking things up."""
 
 import random
+import re
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -54,7 +55,7 @@ class Quiz:
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
-        verb, _, noun = bare(action).partition(" ")
+        verb, _, noun = re.sub(r":?\s+(the )?", " ", bare(action)).partition(" ")
         if verb == "answer":
             right = noun == self.answer
             seen = Observation("Right." if right else "Wrong.", state="right" if right else "wrong")

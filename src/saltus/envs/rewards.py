@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from saltus.endpoint import Unavailable
@@ -29,11 +30,11 @@ class Rewards:
     def __init__(self, **parts: tuple[float, Callable[[Any], Any]]) -> None:
         for name, part in parts.items():
             match part:
-                case (int() | float() as weight, rule) if callable(rule) and math.isfinite(weight):
+                case (Real() as weight, rule) if callable(rule) and math.isfinite(weight):
                     pass
                 case _:
                     raise SaltusError(f"a reward's part is a weight and a function, as in {name}=(1.0, rule)")
-        self._parts = parts
+        self._parts = {name: (float(weight), rule) for name, (weight, rule) in parts.items()}
 
     async def finish(self, work: Any, observation: Observation | str, *, success: bool) -> Outcome:
         """The last outcome of an episode. Every rule is given `work`, and the reward is the weighted sum."""

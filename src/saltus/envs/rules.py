@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from saltus.envs.answers import mentions
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.generated import PEOPLE, THINGS, in_split
 from saltus.records import Task
@@ -30,7 +31,7 @@ class Rules:
         return {"constraints": [list(map(_rule, pair)) for pair in pairs]}
 
     def step(self, action: str) -> Outcome:
-        said = set(action.lower().replace(",", " ").replace(".", " ").split())
+        said = {word for pair in OPTIONS for word in pair if mentions(action, word)}
         kept = [said.intersection(own) == {word} for word, own in zip(self.wanted, OPTIONS, strict=True)]
         signals = {f"kept.{at}": float(own) for at, own in enumerate(kept)}
         return Outcome("Done.", sum(kept) / len(kept), terminated=True, success=all(kept), signals=signals)

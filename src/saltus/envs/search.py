@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from saltus.envs.answers import excerpt, read_command, score_answer
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.envs.taskfiles import read_tasks
+from saltus.envs.taskfiles import QUESTIONS, SplitBy, list_field, read_tasks
 from saltus.extras import require
 from saltus.logs.datafiles import text_field
 from saltus.records import Task
@@ -19,13 +19,14 @@ from saltus.retrieval.choosing import check_choice, index_of
 from saltus.retrieval.index import Index
 from saltus.retrieval.settings import trained_at
 
+ANSWERS = ("answer", "answers", "golden_answers", "answer_aliases")
 _loading = threading.Lock()  # Or each of a batch's episodes would index the corpus for itself.
 
 
 class Search:
     """Search `corpus`, or else the question's own paragraphs, and then answer."""
 
-    version = "1"
+    version = "2"
     imports = ("bm25s",)
     instructions = "Find the answer, and give it in a few words. Commands: search WORDS, answer WORDS."
     idle_action = "answer"
@@ -43,17 +44,19 @@ class Search:
         reward: Literal["exact_match", "f1"] = "exact_match",
         retriever: Path | None = None,
         fuse: bool = False,
+        split_by: SplitBy = "question",
     ) -> None:
         require("search", "bm25s")
         check_choice(retriever, fuse)
         self.retriever, self.fuse = retriever, fuse
         self.file, self.test_file, self.corpus = file, test_file, corpus
         self.results, self.passage_chars = results, passage_chars
-        self.max_steps, self.reward = max_steps, reward
+        self.max_steps, self.reward, self.split_by = max_steps, reward, split_by
 
     def tasks(self, split: Split) -> list[Task]:
         documents = self._library(self.corpus)[0] if self.corpus else None
-        return read_tasks(self.file, self.test_file, split, lambda row: _question(row, documents))
+        read, columns = partial(_question, documents=documents), (*QUESTIONS, *ANSWERS)
+        return read_tasks(self.file, self.test_file, split, read, columns=columns, split_by=self.split_by)
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.question, self.answers = task.data["question"], task.data["answers"]
@@ -111,14 +114,12 @@ class Search:
 
 
 def _question(row: Mapping[str, Any], documents: Mapping[str, str] | None) -> dict[str, Any]:
-    if row.get("answerable") is False:
+    if str(row.get("answerable")).lower() == "false":
         raise ValueError("the question is marked unanswerable; take such rows out")
-    answers = [
-        text for key in ("answer", "answers", "golden_answers", "answer_aliases") for text in _texts(row, key)
-    ]
+    answers = [text for key in ANSWERS for text in _texts(row, key)]
     if not answers:
         raise KeyError("answer")
-    if not (question := text_field(row, "question").strip()) or not all(answers):
+    if not (question := text_field(row, *QUESTIONS).strip()) or not all(answers):
         raise ValueError("the question or an answer is blank")
     paragraphs = row.get("paragraphs") or []
     if bool(paragraphs) == (documents is not None):
@@ -135,7 +136,7 @@ def _question(row: Mapping[str, Any], documents: Mapping[str, str] | None) -> di
 
 def _texts(row: Mapping[str, Any], key: str) -> list[str]:
     """A field that holds one text, a list of them, or nothing."""
-    values = row[key] if isinstance(row.get(key), list) else [row.get(key)]
+    values = [row[key]] if key == "answer" and isinstance(row.get(key), str) else list_field(row, key)
     return [" ".join(text_field({key: value}, key).split()) for value in values if value is not None]
 
 

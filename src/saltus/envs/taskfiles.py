@@ -1,58 +1,179 @@
-"""Tasks from a user's file: JSON Lines or a JSON list, plain or gzipped, or Parquet."""
+"""Tasks from a user's file: JSON Lines or a JSON list, plain or gzipped, CSV or Parquet."""
 
+import ast
 import json
 import logging
-from collections.abc import Iterable, Mapping
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from saltus.envs.contract import Split, split_of
 from saltus.errors import SaltusError
 from saltus.logs.datafiles import Reader, faults_at, read_rows
+from saltus.logs.fields import column_name
 from saltus.records import Task
-from saltus.seeds import derive
+from saltus.seeds import derive, wide
 
 log = logging.getLogger("saltus")
 
+SplitBy = Literal["question", "row"]
+"""What is hashed to place a row that states no split: what it asks, or all of its data."""
+
 SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
 SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+QUESTIONS = ("question", "problem", "query")
+_LABELS = ("id", "_id", "task_id", "uid", "uuid", "idx", "index", "split")
+_ANSWERS = (
+    *("answer", "answers", "solution", "response", "completion", "output", "target", "label", "reference"),
+    *("expected", "ground_truth", "rationale", "reasoning", "explanation"),
+)
+_STRICTNESS: tuple[Split, ...] = ("train", "validation", "test")
 
 
-def read_tasks(file: Path, test_file: Path | None, split: Split, read: Reader) -> list[Task]:
-    """A row's `split` says where it belongs, or else a hash of its data does. All of `test_file` is test."""
-    if test_file and split == "test":
-        return [task for task, _ in _tasks(test_file, read, False)]
-    placed = _tasks(file, read, bool(test_file))
-    if test_file and split == "train":
-        warn_of_test_rows(file, (own for _, own in placed))
-    return [task for task, own in placed if own == split]
+class Entry(NamedTuple):
+    """A task, and what decides its split."""
+
+    task: Task
+    question: str
+    """What the task asks, as `normalized` gives it."""
+    stated: Split | None
+    content: str
+    """What `split_by = "row"` hashes."""
 
 
-def split_of_row(row: Mapping[str, Any], content: str, has_test_file: bool) -> Split:
-    """As the row states, or else by a hash. Beside a file of tests, the hash's tests are trained on."""
+def question_of(data: Mapping[str, Any]) -> Any:
+    """What a row of unknown form asks: its question, or else all but its id and its answer."""
+    content = {key: value for key, value in data.items() if key.lower() not in _LABELS}
+    asked = {key: value for key, value in content.items() if key.lower() not in _ANSWERS}
+    question = next((value for key, value in asked.items() if key.lower() in QUESTIONS and value), None)
+    return question or asked or content or dict(data)
+
+
+def read_tasks(
+    file: Path,
+    test_file: Path | None,
+    split: Split,
+    read: Reader,
+    *,
+    question: Callable[[Mapping[str, Any]], Any] = question_of,
+    columns: Collection[str] = (),
+    split_by: SplitBy = "question",
+) -> list[Task]:
+    """The tasks of one split. `question` picks what a task's data ask, and `columns` mark a CSV's header."""
+    report = split == "train"  # Once for the three splits.
+    tests = _entries(test_file, read, question, columns, report) if test_file else None
+    if tests and split == "test":
+        return [entry.task for entry in tests]
+    entries = _entries(file, read, question, columns, report)
+    splits = assign_splits(file, entries, tests, split_by, report)
+    return [entry.task for entry, side in zip(entries, splits, strict=True) if side == split]
+
+
+def assign_splits(
+    file: Path,
+    entries: Sequence[Entry],
+    tests: Sequence[Entry] | None,
+    split_by: SplitBy = "question",
+    report: bool = True,
+) -> list[Split | None]:
+    """Each entry's split, such that no question is in two. `None` is for an entry that is left out.
+
+    A question goes to the most held-out split that any row states for it, and otherwise where its hash says.
+    `tests`, from a file of their own, are the whole test split.
+    """
+
+    def hashed(text: str) -> Split:
+        return "train" if (split := split_of(text)) == "test" and tests else split
+
+    claims = [entry.stated or (hashed(entry.content) if split_by == "row" else None) for entry in entries]
+    sides: dict[str, Split] = {entry.question: "test" for entry in tests or ()}
+    for entry, claim in zip(entries, claims, strict=True):
+        if claim:
+            sides[entry.question] = max(claim, sides.get(entry.question, claim), key=_STRICTNESS.index)
+    splits: list[Split | None] = []
+    left_out = Counter[str]()
+    for entry, claim in zip(entries, claims, strict=True):
+        side = sides.get(entry.question) or hashed(entry.question)
+        if tests and claim == "test":
+            left_out["are marked test, since env.test_file is set"] += 1
+            splits.append(None)
+        elif claim not in (None, side) or (tests and side == "test"):
+            left_out[f"ask what a {side} task asks"] += 1
+            splits.append(None)
+        else:
+            splits.append(side)
+    for reason, count in left_out.items() if report else ():
+        log.warning("leaving out %d rows of %s that %s", count, file, reason)
+    return splits
+
+
+def normalized(question: Any) -> str:
+    """A JSON value as text that ignores case, spacing and the way in which accents are encoded."""
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: walk(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return list(map(walk, value))
+        return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+
+    return json.dumps(walk(question), sort_keys=True)
+
+
+def stated_split(row: Mapping[str, Any]) -> Split | None:
     if not (stated := "" if row.get("split") is None else str(row["split"]).strip().lower()):
-        return "train" if (drawn := split_of(content)) == "test" and has_test_file else drawn
+        return None
     if stated not in SPLITS:
         raise ValueError(f"split is train, validation or test, not {row['split']!r}")
     return SPLITS[stated]
 
 
-def warn_of_test_rows(file: Path, splits: Iterable[Split]) -> None:
-    if count := list(splits).count("test"):
-        log.warning("leaving out %d rows of %s that are marked test, since env.test_file is set", count, file)
+def list_field(row: Mapping[str, Any], key: str) -> list[Any]:
+    """A field that holds a list, a list written out as text, one value, or nothing."""
+    value = row.get(key)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError):
+            value = ast.literal_eval(value.strip())
+    return list(value) if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
 
 
-def _tasks(path: Path, read: Reader, has_test_file: bool) -> list[tuple[Task, Split]]:
-    found: dict[str, tuple[Task, Split]] = {}
-    for place, row, data in read_rows(path, read):
+def _entries(
+    path: Path,
+    read: Reader,
+    question: Callable[[Mapping[str, Any]], Any],
+    columns: Collection[str],
+    report: bool,
+) -> list[Entry]:
+    entries: dict[str, Entry] = {}
+    repeats = 0
+    for place, row, data in read_rows(path, read, columns or _first_line(path)):
         content = json.dumps(data, sort_keys=True)
-        name = next((row[key] for key in ("id", "task_id") if row.get(key) is not None), None)
-        task = Task(f"{derive(content):08x}" if name is None else str(name), data)
-        if task.id in found:
-            repeated = "an earlier row" if name is None else f"the id {name!r}"
-            raise SaltusError(f"{place} repeats {repeated}")
         with faults_at(place):
-            found[task.id] = task, split_of_row(row, content, has_test_file)
-    if not found:
+            stated = stated_split(row)
+        name = next((str(row[key]) for key in ("id", "task_id") if row.get(key) not in (None, "")), None)
+        if name in entries:
+            raise SaltusError(f"{place} repeats the id {name!r}")
+        if name is None and (twin := entries.get(name := f"{derive(content):08x}")):
+            if twin.content != content:  # Among 50,000 rows, two short hashes are likely to be equal.
+                twin = entries.get(name := f"{wide(content):016x}")
+            if twin:
+                repeats += 1
+                stated = max(filter(None, (stated, twin.stated)), key=_STRICTNESS.index, default=None)
+        entries[name] = Entry(Task(name, data), normalized(question(data)), stated, content)
+    if not entries:
         raise SaltusError(f"{path} is empty; write a task on each line")
-    return list(found.values())
+    if repeats and report:
+        log.warning("%d rows of %s repeat an earlier row, and count once", repeats, path)
+    return list(entries.values())
+
+
+def _first_line(path: Path) -> list[str]:
+    """The columns of a CSV file whose form is unknown."""
+    if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+        return []
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        return [column_name(cell.strip('"\n ')) for cell in re.split("[,;\t|]", lines.readline())]

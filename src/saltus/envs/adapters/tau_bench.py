@@ -22,6 +22,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from saltus.envs.adapters.games import FOLDS
+from saltus.envs.answers import mentions
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.support.conversation import Conversation, Customer
 from saltus.envs.support.env import Played
@@ -42,7 +43,7 @@ _importing = threading.Lock()
 class TauBench(Conversation):
     """Leaving the reference's database, and saying the task's outputs, pays 1."""
 
-    version = "1"
+    version = "2"
     final_tools = ("transfer_to_human_agents",)
 
     def __init__(
@@ -95,8 +96,8 @@ class TauBench(Conversation):
 
     async def settle(self, last: Observation, in_time: bool) -> Outcome:
         right = await asyncio.to_thread(self._data_is_right)
-        replies = [reply.lower().replace(",", "") for reply in self.said_by("Agent")]
-        said = all(any(output.lower() in reply for reply in replies) for output in self.wish.outputs)
+        replies = self.said_by("Agent")
+        said = all(any(mentions(reply, output) for reply in replies) for output in self.wish.outputs)
         won = in_time and right and said
         return Outcome(last, float(won), success=won, signals={"right_state": right, "said_all": said})
 

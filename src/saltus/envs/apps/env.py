@@ -34,7 +34,7 @@ class Apps:
         short: bool = False,
         skills: bool = False,
         max_steps: PositiveInt | None = None,
-        sandbox: Sandbox = "monty",
+        sandbox: Sandbox | None = None,
         unsupported: Unsupported = "unscored",
         seconds: PositiveFloat = 2.0,
         memory_mb: Annotated[int, Field(ge=64)] = 256,
@@ -43,7 +43,8 @@ class Apps:
         self.form: type[Errands | Office] = Errands if short else Office
         self.skills = skills
         self.max_steps, self.unsupported = max_steps or self.form.max_steps, unsupported
-        self.session: Session = SANDBOXES[sandbox](
+        # The short form's choices need no more of Python than Monty has.
+        self.session: Session = SANDBOXES[sandbox or ("monty" if short else "bubblewrap")](
             limits=Limits(seconds, memory_mb, output_chars, MOST_CALLS)
         )
 

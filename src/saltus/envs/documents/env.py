@@ -16,12 +16,12 @@ from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.documents import generated, scoring
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, library_at
-from saltus.envs.documents.questions import PosedTask, named_pages, queries, read_questions
+from saltus.envs.documents.questions import PosedTask, named_pages, queries, read_questions, read_tests
 from saltus.envs.documents.scoring import REFUSAL
 from saltus.envs.generated import in_split
 from saltus.envs.remote import Judging
 from saltus.envs.rewards import Rubric
-from saltus.envs.taskfiles import warn_of_test_rows
+from saltus.envs.taskfiles import SplitBy
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.files import cache_folder
@@ -38,7 +38,7 @@ _NUMBER = re.compile(r"(-?\d{1,9})\.?")
 class Documents:
     """Answer the questions in `file` about the documents in `corpus`, or one `question` about `document`."""
 
-    version = "1"
+    version = "2"
     imports = ("bm25s",)
     idle_action = f"answer {REFUSAL}"
 
@@ -59,9 +59,10 @@ class Documents:
         judge: Judging | None = None,
         retriever: Path | None = None,
         fuse: bool = False,
+        split_by: SplitBy = "question",
     ) -> None:
         check_choice(retriever, fuse)
-        self.retriever, self.fuse = retriever, fuse
+        self.retriever, self.fuse, self.split_by = retriever, fuse, split_by
         require("search", "bm25s")
         if show != "text":
             require("pdf", "PIL")
@@ -93,13 +94,9 @@ class Documents:
         if self.asked:  # One episode sees few pages, so they are drawn as it goes.
             self._make_ready([library[""]], draw=False)
             return
-        if self.file:
-            self._questions += read_questions(self.file, library, bool(self.test_file))
-        if self.file and self.test_file:
-            warn_of_test_rows(self.file, (own.split for own in self._questions))
-        if self.test_file:
-            self._questions = [own for own in self._questions if own.split != "test"]
-            self._questions += [own._replace(split="test") for own in read_questions(self.test_file, library)]
+        tests = read_tests(self.test_file, library) if self.test_file else []
+        others = read_questions(self.file, library, tests, self.split_by) if self.file else []
+        self._questions = [*others, *tests]
         if faults := [own.fault for own in self._questions if own.fault]:
             log.warning(
                 "questions whose evidence is unknown: %d. They are not trained on, and count in no evidence "

@@ -1,25 +1,24 @@
 """Questions (our own rows, ALDEN's, MMLongBench-Doc's, or BEIR's queries), and what their words tell."""
 
-import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from saltus.envs.common import key_of
 from saltus.envs.contract import Split
 from saltus.envs.documents.cache import progress
 from saltus.envs.documents.library import Document, Library, whole_number, with_metadata
 from saltus.envs.documents.scoring import REFUSAL, is_refusal
-from saltus.envs.taskfiles import split_of_row
+from saltus.envs.taskfiles import Entry, SplitBy, assign_splits, list_field, normalized, stated_split
 from saltus.errors import SaltusError
 from saltus.logs.datafiles import read_rows, text_field
 from saltus.records import Task
 from saltus.seeds import wide
 
+QUESTION = ("question", "problem", "query", "text")
 _PAGES = re.compile(r"(?i)\b(?:pages?|slides?|pp?\.) ?(\d+(?:(?:, ?|,? and | to | ?- ?)\d+)*)")
 _EMPTY = re.compile(
     "(?i)what|which|who|whom|whose|when|where|why|how|do|does|did|is|are|was|were|will|has|have|had"
@@ -34,11 +33,24 @@ class PosedTask(NamedTuple):
     document: Document
     fault: str | None
     """Why it has no evidence pages, though it has an answer."""
+    entry: Entry
 
 
-def read_questions(path: Path, library: Library, has_test_file: bool = False) -> list[PosedTask]:
+def read_questions(
+    path: Path, library: Library, tests: Sequence[PosedTask] = (), split_by: SplitBy = "question"
+) -> list[PosedTask]:
+    """A file's questions with their splits, but for those that would leak the held-out ones or `tests`."""
+    questions = read_tests(path, library)
+    entries = [posed.entry for posed in questions]
+    splits = assign_splits(path, entries, [posed.entry for posed in tests], split_by)
+    return [posed._replace(split=split) for posed, split in zip(questions, splits, strict=True) if split]
+
+
+def read_tests(path: Path, library: Library) -> list[PosedTask]:
+    """All of a file's questions, as the test split."""
     questions, ids = [], Counter[str]()
-    rows = list(read_rows(path, partial(_fields, has_test_file=has_test_file)))
+    digests: dict[str, str] = {}
+    rows = list(read_rows(path, _fields, (*QUESTION, "answer", "answers", "document", "doc_id")))
     for place, _, row in progress(rows, f"Finding the documents of {path.name}"):
         data = dict(row["data"])
         try:
@@ -59,19 +71,26 @@ def read_questions(path: Path, library: Library, has_test_file: bool = False) ->
         if row["id"] and ids[name] > 1:
             raise SaltusError(f"{place} repeats the id {name!r}")
         task = Task(name if ids[name] == 1 else f"{name}-{ids[name]}", data)  # Benchmarks repeat questions.
-        questions.append(PosedTask(task, row["split"], document, fault))
+        if (
+            document.name not in digests
+        ):  # A copy under another name is the same document. A scan has no text.
+            digests[document.name] = key_of(document.texts if any(document.texts) else document.name)
+        asked = normalized([digests[document.name], data["question"]])
+        questions.append(
+            PosedTask(task, "test", document, fault, Entry(task, asked, row["split"], row["content"]))
+        )
     if not questions:
         raise SaltusError(f"{path} has no questions")
     return questions
 
 
-def _fields(row: Mapping[str, Any], has_test_file: bool) -> dict[str, Any]:
+def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
     row = with_metadata(row)
-    if not (question := " ".join(text_field(row, "question", "problem", "query", "text").split())):
+    if not (question := " ".join(text_field(row, *QUESTION).split())):
         raise ValueError("the question is blank")
     answers = _answers(row)
-    pages = {whole_number(page) for page in _items(row, "evidence_pages")}
-    pages |= {whole_number(at) + 1 for at in _items(row, "answer_page_idx")}  # ALDEN counts from 0.
+    pages = {whole_number(page) for page in list_field(row, "evidence_pages")}
+    pages |= {whole_number(at) + 1 for at in list_field(row, "answer_page_idx")}  # ALDEN counts from 0.
     data = {
         "question": question,
         "answers": answers,
@@ -81,32 +100,23 @@ def _fields(row: Mapping[str, Any], has_test_file: bool) -> dict[str, Any]:
     }
     length = whole_number(row["doc_length"]) if _optional(row, "doc_length") else None
     name = _optional(row, "id", "_id", "task_id")
-    split = split_of_row(row, content := json.dumps([data["document"], question]), has_test_file)
+    split, content = stated_split(row), json.dumps([data["document"], question])
     return {"data": data, "id": name, "content": content, "split": split, "length": length}
 
 
 def _answers(row: Mapping[str, Any]) -> list[str]:
     given: list[Any]
-    if row.get("answerable") is False:
+    if str(row.get("answerable")).lower() == "false":
         return [REFUSAL]
     if row.get("answer_format") == "List":  # MMLongBench-Doc's, where all the items make up one answer.
-        given = [", ".join(map(str, _items(row, "answer"))) or ("none" if row.get("answer") else "")]
+        given = [", ".join(map(str, list_field(row, "answer"))) or ("none" if row.get("answer") else "")]
     else:
         given = row["answer"] if isinstance(row.get("answer"), list) else [row.get("answer")]
-    given = [*given, *_items(row, "answers"), *_items(row, "answer_aliases")]
+    given = [*given, *list_field(row, "answers"), *list_field(row, "answer_aliases")]
     answers = [" ".join(_optional({"answer": each}, "answer").split()) for each in given]
     if not (answers := list(dict.fromkeys(filter(None, answers)))):
         raise ValueError(f"it has no answer; give one, or {REFUSAL!r}")
     return [answer for answer in answers if not is_refusal(answer)] or [REFUSAL]
-
-
-def _items(row: Mapping[str, Any], key: str) -> list[Any]:
-    """A field that holds a list, a list written out as text, one value, or nothing."""
-    value = row.get(key)
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError, SyntaxError, TypeError):
-            value = ast.literal_eval(value.strip())
-    return list(value) if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
 
 
 def _optional(row: Mapping[str, Any], *names: str) -> str:

@@ -15,7 +15,7 @@ _ALL_OR_NOTHING = ("yes", "no", "noanswer")
 
 
 def is_refusal(answer: str) -> bool:
-    return bool(re.search(r"(?i)\bnot\s+answerable\b", answer))
+    return bool(re.search(r"(?i)\b(not\s+|un)answerable\b", answer))
 
 
 def search_reward(shown: Collection[int], evidence: Set[int], seen: Set[int]) -> float:
@@ -43,6 +43,7 @@ def answer_scores(answer: str, references: Sequence[str]) -> dict[str, float]:
     def is_closed(text: str) -> bool:
         return bool(score_answer(text, _ALL_OR_NOTHING)["exact_match"])
 
+    answer = re.sub(r"(?i)\bunanswerable\b", REFUSAL, answer)
     exact = score_answer(answer, references)["exact_match"]
     if is_closed(answer) or is_refusal(answer) != (REFUSAL in references):
         return {"exact_match": exact, "f1": exact}

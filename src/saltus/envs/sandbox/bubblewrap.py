@@ -33,17 +33,26 @@ FORBIDDEN = {
     # These hold memory that the limit on address space would not count.
     **{"memfd_create": (319, 279), "shmget": (29, 194), "semget": (64, 190), "msgget": (68, 186)},
 }
+_REFUSED = ("RuntimeError: can't start new thread", "PermissionError: [Errno 1] Operation not permitted")
 
 
 class Bubblewrap(Session):
     """It ends with the thread that first ran code in it."""
 
-    dialect = "Use only Python's standard library."
+    dialect = "Use only Python's standard library, and no threads or processes."
+    is_cpython = True
 
     @staticmethod
     def check() -> None:
         if fault := _fault():
-            raise SaltusError(f'bubblewrap cannot be used: {fault}; mend that, or set env.sandbox = "monty"')
+            raise SaltusError(
+                f'bubblewrap cannot be used: {fault}; mend that, or set env.sandbox = "monty", '
+                "a subset of Python in which some correct code fails"
+            )
+
+    @staticmethod
+    def lacks(error: str) -> bool:
+        return error.startswith(_REFUSED)
 
     def _start(self) -> None:
         self._process, self._line = _launch(list(self.functions), self.limits, self.seed)
@@ -52,7 +61,7 @@ class Bubblewrap(Session):
         _end(self._process, self._line)
 
     def _run(self, code: str, inputs: dict[str, Any]) -> Result:
-        request = [code, guest.pack(inputs)]
+        request = ["run", code, guest.pack(inputs)]
         try:
             while True:
                 match self._ask(request):
@@ -62,7 +71,7 @@ class Bubblewrap(Session):
                     case ["ok", str(output), packed]:
                         return Result("ok", output, guest.unpack(packed))
                     case ["error", str(output), str(error)]:
-                        return Result("error", output, error=error)
+                        return Result("unsupported" if self.lacks(error) else "error", output, error=error)
                     case ["memory"]:
                         raise self._too_large()
                     case _:
@@ -79,9 +88,9 @@ class Bubblewrap(Session):
     def _answer(self, name: str, packed: Any) -> list[Any]:
         try:
             arguments, keywords = guest.unpack(packed)
-            return [guest.pack(self.functions[name](*arguments, **keywords)), None]
+            return ["answer", guest.pack(self.functions[name](*arguments, **keywords)), None]
         except Exception as error:
-            return [None, guest.describe(error)]
+            return ["answer", None, guest.describe(error)]
 
     def _ask(self, request: list[Any]) -> Any:
         self._line.settimeout(self._time_left())

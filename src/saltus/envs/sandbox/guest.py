@@ -97,30 +97,35 @@ def _serve(names: list[str], seconds: float, memory: int, output: int, seed: int
 
     def on_host(name: str) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            value, error = ask("call", name, pack((arguments, keywords)))
+            value, error = run_snippets("call", name, pack((arguments, keywords)))
             if error:
                 raise revive(error)
             return unpack(value)
 
         return call
 
+    def run_snippets(*message: Any) -> list[Any]:
+        """Send a message, and run the snippets that the host sends until it answers."""
+        while (request := ask(*message))[0] == "run":
+            outer = sys.stdout
+            sys.stdout = sys.stderr = printed = _Output(output)
+            # It kills. Code that disarms it meets the host's clock.
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            try:
+                variables.update(unpack(request[2]))
+                value = _evaluate(request[1], variables)
+                message = ("ok", printed.getvalue(), value)
+            except MemoryError:
+                message = ("memory",)
+            except BaseException as error:
+                message = ("error", printed.getvalue(), describe(error)[: output + 1])
+            sys.stdout = sys.stderr = outer
+        return request[1:]
+
     main = sys.modules["__main__"] = type(sys)("__main__")
     variables = vars(main)
     variables.update({name: on_host(name) for name in names})
-    reply: tuple[Any, ...] = ("ready",)
-    while True:
-        code, inputs = ask(*reply)
-        sys.stdout = sys.stderr = printed = _Output(output)
-        # It kills. Code that disarms it meets the host's clock.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        try:
-            variables.update(unpack(inputs))
-            value = _evaluate(code, variables)
-            reply = ("ok", printed.getvalue(), value)
-        except MemoryError:
-            reply = ("memory",)
-        except BaseException as error:
-            reply = ("error", printed.getvalue(), describe(error)[: output + 1])
+    run_snippets("ready")
 
 
 def _evaluate(code: str, variables: dict[str, Any]) -> Any:

@@ -1,14 +1,20 @@
-"""Tests in one session and the solution in another, with only plain data between them.
+"""Tests in one session and the solution in another.
 
 So a solution cannot see the tests, end them, or change what they compare with.
 """
 
 import re
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from saltus.envs.sandbox.guest import revive
 from saltus.envs.sandbox.session import Limits, Result, Session, shown
+
+_CONNECT = """\
+exec(_source, _module := {"__name__": "bridge"})
+_bridge = _module["Bridge"](globals(), _send, _is_tests, _has_classes)"""
 
 
 class Verdict(NamedTuple):
@@ -17,57 +23,109 @@ class Verdict(NamedTuple):
     feedback: str = ""
 
 
-class _Solution:
-    """Answers the tests' calls, and remembers how they went."""
+class _Trial:
+    """Carries the tests' calls to the solution as plain data, and remembers how they went."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.last: tuple[str, list[Any], dict[str, Any], Result] | None = None
+    def __init__(self, solution: Session, tests: Session) -> None:
+        self.solution, self.tests = solution, tests
+        self.called = False
         self.stopped: Result | None = None  # No test may catch this and go on.
+        self._last: tuple[str, list[Any], dict[str, Any], Result] | None = None
+        tests.functions["_call"] = self._call
 
-    def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    def run(self, names: Sequence[str], helpers: str, tests: str) -> Result:
+        stand_ins = "".join(f"def {name}(*a, **k): return _call({name!r}, a, k)\n" for name in names)
+        return self.tests.run(f"{helpers}\n{stand_ins}{tests}\npass")
+
+    def last_call(self) -> Sequence[str] | None:
+        """The function's name, its arguments and how it ended."""
+        if self._last is None:
+            return None
+        name, arguments, keywords, result = self._last
+        given = [*map(shown, arguments), *(f"{key}={shown(value)}" for key, value in keywords.items())]
+        return (
+            name,
+            ", ".join(given),
+            f"returned {shown(result.value)}" if result.status == "ok" else "failed",
+        )
+
+    def _call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        inputs = {"_arguments": arguments, "_keywords": keywords}
+        result = self._run_in(self.solution, f"{name}(*_arguments, **_keywords)", inputs)
+        self._last = name, arguments, keywords, result
+        return _value(result)
+
+    def _run_in(self, session: Session, code: str, inputs: dict[str, Any]) -> Result:
         if self.stopped:
             raise RuntimeError(self.stopped.error)
-        inputs = {"_arguments": arguments, "_keywords": keywords}
-        result = self.session.run(f"{name}(*_arguments, **_keywords)", inputs)
-        self.last = name, arguments, keywords, result
-        self.stopped = result if result.status in ("limit", "unsupported") else None
-        if result.status != "ok":
-            raise revive(result.error)
-        return result.value
+        self.called = True
+        if (result := session.run(code, inputs)).status in ("limit", "unsupported"):
+            self.stopped = self.stopped or result
+        return result
 
-    def story(self) -> str:
-        if self.last is None:
-            return ""
-        name, arguments, keywords, result = self.last
-        given = [*map(shown, arguments), *(f"{key}={shown(value)}" for key, value in keywords.items())]
-        ending = f"returned {shown(result.value)}" if result.status == "ok" else "failed"
-        return f"The last call, {name}({self.session.cut(', '.join(given))}), {self.session.cut(ending)}."
+
+class _BridgedTrial(_Trial):
+    """In full Python, objects, iterators, functions and changes to arguments cross too."""
+
+    def __init__(self, solution: Session, tests: Session) -> None:
+        super().__init__(solution, tests)
+        tests.functions = {"_send": lambda request: self._serve(solution, request)}
+        solution.functions = {"_send": lambda request: self._serve(tests, request)}
+
+    def run(self, names: Sequence[str], helpers: str, tests: str) -> Result:
+        has_classes = any(name[0].isupper() for name in names) or bool(re.search(r"(?m)^class ", helpers))
+        for session in (self.solution, self.tests):
+            inputs = {"_source": _bridge(), "_is_tests": session is self.tests, "_has_classes": has_classes}
+            if (connected := session.run(_CONNECT, inputs)).status != "ok":
+                self.stopped = connected  # The solution has broken its interpreter.
+                return connected
+        return self.tests.run("_bridge.run_tests(*_given)", {"_given": [helpers, tests, list(names)]})
+
+    def last_call(self) -> Sequence[str] | None:
+        return self.tests.run("_bridge.describe_last_call()").value
+
+    def _serve(self, session: Session, request: Any) -> Any:
+        reply = _value(self._run_in(session, "_bridge.serve(_request)", {"_request": request}))
+        match reply:
+            case ["raised", [[_, str(kind)], *_], str(message)] if session.lacks(f"{kind}: {message}"):
+                self.stopped = Result("unsupported", error=session.cut(f"{kind}: {message}"))
+        return reply
 
 
 def judge(
     sandbox: type[Session], limits: Limits, program: str, names: Sequence[str], helpers: str, tests: str
 ) -> Verdict:
-    """Run `helpers` and then `tests`, in which `names` stand for the functions of `program`."""
+    """Run `helpers` and then `tests`, in which `names` stand for the functions and classes of `program`."""
     # It is no script here.
     program = re.sub(r"(?m)^if __name__ *== *['\"]__main__['\"]", "if False", program)
-    with sandbox(limits=limits) as theirs:
-        if (loaded := theirs.run(f"{program}\npass")).status != "ok":
+    with sandbox(limits=limits) as solution, sandbox(limits=limits) as testing:
+        trial = (_BridgedTrial if sandbox.is_cpython else _Trial)(solution, testing)
+        if (loaded := solution.run(f"{program}\npass")).status != "ok":
             return _failure(loaded)
-        solution = _Solution(theirs)
-        stand_ins = "".join(f"def {name}(*a, **k): return _call({name!r}, a, k)\n" for name in names)
-        with sandbox({"_call": solution.call}, limits) as ours:
-            result = ours.run(f"{helpers}\n{stand_ins}{tests}\npass")
-    if solution.stopped:
-        return _failure(solution.stopped, solution.story())
-    if solution.last is None or result.status == "unsupported":
-        return Verdict(
-            "untestable", f"The tests cannot run: {result.error or 'they never call the solution'}"
-        )
-    return Verdict("passed") if result.status == "ok" else _failure(result, solution.story())
+        result = trial.run(names, helpers, tests)
+        if not trial.stopped and (not trial.called or result.status == "unsupported"):
+            return Verdict(
+                "untestable", f"The tests cannot run: {result.error or 'they never call the solution'}"
+            )
+        if not trial.stopped and result.status == "ok":
+            return Verdict("passed")
+        last = trial.last_call()
+        story = f"The last call, {last[0]}({testing.cut(last[1])}), {testing.cut(last[2])}." if last else ""
+        return _failure(trial.stopped or result, story)
+
+
+def _value(result: Result) -> Any:
+    if result.status != "ok":
+        raise revive(result.error)
+    return result.value
 
 
 def _failure(result: Result, story: str = "") -> Verdict:
     if result.status == "unsupported":
         return Verdict("unsupported", f"The sandbox lacks a feature: {result.error}")
     return Verdict("failed", f"{result.error}\n{story}".strip())
+
+
+@cache
+def _bridge() -> str:
+    return Path(__file__).with_name("bridge.py").read_text(encoding="utf-8")

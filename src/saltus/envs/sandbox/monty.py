@@ -27,11 +27,16 @@ _pooling = threading.Lock()
 
 class Monty(Session):
     dialect = "Use a subset of Python: no yield, del or custom exceptions; import only math, re and the like."
+    is_cpython = False
 
     @staticmethod
     @cache
     def check() -> None:
         require("sandbox", "pydantic_monty")
+
+    @staticmethod
+    def lacks(error: str) -> bool:
+        return _is_a_gap(error)
 
     def _start(self) -> None:
         with _pooling:
@@ -111,6 +116,8 @@ def _pool(seconds: float) -> Any:
 def _is_a_gap(error: str) -> bool:
     """Whether Monty says that it lacks something, or misses a name that CPython has."""
     if re.match(r"\w+: (The monty syntax parser|Monty does not|Internal error in monty)", error):
+        return True
+    if error == "TypeError: 'list' object is not an iterator":  # Its generator expressions are lists.
         return True
     if found := re.match(r"ModuleNotFoundError: No module named '(\w+)", error):
         return found[1] in sys.stdlib_module_names

@@ -47,6 +47,8 @@ class Session(ABC):
 
     dialect: ClassVar[str]
     """What to tell a model about it."""
+    is_cpython: ClassVar[bool]
+    """If so, a function that the code has called may itself call `run`."""
 
     def __init__(
         self,
@@ -62,6 +64,11 @@ class Session(ABC):
     @abstractmethod
     def check() -> None:
         """Refuse, unless this sandbox works here."""
+
+    @staticmethod
+    @abstractmethod
+    def lacks(error: str) -> bool:
+        """Whether an error, such as `KeyError: 'a'`, comes from a part of Python that this sandbox lacks."""
 
     def run(self, code: str, inputs: Mapping[str, Any] | None = None) -> Result:
         """Run a snippet, with `inputs` as variables."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import pydantic
 
+from saltus.envs.contract import without_numpy
 from saltus.envs.tools.functions import complaints
 from saltus.envs.tools.toolbox import Made
 from saltus.settings import Table
@@ -71,6 +72,12 @@ class Case:
 
 
 def comparable(state: Any) -> Any:
-    """As JSON would hold it, and without nulls, so that `expect` can ask for a key to be gone."""
-    text = json.dumps(state, default=str)
-    return json.loads(text, object_hook=lambda found: {k: v for k, v in found.items() if v is not None})
+    """As JSON would hold it, and without nulls, so that `expect` can ask for a key to be gone.
+
+    Floats keep 12 digits, so that a balance of 0.1 + 0.2 is 0.3.
+    """
+    return json.loads(
+        json.dumps(without_numpy(state), default=str),
+        parse_float=lambda digits: float(f"{round(float(digits), 12):.12g}"),
+        object_hook=lambda members: {key: value for key, value in members.items() if value is not None},
+    )

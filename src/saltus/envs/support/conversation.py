@@ -1,5 +1,6 @@
 """A talk between a customer and an agent that has tools, as in `support` and tau-bench."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +15,8 @@ from saltus.records import as_text
 
 STOP = "###STOP###"
 GREETING, CLOSING, OVER = "Hello. How can I help?", "Is there anything else?", "The conversation is over."
+GO_AHEAD = "Yes, please go ahead with what I asked."
+_OFFER = re.compile(r"\b(else|more|further|other|another)\b[^.!?]*\?[^?]*$", re.IGNORECASE)
 ROLE = """\
 Play a customer who is writing to a company's agent. This is your situation:
 {scenario}
@@ -26,19 +29,33 @@ class Customer:
 
     def __init__(self, script: Sequence[str], scenario: str, endpoint: EndpointSettings | None) -> None:
         self._script, self._endpoint = iter(script), endpoint
+        self.has_left = False
+        """Whether its last words came with the stop mark. The agent may still act on them."""
+        self._has_agreed = False
         self._messages = [{"role": "system", "content": ROLE.format(scenario=scenario, stop=STOP)}]
 
     async def answer(self, heard: str) -> str | None:
-        """`None` if the customer leaves."""
+        """`None` if the customer has nothing more to say."""
+        if self.has_left:
+            return None
         if not self._endpoint:
-            return next(self._script, None)
+            return next(self._script, None) or self._agreement(heard)
         self._messages.append({"role": "user", "content": heard.strip() or "(silence)"})
         try:
             text = await ask(self._endpoint, self._messages)
         except Unavailable as outage:
             raise SaltusError(f"the customer's endpoint {outage}") from None
         self._messages.append({"role": "assistant", "content": text})
-        return None if STOP in text else text
+        self.has_left = STOP in text
+        words = text.replace(STOP, "").strip()
+        return words if re.search(r"\w", words) or not self.has_left else None
+
+    def _agreement(self, heard: str) -> str | None:
+        """A script that has run out still answers one question, or asking before acting would fail."""
+        if self._has_agreed or "?" not in heard or _OFFER.search(heard):
+            return None
+        self._has_agreed = True
+        return GO_AHEAD
 
 
 class Conversation(ABC):
@@ -81,6 +98,7 @@ class Conversation(ABC):
         seen = self._show(OVER if text is None else text)
         if not over and self._steps < self.max_steps:
             return replace(outcome, observation=seen)
+        over = over or self._customer.has_left
         last = await self.settle(seen, over)
         signals = {**outcome.signals, **last.signals}
         return replace(last, terminated=over, truncated=not over, valid=outcome.valid, signals=signals)

@@ -14,13 +14,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, Positi
 
 from saltus import parts
 from saltus.endpoint import EndpointSettings
+from saltus.envs.answers import mentions
 from saltus.envs.contract import Observation, Outcome, Split
 from saltus.envs.host import hosted
 from saltus.envs.remote import Judging, endpoint_settings
 from saltus.envs.rewards import Rewards, Rubric
 from saltus.envs.support.cases import Case, Reference, Row, comparable, read_row
 from saltus.envs.support.conversation import Conversation, Customer
-from saltus.envs.taskfiles import read_tasks
+from saltus.envs.taskfiles import SplitBy, read_tasks
 from saltus.envs.tools.toolbox import Toolbox
 from saltus.errors import SaltusError, describe, unknown
 from saltus.extras import require
@@ -49,7 +50,7 @@ Played = Annotated[EndpointSettings, BeforeValidator(partial(endpoint_settings, 
 class Support(Conversation):
     """An episode succeeds if it leaves the expected state, and the agent has said what it had to."""
 
-    version = "1"
+    version = "2"
 
     def __init__(
         self,
@@ -68,7 +69,9 @@ class Support(Conversation):
         tool_timeout: PositiveFloat = 20.0,
         result_chars: PositiveInt = 8000,
         in_order: bool = False,
+        split_by: SplitBy = "question",
     ) -> None:
+        self.split_by = split_by
         self.file, self.test_file, self.customer, self.max_steps = file, test_file, customer, max_steps
         self.instructions = _read("env.prompt", prompt, str.strip)
         self.base = _read("env.state", state, json.loads) if state else {}
@@ -99,8 +102,15 @@ class Support(Conversation):
         return Rewards(**{name: (weights[name], rule) for name, rule in (ours | own).items()})
 
     def tasks(self, split: Split) -> list[Task]:
-        read = partial(read_row, "scenario" if self.customer else "script")
-        return read_tasks(self.file, self.test_file, split, read)
+        return read_tasks(
+            self.file,
+            self.test_file,
+            split,
+            partial(read_row, "scenario" if self.customer else "script"),
+            question=lambda row: [row["scenario" if self.customer else "script"], row.get("state") or {}],
+            columns=Row.model_fields,
+            split_by=self.split_by,
+        )
 
     async def reset(self, task: Task, seed: int) -> Observation:
         self.task, self.row = task, Row.model_validate(task.data)
@@ -141,8 +151,7 @@ class Support(Conversation):
         right = await hosted(partial(self.check, case))
         if right not in (True, False):
             raise SaltusError(f"env.check gave {right!r:.80}; it should be True or False")
-        spoken = " ".join(case.replies).casefold()
-        said = all(re.search(rf"(?<!\w){re.escape(text.casefold())}(?!\w)", spoken) for text in self.row.say)
+        said = all(any(mentions(reply, text) for reply in case.replies) for text in self.row.say)
         self.success = in_time and bool(right) and said
         outcome = await self.rewards.finish(case, last, success=self.success)
         return replace(outcome, signals={"right_state": right, "said_all": said, **outcome.signals})

@@ -10,7 +10,7 @@ import pydantic_core
 
 from saltus.endpoint import Unavailable
 from saltus.envs.common import cut
-from saltus.envs.contract import Observation, Outcome
+from saltus.envs.contract import Observation, Outcome, without_numpy
 from saltus.envs.host import EnvironmentFailure, hosted
 from saltus.envs.tools.functions import Tool, ToolError, from_function
 from saltus.envs.tools.servers import Connection, is_server
@@ -131,4 +131,9 @@ def _tools_of(source: Any) -> Iterator[Tool]:
 
 
 def _as_text(result: Any) -> str:
-    return result if isinstance(result, str) else pydantic_core.to_json(result, fallback=str).decode()
+    def unknown_to_json(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    if isinstance(result, str):
+        return result
+    return pydantic_core.to_json(without_numpy(result), fallback=unknown_to_json).decode()
