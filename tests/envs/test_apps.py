@@ -110,8 +110,9 @@ def test_after_a_limit_only_what_was_prepared_remains(start, code):
 
 
 def test_a_missing_feature_is_unscored_unless_told_otherwise(start):
-    assert "heapq" in start().step("import heapq").unscored
-    told = start(unsupported="fail").step("import heapq")
+    assert start().step("import heapq").signals["ran"] == 1
+    assert "heapq" in start(sandbox="monty").step("import heapq").unscored
+    told = start(sandbox="monty", unsupported="fail").step("import heapq")
     assert told.unscored is None and told.signals["ran"] == 0
 
 

@@ -61,6 +61,7 @@ SPELLINGS = (
         "$6",
         "**6**",
         "6 apples",
+        "6 for each",
         "6 more apples than Ann",
         "x = 6",
         "12/2",

@@ -69,7 +69,7 @@ _HEDGE_BEFORE = re.compile(
     re.VERBOSE,
 )
 _HEDGE_AFTER = re.compile(
-    r"""(?:\ ?%|\ [a-z]+){0,2}?[ ,('"]*
+    r"""(?:\ ?%|\ [a-z]+\b){0,2}?[ ,('"]*
     (?: (?:or|maybe|perhaps|possibly|at\ (?:least|most)|and\ (?:up|above|over|below|under|more))\b
       | is(?:n't|\ not|\ wrong|\ incorrect|\ false|\ too|\ impossible)\b )
     | [.!]\ (?:or|maybe|perhaps)\b[a-z',\ ]{0,20}\d
@@ -211,10 +211,12 @@ def _in_digits(text: str) -> str:
 
 def _stated_number(text: str) -> Answer | None:
     """The first number of a marked answer, or the first after its working."""
-    explanation = _EXPLANATION.search(text, first.end()) if (first := _NUMBER.search(text)) else None
+    first = _NUMBER.search(text)
+    is_working = "=" in text and first and re.search("[a-z]{2}", text[: first.start()])
+    explanation = _EXPLANATION.search(text, first.end()) if first and not is_working else None
     rest = text[explanation.start() :] if explanation else ""
     text = _in_digits(text.removesuffix(rest))
-    if re.search(r"\bor\b.*=", text):
+    if re.search(r"\d ?,? ?or\b.*=", text):
         return None
     start = max((sign.end() for sign in re.finditer(r"(?<![<>!])=", text)), default=0)
     if not (number := _NUMBER.search(text, start)):
