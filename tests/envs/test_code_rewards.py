@@ -31,6 +31,7 @@ def start(tmp_path):
         ("assert f(0) == 0\nclass TestIt:\n  def test_two(s): assert f(2) == 4", DOUBLE, SAME),
         ("assert f(0) == 0\ndef test_two(candidate): assert candidate(2) == 4", DOUBLE, SAME),
         (f"{CASE}if __name__ == '__main__': unittest.main()", DOUBLE, SAME),
+        ("assert f(0) == 0\ndef test_two(): assert f(2) == 4\ndef main(): test_two()", DOUBLE, SAME),
         (CASE, DOUBLE, "import unittest\ndef f(n): raise unittest.SkipTest"),
         ("assert math.isclose(f(2), 4)", DOUBLE, SAME),
         ("assert f([1, 5]) == 5", "def f(xs): return next(x for x in xs if x > 3)", SAME),

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from saltus import SaltusError
 from saltus.envs.code import Code
 from saltus.envs.contract import split_of
 from saltus.envs.documents import Documents
@@ -119,3 +120,10 @@ def test_tasks_in_a_csv_file(name, row, expected, tmp_path):
         csv.writer(lines).writerows([["id", *row, "split"], ["", *row.values(), "train"]])
     [task] = lister(name, tmp_path, file, None)("train")
     assert task.id and task.data.items() >= expected.items()
+
+
+@pytest.mark.parametrize(("answer", "why"), [("2,5", "ambiguous"), ("#N/A", "missing value")])
+def test_a_spreadsheets_answer_is_not_guessed(answer, why, tmp_path):
+    (file := tmp_path / "tasks.csv").write_text(f"question;answer\nHalf of 5?;{answer}\n")
+    with pytest.raises(SaltusError, match=f"line 2.*{why}"):
+        Math(file).tasks("train")

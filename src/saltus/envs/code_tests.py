@@ -44,31 +44,47 @@ def runnable(tests: str, names: tuple[str, ...], helpers: str) -> str:
     # Tests are written to follow the solution, and so to use its imports and its exceptions.
     before = [f"import {name}" for name in missing if name in sys.stdlib_module_names]
     before += [f"class {name}(Exception): pass" for name in missing if name in _caught(tree)]
-    calls = [call for node in tree.body if (call := _call_to(node, used, names[0]))]
+    reached = _reached(tree)
+    calls = [call for node in tree.body if (call := _call_to(node, reached, used, names[0]))]
     # It would end the interpreter, whatever the results. Its cases are among the calls.
     return "\n".join([*before, tests.replace("unittest.main(", "dict("), *calls])
 
 
-def _call_to(node: ast.stmt, used: set[str], entry_point: str) -> str | None:
+def _call_to(node: ast.stmt, reached: set[str], used: set[str], entry_point: str) -> str | None:
     if isinstance(node, ast.ClassDef):
         if any(ast.unparse(base).endswith("TestCase") for base in node.bases):
             return _RUN_CASES.format(node.name)
         return (
-            _RUN_METHODS.format(node.name) if node.name.startswith("Test") and node.name not in used else None
+            _RUN_METHODS.format(node.name)
+            if node.name.startswith("Test") and node.name not in reached
+            else None
         )
-    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.name in used:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.name in reached:
         return None
     given = [*node.args.posonlyargs, *node.args.args]
     required = [parameter.arg for parameter in given[: len(given) - len(node.args.defaults)]]
     is_named = node.name.startswith("test")
-    if not is_named and not any(isinstance(inner, ast.Assert) for inner in ast.walk(node)):
+    asserts = any(isinstance(inner, ast.Assert) for inner in ast.walk(node))
+    if not is_named and not asserts:
         return None
     if required and not (len(required) == 1 and required[0] in (*_SOLUTION_PARAMETERS, entry_point)):
-        if is_named:
+        if is_named and node.name not in used:
             raise ValueError(f"nothing calls its test {node.name}, which needs arguments; add a call")
         return None
     call = f"{node.name}({entry_point if required else ''})"
     return f'__import__("asyncio").run({call})' if isinstance(node, ast.AsyncFunctionDef) else call
+
+
+def _reached(tree: ast.Module) -> set[str]:
+    """The names that the top level uses, itself or through the functions that it uses."""
+    functions = {n.name: n for n in tree.body if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
+    reached: set[str] = set()
+    pending = [node for node in tree.body if node not in functions.values()]
+    while pending:
+        names = {node.id for node in ast.walk(pending.pop()) if isinstance(node, ast.Name)} - reached
+        reached |= names
+        pending += [functions[name] for name in names if name in functions]
+    return reached
 
 
 def _defined(tree: ast.Module) -> set[str]:

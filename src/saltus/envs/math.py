@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,11 @@ class Math:
         self.file, self.test_file, self.attempts, self.split_by = file, test_file, attempts, split_by
 
     def tasks(self, split: Split) -> list[Task]:
-        columns = (*QUESTION, *ANSWER)
-        return read_tasks(self.file, self.test_file, split, _read, columns=columns, split_by=self.split_by)
+        is_table = any(
+            path and path.suffix.lower() in (".csv", ".tsv") for path in (self.file, self.test_file)
+        )
+        read, columns = partial(_read, is_table=is_table), (*QUESTION, *ANSWER)
+        return read_tasks(self.file, self.test_file, split, read, columns=columns, split_by=self.split_by)
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task.data
@@ -109,13 +113,19 @@ def _formula(text: str) -> str:
     return "" if misread or len(text) > LONGEST else text
 
 
-def _read(row: Mapping[str, Any]) -> dict[str, str]:
+def _read(row: Mapping[str, Any], is_table: bool) -> dict[str, str]:
     question, solution = text_field(row, *QUESTION), text_field(row, *ANSWER).strip()
     answer = [solution, *(solution[mark.start : mark.end] for mark in marked(solution))][-1].strip()
     if not question.strip() or not plain(answer):
         raise ValueError("its question or its answer is empty")
     if "\n" in answer:
         raise ValueError("its answer has several lines; end it with a line like '#### 42'")
+    if re.fullmatch(r"(?i)nan|#n/a|#(div/0|value|ref|num)!|#name\?", answer):
+        raise ValueError(f"its answer is {answer}, which marks a missing value")
+    if is_table and re.fullmatch(r"-?\d[\d.\s]*,\d\d?", answer):
+        raise ValueError(
+            f"its answer {answer} is ambiguous; write a decimal point, or a space after the comma"
+        )
     worked = re.sub(r"<<[^<>]*=[^<>]*>>", "", solution)  # GSM8K's notes for a calculator.
     return {
         "question": question,

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
-from numbers import Real
 from typing import Any
 
 from saltus.endpoint import Unavailable
@@ -30,7 +29,9 @@ class Rewards:
     def __init__(self, **parts: tuple[float, Callable[[Any], Any]]) -> None:
         for name, part in parts.items():
             match part:
-                case (Real() as weight, rule) if callable(rule) and math.isfinite(weight):
+                case (weight, rule) if (
+                    hasattr(weight, "__float__") and math.isfinite(weight) and callable(rule)
+                ):
                     pass
                 case _:
                     raise SaltusError(f"a reward's part is a weight and a function, as in {name}=(1.0, rule)")

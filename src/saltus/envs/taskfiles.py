@@ -157,12 +157,14 @@ def _entries(
         name = next((str(row[key]) for key in ("id", "task_id") if row.get(key) not in (None, "")), None)
         if name in entries:
             raise SaltusError(f"{place} repeats the id {name!r}")
-        if name is None and (twin := entries.get(name := f"{derive(content):08x}")):
-            if twin.content != content:  # Among 50,000 rows, two short hashes are likely to be equal.
-                twin = entries.get(name := f"{wide(content):016x}")
-            if twin:
-                repeats += 1
-                stated = max(filter(None, (stated, twin.stated)), key=_STRICTNESS.index, default=None)
+        if name is None:
+            name = f"{derive(content):08x}"
+            # Among 50,000 rows, two short hashes may well be equal.
+            if name in entries and entries[name].content != content:
+                name = f"{wide(content):016x}"
+        if twin := entries.get(name):
+            repeats += 1
+            stated = max(filter(None, (stated, twin.stated)), key=_STRICTNESS.index, default=None)
         entries[name] = Entry(Task(name, data), normalized(question(data)), stated, content)
     if not entries:
         raise SaltusError(f"{path} is empty; write a task on each line")

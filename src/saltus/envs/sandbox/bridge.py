@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, deque, bytearray)}
-MAPPINGS = {kind.__name__: kind for kind in (Counter, OrderedDict, defaultdict, dict)}
+MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, defaultdict, dict)}
 TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, list, tuple, set, dict)}
 MUTABLE = (list, dict, set, deque, bytearray)
 # Immutable values of the standard library, each with the method that makes one from its text.
@@ -157,7 +157,7 @@ class Bridge:
         if reply[0] == "ok":
             return self.decode(reply[1])
         _, lineage, message = reply
-        known = [kind for place in lineage if (kind := self._exception(*place, may_stop))]
+        known = [kind for module, name in lineage if (kind := self._exception(module, name, may_stop))]
         bases = [
             kind
             for kind in known

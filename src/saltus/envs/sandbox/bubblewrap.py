@@ -33,7 +33,11 @@ FORBIDDEN = {
     # These hold memory that the limit on address space would not count.
     **{"memfd_create": (319, 279), "shmget": (29, 194), "semget": (64, 190), "msgget": (68, 186)},
 }
-_REFUSED = ("RuntimeError: can't start new thread", "PermissionError: [Errno 1] Operation not permitted")
+_REFUSED = (
+    "RuntimeError: can't start new thread",
+    "PermissionError: [Errno 1] Operation not permitted",
+    f"ValueError: a value of over {guest.MOST_DATA} items",
+)
 
 
 class Bubblewrap(Session):
