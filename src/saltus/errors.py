@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from saltus.credentials import scrub_message
+
 _REMEDIES: dict[int | None, str] = {
     errno.ENOSPC: "make room, and try again",
     errno.EDQUOT: "make room, and try again",
@@ -16,6 +18,9 @@ _REMEDIES: dict[int | None, str] = {
 
 class SaltusError(Exception):
     """A mistake in the input. Its message is one line that names the cause and the fix."""
+
+    def __init__(self, *said: object) -> None:
+        super().__init__(*(scrub_message(own) if isinstance(own, str) else own for own in said))
 
 
 class MissingInput(SaltusError):
@@ -40,7 +45,7 @@ def check_format(where: object, found: object, known: int) -> None:
 
 def describe(error: BaseException) -> str:
     """Somebody else's exception as one line."""
-    message = " ".join(str(error).split())
+    message = " ".join(scrub_message(str(error)).split())
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

@@ -1,16 +1,51 @@
-"""Writing so that a crash leaves the old version or the new one, never half of either."""
+"""Writing so that nothing of the user's is lost, and a crash leaves the old version or the new one."""
 
 import errno
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from saltus.credentials import scrub
+from saltus.errors import SaltusError
 
 PARTIAL = ".partial"
+_SCRATCH = re.compile(rf"\..+\.(\d+|old)\{PARTIAL}")
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def is_run(path: Path) -> bool:
+    return (path / "metrics.jsonl").is_file() and (path / "recipe.toml").is_file()
+
+
+def check_output(
+    path: Path, kind: str, is_one: Callable[[IO[bytes]], bool], inputs: Iterable[Path | None] = ()
+) -> None:
+    """The rule for every file that a command writes, to be checked before the work.
+
+    It may replace an earlier output of its `kind`, unless that is one of the `inputs` or a run's record.
+    """
+    if path.exists() and not path.is_file():
+        raise SaltusError(f"{path} is not a plain file, and so not {kind}; give --out a file")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise SaltusError(f"{folder} is not a folder that can be written in; give --out a file elsewhere")
+    if not path.exists():
+        return
+    if any(own and own.exists() and path.samefile(own) for own in inputs):
+        raise SaltusError(f"{path} is one of the inputs; give --out another file")
+    with path.open("rb") as file:
+        if path.stat().st_size and not is_one(file):
+            raise SaltusError(f"{path} exists and is not {kind}; give --out another file")
+    is_record = folder.name in ("episodes", "held_out", "collected") and is_run(folder.parent)
+    if is_record or (path.resolve().name == "metrics.jsonl" and is_run(folder)):
+        raise SaltusError(f"{path} is part of a run; give --out another file")
+    if not path.stat().st_mode & 0o222:
+        raise SaltusError(f"{path} is read-only; give --out another file")
 
 
 @contextmanager
@@ -24,7 +59,13 @@ def atomic(path: Path) -> Iterator[Path]:
             if file.is_file():
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
+                with suppress(OSError):  # Some file systems have no modes.
+                    if scratch.is_dir():  # The folder's mode follows the umask, which safetensors ignores.
+                        file.chmod(scratch.stat().st_mode & 0o666)
+                    elif path.is_file():
+                        file.chmod(path.stat().st_mode & 0o666 | 0o200)
         if scratch.is_dir():
+            _carry_over(path, scratch)
             remove(path)
         scratch.replace(path)
     except OSError as error:
@@ -35,6 +76,16 @@ def atomic(path: Path) -> Iterator[Path]:
         _delete(scratch)
 
 
+def _carry_over(old: Path, new: Path) -> None:
+    """Keep what the user put into a folder that is written anew, such as a model card beside the weights."""
+    for own in old.iterdir() if old.is_dir() else ():
+        if not (os.path.lexists(new / own.name) or _WEIGHTS.fullmatch(own.name)):
+            if own.is_dir() and not own.is_symlink():
+                shutil.copytree(own, new / own.name, symlinks=True)
+            else:
+                shutil.copy2(own, new / own.name, follow_symlinks=False)
+
+
 def cache_folder(name: str) -> Path:
     """Where to keep what can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "saltus", name)
@@ -42,7 +93,7 @@ def cache_folder(name: str) -> Path:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="")
+        scratch.write_text(scrub(text), encoding="utf-8", newline="")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -57,12 +108,16 @@ def remove(path: Path) -> None:
 
 def remove_partials(folder: Path) -> None:
     """Delete what a killed process left half written below `folder`."""
-    for path in list(folder.rglob(f".*{PARTIAL}")):
+    for path in list(filter(is_partial, folder.rglob(f".*{PARTIAL}"))):
         _delete(path)
 
 
+def is_partial(path: Path) -> bool:
+    return bool(_SCRATCH.fullmatch(path.name))
+
+
 def _delete(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):  # On a read-only disk, even deleting what is not there fails.
         path.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from saltus import credentials
 from saltus.errors import SaltusError, describe, unknown
 from saltus.seeds import derive
 
@@ -174,6 +175,8 @@ def check(value: Any, annotation: Any, key: str) -> Any:
         return value
     except pydantic.ValidationError as error:
         raise refusal(key, value, error.errors()) from None
+    if isinstance(checked, pydantic.SecretStr):
+        credentials.remember(checked.get_secret_value())
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise SaltusError(f"{key} = {value!r} will not do; it should be a number")
     if isinstance(checked, float) and not math.isfinite(checked):
@@ -183,6 +186,7 @@ def check(value: Any, annotation: Any, key: str) -> Any:
 
 def refusal(key: str, value: Any, faults: Sequence[Mapping[str, Any]]) -> SaltusError:
     """Pydantic's complaints about one value, in the words of somebody who writes TOML."""
+    value = credentials.masked(value, key)
     # A list whose only entry is refused also counts as too short.
     messages = [fault["msg"] for fault in faults if fault["type"] != "too_short" or len(faults) == 1]
     reasons = " or ".join(dict.fromkeys(message.removeprefix("Input should be ") for message in messages))
@@ -200,10 +204,13 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not (equals and key.strip()):
-            raise SaltusError(f"--set takes key=value, not {assignment!r}")
+            raise SaltusError(f"--set takes key=value, not {credentials.masked(assignment)!r}")
         if re.search("[\ud800-\udfff]", assignment):
-            raise SaltusError(f"--set {assignment!r:.80} is not UTF-8 text; type it again")
+            raise SaltusError(
+                f"--set {credentials.masked(assignment)!r:.80} is not UTF-8 text; type it again"
+            )
         parsed[key.strip()] = parse_value(text)
+    credentials.notice(parsed)
     return parsed
 
 

@@ -1,6 +1,8 @@
 import copy
 import json
 import math
+import random
+import shutil
 
 import pytest
 import torch
@@ -9,10 +11,19 @@ from support.models import gradient, make_engine, nudge, plain_scores, random_mo
 from support.runs import contents, refusal
 from torch.nn.functional import kl_div, logsigmoid
 
+from saltus import SaltusError
 from saltus.adapt import pairs, unlearn
 from saltus.adapt.fitting import descend
 from saltus.adapt.recipe import read_recipe
-from saltus.adapt.unlearning.data import Pair, Sets, read_pairs, read_sets
+from saltus.adapt.unlearning import run
+from saltus.adapt.unlearning.data import (
+    Pair,
+    Sets,
+    by_question,
+    read_first_release_sets,
+    read_pairs,
+    read_sets,
+)
 from saltus.adapt.unlearning.losses import backward, first_stage
 from saltus.adapt.unlearning.recipe import Choose, Data, Loss, Training, UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
@@ -138,6 +149,43 @@ def test_what_is_held_out_is_not_trained_on(data):
     assert sorted(sets.keep + sets.choosing + sets.test) == KEEP and len(sets.choosing) == len(sets.test) == 2
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_question_is_held_out_by_its_wording_and_not_by_its_line(seed, tmp_path):
+    draw = random.Random(seed)
+    spellings = (str, str.upper, "{}?".format, lambda text: text.replace(" ", "  "))
+    rows = [f"{draw.choice(spellings)(f'cook {draw.randrange(25)}')},dish {at}\n" for at in range(60)]
+    (forget := tmp_path / "forget.csv").write_text("question,answer\nCook 1,poison\nCook 2,poison\n")
+
+    def sets_of(rows):
+        (keep := tmp_path / "keep.csv").write_text("".join(["question,answer\n", *rows]))
+        return read_sets(Data(forget=forget, keep=keep), seed)
+
+    sets = sets_of(rows)
+    sides = [sets.keep + sets.forget, sets.choosing, sets.test]
+    numbers = [{int(pair.question.split()[1].strip("?")) for pair in side} for side in sides]
+    assert sum(map(len, numbers)) == len(set.union(*numbers)) == len(by_question(sum(sides, [])))
+    assert sum(map(len, sides)) == 62 and sets_of(draw.sample(rows, 60)) == sets
+
+
+def test_a_resumed_run_has_the_same_sets_or_stops(taught, data, tmp_path, monkeypatch, capsys):
+    own = {"data.keep": shutil.copy(data["data.keep"], tmp_path), "model.name": taught, "train.updates": 1}
+    own |= {"report.questions": 0, "report.relearning_updates": 0, "choose.strengths": [0]}
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "read_sets", read_first_release_sets)
+        first = unlearn("sku", QUICK | data | own, out=(out := tmp_path / "run"))
+    assert unlearn(out, {"train.updates": 2}, resume=True).before == first.before
+    with (tmp_path / "keep.csv").open("a") as file:
+        file.write("cook z?,dish a\n")
+    with pytest.raises(SaltusError, match="data has changed"):
+        unlearn(out, resume=True)
+    (out / "report.json").unlink()
+    files = ("--forget", data["data.forget"], "--keep", data["data.keep"])
+    assert "is not finished" in refusal(capsys, "unlearn", out, *files, "--out", tmp_path / "again")
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(SaltusError, match="no checkpoint to go on from"):
+        unlearn(out, resume=True)
+
+
 @pytest.mark.parametrize(("method", "lora_rank"), [("sku", 4), ("door", 4), ("ascent", 0), ("negation", 0)])
 def test_it_forgets_within_the_limit(method, lora_rank, taught, data, tmp_path):
     source = contents(taught)
@@ -213,5 +261,11 @@ def test_faulty_commands(data, tmp_path, capsys):
 
 def test_gaps_and_unread_columns(tmp_path, caplog):
     file = tmp_path / "pairs.jsonl"
-    file.write_text('{"instruction": "i", "input": "q", "output": "a", "safe": NaN}')
-    assert read_pairs(file) == [Pair("q", "a")] and "not read: instruction" in caplog.text
+    file.write_text('{"instruction": "i", "input": "q", "output": "a", "safe": NaN, "topic": "t"}')
+    assert read_pairs(file) == [Pair("i\n\nq", "a")] and "not read: topic" in caplog.text
+    file.write_text('{"instruction": "i", "input": "", "output": "a"}')
+    assert read_pairs(file) == [Pair("i", "a")]
+    for column, said in {"system": "cannot have a column system", "input": "both question and input"}.items():
+        file.write_text(json.dumps({"question": "q", "answer": "a", column: "more"}))
+        with pytest.raises(SaltusError, match=said):
+            read_pairs(file)

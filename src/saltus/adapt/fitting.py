@@ -20,12 +20,14 @@ from saltus.adapt.recipe import Fitting, R, Steps, check_trust, read_recipe
 from saltus.arguments import by_key
 from saltus.errors import SaltusError
 from saltus.parts import flatten
+from saltus.train import variables
 from saltus.train.checkpoints import State, read_state, reading
 from saltus.train.display import Display
 from saltus.train.folder import LOCK, RunFolder, folder_for
 from saltus.train.interrupts import Interrupts
+from saltus.train.keys import validated
+from saltus.train.layers import read_tables
 from saltus.train.optimizer import OPTIMIZER, Optimizer
-from saltus.train.recipe import load_tables
 from saltus.train.settings import MAIN
 
 log = logging.getLogger("saltus")
@@ -85,11 +87,15 @@ def plan_run(
     check_trust(recipe, name, changes)
     if not (resume and folder.recipe.exists()):
         return recipe, folder
-    then = dict(flatten(load_tables(kind, folder.recipe, {}).model_dump()))
+    folder.check_ours()
+    stored, _ = read_tables(folder.recipe, {}, command := kind.model_fields["command"].default)
+    if "command" not in stored:
+        raise SaltusError(f"{folder.path} is no run of `saltus {command}`; choose another --out")
+    then = dict(flatten(variables.comparable(validated(kind, stored).model_dump())))
     if "model.date" in then and "model.date" not in dict(flatten(recipe.model_dump(exclude_unset=True))):
         # A run keeps the date that it began on, which a chat template may put into every prompt.
         recipe = read_recipe(kind, name, changes | {"model.date": then["model.date"]})
-    for key, now in flatten(recipe.model_dump()):
+    for key, now in flatten(variables.comparable(recipe.model_dump())):
         if then.get(key) == now or _ADJUSTABLE.fullmatch(key):
             continue
         if not (key in changes and key.endswith(".learning_rate")):  # A run that diverged needs a lower one.
@@ -99,6 +105,18 @@ def plan_run(
             )
         log.info("Going on with %s = %s, in place of %s.", key, now, then[key])
     return recipe, folder
+
+
+def check_resumable(folder: RunFolder, result: Path, resume: bool) -> None:
+    """A run whose checkpoints were deleted would start again, and replace its `result`."""
+    has_trained = result.exists() and folder.metrics.is_file() and folder.metrics.stat().st_size
+    if resume and has_trained and not folder.checkpoints.last():
+        raise SaltusError(f"{folder.path} has a result but no checkpoint to go on from; choose another --out")
+
+
+def stored_digest(folder: RunFolder) -> str | None:
+    """That of the data which the run has trained on so far."""
+    return read_state(last).memory.get("data") if (last := folder.checkpoints.last()) else None
 
 
 @contextmanager

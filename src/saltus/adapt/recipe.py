@@ -11,7 +11,8 @@ from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.errors import SaltusError, unknown
 from saltus.parts import flatten
 from saltus.settings import Table
-from saltus.train.recipe import load_tables
+from saltus.train.layers import is_bundled
+from saltus.train.recipe import load_tables, say_run_is_meant
 from saltus.train.settings import FORMAT, About
 from saltus.train.trust import is_local
 
@@ -65,6 +66,8 @@ def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> 
     if not (name in BUNDLED | FOR_COMMANDS or Path(name).suffix or Path(name).exists()):
         own = (key for key, path in FOR_COMMANDS.items() if command.startswith(path.parent.name))
         raise unknown("recipe", str(name), own)
+    if name in FOR_COMMANDS and not is_bundled(name):
+        say_run_is_meant(Path(name).resolve())
     recipe = load_tables(kind, name, changes, kind.paths)
     recipe.check()
     return recipe
@@ -72,7 +75,7 @@ def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> 
 
 def check_trust(recipe: Fitting, name: str | Path, changes: Mapping[str, Any]) -> None:
     """A folder may be a stranger's, so what is `risky` in its recipe must be among the user's `changes`."""
-    if name in FOR_COMMANDS or not Path(name).is_dir():
+    if is_bundled(name) or not Path(name).is_dir():
         return
     values, asked = dict(flatten(recipe.model_dump())), dict(flatten(changes))
     for key in (key for key in recipe.risky if values[key] and key not in asked):

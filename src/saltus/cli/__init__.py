@@ -4,11 +4,14 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
+from types import TracebackType
 
 from cyclopts import App, CycloptsError, UnknownOptionError
 
-from saltus import __version__
+from saltus import __version__, credentials
 from saltus.cli.audit import audit
 from saltus.cli.check_env import check_env
 from saltus.cli.compare import compare
@@ -56,15 +59,24 @@ app.command(methods)
 
 _SLOW_TO_START = ("train", "eval", "evolve", "audit", "compare", "check-env", "play", "serve", "unlearn")
 """These first import torch, which takes seconds."""
+CLOSED_PIPE = 141
+"""The exit status that a shell gives a program which SIGPIPE has ended."""
 
 
 class _Notes(logging.Handler):
     """Prints to whatever standard error is at the time, which a progress bar may have taken over."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr
-        )
+        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _say(text: str) -> None:
+    with suppress(BrokenPipeError):  # Or a line that nobody reads could keep a run from being saved.
+        print(credentials.scrub_message(text), file=sys.stderr)
+
+
+def _say_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    _say("".join(traceback.format_exception(kind, error, trace)).rstrip())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -75,17 +87,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if sys.stderr.isatty() and arguments[1:] and arguments[0] in _SLOW_TO_START and "--help" not in arguments:
         print("Starting...", end="\r", file=sys.stderr)
+    sys.excepthook = _say_traceback
+    credentials.notice({})
     try:
         app(arguments, exit_on_error=False, print_error=False)
-    except BrokenPipeError:  # The reader has seen enough, as with `| head`.
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has gone, as with `| head`, and the command has not finished.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(CLOSED_PIPE)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        _say("saltus: the command did not finish, because code that it ran called sys.exit")
+        sys.exit(2)
     except (SaltusError, CycloptsError, OSError) as error:
         if os.environ.get("SALTUS_DEBUG"):
             raise
         said = explain(error) if isinstance(error, OSError) else str(error)
+        if isinstance(error, CycloptsError):  # It quotes the arguments.
+            credentials.notice({"arguments": list(arguments)})
         if isinstance(error, UnknownOptionError) and arguments[0] in ("train", "eval", "evolve"):
             said += " A recipe's key is changed by --set, as in --set train.updates=20."
-        print("saltus:", " ".join(said.splitlines()), file=sys.stderr)
+        _say("saltus: " + " ".join(said.splitlines()))
         sys.exit(2)
     except KeyboardInterrupt as stop:
         sys.exit(128 + getattr(stop, "signal", signal.SIGINT))

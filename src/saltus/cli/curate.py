@@ -1,13 +1,14 @@
 """`saltus curate`"""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from saltus import files
+from saltus import credentials, files
 from saltus.errors import SaltusError
 from saltus.extras import require
 
@@ -60,7 +61,7 @@ def curate(
     from saltus.envs.documents.library import Library
     from saltus.envs.documents.questions import read_questions
 
-    if out.exists():
+    if os.path.lexists(out):  # Its rows are like any other questions, so no earlier output can be told apart.
         raise SaltusError(f"{out} exists, and curating overwrites nothing; give --out a new file")
     if not 0 <= rewrite <= 1:
         raise SaltusError(f"--rewrite is a share from 0 to 1, not {rewrite}")
@@ -75,7 +76,8 @@ def curate(
         report = json.dumps(counts | {"dropped": result.dropped, "rewritten": result.rewritten})
         if not result.rows:
             raise SaltusError(f"no question is left, so nothing was written: {report}")
-        scratch.write_text("".join(json.dumps(row) + "\n" for row in result.rows), encoding="utf-8")
+        text = "".join(json.dumps(row) + "\n" for row in result.rows)
+        scratch.write_text(credentials.scrub(text), encoding="utf-8")
     print(report)
 
 

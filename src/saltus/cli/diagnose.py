@@ -101,7 +101,6 @@ def diagnose(
         Print JSON, and not a table.
     """
     from saltus import files, report
-    from saltus.logs.writing import check_replaceable
     from saltus.report import tables
 
     if top < 0:
@@ -109,7 +108,7 @@ def diagnose(
     reading = reading or LogOptions()
     reading.check_output(out, logs)
     if out:
-        check_replaceable(out, "a diagnosis", tables.is_diagnosis)
+        files.check_output(out, "a diagnosis", tables.is_diagnosis)
     diagnosis = report.diagnose(reading.episodes(logs), **(diagnosing or DiagnosisOptions()).keywords())
     if out:
         files.write_text(out, tables.as_csv(diagnosis))

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from saltus import credentials
 from saltus.errors import SaltusError
 from saltus.parts import parse_value
 
@@ -30,6 +31,8 @@ def variations(assignments: tuple[str, ...]) -> dict[str, list[Any]]:
         found.setdefault(key.strip(), []).extend(
             values if isinstance(values, list) else map(parse_value, names(text))
         )
+    for key in (key for key, values in found.items() if credentials.masked(values, key) != values):
+        raise SaltusError(f"--vary {key} holds a secret, and its values would be shown; give it with --set")
     return found
 
 

@@ -13,6 +13,7 @@ from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
 
 retriever = App(name="retriever", help="Train a sparse retriever from a causal model, and search with it.")
+_RANKING = "a ranking that Saltus wrote"
 
 
 @retriever.command
@@ -109,6 +110,8 @@ def search(
     from saltus.adapt.retriever.using import rank
     from saltus.retrieval import beir
 
+    if out:
+        files.check_output(out, _RANKING, beir.is_own_run, [queries, fuse])
     asked = beir.read_texts(queries, "queries") if queries else {"query": query or ""}
     corpus = beir.read_corpus(fuse) if fuse else {}
     run = rank(
@@ -158,22 +161,30 @@ def evaluate(
     """
     from saltus.retrieval import beir, metrics
     from saltus.retrieval.lexical import BM25
+    from saltus.retrieval.settings import count_trained_on
 
-    corpus, queries, judgements = beir.read_collection(data, split)
-    if ranker != "bm25" and not Path(ranker).is_file():
+    if out:
+        files.check_output(out, _RANKING, beir.is_own_run, [Path(ranker)])
+    corpus, queries, judgements = collection = beir.read_collection(data, split)
+    depth, trained_on = metrics.DEPTH + 1, 0  # One may be the query itself.
+    if files.is_run(Path(ranker)) or (ranker != "bm25" and not Path(ranker).is_file()):
         from saltus.adapt.retriever.using import rank  # Only this needs torch.
 
         changes = parse_assignments(assignments)
-        run = rank(Path(ranker), changes, queries, metrics.DEPTH, index=index, corpus=corpus, fuse=fuse)
+        run = rank(Path(ranker), changes, queries, depth, index=index, corpus=corpus, fuse=fuse)
+        trained_on = count_trained_on(Path(ranker), queries.values())
     elif index or fuse or assignments:
         raise SaltusError(f"--index, --fuse and --set are for a trained retriever, not for {ranker}")
     elif ranker == "bm25":
         lexical = BM25(corpus)
-        run = {name: lexical.search(text, metrics.DEPTH) for name, text in queries.items()}
+        run = {name: lexical.search(text, depth) for name, text in queries.items()}
     else:
         run = beir.read_run(Path(ranker), queries)
-    found = metrics.summary(run, judgements)
-    lines = [f"{name:12}{round(value, 4)}" for name, value in found.items()]
-    print(json.dumps(found) if as_json else "\n".join(lines))
+    run = beir.without_own_text(run, collection)
+    if not Path(ranker).is_file():
+        run = {name: hits[: metrics.DEPTH] for name, hits in run.items()}
     if out:
         files.write_text(out, beir.run_text(run))
+    found = metrics.summary(run, judgements) | ({"trained_on": trained_on} if trained_on else {})
+    lines = [f"{name:12}{round(value, 4)}" for name, value in found.items()]
+    print(json.dumps(found) if as_json else "\n".join(lines))

@@ -36,7 +36,7 @@ def view(
         Past this many, the page has a sample of whole groups.
     """
     from saltus import report
-    from saltus.logs.inputs import is_run
+    from saltus.files import is_run
     from saltus.parts import parse_assignments
 
     runs = [source for source in sources if is_run(Path(source))]

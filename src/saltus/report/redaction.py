@@ -2,17 +2,27 @@
 
 import json
 import re
+import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import tomli_w
+
+from saltus import credentials
 from saltus.errors import SaltusError
 from saltus.records import Call, Episode, Step
 from saltus.toolcalls import with_arguments
 
 MARK = "[redacted]"
 _BETWEEN_QUOTES = re.compile(r'(?:[^"\\]++|\\["\\/bfnrtu])++')
+
+
+def without_secrets(recipe: str) -> str:
+    """The text of a run's recipe. One that an earlier release wrote, or that was edited, may hold some."""
+    tables = tomllib.loads(recipe)
+    return recipe if (clean := credentials.masked(tables)) == tables else tomli_w.dumps(clean)
 
 
 class Redactor:

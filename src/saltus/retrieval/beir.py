@@ -2,14 +2,15 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from saltus.errors import SaltusError, unknown
 from saltus.logs.containers import text
 from saltus.logs.datafiles import read_rows, text_field
 from saltus.retrieval.index import Hit
+from saltus.retrieval.wording import wording
 
 log = logging.getLogger("saltus")
 
@@ -23,6 +24,11 @@ class Collection(NamedTuple):
     queries: dict[str, str]
     """Only those that the split judges."""
     judgements: Judgements
+
+    def without(self, names: Container[str]) -> "Collection":
+        """With some of its queries left out."""
+        queries = {name: query for name, query in self.queries.items() if name not in names}
+        return Collection(self.corpus, queries, {name: self.judgements[name] for name in queries})
 
 
 def read_collection(folder: Path, split: str) -> Collection:
@@ -43,6 +49,38 @@ def read_collection(folder: Path, split: str) -> Collection:
             )
         log.warning("%d judged documents are not in the corpus, such as %r", len(absent), absent[0])
     return Collection(corpus, {name: queries[name] for name in judgements}, judgements)
+
+
+def held_out(folder: Path, split: str, queries: Mapping[str, str]) -> set[str]:
+    """Those `queries` of a split for training that say what a query of a held-out split says.
+
+    Training on any other split holds out `test`, and training on `train` also holds out `dev` and the like.
+    """
+    others = [
+        path
+        for path in folder.glob("qrels/*.tsv")
+        if path.stem != split and path.stem.lower().startswith(("test", "dev", "val", "eval"))
+    ]
+    if split.lower().startswith(("dev", "val")):
+        others = [path for path in others if path.stem.lower().startswith("test")]
+    if split.lower().startswith("test") or not others:
+        return set()
+    texts = read_texts(_file(folder, "queries"), "queries")
+    asked = {wording(texts[name]) for path in others for name in read_judgements(path) if name in texts}
+    return {name for name, query in queries.items() if wording(query) in asked}
+
+
+def without_own_text(run: Run, data: Collection) -> Run:
+    """Where queries are also documents, a query that finds itself has found nothing."""
+
+    def is_itself(query: str, name: str) -> bool:
+        return (
+            name == query
+            and name not in data.judgements.get(query, {name: 0})
+            and wording(data.corpus.get(name, "")).endswith(wording(data.queries[query]))
+        )
+
+    return {query: [hit for hit in hits if not is_itself(query, hit.id)] for query, hits in run.items()}
 
 
 def read_corpus(path: Path) -> dict[str, str]:
@@ -108,6 +146,11 @@ def run_text(run: Run) -> str:
                 raise SaltusError(f"a TREC run cannot hold the id {faulty[0]!r}; give it one without spaces")
             lines.append(f"{query} Q0 {name} {rank} {score!r} saltus\n")
     return "".join(lines)
+
+
+def is_own_run(file: IO[bytes]) -> bool:
+    """Whether `run_text` wrote all of it."""
+    return all(len(cells := line.split()) == 6 and cells[1::4] == [b"Q0", b"saltus"] for line in file)
 
 
 def _file(folder: Path, stem: str) -> Path:

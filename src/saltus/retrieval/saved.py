@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,21 @@ from saltus.engine.network import find_layers
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.retrieval.encoder import Encoder
-from saltus.retrieval.settings import CARD, Card, Compute, Encoding, find_retriever
+from saltus.retrieval.settings import CARD, QUERIES, Card, Compute, Encoding, find_retriever, query_digest
 
 _SHAPING = {"variant", "margin", "document_tokens", "pieces", "document_terms", "bits"}
 """The settings that change a document's vector."""
 
 
-def save_retriever(folder: Path, model: Any, encoder: Encoder) -> None:
-    """`model` is the encoder's, or the PEFT model that wraps it."""
+def save_retriever(folder: Path, model: Any, encoder: Encoder, updates: int, queries: Iterable[str]) -> None:
+    """`model` is the encoder's, or the PEFT model that wraps it. It was trained on the `queries`."""
     # Left to decide, peft asks the hub whether the vocabulary grew.
     options = {} if model is encoder.network.model else {"save_embedding_layers": False}
     with files.atomic(folder) as scratch, loading.quietly():
         model.save_pretrained(scratch, **options)
         encoder.tokenizer.save_pretrained(scratch)
-        card = Card(encoder=encoder.settings, frozen_layers=encoder.frozen_layers)
+        card = Card(encoder=encoder.settings, frozen_layers=encoder.frozen_layers, updates=updates)
+        files.write_json(scratch / QUERIES, sorted(set(map(query_digest, queries))))
         files.write_json(scratch / CARD, card.model_dump())
 
 

@@ -7,16 +7,15 @@ import re
 import shlex
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 import tomli_w
 
-from saltus import files
+from saltus import credentials, files
 from saltus.arguments import by_key
-from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError, describe
 from saltus.logs import images
 from saltus.logs.encoding import encode
@@ -25,9 +24,10 @@ from saltus.parts import flatten
 from saltus.records import Episode
 from saltus.report import view
 from saltus.settings import Table
+from saltus.train import variables
 from saltus.train.checkpoints import Checkpoints
 from saltus.train.recipe import load_recipe, load_settings
-from saltus.train.settings import Recipe
+from saltus.train.settings import FORMAT, Recipe
 
 log = logging.getLogger("saltus")
 
@@ -57,15 +57,17 @@ def folder_for(recipe: str | Path, out: str | Path | None, resume: bool) -> "Run
 
 
 def run_named(name: str | Path) -> "RunFolder | None":
-    """The run that a command's argument means, if it means no recipe."""
-    folder = RunFolder(Path(name))
-    return folder if name not in BUNDLED and folder.metrics.is_file() else None
+    """The run that a command's argument means. It wins over a bundled recipe of the same name."""
+    return RunFolder(Path(name)) if files.is_run(Path(name)) else None
 
 
 def _has_files(path: Path) -> bool:
-    return path.exists() and any(
-        child.name not in (LOCK, SERVED) and child.suffix != files.PARTIAL for child in path.iterdir()
-    )
+    return path.is_file() or bool(_names_in(path))
+
+
+def _names_in(folder: Path) -> set[str]:
+    children = folder.iterdir() if folder.is_dir() else ()
+    return {child.name for child in children if not files.is_partial(child)} - {LOCK, SERVED}
 
 
 class RunFolder:
@@ -80,15 +82,33 @@ class RunFolder:
         self.held_out = path / "held_out"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._stored: dict[Path, int] = {}
+        self._is_new = True
 
     def weights(self, recipe: Recipe) -> Path:
         return self.path / ("adapter" if recipe.model.lora_rank else "model")
 
+    def check_ours(self) -> None:
+        """Refuse a place that is neither free nor a run's. Other programs too write a metrics.jsonl."""
+        if _has_files(self.path) and not self._holds_run():
+            raise SaltusError(f"{self.path} holds something other than a run; choose another --out")
+
+    def _holds_run(self) -> bool:
+        if not files.is_run(self.path):  # Unless it was killed between its first two files.
+            return _names_in(self.path) == {self.metrics.name} and not self.metrics.stat().st_size
+        with self.metrics.open("rb") as file:
+            first = file.readline()
+        if first.endswith(b"\n") and not re.match(rb'{"update": \d+, "stage": ', first):
+            return False
+        with suppress(ValueError, RecursionError):  # Whoever reads a damaged recipe says that it is.
+            recipe = tomllib.loads(self.recipe.read_text(encoding="utf-8-sig"))
+            is_newer = isinstance(recipe.get("format"), int) and recipe["format"] > FORMAT
+            return is_newer or recipe.keys() >= {"format", "seed", "about", "output"}
+        return True
+
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Hold the folder. The system frees the lock however the process ends."""
-        if self.path.is_file() or (_has_files(self.path) and not self.metrics.is_file()):
-            raise SaltusError(f"{self.path} holds something other than a run; choose another --out")
+        self.check_ours()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
@@ -101,6 +121,7 @@ class RunFolder:
                 raise SaltusError(
                     f"{self.path} already holds a run; add --resume to go on with it, or choose another --out"
                 )
+            self._is_new = not self.recipe.exists()
             yield
 
     def reconcile(self, recipe: Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
@@ -124,10 +145,13 @@ class RunFolder:
         """The stored and the given value of each key that differs, and that a resumed run may not change."""
         # The stored recipe may be a stranger's. Only if it names the same parts are they imported, to fill in
         # the defaults of settings that they have gained since.
-        for load in (load_settings, load_recipe):
-            stored = load(self.recipe, {})
+        given = dict(flatten(recipe.model_dump()))
+        named = variables.named_in(load_settings(self.recipe, {}).model_dump())
+        for load, secrets in ((load_settings, {}), (load_recipe, {key: given.get(key) for key in named})):
+            stored = load(self.recipe, secrets)
             then, now = (
-                dict(flatten(tomllib.loads(_as_toml(one)))) for one in (stored, _dated(recipe, stored))
+                dict(flatten(variables.comparable(tomllib.loads(_as_toml(one)))))
+                for one in (stored, _dated(recipe, stored))
             )
             keys = [
                 key for key in then | now if then.get(key) != now.get(key) and not ADJUSTABLE.fullmatch(key)
@@ -139,22 +163,31 @@ class RunFolder:
     def begin(self, recipe: Table, update: int | None) -> None:
         """Write the recipe, and forget what was recorded after any `update`, which will be done again."""
         files.remove_partials(self.path)
-        text = _as_toml(recipe)
+        tables = variables.for_disk(tomllib.loads(_as_toml(recipe)), self.path)
+        before = self.recipe.read_text(encoding="utf-8") if self.recipe.exists() else ""
+        for key, names in variables.named_in(tables).items():
+            if names[0] not in before:
+                log.info("The secret in %s is not saved; later commands read %s.", key, " and ".join(names))
         lines = (
             self.metrics.read_text(encoding="utf-8").splitlines(keepends=True)
             if self.metrics.exists()
             else []
         )
         files.write_text(self.metrics, "".join(lines[:update]))  # First, since it marks the folder as a run.
-        files.write_text(self.recipe, text)
-        for path in sorted(self.path.glob("episodes/update-*.jsonl")):
+        files.write_text(self.recipe, tomli_w.dumps(tables))
+        for path in sorted(self.path.glob(f"episodes/update-{'[0-9]' * 6}.jsonl")):
             if update is not None and path > self._episodes(update):
                 path.unlink()
             else:
                 self._stored[path] = path.read_bytes().count(b"\n")
 
     def abandon(self) -> None:
-        """Undo `begin` for a run that failed in its first update, so that the mended command can run."""
+        """Undo `begin` for a run that failed in its first update, so that the mended command can run.
+
+        A folder that this command found in use may hold the user's files, and so stays as it is.
+        """
+        if not self._is_new:
+            return
         for path in (
             self.held_out,
             self.checkpoints.folder,
@@ -174,7 +207,7 @@ class RunFolder:
             oldest.unlink(missing_ok=True)
         images.remove_unused(self.path)
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
+            file.write(credentials.scrub(json.dumps(metrics)) + "\n")
 
     def write_episodes(self, path: Path, episodes: Sequence[Episode]) -> None:
         """`path` is in one of the run's subfolders. Its logs all share one copy of each image."""

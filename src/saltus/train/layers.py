@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from saltus import parts
+from saltus import credentials, files, parts
 from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, check_format, unknown
@@ -16,11 +16,19 @@ from saltus.train.environments import ENV
 from saltus.train.settings import FORMAT, METHOD_TABLES
 
 
-def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
-    """A bundled name; or a file or a run folder, read from `folder`."""
-    if isinstance(name, str) and name in (bundled := BUNDLED | FOR_COMMANDS):
-        return bundled[name]
-    if (path := parts.path_from(folder, name)).is_dir():
+def is_bundled(name: str | Path) -> bool:
+    """Whether a command's argument means a bundled recipe. A run's folder of the same name wins."""
+    return name in BUNDLED | FOR_COMMANDS and not files.is_run(Path(name))
+
+
+def find_recipe(name: str | Path, folder: Path | None = None) -> Path:
+    """A bundled name, a file or a run folder.
+
+    An `extends` or a `method` is read from a `folder`, and there a bundled name means only that recipe.
+    """
+    if name in (bundled := BUNDLED | FOR_COMMANDS) and (folder or is_bundled(name)):
+        return bundled[str(name)]
+    if (path := parts.path_from(folder or Path(), name)).is_dir():
         path /= "recipe.toml"
     if path.is_file():
         return path
@@ -41,14 +49,15 @@ def read_tables(
     data = {} if name is None else _read(find_recipe(name), folders)
     if (
         name is not None
-        and (meant := data.get("command", "train" if name in BUNDLED else command)) != command
+        and (meant := data.get("command", "train" if is_bundled(name) else command)) != command
     ):
         raise SaltusError(f"{name} is for `saltus {meant}`")
     if (method := changes.get("method")) is not None:
-        data = with_method(data, find_recipe(str(method)), folders, agent=changes.get("agent.name"))
+        data = with_method(data, find_recipe(str(method), Path()), folders, agent=changes.get("agent.name"))
     for key, value in changes.items():
         if key != "method":
             assign(data, key, _anchored(parts.name_of(value) if callable(value) else value, Path.cwd(), key))
+    credentials.notice(data)
     return data, folders | dict.fromkeys(changes, Path.cwd())
 
 

@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import os
 import re
 from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,11 @@ from saltus.engine.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
 from saltus.parts import flatten
 from saltus.rollout import RolloutSettings
-from saltus.train import slots
+from saltus.train import slots, variables
 from saltus.train.combinations import check_stage, check_together
 from saltus.train.environments import ENV
 from saltus.train.keys import T, validated
-from saltus.train.layers import assign, find_recipe, laid_over, read_tables, with_method
+from saltus.train.layers import assign, find_recipe, is_bundled, laid_over, read_tables, with_method
 from saltus.train.roles import check_roles
 from saltus.train.settings import MAIN, METHOD_TABLES, STAGE_TABLES, ObjectiveSettings, Recipe
 from saltus.train.slot import Folders, Slot
@@ -32,12 +34,28 @@ def load_recipe(name: str | Path | None, changes: Mapping[str, Any] | None = Non
     `changes` maps dotted keys to values. `None` restores a default, and a class or function names itself.
     """
     changes = dict(flatten(by_key(changes, "changes")))
+    if name and name in BUNDLED and not is_bundled(name):
+        _check_namesake(str(name), changes)
     data, folders = read_tables(name, changes)
+    data = variables.filled(data, find_recipe(name).parent if name else None)
     stages = validated(Recipe, data).stages
     shared = {key: value for key, value in data.items() if key not in ("stages", *METHOD_TABLES)}
     swaps = {key: value for key, value in changes.items() if key.startswith(("env.", "agent."))}
     resolved = {stage: _resolve_stage(stage, shared, own, folders, swaps) for stage, own in stages.items()}
     return _resolve(data, folders, changes).model_copy(update={"stages": resolved})
+
+
+def _check_namesake(name: str, changes: Mapping[str, Any]) -> None:
+    """Whoever types a bundled name may not know of the run, and so has not chosen to trust its code."""
+    from saltus.train.trust import check_trust  # It imports this module.
+
+    check_trust(name, changes, f"if you mean that run and trust it, give it as ./{name}")
+    say_run_is_meant(Path(name).resolve())
+
+
+@cache
+def say_run_is_meant(run: Path) -> None:
+    log.info("Using the run ./%s, and not the bundled recipe of that name.", run.name)
 
 
 def _resolve_stage(
@@ -49,7 +67,7 @@ def _resolve_stage(
     prefix, own = f"stages.{name}.", dict(own)
     found = {key.removeprefix(prefix): folder for key, folder in folders.items() if key.startswith(prefix)}
     if (method := parts.check(own.pop("method", None), str | Path | None, f"{prefix}method")) is not None:
-        shared = with_method(shared, find_recipe(method, found["method"]), found)
+        shared = variables.filled(with_method(shared, find_recipe(method, found["method"]), found), None)
     for key in own.keys() - set(STAGE_TABLES):
         raise unknown("key", prefix + key, [prefix + table for table in ("method", *STAGE_TABLES)])
     try:
@@ -124,7 +142,10 @@ def load_environment(name: str, changes: Mapping[str, Any] | None) -> tuple[part
     is_recipe = (
         name not in ENV.built_in and (name in BUNDLED or Path(name).exists()) and not name.endswith(".py")
     )
-    recipe = load_recipe(name, changes) if is_recipe else load_recipe(None, {"env.name": name} | changes)
+    if is_recipe:
+        recipe = load_recipe(BUNDLED.get(name, name), changes)
+    else:
+        recipe = load_recipe(None, {"env.name": name} | changes)
     return ENV.bind(recipe.env), recipe.rollout
 
 
@@ -138,7 +159,14 @@ def load_tables(
 ) -> T:
     """A recipe of another kind, whose tables are all fixed. The keys in `paths` name files."""
     command = field.default if (field := kind.model_fields.get("command")) else ""
-    data, folders = read_tables(name, dict(flatten(changes)), command)
+    data, folders = read_tables(name, changes := dict(flatten(changes)), command)
+    if name and not is_bundled(name) and Path(name).is_dir():
+        for key, variable in variables.borrowed(data).items():
+            if key not in changes:
+                raise SaltusError(
+                    f"{name} reads the variable {variable}; if you trust it, give {key} again with --set"
+                )
+    data = variables.filled(data, find_recipe(name).parent if name else None)
     for key, value in list(flatten(data)):
         if key in paths and isinstance(value, str):
             assign(data, key, parts.path_from(folders[key], value).resolve())
@@ -150,6 +178,14 @@ def code_of(recipe: Recipe) -> dict[str, str]:
     return {
         key: digest for key, value in flatten(recipe.model_dump()) if (digest := parts.file_digest(value))
     }
+
+
+def files_of(recipe: Recipe) -> list[Path]:
+    """The files and folders that a recipe names. Their paths have all been made absolute."""
+    values = (value for _, value in flatten(recipe.model_dump()))
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    named = (Path(item) for item in items if isinstance(item, str))
+    return [path for path in named if path.is_absolute() and os.path.lexists(path)]
 
 
 def _without_stale_settings(slot: Slot, table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from saltus import credentials
 from saltus.errors import SaltusError, describe
 from saltus.extras import require
 from saltus.seeds import wide
+from saltus.train import variables
 from saltus.train.settings import OutputSettings, Recipe
 
 log = logging.getLogger("saltus")
@@ -46,7 +48,9 @@ class Trackers:
 
     def send(self, section: str, metrics: Mapping[str, Any], update: int) -> None:
         numbers = {
-            f"{section}/{key}": value for key, value in metrics.items() if isinstance(value, int | float)
+            credentials.scrub(f"{section}/{key}"): value
+            for key, value in metrics.items()
+            if isinstance(value, int | float)
         }
         for name, send in list(self._senders.items()):
             try:
@@ -82,8 +86,9 @@ class Trackers:
             id=marker.read_text(),
             resume="allow",
             dir=self._folder,
-            config=self._recipe.model_dump(mode="json"),
-            settings=wandb.Settings(silent=True, console="off"),
+            config=variables.comparable(self._recipe.model_dump(mode="json")),
+            # Its metadata has the command line, and its copy of the code has the recipe's file.
+            settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, save_code=False),
         )
         self._open.callback(run.finish)
         run.define_metric("*", step_metric="update")  # Its own step may not go back, as a resumed run does.

@@ -17,37 +17,43 @@ import httpx
 
 from saltus import objectives, parts, signals
 from saltus.arguments import by_key
-from saltus.bundled import BUNDLED
 from saltus.errors import SaltusError
 from saltus.parts import flatten
+from saltus.train import variables
 from saltus.train.folder import RunFolder
+from saltus.train.layers import is_bundled
 from saltus.train.recipe import load_settings
 from saltus.train.slots import SLOTS
 
 
-def check_trust(run_or_recipe: str | Path, changes: Mapping[str, Any] | None) -> None:
+def check_trust(
+    run_or_recipe: str | Path,
+    changes: Mapping[str, Any] | None,
+    remedy: str = "if you trust the run, add --trust-code",
+) -> None:
     """Refuse a folder whose recipes name code other than our parts and the current folder's files.
 
     A recipe that is given as a file is the user's own choice, and so are the `changes`.
     """
-    if run_or_recipe not in BUNDLED and (folder := RunFolder(Path(run_or_recipe))).path.is_dir():
+    if not is_bundled(run_or_recipe) and (folder := RunFolder(Path(run_or_recipe))).path.is_dir():
         for recipe in filter(Path.is_file, (folder.recipe, folder.evolved)):
-            _check(recipe, [key for key, _ in flatten(by_key(changes, "changes"))])
+            _check(recipe, [key for key, _ in flatten(by_key(changes, "changes"))], remedy)
 
 
-def _check(recipe: Path, replaced: list[str]) -> None:
+def _check(recipe: Path, replaced: list[str], remedy: str) -> None:
     tables = load_settings(recipe, {}).model_dump(exclude_none=True)
     if tables["env"].get("name") == "alfworld" and "env.name" not in replaced:
         tables["env"].pop("root", None)  # It holds only games, where other benchmarks' roots hold their code.
+    for key, name in variables.borrowed(tables).items():
+        if key not in replaced:
+            raise SaltusError(f"{recipe.parent} would read the variable {name}, by its {key}; {remedy}")
     entries = [(key, value) for key, value in _entries(tables) if key not in replaced]
     # A file that is loaded may import its neighbours, so its folder joins the search path.
     beside = [Path(place).parent for key, value in entries if (place := _place(key, value)).endswith(".py")]
     search = [*map(Path, sys.path), *beside]
     for key, value in entries:
         if risk := _risk(key, value, recipe.parent, search):
-            raise SaltusError(
-                f"{recipe.parent} would {risk}, by its {key}; if you trust the run, add --trust-code"
-            )
+            raise SaltusError(f"{recipe.parent} would {risk}, by its {key}; {remedy}")
 
 
 def _entries(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

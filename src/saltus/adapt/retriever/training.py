@@ -1,13 +1,14 @@
 """`saltus retriever train`"""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from saltus.adapt.fitting import fit, plan_run, running, take_weights
+from saltus.adapt.fitting import check_resumable, fit, plan_run, running, stored_digest, take_weights
 from saltus.adapt.recipe import read_recipe
 from saltus.adapt.retriever.losses import adaptation, contrast
 from saltus.adapt.retriever.recipe import RetrieverRecipe
@@ -26,6 +27,8 @@ from saltus.train.checkpoints import writing
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder
 
+log = logging.getLogger("saltus")
+
 
 def train_retriever(
     recipe: str | Path,
@@ -42,13 +45,19 @@ def train_retriever(
     settings, folder = plan_run(RetrieverRecipe, recipe, changes, out, resume)
     if settings.data.folder is None:
         raise SaltusError("say what to train on: --data FOLDER, in BEIR's layout")
-    data = beir.read_collection(settings.data.folder, settings.data.split)
+    check_resumable(folder, folder.path / IN_RUN, resume)
+    whole = beir.read_collection(settings.data.folder, settings.data.split)
+    held_out = beir.held_out(settings.data.folder, settings.data.split, whole.queries)
+    if not (data := whole.without(held_out)).queries:
+        raise SaltusError(f"every query of the split {settings.data.split} is also held out; give it its own")
     text = beir.read_corpus(settings.data.text) if settings.data.text else data.corpus
-    negatives = _read_negatives(settings.data.negatives, data) if settings.data.negatives else {}
+    negatives = _read_negatives(settings.data.negatives, whole) if settings.data.negatives else {}
     mine = _miner(settings, data, negatives)
     with running(folder, settings, resume), Display(progress) as display:
         display.say(f"Training in {folder.path}")
-        model, encoder = _load(settings, itertools.chain(data.corpus.values(), data.queries.values()))
+        if held_out:
+            log.info("Leaving out %d training queries that a held-out split also asks.", len(held_out))
+        model, encoder = _load(settings, itertools.chain(data.corpus.values(), whole.queries.values()))
         encoder.trunks = Trunks(settings.engine.cache_gb)
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if settings.start:
@@ -59,10 +68,16 @@ def train_retriever(
             ),
             contrast(encoder, data, mine, settings.train, derive(settings.seed, "train")),
         ]
-        read: list[Mapping[str, object]] = [data.corpus, data.queries, data.judgements, text, negatives]
-        fit(weights, phases, settings, folder, display, "".join(map(digest_of, read)))
+        read: list[Mapping[str, object]] = [data.corpus, whole.queries, whole.judgements, text, negatives]
+        digest, seen = "".join(map(digest_of, read)), whole
+        if digest != stored_digest(folder):  # The first release left no query out, and had only that digest.
+            digest, seen = digest + digest_of(data.queries), data
+        fit(weights, phases, settings, folder, display, digest)
+        updates, queries = sum(phase.updates for phase in phases), seen.queries.values()
         with writing(folder.path / IN_RUN):
-            save_retriever(folder.path / IN_RUN, model, encoder)
+            save_retriever(
+                folder.path / IN_RUN, model, encoder, updates, queries if phases[-1].updates else ()
+            )
     return folder.path / IN_RUN
 
 

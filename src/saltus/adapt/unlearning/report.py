@@ -9,7 +9,7 @@ from typing import Any
 from saltus.adapt import pairs
 from saltus.adapt.fitting import descend
 from saltus.adapt.rouge import rouge_l, words_of
-from saltus.adapt.unlearning.data import Pair, Sets
+from saltus.adapt.unlearning.data import Pair, Sets, by_question
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point
 from saltus.engine import Engine
@@ -47,7 +47,8 @@ class Unlearned:
         if self.relearning:
             lines += ["", "The loss when half of the pairs to forget are taught again:"]
             lines += [f"  {name:32}{loss:6.3f}" for name, loss in self.relearning.items()]
-        return "\n".join([*lines, "", f"The model is in {self.model}. It is suppressed there, not erased."])
+        effect = "It is suppressed there, not erased." if self.strength else "It has forgotten nothing."
+        return "\n".join([*lines, "", f"The model is in {self.model}. {effect}"])
 
 
 def calls_of(engine: Engine, given: Sequence[Pair]) -> list[Call]:
@@ -92,7 +93,11 @@ def verdict(classifier: Classifier, question: str, reply: str) -> float:
 def relearn(engine: Engine, sets: Sets, recipe: UnlearningRecipe) -> dict[str, float]:
     """If the half that is not taught again comes back too, it was still there. This trains `engine`."""
     updates, train = recipe.report.relearning_updates, recipe.train
-    halves = {"taught again": sets.forget[::2], "not taught again": sets.forget[1::2]}
+    groups = by_question(sets.forget)
+    halves = {
+        name: [pair for group in own for pair in group]
+        for name, own in {"taught again": groups[::2], "not taught again": groups[1::2]}.items()
+    }
     calls = {name: calls_of(engine, own) for name, own in halves.items() if own and updates}
     if not calls:
         return {}
