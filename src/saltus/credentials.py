@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-MARK = "[secret]"
+MARK = "[redacted]"
 REFERENCE = re.compile(r"\$\{env:(\w+)\}", re.ASCII)
 """Stands in a recipe for the value of an environment variable."""
 
@@ -71,7 +71,8 @@ def _holds_secret(name: str, value: str, table: str = "") -> bool:
         return not re.fullmatch(r"[A-Za-z_]\w*", value)
     if _is_secret_name(name):
         return True
-    if len(value) < 8 or _WORD.fullmatch(value) or "://" in value or _PUBLIC_NAME.search(_words(name)):
+    is_words = all(map(_WORD.fullmatch, value.replace(",", " ").split()))
+    if len(value) < 8 or is_words or "://" in value or _PUBLIC_NAME.search(_words(name)):
         return False
     return _is_secret_name(table) or any(_DOUBTFUL_NAME.search(_words(own)) for own in (name, table))
 

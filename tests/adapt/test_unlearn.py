@@ -163,7 +163,8 @@ def test_a_question_is_held_out_by_its_wording_and_not_by_its_line(seed, tmp_pat
     sets = sets_of(rows)
     sides = [sets.keep + sets.forget, sets.choosing, sets.test]
     numbers = [{int(pair.question.split()[1].strip("?")) for pair in side} for side in sides]
-    assert sum(map(len, numbers)) == len(set.union(*numbers)) == len(by_question(sum(sides, [])))
+    assert sum(map(len, numbers)) == len(set.union(*numbers))
+    assert len(by_question(pair for side in sides for pair in side)) == sum(map(len, numbers))
     assert sum(map(len, sides)) == 62 and sets_of(draw.sample(rows, 60)) == sets
 
 
@@ -203,7 +204,8 @@ def test_it_forgets_within_the_limit(method, lora_rank, taught, data, tmp_path):
 
 
 def test_a_wrecked_model_is_warned_of(taught, data, tmp_path, caplog):
-    unlearn("ascent", QUICK | data | {"model.name": taught, "choose.limit": 1000}, out=tmp_path)
+    own = {"model.name": taught, "choose.limit": 1000, "choose.strengths": [1024]}
+    unlearn("ascent", QUICK | data | own, out=tmp_path)
     assert "much worse" in caplog.text
 
 

@@ -17,6 +17,7 @@ from support.scripted import models
 from support.scripted import run as evolved
 
 from saltus import SaltusError, credentials, logs
+from saltus.adapt import personalize
 from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.cli import main
 from saltus.train import evaluate, train, variables
@@ -144,6 +145,7 @@ def test_a_stored_recipe_has_no_secret_and_is_filled_again(seed):
 def test_ordinary_settings_stay_as_they_are():
     ordinary = {
         "answer_key": "final_answer",
+        "keys": "tools, masks",
         "eos_token": "<|im_end|>",
         "max_tokens": 200_000,
         "secret": 7,
@@ -162,7 +164,7 @@ def test_ordinary_settings_stay_as_they_are():
         assert variables.for_disk(tables) == tables
 
 
-@pytest.mark.parametrize(("seed", "leak"), enumerate(["", "observation"]))
+@pytest.mark.parametrize(("seed", "leak"), [(0, ""), (1, "observation")])
 def test_no_command_writes_a_secret(seed, leak, sent, capfd):
     draw, markers = random.Random(seed), []
     settings = planted(CARRIERS, draw, markers)
@@ -180,7 +182,7 @@ def test_no_command_writes_a_secret(seed, leak, sent, capfd):
     ):
         main(command.split())
     assert Leaky.given == settings and len(metrics_of(Path("run"))) == 2
-    assert sent[0]["config"]["env"]["db"] == "postgres://me:[secret]@127.0.0.1/db"
+    assert sent[0]["config"]["env"]["db"] == "postgres://me:[redacted]@127.0.0.1/db"
     assert sent[0]["settings"]["x_disable_meta"]
     assert not leaks(markers, str(sent), *capfd.readouterr())
     assert {bool(step.calls) for episode in logs.read("run") for step in episode.steps} == {not leak}
@@ -220,15 +222,17 @@ def test_a_run_goes_on_once_it_is_given_its_secret_again(capsys, monkeypatch):
     url = "postgres://me:{}@127.0.0.1/db"
     train(recipe_with({"db": url.format("first")}), out="run")
     forget()
-    assert "SALTUS_ENV_DB_SECRET" in refusal(capsys, "train", "run", "--resume")
+    assert "SALTUS_ENV_DB_PART" in refusal(capsys, "train", "run", "--resume")
     main(["view", "run"])
     train("run", {"env.db": url.format("second"), "train.updates": 2}, resume=True)
     assert Leaky.given == {"db": url.format("second")}
     forget()
-    monkeypatch.setenv("SALTUS_ENV_DB_SECRET", "third")
+    monkeypatch.setenv("SALTUS_ENV_DB_PART", "third")
     assert train("run", {"train.updates": 3}, resume=True).updates == 3
     assert Leaky.given == {"db": url.format("third")}
-    with pytest.raises(SaltusError, match=r"trained with env\.db = 'postgres://me:\[secret\]@127.0.0.1/db'"):
+    with pytest.raises(
+        SaltusError, match=r"trained with env\.db = 'postgres://me:\[redacted\]@127.0.0.1/db'"
+    ):
         train("run", {"env.db": url.format("third") + "2"}, resume=True)
 
 
@@ -259,7 +263,24 @@ def test_evolving_writes_no_secret(tmp_path):
     assert Path("run/evolved.toml").exists() and not leaks(["ZQINTHEBODY"])
 
 
+def test_a_store_of_users_opens_without_its_secret_and_trains_only_with_it(capsys):
+    own = {
+        "model": {"name": "tiny-16x1", "top_layers": 1},
+        "data.generated": 2,
+        "profile.options.api_key": "ZQFORPROFILES",
+    }
+    store = personalize(
+        "mailboxes", own | {"shared.epochs": 0.1, "user.epochs": 0.1, "profile.items": 0}, out="store"
+    )
+    assert not leaks(["ZQFORPROFILES"])
+    forget()
+    store.export(store.users()[0].id, "exported")
+    assert "SALTUS_PROFILE_OPTIONS_API_KEY" in refusal(capsys, "personalize", "train", "store", "--resume")
+    personalize("store", {"profile.options.api_key": "ZQANOTHERONE"}, resume=True)
+    assert not leaks(["ZQANOTHERONE"])
+
+
 def test_a_key_that_a_part_reads_from_a_variable_is_known_too(monkeypatch):
     monkeypatch.setenv("THEIR_API_KEY", "ZQFROMOUTSIDE")
     load_recipe("lake")
-    assert str(SaltusError("refused ZQFROMOUTSIDE")) == "refused [secret]"
+    assert str(SaltusError("refused ZQFROMOUTSIDE")) == "refused [redacted]"

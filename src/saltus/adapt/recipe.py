@@ -1,6 +1,7 @@
 """What the recipes of this package have in common."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -11,6 +12,7 @@ from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.errors import SaltusError, unknown
 from saltus.parts import flatten
 from saltus.settings import Table
+from saltus.train import variables
 from saltus.train.layers import is_bundled
 from saltus.train.recipe import load_tables, say_run_is_meant
 from saltus.train.settings import FORMAT, About
@@ -74,7 +76,14 @@ def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> 
 
 
 def check_trust(recipe: Fitting, name: str | Path, changes: Mapping[str, Any]) -> None:
-    """A folder may be a stranger's, so what is `risky` in its recipe must be among the user's `changes`."""
+    """A folder may be a stranger's, so what is `risky` in its recipe must be among the user's `changes`.
+
+    Every variable that the recipe names must have been filled in by now.
+    """
+    for key, (variable, *_) in variables.named_in(recipe.model_dump()).items():
+        if variable in os.environ and key in variables.borrowed(recipe.model_dump()):
+            raise SaltusError(f"{name} reads {variable}; if you trust it, give {key} again with --set")
+        raise variables.missing(key, variable)
     if is_bundled(name) or not Path(name).is_dir():
         return
     values, asked = dict(flatten(recipe.model_dump())), dict(flatten(changes))

@@ -10,19 +10,18 @@ from typing import Any
 
 import tomli_w
 
-from saltus import credentials
+from saltus.credentials import MARK, masked
 from saltus.errors import SaltusError
 from saltus.records import Call, Episode, Step
 from saltus.toolcalls import with_arguments
 
-MARK = "[redacted]"
 _BETWEEN_QUOTES = re.compile(r'(?:[^"\\]++|\\["\\/bfnrtu])++')
 
 
 def without_secrets(recipe: str) -> str:
     """The text of a run's recipe. One that an earlier release wrote, or that was edited, may hold some."""
     tables = tomllib.loads(recipe)
-    return recipe if (clean := credentials.masked(tables)) == tables else tomli_w.dumps(clean)
+    return recipe if (clean := masked(tables)) == tables else tomli_w.dumps(clean)
 
 
 class Redactor:

@@ -157,16 +157,15 @@ def load_settings(name: Path | None, changes: Mapping[str, Any]) -> Recipe:
 def load_tables(
     kind: type[T], name: str | Path | None, changes: Mapping[str, Any], paths: Collection[str] = ()
 ) -> T:
-    """A recipe of another kind, whose tables are all fixed. The keys in `paths` name files."""
+    """A recipe of another kind, whose tables are all fixed. The keys in `paths` name files.
+
+    A variable is not filled in if it is unset, or if only a run names it: opening a run needs no secret.
+    """
     command = field.default if (field := kind.model_fields.get("command")) else ""
-    data, folders = read_tables(name, changes := dict(flatten(changes)), command)
-    if name and not is_bundled(name) and Path(name).is_dir():
-        for key, variable in variables.borrowed(data).items():
-            if key not in changes:
-                raise SaltusError(
-                    f"{name} reads the variable {variable}; if you trust it, give {key} again with --set"
-                )
-    data = variables.filled(data, find_recipe(name).parent if name else None)
+    data, folders = read_tables(name, dict(flatten(changes)), command)
+    is_run = name and not is_bundled(name) and Path(name).is_dir()
+    distrusted = variables.borrowed(data).keys() - dict(flatten(changes)).keys() if is_run else set()
+    data = variables.filled(data, find_recipe(name).parent if name else None, distrusted, insist=False)
     for key, value in list(flatten(data)):
         if key in paths and isinstance(value, str):
             assign(data, key, parts.path_from(folders[key], value).resolve())

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +24,25 @@ def variable_for(key: str) -> str:
     return "SALTUS_" + re.sub(r"[^A-Za-z0-9]+", "_", key).upper()
 
 
-def filled(tables: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
-    """The tables of a recipe in `folder`, with the value of each variable that they name."""
+def filled(
+    tables: Mapping[str, Any], folder: Path | None, skipped: Container[str] = (), insist: bool = True
+) -> dict[str, Any]:
+    """The tables of a recipe in `folder`, with the value of each variable that they name.
+
+    The `skipped` keys stay as they are. So does an unset variable, unless it is to `insist` on all.
+    """
     held = _held.get(folder.resolve(), {}) if folder else {}
+    barred = {name for key, names in named_in(tables).items() if key in skipped for name in names}
 
     def fill(key: str, template: str) -> str:
         def value_of(reference: re.Match[str]) -> str:
-            if not (value := os.environ.get(name := reference[1]) or held.get(name)):
-                raise SaltusError(
-                    f"{key} needs a secret, which is never saved with a run; set the environment variable "
-                    f"{name} to it, or give the whole setting with --set {key}=..."
-                )
-            credentials.remember(value)
-            return value
+            name = reference[1]
+            if name not in barred and (value := os.environ.get(name) or held.get(name)):
+                credentials.remember(value)
+                return value
+            if insist:
+                raise missing(key, name)
+            return reference[0]
 
         if (text := REFERENCE.sub(value_of, template)) != template:
             _templates[key.rpartition(".")[2], text] = template
@@ -45,12 +51,19 @@ def filled(tables: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
     return _each_text(tables, fill)
 
 
+def missing(key: str, name: str) -> SaltusError:
+    return SaltusError(
+        f"{key} needs a secret, which is never saved with a run; set the environment variable {name} to it, "
+        f"or give the whole setting with --set {key}=..."
+    )
+
+
 def for_disk(tables: Mapping[str, Any], folder: Path | None = None) -> dict[str, Any]:
     """The tables, with a variable's name in the place of each secret. They are to be saved in `folder`."""
     named: dict[str, str] = {}
 
     def reference(key: str, secret: str, is_whole: bool) -> str:
-        stem = variable_for(key) + ("" if is_whole else "_SECRET")
+        stem = variable_for(key) + ("" if is_whole else "_PART")
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
         return f"${{env:{next(name for name in names if named.setdefault(name, secret) == secret)}}}"
 
