@@ -38,11 +38,11 @@ def read(tmp_path, text, name="users.csv", encoding="utf-8", **data):
 def test_lamps_tasks_in_both_layouts(task, tmp_path):
     item, asked = LAMP[task]
     gold, profile = str(item.get("score", "gold")), [{"id": 1, **item}]
-    entry = {"user_id": 7, "profile": profile, "query": [{"id": "7", "input": asked, "gold": gold}]}
-    outputs = {"task": task, "golds": [{"id": "7", "output": gold}]}
+    entry = {"user_id": 7, "profile": profile, "query": [{"id": "7", "input": asked, "gold": "2"}]}
+    outputs = {"task": task, "golds": [{"id": "7", "output": "2"}]}
     (tmp_path / "dev_outputs.json").write_text(json.dumps(outputs))
     past = Item(input="" if task == "LaMP_7" else "old", output=gold)
-    query = Item(input=CITING if task == "LaMP_1" else "new", output=gold, id="7")
+    query = Item(input=CITING if task == "LaMP_1" else "new", output="2", id="7")
     expected = ([User(id="7", history=(past,), queries=(query,))], task)
     assert read(tmp_path, json.dumps([entry]), "users.json") == expected
     own = [{"id": "7", "input": asked, "profile": profile}]
@@ -56,14 +56,31 @@ def test_a_spreadsheets_table(encoding, tmp_path, caplog):
         '007;"two\r\nlines";später;02/03/2024;good\r\n007;;NA;25/02/2024;\r\n7;c;;01/01/2024;\r\n'
         "Ann;d;e;;\r\nann;f;g;1709251200;\r\n"
     )
-    bond, ann, other = read(tmp_path, text, encoding=encoding).users
+    with pytest.raises(SaltusError, match=r"would not be read: mood\..*ignore_columns=\[\"mood\"\]"):
+        read(tmp_path, text, encoding=encoding)
+    bond, ann, other = read(tmp_path, text, encoding=encoding, ignore_columns=["Mood"]).users
     assert [user.id for user in (bond, ann, other)] == ["007", "Ann", "ann"]
     assert [(item.input, item.output, item.date[:10]) for item in bond.history] == [
         ("", "NA", "2024-02-25"),
         ("two\nlines", "später", "2024-03-02"),
     ]
     assert other.history[0].date.startswith("2024-03-01")
-    assert all(said in caplog.text for said in ("not read: mood", "1 rows", "two users", "no date"))
+    assert all(said in caplog.text for said in ("1 rows", "no date"))
+
+
+def test_equal_content_stays_on_one_side_whatever_the_order_of_lines(tmp_path):
+    lines = [f"ann{' ' * (i % 2)},question {i % 15},{i}" for i in range(20)]
+    found = set()
+    for seed in range(5):
+        Random(seed).shuffle(lines)
+        [user] = read(tmp_path, "\n".join(["user,input,output", *lines]), held_out=0.5).users
+        history, queries = ({item.input for item in items} for items in (user.history, user.queries))
+        assert queries and not history & queries and len(user.history + user.queries) == 20
+        found.add(frozenset(queries))
+    assert len(found) == 1
+    text = "user,input,output,split\nu,A  b,x,\nu,,Y,\nu,c,y,\nu,a b,y,test"
+    [user] = read(tmp_path, text).users
+    assert [item.input for item in user.history + user.queries] == ["c", "a b"]
 
 
 def test_dates_sort_as_times(tmp_path):
@@ -88,6 +105,8 @@ def test_dates_sort_as_times(tmp_path):
         ("user,output,split\na,b,maybe", "split is train or test"),
         ("a,b\nc,d", "names the columns"),
         ("user,output\n", "has no rows"),
+        ("user,message,output\na,b,c", "would not be read: message"),
+        ("user,input,prompt,output\na,b,c,d", "would not be read: prompt"),
     ],
 )
 def test_a_faulty_table(text, said, tmp_path):
@@ -129,7 +148,9 @@ def test_how_much_a_prompt_holds():
     settings = Prompt(mixed=False, retrieved=2, field_tokens=4)
     prompter = Prompter(User(id="u", history=history), TASKS["text"], settings, make_engine().template)
     *_, (prompt, answer) = prompter.examples(0)
-    assert prompt.count("Earlier input: dogs\n") == 2 and answer == "woof"
+    assert (
+        prompt.count("Earlier input: dogs\n") == 2 and answer == "woof" * 9 and prompt.endswith("dogs bark")
+    )
 
 
 def scores(task, replies, golds):

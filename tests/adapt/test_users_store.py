@@ -35,6 +35,7 @@ SMALL = {
     "user": {"epochs": 20, "learning_rate": 0.02},
     "eval.reply_tokens": 2,
     "prompt.mixed": False,
+    "data.case_sensitive": True,
 }
 
 
@@ -106,7 +107,9 @@ def test_a_deleted_user_leaves_nothing_and_stays_deleted(store, changes, tmp_pat
     capsys.readouterr()
     assert "has no user 'Zelda'" in refusal(capsys, "personalize", "delete", store.path, "Zelda")
     main(["personalize", "add", str(store.path), str(secret)])
-    assert "'Zelda' was deleted" in capsys.readouterr().err and store.find("Zelda")
+    assert "1 deleted users" in capsys.readouterr().err and not UserStore(store.path).find("Zelda")
+    main(["personalize", "add", str(store.path), str(secret), "--restore", "Zelda"])
+    assert UserStore(store.path).find("Zelda")
 
 
 def test_resuming_gives_the_same_adapters(changes, trained, tmp_path, monkeypatch):
@@ -204,7 +207,7 @@ def test_plain_text_with_no_others_and_a_profile_from_an_endpoint(changes, tmp_p
 
 
 def test_faulty_commands(store, changes, tmp_path, capsys):
-    users, out = changes["data.users"], ("--out", tmp_path / "out")
+    users, out = table(tmp_path / "one.jsonl", {"Ann": "N"}), ("--out", tmp_path / "out")
     for arguments, said in [
         (("personalize", "train", "oppu", *out), "--users FILE"),
         (("personalize", "train", "oppu", "--users", users, "--others", users, *out), "among the others"),

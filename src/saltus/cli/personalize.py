@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from saltus.cli.options import Assignments, Flag
+from saltus.cli.options import Assignments, Flag, Repeated
 from saltus.parts import parse_assignments
 
 personalize = App(name="personalize", help="Train, evaluate and manage a small adapter for each user.")
@@ -57,7 +57,15 @@ def train(
 
 
 @personalize.command
-def add(store: Path, file: Path, /, *, replace: Flag = False, assignments: Assignments = ()) -> None:
+def add(
+    store: Path,
+    file: Path,
+    /,
+    *,
+    replace: Flag = False,
+    restore: Repeated = (),
+    assignments: Assignments = (),
+) -> None:
     """Add history, and train anew just the users whose history changed.
 
     Parameters
@@ -65,15 +73,19 @@ def add(store: Path, file: Path, /, *, replace: Flag = False, assignments: Assig
     store
         The folder that `train` made.
     file
-        New rows, of known or new users. Those that the store already has are not added twice.
+        New rows, of known or new users. Those that the store already has are not added twice, and
+        those that repeat a held-out query are left out.
     replace
-        Drop the stored history of the file's users first.
+        Drop the stored history of the file's users first. Their held-out queries stay.
+    restore
+        The id of a deleted user whose rows are to be read after all. May be repeated.
     assignments
-        Change a key of [engine], data.day_first, data.held_out, or the profile's endpoint. May be repeated.
+        Change a key of [engine], how the file is read ([data]), or the profile's endpoint. May be repeated.
     """
     from saltus.adapt import add_history
 
-    trained = add_history(store, file, parse_assignments(assignments), replace=replace, progress=True)
+    changes = parse_assignments(assignments)
+    trained = add_history(store, file, changes, replace=replace, restore=restore, progress=True)
     print(f"Trained {len(trained)} users anew." if trained else "There is no new history.")
 
 
@@ -128,8 +140,12 @@ def export(store: Path, user: UserId, /, *, out: Path) -> None:
 
 @personalize.command
 def delete(store: Path, user: UserId, /) -> None:
-    """Remove a user's adapter, profile and history."""
+    """Remove a user's adapter, profile, history and queries, and say what remains elsewhere."""
     from saltus.adapt import UserStore
 
-    UserStore(store).delete(user)
-    print(f"Deleted {user!r}. The files that their history came from are not touched.")
+    opened = UserStore(store)
+    opened.delete(user)
+    print(f"Deleted {user!r}. The store keeps hashes of the id, so that no file brings them back.")
+    print("Outside the store, remove these yourself:")
+    for place in opened.copies_outside():
+        print(f"  {place}")

@@ -14,12 +14,14 @@ from saltus import files
 from saltus.adapt import pairs
 from saltus.adapt.recipe import check_trust
 from saltus.adapt.rouge import words_of
+from saltus.adapt.users.ids import refuse_look_alikes
+from saltus.adapt.users.intake import without_deleted
 from saltus.adapt.users.metrics import measures
 from saltus.adapt.users.profiles import Profiler
 from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.reading import read_users
-from saltus.adapt.users.recipe import Profile, UsersRecipe
-from saltus.adapt.users.records import Item, User
+from saltus.adapt.users.recipe import READING, Profile, UsersRecipe
+from saltus.adapt.users.records import Item, User, without
 from saltus.adapt.users.store import UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.arguments import by_key
@@ -78,13 +80,11 @@ def evaluate_users(
     """Answer the store's held-out queries, or those of `file`. `out` gets the replies, in LaMP's layout."""
     require("search", "bm25s")
     opened = UserStore(store)
-    settings = opened.recipe(
-        by_key(changes, "changes"), ("eval.", "prompt.retrieved", "data.day_first", "profile.")
-    )
+    settings = opened.recipe(by_key(changes, "changes"), ("eval.", "prompt.retrieved", *READING, "profile."))
     check_trust(settings, opened.path, by_key(changes, "changes"))
     if out and Path(out).exists():
         raise SaltusError(f"{out} exists; give --out a new folder")
-    users = [u for u in (_asked_in(Path(file), opened, settings) if file else opened.all()) if u.queries]
+    users = [u for u in (_asked_in(Path(file), opened, settings) if file else _held_out(opened)) if u.queries]
     if not users:
         raise SaltusError("there are no queries; give a file of them, or train with data.held_out=0.2")
     for user in (user for user in users if user.history and not opened.listed(user).adapter):
@@ -104,15 +104,28 @@ def evaluate_users(
     return score(opened.card.task, users, replies)
 
 
+def _held_out(store: UserStore) -> list[User]:
+    """An older store may have queries that its adapters were trained on, and those measure nothing."""
+    stored = list(store.all())
+    users = [user.model_copy(update={"queries": without(user.queries, user.history)}) for user in stored]
+    if count := sum(len(user.queries) for user in stored) - sum(len(user.queries) for user in users):
+        log.warning("leaving out %d stored queries that repeat history, and so are not held out", count)
+    return users
+
+
 def _asked_in(file: Path, store: UserStore, settings: UsersRecipe) -> Iterator[User]:
-    given, _ = read_users(file, settings.data.model_copy(update={"task": store.card.task, "held_out": 0}))
+    data = settings.data.model_copy(update={"task": store.card.task, "held_out": 0})
+    given, _ = read_users(file, data, store.knows)
     marked = any(user.queries for user in given)
+    given = without_deleted(store, given, data.case_sensitive)
+    if not data.case_sensitive:
+        refuse_look_alikes((user.id for user in given), store.ids())
     for user in given:
         if not (stored := store.find(user.id)):
             log.warning("%r is not in the store, and gets the shared model", user.id)
         stored = stored or User(id=user.id)
         queries = user.queries if marked else user.history
-        if trained := sum(any(map(query.may_be, stored.history)) for query in queries):
+        if trained := len(queries) - len(without(queries, stored.history)):
             raise SaltusError(
                 f"{trained} queries of {user.id!r} are in their history; take them out of {file}"
             )

@@ -1,8 +1,7 @@
 """A user's prompts: their profile, items from their history, and the task, in that order."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from random import Random
 
 from saltus.adapt.users.recipe import Prompt
@@ -25,14 +24,14 @@ class Prompter:
 
     def ask(self, text: str, retrieved: int, profile: bool, before: int | None = None) -> str:
         """With `before`, only what is older than that item of the history can be retrieved."""
-        task = _lines(self.instruction, self.cut(text)) if text else FREE
+        task = _lines(self.instruction, text) if text else FREE
         return _lines(self.context(text, retrieved, profile, before), task)
 
     def context(self, text: str, retrieved: int, profile: bool, before: int | None = None) -> str:
         parts = [f"About the user: {self.user.profile}"] if profile and self.user.profile else []
         for item in self._like(text, retrieved, before):
-            asked = f"Earlier input: {self.cut(item.input)}\n" if item.input else ""
-            parts.append(f"{asked}The user's output: {self.cut(item.output)}")
+            asked = f"Earlier input: {self._excerpt(item.input)}\n" if item.input else ""
+            parts.append(f"{asked}The user's output: {self._excerpt(item.output)}")
         return "".join(part + "\n\n" for part in parts).removesuffix("\n")
 
     def examples(self, seed: int, queries: bool = False) -> Iterator[tuple[str, str]]:
@@ -44,24 +43,21 @@ class Prompter:
             if not item.input:
                 prompt = FREE
             elif self.task.past and not queries:
-                prompt = _lines(self.task.past, self.cut(item.input))
+                prompt = _lines(self.task.past, item.input)
             else:
                 prompt = self.ask(
                     item.input, settings.retrieved * retrieves, profile, None if queries else at
                 )
-            yield prompt, self.cut(item.output)
+            yield prompt, item.output
 
-    def cut(self, text: str) -> str:
+    def _excerpt(self, text: str) -> str:
         if len(text.encode(errors="replace")) <= (most := self.settings.field_tokens):
             return text
         tokenizer = self._template.tokenizer  # Not through the template, which would keep the text.
         ids = tokenizer.encode(
             text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False
         )
-        if len(ids) <= most:
-            return text
-        _warn_of_cut(most)
-        return str(tokenizer.decode(ids[:most]))
+        return text if len(ids) <= most else str(tokenizer.decode(ids[:most]))
 
     def _like(self, text: str, count: int, before: int | None) -> Sequence[Item]:
         if not count or not (history := self.user.history):
@@ -79,10 +75,3 @@ class Prompter:
 
 def _lines(*texts: str) -> str:
     return "\n".join(filter(None, texts))
-
-
-@cache
-def _warn_of_cut(most: int) -> None:
-    logging.getLogger("saltus").warning(
-        "longer texts are cut to %d tokens; prompt.field_tokens sets that", most
-    )

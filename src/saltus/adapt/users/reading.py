@@ -1,20 +1,20 @@
 """Users from a file: a plain table, or LaMP's, as its authors or OPPU's publish it."""
 
+import json
 import logging
-import math
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from saltus.adapt.users import dates
+from saltus.adapt.users import dates, ids
 from saltus.adapt.users.recipe import Data
 from saltus.adapt.users.records import Item, User, by_date
 from saltus.adapt.users.tasks import TASKS, UserTask
 from saltus.errors import SaltusError
 from saltus.logs.datafiles import faults_at, read_rows, text_field
+from saltus.logs.fields import column_name
 
 log = logging.getLogger("saltus")
 
@@ -40,7 +40,13 @@ class _Entry(NamedTuple):
     is_query: bool
 
 
-def read_users(path: Path, data: Data) -> Found:
+def read_users(
+    path: Path, data: Data, is_known: Callable[[str], bool] = lambda _: False, resuming: bool = False
+) -> Found:
+    """Ids are tidied, except those that a store knows as they are written.
+
+    When `resuming`, the columns were accepted as the store was begun, and are not refused now.
+    """
     rows = [(place, row) for place, row, _ in read_rows(path, dict, (*USER, *INPUT, *OUTPUT, *DATE))]
     if not rows:
         raise SaltusError(f"{path} has no rows")
@@ -48,9 +54,9 @@ def read_users(path: Path, data: Data) -> Found:
         task = data.task or _lamp_task(path, [row for _, row in rows])
         names, entries = _from_lamp(path, rows, TASKS[task])
     else:
-        entries = _from_table(path, rows)
+        entries = _from_table(path, rows, data.ignore_columns, resuming)
         names, task = list(dict.fromkeys(entry.user for entry in entries)), data.task or _table_task(entries)
-    _warn_of_look_alikes(names)
+    spelled = {name: name if is_known(name) else ids.tidy(name) for name in names}
     written = [entry.item.date for entry in entries if entry.item.date]
     day_first = dates.is_day_first(written, path) if data.day_first is None else data.day_first
     if 0 < len(written) < sum(not entry.is_query for entry in entries):
@@ -61,23 +67,25 @@ def read_users(path: Path, data: Data) -> Found:
             if TASKS[task].kind == "rating" and not re.fullmatch(r"[1-4](\.\d+)?|5(\.0+)?", item.output):
                 raise ValueError(f"a rating is from 1 to 5, not {item.output!r:.60}")
             date = item.date and dates.sortable(item.date, day_first)
-        items[name, is_query].append(item.model_copy(update={"date": date}))
-    users = [User(id=n, history=by_date(items[n, False]), queries=by_date(items[n, True])) for n in names]
-    return Found([_held_out(user, data.held_out) for user in users], task)
+        items[spelled[name], is_query].append(item.model_copy(update={"date": date}))
+    users = [
+        User(id=name, history=by_date(items[name, False]), queries=by_date(items[name, True]))
+        for name in dict.fromkeys(spelled.values())
+    ]
+    kept = [user.trainable() for user in users]
+    if count := sum(len(user.history) for user in users) - sum(len(user.history) for user in kept):
+        log.info("Leaving out %d rows of %s that repeat its test rows.", count, path)
+    return Found([user.holding_out(data.held_out) for user in kept], task)
 
 
-def _held_out(user: User, share: float) -> User:
-    if user.queries or not (count := math.floor(share * len(user.history) + 1e-9)):
-        return user
-    return User(id=user.id, history=user.history[:-count], queries=user.history[-count:])
-
-
-def _from_table(path: Path, rows: Sequence[tuple[str, Row]]) -> list[_Entry]:
+def _from_table(
+    path: Path, rows: Sequence[tuple[str, Row]], ignore: Collection[str], resuming: bool
+) -> list[_Entry]:
+    ignored = set(map(column_name, ignore))
+    rows = [(place, {key: value for key, value in row.items() if key not in ignored}) for place, row in rows]
     present = {key for _, row in rows for key in row}
     output = next((name for name in OUTPUT if name in present), OUTPUT[0])
     inputs = [name for name in (*INPUT, "text") if name != output]
-    if unread := present - {*USER, *inputs, output, *DATE, "split", "id"}:
-        log.warning("these columns of %s are not read: %s", path, ", ".join(sorted(unread)))
     entries, blank = [], []
     for place, row in rows:
         with faults_at(place, row):
@@ -96,9 +104,27 @@ def _from_table(path: Path, rows: Sequence[tuple[str, Row]]) -> list[_Entry]:
         blank += [] if item.output else [place]
     if not entries:
         raise SaltusError(f"every {output} in {path} is blank")
+    if unread := _unread_columns([row for _, row in rows], inputs, output):
+        if not resuming:
+            raise SaltusError(
+                f"{path} has columns that would not be read: {', '.join(unread)}. Only user, input, output, "
+                "date, split and id are; rename or join them, or leave them out with "
+                f"--set 'data.ignore_columns={json.dumps([*ignore, *unread], ensure_ascii=False)}'"
+            )
+        log.info("Leaving out these columns of %s: %s", path, ", ".join(unread))
     if blank:
         log.warning("leaving out %d rows whose %s is blank. The first: %s", len(blank), output, blank[0])
     return entries
+
+
+def _unread_columns(rows: Sequence[Row], inputs: Sequence[str], output: str) -> list[str]:
+    """Those with a value that no item gets. Of two columns for the input, only the first is read."""
+    unread = set()
+    for row in rows:
+        filled = [name for name in row if _is_filled(row[name])]
+        given = next((name for name in inputs if name in filled), None)
+        unread.update(set(filled) - {*USER, given, output, *DATE, "split", "id"})
+    return sorted(unread)
 
 
 def _table_task(entries: Sequence[_Entry]) -> str:
@@ -174,20 +200,17 @@ def _id(row: Row, *names: str) -> str:
     """As it is written, but a table with a gap in it may have turned 12 into 12.0."""
     whole = {key: int(value) for key, value in row.items() if isinstance(value, float) and value.is_integer()}
     gaps = {key: "" for key in names if row.get(key) != row.get(key)}  # NaN.
-    if not (name := text_field({**row, **whole, **gaps}, *names)).strip():
+    if not ids.tidy(name := text_field({**row, **whole, **gaps}, *names)):
         raise ValueError(f"its {names[0]} is blank")
     return name
 
 
 def _optional(row: Row, *names: str) -> str:
-    given = [name for name in names if row.get(name) not in (None, "") and row[name] == row[name]]  # Not NaN.
+    given = [name for name in names if _is_filled(row.get(name))]
     if given and hasattr(row[given[0]], "isoformat"):  # Parquet has a type for dates.
         return str(row[given[0]].isoformat())
     return text_field(row, *given).strip() if given else ""
 
 
-def _warn_of_look_alikes(names: Iterable[str]) -> None:
-    seen: dict[str, str] = {}
-    for name in names:
-        if (other := seen.setdefault(unicodedata.normalize("NFC", name).strip().casefold(), name)) != name:
-            log.warning("%r and %r count as two users", other, name)
+def _is_filled(value: Any) -> bool:
+    return value not in (None, "") and value == value  # Not NaN.

@@ -12,6 +12,9 @@ from saltus.errors import SaltusError, unknown
 from saltus.settings import Table
 from saltus.signals.judges import JudgeSettings
 
+READING = ("data.day_first", "data.case_sensitive", "data.ignore_columns")
+"""The keys that say how one file is read, which `add` and `eval` may set anew."""
+
 
 class Data(Table):
     users: File | None = None
@@ -23,12 +26,17 @@ class Data(Table):
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The newest share of a history that becomes its queries, if the file gives none."""
     day_first: bool | None = None
+    case_sensitive: bool = False
+    """Whether ids that differ only in case are two people. Otherwise they are refused."""
+    ignore_columns: tuple[str, ...] = ()
+    """Columns of a table to leave out. Any other that is not understood is refused."""
 
 
 class Prompt(Table):
     instruction: str | None = None
     retrieved: NonNegativeInt = 1
     field_tokens: PositiveInt = 512
+    """How much of a retrieved item's input, and of its output, is shown."""
     mixed: bool = True
     """In training, show each example's profile and retrieved items only half of the time."""
 

@@ -1,11 +1,12 @@
 """The folder that holds a shared model, and each user's history and adapter."""
 
-import hashlib
 import json
+import logging
 import re
+import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from saltus import files
 from saltus.adapt.recipe import read_recipe
+from saltus.adapt.users.ids import folded, hashed, tidy
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
 from saltus.adapt.users.tasks import TASKS
@@ -24,6 +26,8 @@ from saltus.seeds import derive
 from saltus.settings import Table, read_versioned
 from saltus.train.checkpoints import writing
 from saltus.train.folder import RunFolder
+
+log = logging.getLogger("saltus")
 
 MODEL, SHARED, OTHERS = "model", "shared", "others.json"
 CARD, USER, ADAPTER, TRAINED = "store.json", "user.json", "adapter", "trained.json"
@@ -37,12 +41,18 @@ class Card(Table):
     format: int = FORMAT
     task: str
     deleted: tuple[str, ...] = ()
-    """Hashes of ids, so that resuming from the old file does not bring those users back."""
+    """Hashes of ids, so that no file brings those users back."""
+    deleted_folded: tuple[str, ...] = ()
+    """Hashes of the same ids once folded, so that another spelling does not either."""
 
 
 class _Others(Table):
     format: int = FORMAT
     hashes: frozenset[str]
+    folded: frozenset[str] = frozenset()
+
+    def has_look_alike(self, user: str) -> bool:
+        return (key := hashed(folded(user))) in self.folded or key in self.hashes
 
 
 class _Saved(User):
@@ -85,19 +95,61 @@ class UserStore:
         return sorted(map(self.listed, self.all()))
 
     def delete(self, user: str) -> None:
-        """Remove all that the store holds of a user."""
+        """Remove all that the store holds of a user, and keep any file from bringing them back.
+
+        For one of the others it raises an error, which says how to get their data out of the shared model.
+        """
         with self.held():
-            self._refuse_unknown(user)
-            self.mark(user, deleted=True)
-            files.remove(self.folder(user))
+            stored, others = self.ids(), _read_others(self.path)
+            spellings = {user, tidy(user)} | {name for name in stored if tidy(name) == tidy(user)}
+            own = [name for name in spellings if self.folder(name).is_dir()]
+            shared = [name for name in spellings if hashed(name) in others.hashes]
+            for name in own + shared:
+                self.mark(name, deleted=True)
+                files.remove(self.folder(name))
+        path = shlex.quote(str(self.path))
+        remains = [
+            f"{name!r} is another user, whose data remains; if that is the same person, run: "
+            f"saltus personalize delete {path} {shlex.quote(name)}"
+            for name in stored
+            if name not in spellings and folded(name) == folded(user)
+        ]
+        if shared:
+            remains.append(
+                f"{user!r} is among the others, so what the shared model learned from them remains in "
+                f"{self.path / MODEL}, in any {self.path / SHARED}, and in every export. They are now marked "
+                "as deleted; to train it and each user's adapter anew without them, run: "
+                f"saltus personalize train {path} --resume"
+            )
+        elif others.has_look_alike(user):
+            remains.append(
+                f"one of the others has an id like {user!r}, and their data remains in the shared model; "
+                "if that is the same person, delete them as data.others spells it"
+            )
+        if shared or not own:
+            raise SaltusError("; ".join(remains if shared else [self._unknown(user, not remains), *remains]))
+        for text in remains:
+            log.warning("%s", text)
+
+    def copies_outside(self) -> list[str]:
+        """Where a user's data may be, beyond the reach of `delete`."""
+        recipe = self.recipe({})
+        sources = [str(recipe.data.users)] if recipe.data.users else []
+        sent = recipe.profile.base_url
+        return [
+            f"their rows in {' and '.join([*sources, 'any file given to `add` or `eval`'])}",
+            "any folder written by their `export` or by `eval --out`, and any copy of the store",
+            *([f"what {sent} has kept of the history that it wrote their profile from"] if sent else []),
+        ]
 
     def export(self, user: str, out: str | Path) -> None:
         """Write a user's history, and an adapter that needs nothing from the store.
 
         A LoRA takes the shared one in. Any other kind gets a copy of the merged model.
         """
-        self._refuse_unknown(user)
-        if not (adapter := self.listed(self._read(self.folder(user))).adapter):
+        if not (found := self.find(user)):
+            raise SaltusError(self._unknown(user))
+        if not (adapter := self.listed(found).adapter):
             raise SaltusError(f"{user!r} has no adapter: no history, or a training that is not finished")
         if Path(out).exists():
             raise SaltusError(f"{out} exists; give --out a new folder")
@@ -128,22 +180,43 @@ class UserStore:
         with RunFolder(self.path).claim(resume=True):
             files.remove_partials(self.path)
             self.card = UserStore(self.path).card
+            self.finish_deleting()
             yield
+
+    def finish_deleting(self) -> None:
+        """A deletion may have been killed between marking a user and removing their folder."""
+        for folder in filter(self._is_marked, list(self.path.glob("users/*"))):
+            files.remove(folder)
+
+    def _is_marked(self, folder: Path) -> bool:
+        return folder.name.rpartition("-")[2] in self.card.deleted
 
     def folder(self, user: str) -> Path:
         """The hash tells users apart on any file system. The start is only for people."""
         start = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
-        return self.path / "users" / f"{start}-{_hash(user)}"
+        return self.path / "users" / f"{start}-{hashed(user)}"
 
-    def _refuse_unknown(self, user: str) -> None:
-        if not self.folder(user).is_dir():
-            raise SaltusError(f"{self.path} has no user {user!r}; `saltus personalize list` names them")
+    def _unknown(self, user: str, advise: bool = True) -> str:
+        return f"{self.path} has no user {user!r}" + "; `saltus personalize list` names them" * advise
 
     def find(self, user: str) -> User | None:
-        return self._read(folder) if ((folder := self.folder(user)) / USER).is_file() else None
+        folder = self.folder(user)
+        return self._read(folder) if (folder / USER).is_file() and not self._is_marked(folder) else None
 
     def all(self) -> Iterator[User]:
-        return (self._read(file.parent) for file in sorted(self.path.glob(f"users/[!.]*/{USER}")))
+        return map(self._read, self._folders())
+
+    def ids(self) -> list[str]:
+        """Those that can be read. One damaged file must not keep anybody else from being deleted."""
+        found = []
+        for folder in self._folders():
+            with suppress(SaltusError):
+                found.append(self._read(folder).id)
+        return found
+
+    def _folders(self) -> list[Path]:
+        folders = (file.parent for file in sorted(self.path.glob(f"users/[!.]*/{USER}")))
+        return [folder for folder in folders if not self._is_marked(folder)]
 
     def _read(self, folder: Path) -> User:
         saved = read_versioned(folder / USER, _Saved, "delete that user, and add their history again")
@@ -153,13 +226,40 @@ class UserStore:
         files.write_json(self.folder(user.id) / USER, _Saved(**dict(user)).model_dump(exclude_none=True))
 
     def was_deleted(self, user: str) -> bool:
-        return _hash(user) in self.card.deleted
+        return hashed(user) in self.card.deleted
+
+    def knows(self, user: str) -> bool:
+        """Whether it has, or has deleted, a user of this very spelling."""
+        return self.was_deleted(user) or self.folder(user).is_dir()
+
+    def is_barred(self, user: str, case_sensitive: bool) -> bool:
+        """Whether an id in a file is that of a deleted user, or may be another spelling of one."""
+        if self.knows(user) or case_sensitive:
+            return self.was_deleted(user)
+        usual = (folded(user), user.title(), user.upper())  # An older store has no folded hashes.
+        return hashed(folded(user)) in self.card.deleted_folded or any(map(self.was_deleted, usual))
 
     def mark(self, user: str, deleted: bool) -> None:
-        hashes = {*self.card.deleted} - {_hash(user)} | ({_hash(user)} if deleted else set())
-        if hashes != {*self.card.deleted}:
-            self.card = Card(task=self.card.task, deleted=tuple(sorted(hashes)))
-            files.write_json(self.path / CARD, self.card.model_dump())
+        change = set.union if deleted else set.difference
+        card = Card(
+            task=self.card.task,
+            deleted=tuple(sorted(change(set(self.card.deleted), {hashed(user)}))),
+            deleted_folded=tuple(sorted(change(set(self.card.deleted_folded), {hashed(folded(user))}))),
+        )
+        if card != self.card:
+            files.write_json(self.path / CARD, card.model_dump())
+            self.card = card
+
+    def shares_deleted(self) -> bool:
+        """Whether the shared model has learned from somebody who has been deleted since."""
+        return not _read_others(self.path).hashes.isdisjoint(self.card.deleted)
+
+    def remove_weights(self, others: Sequence[User]) -> None:
+        """Before learning from other `others`. The users' adapters go first, as they need the model."""
+        for folder in (*self.path.glob(f"users/*/{ADAPTER}"), self.path / MODEL, self.path / SHARED):
+            files.remove(folder)
+        files.remove(RunFolder(self.path).checkpoints.folder)
+        note_others(self.path, others)
 
     def listed(self, user: User) -> Listed:
         folder, found = self.folder(user.id) / ADAPTER, (user.id, len(user.history), len(user.queries))
@@ -190,23 +290,30 @@ def load_engine(store: Path, recipe: UsersRecipe, deterministic: bool = False) -
     return Engine.load(model, recipe.engine, seed=derive(recipe.seed, "user"), deterministic=deterministic)
 
 
-def note_others(store: Path, others: Iterable[User]) -> None:
-    files.write_json(store / OTHERS, {"format": FORMAT, "hashes": sorted(_hash(user.id) for user in others)})
+def note_others(store: Path, others: Sequence[User]) -> None:
+    hashes, alike = (sorted({hashed(spell(user.id)) for user in others}) for spell in (str, folded))
+    files.write_json(store / OTHERS, {"format": FORMAT, "hashes": hashes, "folded": alike})
 
 
-def refuse_others(store: Path, users: Iterable[User]) -> None:
-    if (store / OTHERS).is_file():
-        hashes = read_versioned(store / OTHERS, _Others, _RESTORE).hashes
-        for user in (user for user in users if _hash(user.id) in hashes):
+def _read_others(store: Path) -> _Others:
+    file = store / OTHERS
+    return read_versioned(file, _Others, _RESTORE) if file.is_file() else _Others(hashes=frozenset())
+
+
+def refuse_others(store: Path, users: Iterable[User], case_sensitive: bool) -> None:
+    others = _read_others(store)
+    for user in users:
+        if hashed(user.id) in others.hashes:
             raise SaltusError(
-                f"{user.id!r} is among the others, and could never be deleted from the shared adapter; "
+                f"{user.id!r} is among the others, whose data is in the shared adapter; "
                 "take them out of this file, or make a new store"
+            )
+        if not case_sensitive and others.has_look_alike(user.id):
+            raise SaltusError(
+                f"{user.id!r} looks like an id among the others, whose data is in the shared adapter; take "
+                "them out of this file, or if they are two people, set data.case_sensitive=true"
             )
 
 
 def digest_of(user: User) -> str:
-    return _hash(repr([(item.input, item.output, item.date) for item in user.history]))
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    return hashed(repr([(item.input, item.output, item.date) for item in user.history]))

@@ -1,9 +1,9 @@
 """`saltus personalize train` and `add`."""
 
 import gc
-import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ from saltus import files
 from saltus.adapt import pairs
 from saltus.adapt.fitting import descend, fit, plan_run, running
 from saltus.adapt.recipe import check_trust
+from saltus.adapt.users import ids, intake
 from saltus.adapt.users.generated import generated_users
 from saltus.adapt.users.profiles import Profiler
 from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.reading import Found, read_users
-from saltus.adapt.users.recipe import UsersRecipe
+from saltus.adapt.users.recipe import READING, UsersRecipe
 from saltus.adapt.users.records import User
 from saltus.adapt.users.store import (
     ADAPTER,
@@ -33,7 +34,7 @@ from saltus.adapt.users.store import (
     refuse_others,
 )
 from saltus.adapt.users.tasks import TASKS
-from saltus.arguments import by_key
+from saltus.arguments import by_key, several
 from saltus.engine import Engine, tiny
 from saltus.errors import SaltusError
 from saltus.extras import require
@@ -43,7 +44,8 @@ from saltus.train.display import Display
 from saltus.train.folder import RunFolder
 from saltus.train.interrupts import Interrupts
 
-log = logging.getLogger("saltus")
+PROFILE_HEADING_TOKENS = 20
+"""At most, for the words that go around a profile in a prompt."""
 
 
 def personalize(
@@ -58,26 +60,40 @@ def personalize(
     settings, folder = plan_run(UsersRecipe, recipe, changes, out, resume)
     if settings.prompt.retrieved:
         require("search", "bm25s")
-    has_shared = (folder.path / MODEL).is_dir()
-    (users, task), others = _people(settings, needs_others=not has_shared)
-    if resume and is_store(folder.path):
-        UserStore(folder.path)  # One from a newer Saltus is refused before anything is written.
-    refuse_others(folder.path, users if resume else ())
+    resuming = resume and folder.recipe.exists()
+    # One from a newer Saltus is refused here, before anything is written.
+    old = UserStore(folder.path) if resume and is_store(folder.path) else None
+    relearns = bool(old and old.shares_deleted())
+    has_shared = (folder.path / MODEL).is_dir() and not relearns
+    (users, task), others = _people(settings, old, resuming, needs_others=not has_shared)
     with running(folder, settings, resume), Display(progress) as display:
+        if old:
+            old = UserStore(folder.path)  # Only now can nobody else change it.
+            old.finish_deleting()
+            task, case_sensitive = old.card.task, settings.data.case_sensitive
+            users = intake.not_yet_stored(old, intake.without_deleted(old, users, case_sensitive))
+            _refuse_ids(old, users, case_sensitive)
+            others = [other for other in others if not old.knows(other.id)]  # Deleted, or restored as users.
         display.say(f"Training in {folder.path}, for the task {task}")
-        profiler = Profiler(settings)
-        if others or (tiny.tiny_shape(settings.model.name) and not has_shared):
-            _train_shared(settings, profiler, others, task, folder, display)
+        profiler, data = Profiler(settings), settings.data
+        if not has_shared and (data.others or data.generated or tiny.tiny_shape(settings.model.name)):
+            _rehearse(settings, profiler, users, others, task)
             gc.collect()  # An engine has cycles, and the next needs its memory.
+            if old and relearns:
+                display.say("Training the shared adapter and each user's anew, without the deleted others")
+                old.remove_weights(others)
+            _train_shared(settings, profiler, others, task, folder, display)
+            gc.collect()
         elif not has_shared:
             display.say("There are no other users to learn the task from, so there is no shared adapter.")
         engine = load_engine(folder.path, settings, deterministic=True)
-        if not is_store(folder.path):
+        _check_lengths(engine, settings, task, users)
+        if not old:
+            _try_profile(settings, profiler, users)
             files.write_json(folder.path / CARD, Card(task=task).model_dump())
         store = UserStore(folder.path)
-        if gone := sum(store.was_deleted(user.id) for user in users):
-            log.warning("leaving out %d deleted users; `saltus personalize add` takes one back", gone)
-        _take_in_missing(store, [user for user in users if not store.was_deleted(user.id)])
+        for user in users:
+            store.write(user)
         _train_users(store, engine, settings, profiler, list(store.all()), display)
     return store
 
@@ -88,28 +104,42 @@ def add_history(
     changes: Mapping[str, Any] | None = None,
     *,
     replace: bool = False,
+    restore: Iterable[str] = (),
     progress: bool = False,
 ) -> list[str]:
-    """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew."""
+    """Add a file's rows to its users' histories, or `replace` those. Gives those who were trained anew.
+
+    Deleted users are left out, except those named in `restore`.
+    """
     opened = UserStore(store)
     changes = {
         "data.held_out": 0,
         **(by_key(changes, "changes")),
     }  # Or the newest rows would never be learned.
-    may_change = ("data.day_first", "data.held_out", "profile.base_url", "profile.key_variable")
+    may_change = (*READING, "data.held_out", "profile.base_url", "profile.key_variable")
     settings = opened.recipe(changes, may_change)
     check_trust(settings, opened.path, changes)
-    users, _ = read_users(Path(file), settings.data.model_copy(update={"task": opened.card.task}))
-    refuse_others(opened.path, users)
+    data, restored = settings.data.model_copy(update={"task": opened.card.task}), several(restore, "restore")
     with opened.held(), Display(progress) as display:
+        users, _ = read_users(Path(file), data, opened.knows)
+        for name in set(restored) - {user.id for user in users}:
+            raise SaltusError(f"{file} has no rows of {name!r} to restore")
+        users = intake.without_deleted(opened, users, data.case_sensitive, restored)
+        _refuse_ids(opened, users, data.case_sensitive)
         engine = load_engine(opened.path, settings, deterministic=True)
-        for user in (user for user in users if opened.was_deleted(user.id)):
-            log.warning("%r was deleted, and this file brings them back", user.id)
-        stored = [_take_in(opened, user, replace) for user in users]
-        return _train_users(opened, engine, settings, Profiler(settings), stored, display)
+        users = intake.merged(opened, users, replace)
+        changed = [user for user in users if user != opened.find(user.id)]
+        _check_lengths(engine, settings, opened.card.task, changed)
+        for user in changed:
+            if user.id in restored:
+                opened.mark(user.id, deleted=False)
+            opened.write(user)
+        return _train_users(opened, engine, settings, Profiler(settings), users, display)
 
 
-def _people(settings: UsersRecipe, needs_others: bool) -> tuple[Found, list[User]]:
+def _people(
+    settings: UsersRecipe, old: UserStore | None, resuming: bool, needs_others: bool
+) -> tuple[Found, list[User]]:
     data = settings.data
     if data.generated and (data.users or data.others):
         raise SaltusError("this recipe makes up its users; for your own, use the recipe oppu")
@@ -118,39 +148,73 @@ def _people(settings: UsersRecipe, needs_others: bool) -> tuple[Found, list[User
         return Found(users, "labels"), others * needs_others
     if not data.users:
         raise SaltusError("say whose history to train on: --users FILE")
-    found = read_users(data.users, data)
-    if not (data.others and needs_others):
-        return found, []
-    others, _ = read_users(data.others, data.model_copy(update={"task": found.task, "held_out": 0}))
+    is_known: Callable[[str], bool] = old.knows if old else lambda _: False
+    found, others = read_users(data.users, data, is_known, resuming), []
+    if data.others and needs_others:
+        theirs = data.model_copy(update={"task": found.task, "held_out": 0})
+        others = read_users(data.others, theirs, is_known, resuming).users
     for name in {user.id for user in others} & {user.id for user in found.users}:
         raise SaltusError(
-            f"{name!r} is among the others too, and could never be deleted from the shared adapter; "
+            f"{name!r} is among the others too, whose data goes into the shared adapter; "
             f"take them out of {data.others}"
         )
-    return found, others
+    if not (resuming or data.case_sensitive):
+        ids.refuse_look_alikes(user.id for user in (*found.users, *others))
+    # People agree on a label or a rating by chance, but not on a text.
+    return found, intake.without_copies(others, found.users) if TASKS[found.task].kind == "text" else others
 
 
-def _take_in_missing(store: UserStore, users: Sequence[User]) -> None:
-    """A stored history stands, since the file may have rows that were dropped from it on purpose."""
-    differing = 0
+def _refuse_ids(store: UserStore, users: Sequence[User], case_sensitive: bool) -> None:
+    new = [user for user in users if not store.folder(user.id).is_dir()]
+    refuse_others(store.path, new, case_sensitive)
+    if new and not case_sensitive:
+        ids.refuse_look_alikes((user.id for user in new), store.ids())
+
+
+def _rehearse(
+    settings: UsersRecipe, profiler: Profiler, users: list[User], others: list[User], task: str
+) -> None:
+    """Set up the users' stage on the model as it is, so that its faults do not wait for the shared stage."""
+    engine = Engine.load(settings.model, settings.engine, tiny_tokenizer=lambda: _tiny_tokenizer(others))
+    _check_lengths(engine, settings, task, users)
+    _try_profile(settings, profiler, users)
+
+
+def _try_profile(settings: UsersRecipe, profiler: Profiler, users: list[User]) -> None:
+    """Write the first profile that is needed, in place, to find out whether any can be."""
+    if (i := next((i for i, user in enumerate(users) if user.history), None)) is not None:
+        users[i] = profiler.fill([users[i]], settings.profile.items)[0]
+
+
+def _check_lengths(engine: Engine, settings: UsersRecipe, task: str, users: Sequence[User]) -> None:
+    """Every example and query must fit in the context, with room for a profile that is not written yet."""
+    room = settings.profile.reply_tokens + PROFILE_HEADING_TOKENS if settings.profile.items else 0
     for user in users:
-        if old := store.find(user.id):
-            differing += old.with_more(user) != old
-        else:
-            store.write(user)
-    if differing:
-        log.warning("leaving out more rows of %d stored users; `personalize add` reads them", differing)
+        prompter = Prompter(
+            user.model_copy(update={"profile": None}), TASKS[task], settings.prompt, engine.template
+        )
+        with _naming(user):
+            for prompt, answer in prompter.examples(settings.seed):
+                pairs.prompt_of(engine, prompt, room + len(engine.template.encode_reply(answer)))
+            for query in user.queries:
+                prompt = prompter.ask(query.input, settings.prompt.retrieved, profile=False)
+                pairs.prompt_of(engine, prompt, room + settings.eval.reply_tokens)
 
 
-def _take_in(store: UserStore, user: User, replace: bool) -> User:
-    old = store.find(user.id)
-    new = old.with_more(user) if old and not replace else user
-    if old and new.history == old.history:  # It is not trained anew, so nothing would write another.
-        new = new.model_copy(update={"profile": old.profile})
-    if new != old:
-        store.mark(user.id, deleted=False)
-        store.write(new)
-    return new
+@contextmanager
+def _naming(user: User) -> Iterator[None]:
+    try:
+        yield
+    except SaltusError as fault:
+        raise SaltusError(
+            f"in the history of {user.id!r}, {fault} (`saltus personalize add --replace` replaces a stored "
+            "history), or make room with prompt.retrieved, prompt.field_tokens or profile.items"
+        ) from None
+
+
+def _tiny_tokenizer(others: Sequence[User]) -> Any:
+    items = (item for other in others for item in other.history + other.queries)
+    return tiny.tiny_tokenizer(text for item in items for text in (item.input, item.output))
 
 
 def _train_shared(
@@ -163,14 +227,13 @@ def _train_shared(
 ) -> None:
     """A LoRA, which is then merged. The tiny model takes its words from the others, and trains whole."""
     whole = {"lora_rank": 0, "top_layers": None} if tiny.tiny_shape(settings.model.name) else {}
-    texts = (text for u in others for i in u.history + u.queries for text in (i.input, i.output))
     engine = Engine.load(
         settings.model.model_copy(update={"adapter": "lora", **whole}),
         settings.engine,
         seed=derive(settings.seed, "shared"),
-        tiny_tokenizer=lambda: tiny.tiny_tokenizer(texts),
+        tiny_tokenizer=lambda: _tiny_tokenizer(others),
     )
-    if others:
+    if any(other.history or other.queries for other in others):
         display.say(f"Preparing {len(others)} other users")
         digest, has_queries = f"{wide(others):x}", any(user.queries for user in others)
         calls = [
@@ -201,9 +264,16 @@ def _train_users(
     display: Display,
 ) -> list[str]:
     """Each starts from the same new adapter and an empty cache, so none leaves a trace in another's."""
-    for user in (user for user in users if not user.history):
-        files.remove(store.folder(user.id) / ADAPTER)
-    waiting = [user for user in users if user.history and not store.listed(user).adapter]
+    waiting = []
+    for user in (user for user in users if not (user.history and store.listed(user).adapter)):
+        if (trainable := user.trainable()) != user:
+            count = len(user.history) - len(trainable.history)
+            display.say(f"Leaving out {count} stored rows of {user.id!r} that repeat held-out queries.")
+            store.write(trainable)
+        if trainable.history:
+            waiting.append(trainable)
+        else:
+            files.remove(store.folder(user.id) / ADAPTER)
     fresh = {name: weight.detach().clone() for name, weight in engine.parameters.items()}
     display.stage("users", 0, len(waiting))
     with Interrupts():
@@ -212,13 +282,8 @@ def _train_users(
             began = time.monotonic()
             engine.take(fresh)
             prompter = Prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
-            try:
+            with _naming(user):
                 calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
-            except SaltusError as fault:
-                raise SaltusError(
-                    f"in the history of {user.id!r}, {fault}. Then use `saltus personalize add --replace`, "
-                    "or make a new store with a lower prompt.field_tokens"
-                ) from None
             loss = descend(
                 engine.parameters, pairs.imitation("user", engine, calls, settings.user, settings.seed)
             )
