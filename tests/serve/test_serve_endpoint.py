@@ -7,13 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 import torch
-from support.games import dictate, engine_for, trl_template
+from support.games import engine_for, trl_template
 from support.models import make_engine, random_model, sampled_logprobs
 from support.runs import ENVIRONMENT, refusal
 from support.serving import serve_in_thread
@@ -47,6 +48,19 @@ def client(engine):
         yield client
 
 
+def dictate(monkeypatch, engine, *replies):
+    """Make the sampler draw these replies, one for each request, in however many pieces that is sampled."""
+    template = engine.template
+    waiting = iter([[*template.encode(reply), template.end_token] for reply in replies])
+    spoken = defaultdict(lambda: next(waiting))
+
+    def draw(generations, hidden, head):
+        for generation in generations:
+            generation.append(spoken[generation.request.stream].pop(0), 0.0)
+
+    monkeypatch.setattr(sampler, "draw", draw)
+
+
 def ask(client, **options):
     return client.chat.completions.create(**{"model": "m", "messages": HELLO, **options})
 
@@ -77,10 +91,12 @@ def until(condition):
 
 
 def prompts_of(monkeypatch, engine):
-    prompts, sample = [], engine.sample
+    prompts, streams, sample = [], set(), engine.sample
 
     def noting(request, watch):
-        prompts.append(engine.template.decode(request.prompt))
+        if request.stream not in streams:
+            streams.add(request.stream)
+            prompts.append(engine.template.decode(request.prompt))
         return sample(request, watch)
 
     monkeypatch.setattr(engine, "sample", noting)
@@ -96,6 +112,7 @@ FOUND = ("find", {"word": "é"})
         (" naïve 🙂 text\n", {}, ("naïve 🙂 text", None, [], "stop")),
         ("one EN two END three", {"stop": "END"}, ("one EN two", None, [], "stop")),
         ("one, two; three", {"stop": ["!", "; "]}, ("one, two", None, [], "stop")),
+        ("x" * 63 + "END" + "y" * 99, {"stop": "END"}, ("x" * 63, None, [], "stop")),
         ("xyzxyz", {"max_tokens": 4}, ("xyzx", None, [], "length")),
         ("xyzxyz", {"max_completion_tokens": 2}, ("xy", None, [], "length")),
         ("<think>so <b> </think> yes", {}, ("yes", "so <b>", [], "stop")),

@@ -22,6 +22,7 @@ def serve(
     ----------
     model_or_run
         A model's name or folder, or a run folder, for its trained weights. Requests give it as their model.
+        A run answers as it was tested, with its choices, temperature and system prompt.
         With a store of `saltus personalize`, they may give a user's id instead.
     host
         The address to listen on. Any but loopback needs --key-variable.
@@ -32,7 +33,8 @@ def serve(
     key_variable
         The environment variable that holds the API key which clients must send.
     assignments
-        Change a key of the model or the engine, as in --set engine.device=cpu. May be repeated.
+        Change a key of the model or the engine, or agent.history, as in --set engine.device=cpu.
+        May be repeated.
     """
     from saltus.adapt.users.serving import open_users
     from saltus.adapt.users.store import is_store
@@ -44,6 +46,6 @@ def serve(
     def load() -> Served:
         if is_store(Path(model_or_run)):
             return open_users(model_or_run, changes, checkpoint)
-        return Served(serving.open_engine(model_or_run, changes, checkpoint), model_or_run)
+        return serving.open_served(model_or_run, changes, checkpoint)
 
     serving.serve(load, host, port, key_variable)

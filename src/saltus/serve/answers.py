@@ -78,7 +78,7 @@ class Completion:
 
     def closing(self, answer: Answer) -> list[dict[str, Any]]:
         chunks = [*self.more(answer), self._chunk({}, _finish_reason(answer))]
-        if (self._chat.stream_options or {}).get("include_usage"):
+        if self._chat.stream_options and self._chat.stream_options.include_usage:
             chunks.append(self._chunk({}) | {"choices": [], "usage": _usage(answer)})
         return chunks
 

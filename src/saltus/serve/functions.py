@@ -1,14 +1,16 @@
-"""Running somebody's function, plain or `async`, away from the loop that answers its requests."""
+"""Running a function, plain or `async`, away from the loop that answers requests."""
 
 import asyncio
 import inspect
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from saltus.loop import event_loop
+
+T = TypeVar("T")
 
 # All share one, since libraries keep connections from call to call, and those belong to a loop.
 _their_loop = cache(event_loop.__wrapped__)
@@ -36,3 +38,12 @@ class Running:
         """A plain function cannot be stopped. If it never returns, its thread is left behind."""
         if self._coroutine:
             self._coroutine.cancel()
+
+
+async def on_thread(function: Callable[[], T]) -> T:
+    """On a thread of its own, since a few slow calls would fill a pool, and keep quick ones waiting."""
+    pool = ThreadPoolExecutor(1, "saltus-request")
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, function)
+    finally:
+        pool.shutdown(wait=False)

@@ -1,24 +1,28 @@
 """An engine that answers chat requests. Those that come together share its batch and its cache."""
 
 import asyncio
-import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import ClassVar
 
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
 from saltus.engine.generation import Request
-from saltus.engine.template import CLOSE, OPEN, Template
+from saltus.engine.template import CLOSE
 from saltus.engine.tool_syntax import Message
-from saltus.errors import SaltusError
 from saltus.records import Ids
+from saltus.seeds import wide
 from saltus.serve.answers import Answer, settled, whole
+from saltus.serve.functions import on_thread
+from saltus.serve.prompts import make_prompt, refuse_far_too_long
 from saltus.serve.protocol import Chat, Refusal
-from saltus.toolcalls import ToolCall, write_calls
+from saltus.serve.sharing import Sharing
+from saltus.serve.tested import Tested
 
 REPLY_TOKENS = 1024
-"""For a request that sets no limit. Room in the cache is reserved for all that a reply may write."""
+"""For a request that sets no limit."""
 COLDEST = 1e-4
 """A lower temperature could overflow, and is taken as 0."""
 
@@ -27,51 +31,53 @@ COLDEST = 1e-4
 class Served:
     engine: Engine
     name: str
+    tested: Tested = field(default_factory=Tested, kw_only=True)
+    has_adapters: ClassVar[bool] = False
 
     async def find(self, chat: Chat) -> tuple[Adapter | None, list[Message]]:
         """The weights that a request's `model` stands for, and the messages that they are given."""
         if chat.model != self.name:
-            message = f"there is no model {chat.model!r} here, only {self.name!r}"
+            message = f"there is no model {chat.model!r:.200} here, only {self.name!r}"
             raise Refusal(message, "model", 404, "model_not_found")
         return None, chat.history
 
     async def answer(self, chat: Chat, show: Callable[[Answer], None], retry: bool) -> Answer:
-        engine, (adapter, messages) = self.engine, await self.find(chat)
-        template = engine.template
-        try:
-            text = template.render(messages, chat.schemas)
-            opened = text.rstrip().endswith(OPEN)
-            start = (CLOSE + "\n\n") * opened + _start_of_call(template, chat) if chat.demands_call else ""
-        except SaltusError as error:
-            raise Refusal(str(error), "messages") from None
-        prompt = template.encode(text + start, opening=True)
-        room = engine.context_length - len(prompt)
-        if room < (least := chat.reply_tokens or 1):
-            raise Refusal(
-                f"this model's maximum context length is {engine.context_length} tokens, and the request "
-                f"needs {len(prompt)} for its messages and {least} for the reply",
-                "messages",
-                code="context_length_exceeded",
-            )
+        engine, template, loop = self.engine, self.engine.template, asyncio.get_running_loop()
+        await on_thread(partial(refuse_far_too_long, engine, chat, self.tested))
+        adapter, messages = await self.find(chat)
+        prompt = await on_thread(partial(make_prompt, engine, chat, messages, self.tested))
+        ids, start, opened = prompt.ids, prompt.start, prompt.opened
 
-        loop = asyncio.get_running_loop()
-
-        def watch(reply: Ids) -> None:
+        def watch(before: str, reply: Ids) -> None:
             if chat.stream:
-                loop.call_soon_threadsafe(lambda: show(settled(chat, start + template.decode(reply), opened)))
+                loop.call_soon_threadsafe(
+                    lambda: show(settled(chat, before + template.decode(reply), opened))
+                )
 
         seed = secrets.randbits(64) if chat.seed is None else chat.seed
-        heat = 1.0 if chat.temperature is None else chat.temperature * (chat.temperature >= COLDEST)
-        most, stop = chat.reply_tokens or min(room, REPLY_TOKENS), tuple(chat.stop or ())
-        with engine.stream() as stream:
-            request = Request(prompt, seed, most, heat, stop=stop, stream=stream, adapter=adapter)
-            call = await engine.sample(request, watch)
-        return whole(chat, start + call.text, opened, call.cut_off, call)
+        heat = self.tested.temperature if chat.temperature is None else chat.temperature
+        request = Request(ids, seed, temperature=heat * (heat >= COLDEST), adapter=adapter)
+        if budget := prompt.reasoning_tokens:
+            reasoning = replace(request, seed=wide(seed, "reasoning"), max_tokens=budget, stop=(CLOSE,))
+            call = await self._sharing.sample(reasoning, partial(watch, start))
+            closing = "\n\n" if CLOSE in call.text else CLOSE + "\n\n"
+            ids += template.without_end(call.reply) + template.encode(closing)
+            start += call.text + closing
+        most = chat.reply_tokens or min(prompt.room, max(REPLY_TOKENS, self.tested.reply_tokens))
+        request = replace(
+            request,
+            prompt=ids,
+            max_tokens=most,
+            choices=tuple(prompt.choices) or None,
+            stop=tuple(chat.stop or ()),
+        )
+        call = await self._sharing.sample(request, partial(watch, start))
+        call = replace(call, prompt=prompt.ids, reply=ids[len(prompt.ids) :] + call.reply)  # For `usage`.
+        answer = whole(chat, start + call.text, opened, call.cut_off, call)
+        if prompt.choices and not answer.calls:  # To the letter, whatever its spaces and the stop strings.
+            return replace(answer, content=prompt.choices[call.reply[len(ids) - len(prompt.ids) :]])
+        return answer
 
-
-def _start_of_call(template: Template, chat: Chat) -> str:
-    """A call in the model's own syntax, for it to finish: up to the tool's name, or past a chosen one."""
-    blank = "saltus_blank"
-    ids = template.encode_reply(write_calls([ToolCall(blank, {})]), tools=True)
-    before, _, after = template.decode(ids).partition(blank)
-    return before + (chat.chosen_tool + re.split(r"[\w\s<]", after)[0] if chat.chosen_tool else "")
+    @cached_property
+    def _sharing(self) -> Sharing:
+        return Sharing(self.engine, self.has_adapters)

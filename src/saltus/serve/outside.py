@@ -111,6 +111,8 @@ class Outside:
         _find(self._secret)  # The episode may have ended while the request was read.
         if chat.demands_call:
             raise unsupported("tool_choice", " in an episode")
+        if chat.choices:
+            raise unsupported("choices", " in an episode")
         repeated = (ask for ask in reversed(self.asks) if ask.chat == chat and (retry or ask.abandoned))
         if ask := next(repeated, None):
             _note(

@@ -1,5 +1,6 @@
 """What a request to OpenAI's chat API may say here, and how one is refused."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
@@ -18,6 +19,12 @@ NEUTRAL: dict[str, Any] = {
     "store": False,
 }
 """Parameters that we cannot honour, each with the value that asks for nothing."""
+# These bound the work that a request causes at each token, or before its length is known.
+MOST_MESSAGES, MOST_TOOLS, MOST_CHOICES = 8192, 1024, 4096
+STOP_CHARACTERS, CHOICE_CHARACTERS, ALL_CHOICES_CHARACTERS = 256, 1024, 2**17
+
+_Stop = Annotated[str, Field(min_length=1, max_length=STOP_CHARACTERS)]
+_Choice = Annotated[str, Field(max_length=CHOICE_CHARACTERS)]
 
 
 class Refusal(Exception):
@@ -47,7 +54,7 @@ class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: Annotated[list[_Call], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
     function_call: None = None
 
@@ -73,21 +80,29 @@ class _Tool(BaseModel):
     function: _Schema
 
 
+class _StreamOptions(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    include_usage: bool = False
+
+
 class Chat(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
     model: str
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[_Tool] | None = None
+    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     parallel_tool_calls: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     seed: int | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=16)] | None = None
+    stop: Annotated[list[_Stop], Field(max_length=16, fail_fast=True)] | None = None
+    choices: Annotated[list[_Choice], Field(max_length=MOST_CHOICES, fail_fast=True)] | None = None
+    """Our own: the only replies that the model may give. An empty list leaves it free."""
     stream: bool | None = None
-    stream_options: dict[Literal["include_usage"], bool] | None = None
+    stream_options: _StreamOptions | None = None
     # Labels for the provider's records. They have no bearing on a reply.
     user: str | None = None
     metadata: dict[str, Any] | None = None
@@ -108,6 +123,10 @@ class Chat(BaseModel):
         for name, value in (chat.model_extra or {}).items():
             if value not in (None, NEUTRAL.get(name)):
                 raise unsupported(name)
+        for name in (chat.stream_options and chat.stream_options.model_extra) or ():
+            raise unsupported(f"stream_options.{name}")
+        if sum(map(len, chat.choices or ())) > ALL_CHOICES_CHARACTERS:
+            raise Refusal(f"choices may have {ALL_CHOICES_CHARACTERS} characters in all", "choices")
         for index, tool in enumerate(chat.tools or ()):
             if tool.function.strict:
                 raise unsupported(f"tools.{index}.function.strict")
@@ -117,14 +136,14 @@ class Chat(BaseModel):
             raise Refusal(f"tool_choice names {chat.chosen_tool!r}, which is not in tools", "tool_choice")
         return chat
 
-    @property
+    @cached_property
     def history(self) -> list[Message]:
         """The messages, as a chat template takes them."""
         dumped = [message.model_dump(exclude_none=True) for message in self.messages]
         renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in dumped]
         return [{key: value for key, value in message.items() if value != []} for message in renamed]
 
-    @property
+    @cached_property
     def schemas(self) -> list[dict[str, Any]] | None:
         """The tools that the model is shown."""
         if not self.tools or self.tool_choice == "none":

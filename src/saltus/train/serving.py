@@ -15,6 +15,7 @@ from saltus.train.evaluation import weights_of
 from saltus.train.folder import run_named
 from saltus.train.interrupts import Interrupts
 from saltus.train.recipe import load_settings
+from saltus.train.tested import read_tested
 
 log = logging.getLogger("saltus")
 
@@ -31,10 +32,24 @@ def serve(load: Callable[[], Served], host: str, port: int, key_variable: str | 
         served.engine.run(Server(lambda: served, key=key).run(listener))
 
 
+def open_served(name: str, changes: Mapping[str, Any], checkpoint: str | None) -> Served:
+    """A run answers as it was tested."""
+    folder = run_named(name)
+    loading = {key: value for key, value in changes.items() if not (folder and key == "agent.history")}
+    engine = open_engine(name, loading, checkpoint)
+    if not folder:
+        return Served(engine, name)
+    return Served(
+        engine, name, tested=read_tested(folder, load_settings(folder.recipe, changes), engine.template)
+    )
+
+
 def open_engine(name: str, changes: Mapping[str, Any], checkpoint: str | None) -> Engine:
     for key in changes:
         if not key.startswith(("model.", "engine.")):
-            raise SaltusError(f"serving reads only the keys of model and engine, so {key} cannot be set")
+            raise SaltusError(
+                f"serving reads only model, engine and a run's agent.history, so {key} cannot be set"
+            )
     folder = run_named(name)
     if not folder and checkpoint:
         raise SaltusError(f"--checkpoint needs a run folder, and {name} is not one")

@@ -3,20 +3,24 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 from saltus.adapt.users.prompts import Prompter
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
-from saltus.adapt.users.store import ADAPTER, CARD, TRAINED, USER, UserStore, load_engine
+from saltus.adapt.users.store import ADAPTER, CARD, MODEL, TRAINED, USER, UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine.adapters import Adapter
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.extras import require
+from saltus.serve.functions import on_thread
 from saltus.serve.model import Served
 from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.tested import Tested
 
 
 class _Loaded(NamedTuple):
@@ -29,27 +33,38 @@ class _Loaded(NamedTuple):
 class ServedUsers(Served):
     store: UserStore
     recipe: UsersRecipe
+    shared: object
+    """The stamp of the shared model that the engine has."""
     loaded: dict[str, _Loaded] = field(default_factory=dict)
     """The one used longest ago comes first."""
     _card: object = None
-    _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _loading: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+    """A lock for each user, so that one with a long history keeps no other waiting."""
+    has_adapters: ClassVar[bool] = True
 
     async def find(self, chat: Chat) -> tuple[Adapter | None, list[Message]]:
-        async with self._loading:
-            await self._forget_deleted()
-            if (name := chat.model) == self.name:
-                own = self._load(User(id=name), None)
-            else:  # The thread may outlive a request whose client left, so it changes nothing here.
-                own = await asyncio.to_thread(self._user, name, self.loaded.pop(name, None))
-                self.loaded[name] = own
-                if len(self.loaded) > self.recipe.serve.loaded:
-                    del self.loaded[next(iter(self.loaded))]
+        await self._forget_deleted()
+        if _shared_stamp(self.store) != self.shared:
+            raise Refusal("the store's shared model has been trained anew; restart the server", status=503)
+        own = (
+            self._load(User(id=self.name), None) if chat.model == self.name else await self._take(chat.model)
+        )
         *earlier, last = chat.history
         if last["role"] == "user":
-            context = own.prompter.context(last["content"], self.recipe.prompt.retrieved, profile=True)
-            lines = (context, own.prompter.instruction, last["content"])
-            last = {**last, "content": "\n".join(filter(None, lines))}
+            ask = partial(own.prompter.ask, last["content"], self.recipe.prompt.retrieved, profile=True)
+            last = {**last, "content": await on_thread(ask)}
         return own.adapter, [*earlier, last]
+
+    async def _take(self, name: str) -> _Loaded:
+        async with self._loading.setdefault(name, asyncio.Lock()):
+            store = self.store
+            # The thread may outlive a request whose client left, so it changes nothing here.
+            own = await on_thread(partial(self._user, name, self.loaded.pop(name, None)))
+            if store is self.store:  # Otherwise somebody has been deleted meanwhile.
+                self.loaded[name] = own
+            if len(self.loaded) > self.recipe.serve.loaded:
+                del self.loaded[next(iter(self.loaded))]
+        return own
 
     async def _forget_deleted(self) -> None:
         if (card := _stamp(self.store.path / CARD)) != self._card:
@@ -63,8 +78,8 @@ class ServedUsers(Served):
         stamp = [_stamp(folder / USER), _stamp(folder / ADAPTER / TRAINED)]
         if own and own.stamp == stamp:
             return own
-        if self.store.was_deleted(name) or not (user := self.store.find(name)):
-            raise Refusal(f"there is no model or user {name!r} here", "model", 404, "model_not_found")
+        if not (user := self.store.find(name)):
+            raise Refusal(f"there is no model or user {name!r:.200} here", "model", 404, "model_not_found")
         if user.history and not stamp[1]:
             raise Refusal(f"the adapter of {name!r} is not trained yet", "model", 503)
         return self._load(user, stamp)
@@ -84,7 +99,12 @@ def open_users(name: str, changes: Mapping[str, Any], checkpoint: str | None) ->
         raise SaltusError(f"{name!r} names both the store and a user; give the store by another path")
     if recipe.prompt.retrieved:
         require("search", "bm25s")
-    return ServedUsers(load_engine(store.path, recipe), name, store, recipe)
+    shared, tested = _shared_stamp(store), Tested(temperature=0, closes_reasoning=True)  # As in `eval`.
+    return ServedUsers(load_engine(store.path, recipe), name, store, recipe, shared, tested=tested)
+
+
+def _shared_stamp(store: UserStore) -> object:
+    return _stamp(store.path / MODEL / "config.json")
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
