@@ -169,11 +169,12 @@ def test_deleting_one_of_the_others_says_how_and_that_removes_them(store, change
 
 
 def test_an_older_stores_spellings_are_deleted_together_or_named(store, capsys):
-    for name in ("annika ", "Annika"):
+    for name in ("annika ", "Annika", "ánnika."):
         store.write(User(id=name, history=(Item(output=f"by {name}!"),)))
     main(["personalize", "delete", str(store.path), "annika"])
     printed = capsys.readouterr()
-    assert [user.id for user in UserStore(store.path).users()] == ["Annika", "bobby"]
+    assert [user.id for user in UserStore(store.path).users()] == ["Annika", "bobby", "ánnika."]
+    assert f"delete {store.path} 'ánnika.'" in printed.err
     assert f"saltus personalize delete {store.path} Annika" in printed.err and "users.jsonl" in printed.out
     assert "delete" in refusal(capsys, "personalize", "delete", store.path, "ANNIKA")
 

@@ -158,7 +158,7 @@ def test_the_server_answers_each_user_as_themselves(store, tmp_path):
             return reply.choices[0].message.content
 
         assert list(pool.map(ask, [*NAMES] * 3)) == [*NAMES.values()] * 3 and len(served.loaded) == 2
-        assert ask(str(store.path)) not in NAMES.values()
+        assert ask(str(store.path)) not in NAMES.values() and ask("Ann ") == "N"
         add_history(store.path, table(tmp_path / "new.jsonl", {"-": "K"}), replace=True)
         assert ask("-") == "K"
         store.delete("-")

@@ -65,12 +65,13 @@ def test_a_request_that_is_far_too_long_is_refused_after_a_glance(monkeypatch):
     for options in (
         {"text": long},
         {"tools": [tool]},
+        {"messages": [{"role": "assistant", "content": f"{long}</think>"}]},
         {"messages": [{"role": "assistant", "tool_calls": [call]}]},
         {"messages": [{"role": "user", "content": ""}] * 8000},
     ):
         with pytest.raises(Refusal, match="maximum context length is 4096"):
             served.engine.run(answer(served, **options))
-    assert sum(sizes) < 100_000
+    assert sum(sizes) < 150_000
 
 
 def test_slow_templates_hold_up_no_other_request(monkeypatch):

@@ -41,7 +41,11 @@ def refuse_far_too_long(engine: Engine, chat: Chat, tested: Tested) -> None:
             content = content.rpartition(CLOSE)[2]  # A template may drop earlier reasoning.
         calls = (call["function"] for call in message.get("tool_calls", ()))
         parts += [message["role"], content, *(f"{call['name']} {call['arguments']}" for call in calls)]
-    text, count = "\n".join(parts), 0
+    _count_roughly(engine, "\n".join(parts))
+
+
+def _count_roughly(engine: Engine, text: str) -> None:
+    count = 0
     for start in range(0, len(text), COUNTED_CHARACTERS):
         piece = text[start : start + COUNTED_CHARACTERS]
         count += len(engine.template.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
@@ -64,6 +68,7 @@ def make_prompt(engine: Engine, chat: Chat, messages: Sequence[Message], tested:
             start += _start_of_call(template, chat)
     except SaltusError as error:
         raise Refusal(str(error), "messages") from None
+    _count_roughly(engine, text)  # Again, with any earlier reasoning that the template has kept.
     ids = template.encode(text, opening=True) + template.encode(start)
     least = max(map(len, choices)) if choices else chat.reply_tokens or 1
     reasoning = reasoning_tokens and reasoning_tokens + len(template.encode(CLOSE + "\n\n"))

@@ -89,7 +89,7 @@ class _StreamOptions(BaseModel):
 class Chat(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
-    model: str
+    model: str = Field(max_length=4096)
     messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None

@@ -56,8 +56,8 @@ class Sharing:
                     await asyncio.sleep(min(time.monotonic() - began, LONGEST_REST))
 
     def _pass_tokens(self) -> int:
-        most = self._engine.budgets.batch_tokens
-        return max(1, most // 4) if self._writing else most
+        """Less than a whole pass, for the sake of a request that arrives during it."""
+        return max(1, self._engine.budgets.batch_tokens // (4 if self._writing else 2))
 
     async def _write(self, request: Request, watch: Callable[[Ids], object]) -> Call:
         template, call = self._engine.template, Call(request.prompt, (), "", cut_off=True)

@@ -115,7 +115,7 @@ def _held_out(store: UserStore) -> list[User]:
 
 def _asked_in(file: Path, store: UserStore, settings: UsersRecipe) -> Iterator[User]:
     data = settings.data.model_copy(update={"task": store.card.task, "held_out": 0})
-    given, _ = read_users(file, data, store.knows)
+    given, _ = read_users(file, data, store.spelling)
     marked = any(user.queries for user in given)
     given = without_deleted(store, given, data.case_sensitive)
     if not data.case_sensitive:

@@ -18,6 +18,15 @@ def folded(user: str) -> str:
     return tidy(unicodedata.normalize("NFKC", user).casefold())
 
 
+def resembles(user: str, other: str) -> bool:
+    """Also with other accents or punctuation. That is too loose to refuse a file for, but worth naming."""
+    ours, theirs = (
+        "".join(filter(str.isalnum, unicodedata.normalize("NFD", folded(name)))) or folded(name)
+        for name in (user, other)
+    )
+    return ours == theirs
+
+
 def hashed(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 

@@ -41,9 +41,9 @@ class _Entry(NamedTuple):
 
 
 def read_users(
-    path: Path, data: Data, is_known: Callable[[str], bool] = lambda _: False, resuming: bool = False
+    path: Path, data: Data, spelling: Callable[[str], str] = ids.tidy, resuming: bool = False
 ) -> Found:
-    """Ids are tidied, except those that a store knows as they are written.
+    """`spelling` gives a user's id from what the file has.
 
     When `resuming`, the columns were accepted as the store was begun, and are not refused now.
     """
@@ -56,7 +56,7 @@ def read_users(
     else:
         entries = _from_table(path, rows, data.ignore_columns, resuming)
         names, task = list(dict.fromkeys(entry.user for entry in entries)), data.task or _table_task(entries)
-    spelled = {name: name if is_known(name) else ids.tidy(name) for name in names}
+    spelled = {name: spelling(name) for name in names}
     written = [entry.item.date for entry in entries if entry.item.date]
     day_first = dates.is_day_first(written, path) if data.day_first is None else data.day_first
     if 0 < len(written) < sum(not entry.is_query for entry in entries):

@@ -74,7 +74,7 @@ class ServedUsers(Served):
             self._card = card  # Last, since the wait may be cancelled.
 
     def _user(self, name: str, own: _Loaded | None) -> _Loaded:
-        folder = self.store.folder(name)
+        folder = self.store.folder(name := self.store.spelling(name))
         stamp = [_stamp(folder / USER), _stamp(folder / ADAPTER / TRAINED)]
         if own and own.stamp == stamp:
             return own

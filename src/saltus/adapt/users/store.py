@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from saltus import files
 from saltus.adapt.recipe import read_recipe
-from saltus.adapt.users.ids import folded, hashed, tidy
+from saltus.adapt.users.ids import folded, hashed, resembles, tidy
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
 from saltus.adapt.users.tasks import TASKS
@@ -112,7 +112,7 @@ class UserStore:
             f"{name!r} is another user, whose data remains; if that is the same person, run: "
             f"saltus personalize delete {path} {shlex.quote(name)}"
             for name in stored
-            if name not in spellings and folded(name) == folded(user)
+            if name not in spellings and resembles(name, user)
         ]
         if shared:
             remains.append(
@@ -147,7 +147,7 @@ class UserStore:
 
         A LoRA takes the shared one in. Any other kind gets a copy of the merged model.
         """
-        if not (found := self.find(user)):
+        if not (found := self.find(user := self.spelling(user))):
             raise SaltusError(self._unknown(user))
         if not (adapter := self.listed(found).adapter):
             raise SaltusError(f"{user!r} has no adapter: no history, or a training that is not finished")
@@ -231,6 +231,10 @@ class UserStore:
     def knows(self, user: str) -> bool:
         """Whether it has, or has deleted, a user of this very spelling."""
         return self.was_deleted(user) or self.folder(user).is_dir()
+
+    def spelling(self, user: str) -> str:
+        """The id under which a file's rows of this user would be stored."""
+        return user if self.knows(user) else tidy(user)
 
     def is_barred(self, user: str, case_sensitive: bool) -> bool:
         """Whether an id in a file is that of a deleted user, or may be another spelling of one."""

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,7 @@ def personalize(
             if old and relearns:
                 display.say("Training the shared adapter and each user's anew, without the deleted others")
                 old.remove_weights(others)
+                folder.begin(settings, 0)
             _train_shared(settings, profiler, others, task, folder, display)
             gc.collect()
         elif not has_shared:
@@ -121,7 +122,7 @@ def add_history(
     check_trust(settings, opened.path, changes)
     data, restored = settings.data.model_copy(update={"task": opened.card.task}), several(restore, "restore")
     with opened.held(), Display(progress) as display:
-        users, _ = read_users(Path(file), data, opened.knows)
+        users, _ = read_users(Path(file), data, opened.spelling)
         for name in set(restored) - {user.id for user in users}:
             raise SaltusError(f"{file} has no rows of {name!r} to restore")
         users = intake.without_deleted(opened, users, data.case_sensitive, restored)
@@ -148,11 +149,11 @@ def _people(
         return Found(users, "labels"), others * needs_others
     if not data.users:
         raise SaltusError("say whose history to train on: --users FILE")
-    is_known: Callable[[str], bool] = old.knows if old else lambda _: False
-    found, others = read_users(data.users, data, is_known, resuming), []
+    spelling = old.spelling if old else ids.tidy
+    found, others = read_users(data.users, data, spelling, resuming), []
     if data.others and needs_others:
         theirs = data.model_copy(update={"task": found.task, "held_out": 0})
-        others = read_users(data.others, theirs, is_known, resuming).users
+        others = read_users(data.others, theirs, spelling, resuming).users
     for name in {user.id for user in others} & {user.id for user in found.users}:
         raise SaltusError(
             f"{name!r} is among the others too, whose data goes into the shared adapter; "
