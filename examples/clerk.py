@@ -31,7 +31,7 @@ def run(task, base_url):
 
 
 def count_stock(arguments):
-    """A bad call is answered. An exception would count as a broken episode, and not against the model."""
+    """A bad call is answered. An exception would end the episode as a failure."""
     try:
         return str(STOCK[arguments["item"]])
     except (KeyError, TypeError):

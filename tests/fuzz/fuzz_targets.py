@@ -10,6 +10,7 @@ import math
 import socket
 import subprocess
 import tempfile
+import tomllib
 import zipfile
 import zlib
 from contextlib import ExitStack, chdir, contextmanager, suppress
@@ -47,7 +48,7 @@ from saltus.toolcalls import (
     write_calls,
     write_results,
 )
-from saltus.train import layers
+from saltus.train import layers, variables
 from saltus.train.environments import ENV
 from saltus.train.folder import _as_toml
 from saltus.train.recipe import load_recipe
@@ -297,6 +298,8 @@ def recipes(data):
         except SaltusError:
             return False
         assert _as_toml(load_recipe(_saved(path, stored.encode()))) == stored
+        on_disk = variables.for_disk(tomllib.loads(stored), path.parent)
+        assert variables.comparable(variables.filled(on_disk, path.parent)) == variables.comparable(on_disk)
     return True
 
 

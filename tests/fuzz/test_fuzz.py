@@ -10,7 +10,7 @@ from fuzz_targets import IN_TAGS, TARGETS, confined, recipes, skills, teams, too
 
 from saltus import SaltusError
 from saltus.engine.tool_syntax import calls_in, split_calls
-from saltus.envs.math import final_answer
+from saltus.envs.final_answers import final_answer
 from saltus.logs.formats import FORMATS, recognise
 from saltus.logs.options import Options
 from saltus.parts import parse_assignments
@@ -117,7 +117,7 @@ def test_arguments_too_deep_to_read_stay_text():
 
 
 def test_an_answer_is_found_among_boxes_that_never_close():
-    assert final_answer("}" + "\\boxed{" * 20_000 + "\\boxed{7} or 8", numeric=True) == 7
+    assert final_answer("}" + "\\boxed{" * 20_000 + "\\boxed{7} of 8", numeric=True).value == 7
 
 
 def test_outlandish_skills_and_teams_are_refused():

@@ -57,6 +57,7 @@ SMALLER = {
     ),
     r"train bfcl": "--set eval.every=0",  # Its first validation task is too long for `tiny`.
     r"train .*method=replay_arpo": "--set source.tasks=16 --set source.tries=8",
+    r"train .*teacher=demos": "--set warmup.failures=true",  # The stand-in endpoint wins no game.
     r"train rosa": "--set train.updates=0",
     r"compare .*--(methods|vary)": "--seeds 1 --set warmup.updates=0 --set eval.every=0",
     r"eval ": "--set eval.tasks=2 --set eval.attempts=1",

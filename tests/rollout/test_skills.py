@@ -270,7 +270,7 @@ def test_a_warm_up_file_keeps_its_prompts_and_must_not_hold_test_tasks(tmp_path,
         evaluate("sage", changes, split=split, out=tmp_path / f"{split}.jsonl")
     changes |= {
         "train.updates": 0,
-        "warmup": {"updates": 1, "episodes": 4, "teacher": tmp_path / "train.jsonl"},
+        "warmup": {"updates": 1, "episodes": 4, "teacher": tmp_path / "train.jsonl", "failures": True},
     }
     train("sage", changes, out=tmp_path / "run")
     assert {e.system for e in logs.read(tmp_path / "run")} == {

@@ -192,14 +192,15 @@ def test_a_faulty_function_costs_its_episode(monkeypatch):
     faults = {
         "fine": (lambda url: 1, "finished", ""),
         "raises": (leak, "error", "/.../v1 (at test_serve_outside.py:"),
-        "exits": (lambda url: sys.exit(), "error", "raised SystemExit"),
+        "bad SQL": (lambda url: int("SELEC"), "crashed", "raised ValueError"),
+        "exits": (lambda url: sys.exit(), "crashed", "raised SystemExit"),
         "text": (lambda url: "1", "error", "a finite number, not '1'"),
         "none": (lambda url: None, "error", "a finite number, not None"),
         "nan": (lambda url: float("nan"), "error", "a finite number, not nan"),
         "silent": (lambda url: 1, "error", "without a chat request"),
         "refused": (lambda url: ask(url, "bad"), "error", "the chat template refused"),
-        "hangs": (lambda url: release.wait(), "timeout", "rollout.step_timeout"),
-        "sleeps": (lambda url: sleep(), "timeout", "rollout.step_timeout"),
+        "hangs": (lambda url: release.wait(), "crashed", "rollout.step_timeout"),
+        "sleeps": (lambda url: sleep(), "crashed", "rollout.step_timeout"),
     }
 
     def function(task, url):

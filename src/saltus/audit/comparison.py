@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from saltus.errors import SaltusError
 from saltus.report.plot import Curve, plot
 from saltus.train.settings import FORMAT, METHOD_TABLES
 
+_TABLE = re.compile(rb'{\n  "format": \d+,\n  "rows": ')
 _OF_A_RECIPE = (*(f"{table}." for table in METHOD_TABLES), "train.epochs", "train.minibatches")
 
 
@@ -72,11 +74,19 @@ class Comparison:
         return "\n".join([*lines, verdict, *self.notes])
 
     def write(self, folder: Path) -> None:
+        check_folder(folder)
         files.write_json(folder / "comparison.json", {"format": FORMAT, **dataclasses.asdict(self)})
         curves = {row.variant: row.curve for row in self.rows}
         title = "Success in training: the mean and the range over seeds"
         title = f"Success in training, at least: {self.broken} episodes broke" if self.broken else title
         files.write_text(folder / "comparison.svg", plot(curves, title, "episodes", (",.0f", ".0%"), top=1))
+
+
+def check_folder(folder: Path) -> None:
+    """The table and the plot replace only those of an earlier comparison."""
+    table = folder / "comparison.json"
+    files.check_output(table, "a comparison", lambda file: bool(_TABLE.match(file.read(100))))
+    files.check_output(folder / "comparison.svg", "the plot of a comparison", lambda _: table.exists())
 
 
 def merge(folders: Iterable[str | Path]) -> Comparison:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus.arguments import by_key
-from saltus.audit.comparison import Comparison, comparison_of
+from saltus.audit.comparison import Comparison, check_folder, comparison_of
 from saltus.audit.runs import find_runs
 from saltus.audit.variants import variants_of
 from saltus.errors import SaltusError
@@ -42,6 +42,7 @@ def compare(
     if seeds < 1:
         raise SaltusError("a comparison needs at least one seed")
     folder = Path(out or f"runs/{Path(recipe).stem}-compared")
+    check_folder(folder)
     variants = variants_of(recipe, methods, by_key(vary, "vary"), by_key(changes, "changes"))
     # Any fault shows now, before anything trains.
     recipes = {name: load_recipe(recipe, variant) for name, variant in variants.items()}

@@ -60,7 +60,7 @@ def credit(
     reading = reading or LogOptions()
     reading.check_output(out, logs)
     if out:
-        check_replaceable(out)
+        check_replaceable(out, credited=True)
     if "method" in (settings := parse_assignments(assignments)):
         raise SaltusError("choose the method with --method, not --set")
     if compare_keys and (out or "keys" in settings):

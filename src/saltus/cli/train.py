@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from saltus.cli.options import Assignments, Flag
+from saltus.cli.status import fail_if_broken
 from saltus.parts import parse_assignments
 
 
@@ -43,4 +44,6 @@ def train(
 
         print(estimate(trainable(recipe, changes)))
     else:
-        print(saltus.train.train(recipe, changes, out=out, resume=resume, progress=True))
+        summary = saltus.train.train(recipe, changes, out=out, resume=resume, progress=True)
+        print(summary)
+        fail_if_broken(summary.broken)

@@ -26,8 +26,8 @@ def why_excluded(
         causes = {"timeout": "timed out", "unscored": "could not be scored"}
         return causes.get(episode.ending or "", "ended in an error")
     if episode.reward is not None or (episode.steps and not needs_reward):
-        # A reply that was cut off never reached the environment, and so has none of its signals.
-        asked = episode.steps[:-1] if episode.ending == "reply_length" else episode.steps
+        # A reply that was cut off, or crashed, got no answer from the environment, and none of its signals.
+        asked = episode.steps[:-1] if episode.ending in ("reply_length", "crashed") else episode.steps
         for name in signals:
             # A step without a call has no token to carry a signal that goes by token.
             by_token = any(name in call.signals for step in asked for call in step.calls)

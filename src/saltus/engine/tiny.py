@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from saltus.credentials import scrub
 from saltus.engine.network import seeded
 
 MARKERS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
@@ -28,7 +29,7 @@ def tiny_tokenizer(texts: Iterable[str] = ()) -> Any:
 
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     texts = (text.encode(errors="backslashreplace").decode() for text in texts)  # As `Template` shows them.
-    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(text))
+    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(scrub(text)))
     words = sorted(word for word, _ in counts.most_common(MAX_WORDS))
     vocabulary = dict.fromkeys([*MARKERS, *sorted(splitter.alphabet()), *words])
     core = Tokenizer(

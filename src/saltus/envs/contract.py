@@ -73,7 +73,7 @@ class Outcome:
     """False if the action could not be understood or was not legal."""
     signals: Mapping[str, float] = field(default_factory=dict)
     unscored: str | None = None
-    """Why the action could not be judged. The episode ends, and counts neither for nor against the policy."""
+    """Why the action could not be judged. The episode ends, is tried again, and is never trained on."""
 
 
 class Transition(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import PositiveInt
 
+from saltus.credentials import scrub
 from saltus.endpoint import Refused, TooLong
 from saltus.errors import SaltusError, check_format
 from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker
@@ -88,7 +89,7 @@ class Ledger:
             except Refused as refusal:
                 entry |= {"refused": str(refusal), "too_long": isinstance(refusal, TooLong)}
             if self.path:
-                self._append(self.path, json.dumps(entry).encode() + b"\n")
+                self._append(self.path, scrub(json.dumps(entry)).encode() + b"\n")
             self._enter(entry)
         finally:
             del self._pending[entry["key"]]

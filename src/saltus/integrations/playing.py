@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, cast
 
 from saltus.engine import Engine
@@ -12,6 +13,7 @@ from saltus.envs import Environment
 from saltus.records import Call, Episode
 from saltus.rollout import Attempt, Game, Policy, RolloutSettings
 from saltus.rollout.episodes import play_one
+from saltus.rollout.failures import with_blame, with_retries
 from saltus.rollout.play import Agent
 
 
@@ -34,7 +36,8 @@ class Player:
         async def act(game: Game) -> None:
             await self.agent(game, Policy(cast(Engine, model), game, self.settings, stream, teacher=None))
 
-        episode = await play_one(attempt, self.make_env, self.settings, act)
+        play = partial(play_one, make_env=self.make_env, settings=self.settings, player=act)
+        [episode] = await with_blame(play, [attempt], [await with_retries(play, attempt)])
         return replace(episode, tokenizer=model.template.digest)
 
 

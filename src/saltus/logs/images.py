@@ -59,7 +59,7 @@ def restored(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
 
 
 def remove_unused(run: Path) -> None:
-    if files := {file.name: file for file in (run / FOLDER).glob("*")}:
+    if files := {file.name: file for file in (run / FOLDER).glob("[0-9a-f]" * 64)}:
         for log in run.glob("*/*.jsonl"):
             for digest in re.findall(f'"{KEY}":"({_DIGEST})"'.encode(), log.read_bytes()):
                 files.pop(digest.decode(), None)

@@ -13,6 +13,7 @@ from typing import IO
 
 from saltus.arguments import several
 from saltus.errors import SaltusError, check_format
+from saltus.files import is_run
 from saltus.logs.options import STANDARD_INPUT, Paths
 
 RUN_FORMAT = 1
@@ -69,10 +70,6 @@ def find(paths: Paths) -> list[Input]:
         if (key := source.path.resolve()) not in distinct or source.named > distinct[key].named:
             distinct[key] = source
     return list(distinct.values())
-
-
-def is_run(path: Path) -> bool:
-    return (path / "metrics.jsonl").is_file() and (path / "recipe.toml").is_file()
 
 
 def check_run_format(folder: Path) -> None:

@@ -1,16 +1,17 @@
 """Writing episodes as strict JSON, all of a file or none of it."""
 
 import json
+import logging
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from saltus.credentials import scrub
 from saltus.errors import SaltusError
-from saltus.files import atomic
-from saltus.logs.encoding import Row
+from saltus.files import atomic, check_output
+from saltus.logs.encoding import VERSION, VERSION_KEY, Row
 from saltus.logs.images import stored_once
 
 
@@ -23,6 +24,20 @@ def write_rows(path: Path, rows: Iterable[Row], images: Path | None = None) -> N
 
 
 def as_line(row: Row) -> str:
+    """An episode that holds a secret loses it, and its token ids too, which would spell it out."""
+    if scrub(line := _as_json(row)) == line:
+        return line
+    _say_scrubbed()
+    steps = [{key: value for key, value in step.items() if key != "calls"} for step in row["steps"]]
+    return scrub(_as_json(row | {"steps": steps}))
+
+
+@cache
+def _say_scrubbed() -> None:
+    logging.getLogger("saltus").info("Episodes that show a secret are saved without it and their token ids.")
+
+
+def _as_json(row: Row) -> str:
     # Escaping all but ASCII also carries lone surrogates, which UTF-8 cannot.
     try:
         try:
@@ -46,22 +61,15 @@ def _plain(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _is_log(file: IO[bytes]) -> bool:
-    with suppress(ValueError, TypeError, RecursionError):
-        return "steps" in (first := json.loads(file.readline())) and "task_id" in first
-    return False
+def check_replaceable(path: Path, credited: bool = False, inputs: Iterable[Path] = ()) -> None:
+    """Before the work: episodes may replace only a log that Saltus wrote, and that is as `credited`."""
 
+    def is_one(file: IO[bytes]) -> bool:
+        has_advantages = False
+        for line in file:
+            if not line.startswith(f'{{"{VERSION_KEY}":{VERSION},"'.encode()):
+                return False
+            has_advantages |= b'"advantage":' in line
+        return has_advantages == credited
 
-def check_replaceable(
-    path: Path, kind: str = "a log of episodes", is_one: Callable[[IO[bytes]], bool] = _is_log
-) -> None:
-    """Before the work: a command's output may replace an earlier one of its `kind`, and nothing else."""
-    if path.exists() and not path.is_file():
-        raise SaltusError(f"{path} is not a plain file, and so not {kind}; give --out a file")
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise SaltusError(f"{folder} is not a folder that can be written in; give --out a file elsewhere")
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if not is_one(file):
-                raise SaltusError(f"{path} exists and is not {kind}; give --out another file")
+    check_output(path, f"a log of episodes from `saltus {'credit' if credited else 'eval'}`", is_one, inputs)

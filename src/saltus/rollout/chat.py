@@ -1,15 +1,17 @@
 """The default agent."""
 
 from collections import defaultdict
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Literal
 
 from pydantic import NonNegativeInt
 
 from saltus.engine.tool_syntax import Message
+from saltus.envs.log import Recorded
 from saltus.records import joined
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
+from saltus.rollout.recorded import as_recorded
 from saltus.rollout.replies import answering
 from saltus.toolcalls import write_results
 
@@ -38,7 +40,8 @@ async def chat(
     while not env.done:
         seen = env.observation
         turns = sides[seen.actor]
-        turns.append(answering(turns[-1] if turns else [], seen.content))
+        last = turns[-1] if turns else []
+        turns.append(as_recorded(last, seen) if isinstance(seen, Recorded) else answering(last, seen.content))
         first, *later = turns if history == "full" else turns[-history - 1 :]
         reply = await model.chat(
             list(chain(opening, _without_results(first), *later)),
@@ -55,8 +58,8 @@ async def chat(
 
 def _without_results(turn: list[Message]) -> list[Message]:
     """A window may open on results whose calls it has dropped, which templates and endpoints refuse."""
-    if not (results := [message["content"] for message in turn if message["role"] == "tool"]):
+    opening = list(takewhile(lambda message: message["role"] != "assistant", turn))
+    if not (results := [message["content"] for message in opening if message["role"] == "tool"]):
         return turn
-    said = [message["content"] for message in turn if message["role"] == "user"]
-    replies = [message for message in turn if message["role"] == "assistant"]
-    return [{"role": "user", "content": joined([write_results(results), *said])}, *replies]
+    said = [message["content"] for message in opening if message["role"] != "tool"]
+    return [{"role": "user", "content": joined([write_results(results), *said])}, *turn[len(opening) :]]

@@ -19,11 +19,12 @@ from saltus.engine.tool_syntax import Message, calls_in
 from saltus.engine.tree import shared_length
 from saltus.envs import Observation, Outcome
 from saltus.envs.host import EnvironmentFailure
-from saltus.envs.taskfiles import read_tasks
+from saltus.envs.taskfiles import SplitBy, read_tasks
 from saltus.errors import SaltusError, blame
 from saltus.records import Task
 from saltus.rollout import Game, Policy, RolloutSettings, chat
 from saltus.rollout.game import EpisodeOver
+from saltus.rollout.hooks.turns import STOPPED
 from saltus.serve.access import listen
 from saltus.serve.answers import Answer, whole
 from saltus.serve.functions import Running
@@ -57,13 +58,16 @@ class Outside:
     concurrency = 32
 
     def __init__(
-        self, function: str, tasks: Annotated[str, Field(pattern=r"\w:\w+$")] | Path | None = None
+        self,
+        function: str,
+        tasks: Annotated[str, Field(pattern=r"\w:\w+$")] | Path | None = None,
+        split_by: SplitBy = "question",
     ) -> None:
         extras.require("serve", "fastapi", "uvicorn")
         self._function, self._secret = parts.load(function, {}, "function"), secrets.token_urlsafe(24)
         self.tasks: Callable[..., Any] | None = None
         if isinstance(tasks, Path):
-            self.tasks = partial(read_tasks, tasks, None, read=dict)
+            self.tasks = partial(read_tasks, tasks, None, read=dict, split_by=split_by)
         elif tasks:
             self.tasks = parts.load(tasks, {}, "function")
         self.asks: list[Ask] = []
@@ -76,6 +80,10 @@ class Outside:
     def asked(self) -> Ask:
         """The request whose turn it is."""
         return self.asks[self._answered]
+
+    @property
+    def raised(self) -> bool:
+        return isinstance(self._returned[0], BaseException)
 
     async def reset(self, task: Task, seed: int) -> Observation:
         _live[self._secret] = self
@@ -100,7 +108,7 @@ class Outside:
         """Refuse all further requests. The function may still give a reward; if it raises, that is 0."""
         self._shut(why)
         await self._until(lambda: False)
-        return 0.0 if isinstance(self._returned[0], BaseException) else self._reward()
+        return 0.0 if self.raised else self._reward()
 
     async def close(self) -> None:
         self._shut("the episode is over")
@@ -202,6 +210,8 @@ async def relay(env: Game, model: Policy) -> None:
     if env.steps and env.ending in ("turn_limit", "context_length"):
         reward = await env.ask(float, "wind_up", f"the episode has ended by {env.ending}")
         env.steps[-1] = replace(env.steps[-1], reward=reward)
+        if outside.raised:  # It gave no reward, and 0 must not beat losing.
+            env.details[STOPPED] = True
 
 
 def _reply_tokens(chat: Chat, settings: RolloutSettings) -> int:

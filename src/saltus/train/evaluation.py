@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,8 @@ from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score, stored_openings
 from saltus.train.layers import find_recipe
 from saltus.train.learner import CRITIC
-from saltus.train.recipe import load_recipe, load_settings
+from saltus.train.log_splits import as_tested
+from saltus.train.recipe import files_of, load_recipe, load_settings
 from saltus.train.roles import adapters_of
 from saltus.train.settings import EvalSettings, Recipe
 from saltus.train.setup import make_arena, make_frozen_arena
@@ -71,6 +72,8 @@ def evaluate(
     with children.dismissed(), Display(progress) as display:
         changes = _with_env_keys(run_or_recipe, by_key(changes, "changes"))
         recipe = load_recipe(run_or_recipe, changes)
+        if out:
+            check_replaceable(Path(out), inputs=files_of(recipe))
         if recipe.cluster != ClusterSettings():
             log.info("Only training uses [cluster]; this plays in one process.")
         if recipe.endpoint.base_url and checkpoint:
@@ -84,9 +87,9 @@ def evaluate(
             recipe = recipe.model_copy(
                 update={"eval": EvalSettings(tasks=1, temperature=recipe.eval.temperature)}
             )
-        elif run and not any(key.partition(".")[0] == "env" for key in changes):
+        elif run and not (_names_env(changes) and _names_env(run.differences(recipe))):
             with suppress(SaltusError):  # Other data in the same place is a new test.
-                tasks = as_first_split(run, tasks)
+                tasks = as_first_split(run, as_tested(run, tasks, arena))
         if not (held_out := tasks.held_out(split, recipe.eval.tasks)):
             raise SaltusError(f"the environment has no {split} tasks")
         source = make_source(recipe, arena, tasks, None, ledger_in(None, recipe))
@@ -191,3 +194,7 @@ def weights_of(folder: RunFolder, recipe: Recipe, checkpoint: str | None) -> Pat
     ):
         raise SaltusError(f"{folder.path} is not finished; finish it with --resume, or use --checkpoint last")
     return folder.weights(recipe)
+
+
+def _names_env(keys: Iterable[str]) -> bool:
+    return any(key.partition(".")[0] == "env" for key in keys)

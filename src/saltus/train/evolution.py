@@ -24,7 +24,7 @@ from saltus.rollout import Tally
 from saltus.rollout.episodes import check_any_works
 from saltus.rollout.played import noted
 from saltus.seeds import derive, wide
-from saltus.train import slots
+from saltus.train import slots, variables
 from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder, folder_for
@@ -145,7 +145,8 @@ class _Run:
         for name, text in texts.items():
             _write_keeping(folder.path / name, text)
         tables = recipe.model_dump(exclude_none=True, exclude={"about", "evolve", "writer", "budget"})
-        _write_keeping(folder.evolved, tomli_w.dumps(tables | {"agent": recipe.agent | changes}))
+        tables = variables.for_disk(tables | {"agent": recipe.agent | changes}, folder.path)
+        _write_keeping(folder.evolved, tomli_w.dumps(tables))
         after = self.test("after", load_recipe(folder.evolved), stored_openings(folder.path))
         self.data.write()
         result = Evolution(

@@ -70,6 +70,8 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ())
     except tomllib.TOMLDecodeError as error:
         raise SaltusError(f"{path} is not valid TOML: {error}") from None
     check_format(path, data.get("format"), FORMAT)
+    if {"format", "engine"} <= data.keys():  # A run's own recipe, which lists every setting that it had.
+        _keep_split(data.get("env"))
     for key, _ in flatten(data):
         folders.setdefault(key, path.parent)
     if path.resolve() in children:
@@ -82,6 +84,15 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = ())
         other = find_recipe(str(method), path.parent)
         inherited = with_method(inherited, other, folders, children, _agent_in(data))
     return laid_over(inherited, data)
+
+
+def _keep_split(env: object) -> None:
+    """A run that was stored without `split_by` had its task file split by row."""
+    if isinstance(env, dict):
+        if env.get("name") in ("code", "documents", "math", "outside", "search", "support"):
+            env.setdefault("split_by", "row")
+        for member in env["of"].values() if isinstance(env.get("of"), dict) else ():
+            _keep_split(member)
 
 
 def _agent_in(data: Mapping[str, Any]) -> object:

@@ -30,6 +30,7 @@ from saltus.train.folder import RunFolder, folder_for
 from saltus.train.held_out import stored_openings, with_openings
 from saltus.train.interrupts import Interrupts
 from saltus.train.learner import CRITIC
+from saltus.train.log_splits import as_tested
 from saltus.train.recipe import code_of, load_recipe
 from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena
@@ -107,7 +108,7 @@ class Run:
         self.data = DataRecord(folder, recipe, arena, tasks)
         if checkpoint:
             self.data.check()
-            tasks = as_first_split(folder, tasks)
+            tasks = as_first_split(folder, as_tested(folder, tasks, arena))
             state.openings = state.openings or stored_openings(folder.path)
         self.engine, self.spent, self.adviser = arena.engine, arena.spent, Adviser()
         state.check_tokenizer(self.engine.template.digest)

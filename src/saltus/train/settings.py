@@ -73,6 +73,8 @@ class WarmupSettings(Table):
     updates: NonNegativeInt = 0
     teacher: str = "random"
     """`random`, `expert`, or a file of episodes."""
+    failures: bool = False
+    """Whether to imitate a file's failed episodes and invalid steps too."""
     episodes: PositiveInt = 32
     learning_rate: PositiveFloat | None = None
     """By default, that of `[train]`."""

@@ -12,6 +12,7 @@ from saltus.engine.ensemble import Ensemble
 from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
+from saltus.logs.training import imitable
 from saltus.objectives.objective import Objective
 from saltus.parts import Part
 from saltus.records import Episode, Task
@@ -137,6 +138,7 @@ def make_source(
         recipe.agent.get("instruction", ""),
         folder / "collected" / f"{name}.jsonl" if folder else None,
         recipe.credit.get("keys", ()),
+        recipe.credit["method"] == "uniform" and not recipe.select,
     )
     if not isinstance(source := slots.SOURCE.bind(recipe.source)(supplies), Source):
         raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")
@@ -175,6 +177,7 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
     else:
         stored = read_stored(Path(warmup.teacher), None)
         main.supplies.tasks.refuse_held_out(stored, "warmup.teacher")
+        stored = imitable(stored, warmup.failures)
         tasks = [Task(episode.task_id, {"index": index}) for index, episode in enumerate(stored)]
         arena = replace(replaying(arena, stored, thoughts=False), teacher=TEACHERS["expert"])
     order = order_of(arena.make_env, tasks, derive(recipe.seed, "warmup"))

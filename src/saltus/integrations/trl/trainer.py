@@ -24,6 +24,8 @@ from saltus.integrations.trl import limits
 from saltus.integrations.trl.sampling import LocalModel
 from saltus.records import Episode
 from saltus.rollout import Attempt, RolloutSettings, chat
+from saltus.rollout.cut_offs import charged
+from saltus.rollout.episodes import check_any_works
 from saltus.rollout.play import Agent
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
@@ -129,12 +131,14 @@ class SaltusGRPOTrainer(GRPOTrainer):
     def _assign(self, episodes: list[Episode], training: bool) -> Assignment:
         if all(episode.broken for episode in episodes):
             raise SaltusError(f"all {len(episodes)} episodes failed: {episodes[0].error}")
+        if training and not self.state.global_step:
+            check_any_works(episodes)
         if all(episode.ending == "context_length" and not episode.steps for episode in episodes):
             raise SaltusError(
                 "no first prompt leaves room for a reply; lower GRPOConfig.max_completion_length, "
                 "or raise rollout.context_tokens"
             )
-        prepared = [self._creditor.prepare(episode, self._template) for episode in episodes]
+        prepared = [self._creditor.prepare(episode, self._template) for episode in charged(episodes)]
         progress = self.state.global_step / max(1, self.state.max_steps)
         assignment = self._creditor.assign(prepared, progress, remember=training)
         self.episodes = with_advantages(prepared, assignment.credits)

@@ -53,6 +53,8 @@ class SaltusAgentLoop(AgentLoopBase):
             detail = episode.error or episode.ending
             log.warning("left out an episode of task %r, which %s (%s)", episode.task_id, cause, detail)
             return []
+        if episode.ending == "crashed":
+            log.warning("an episode of task %r counts as a failure: %s", episode.task_id, episode.error)
         return _outputs(episode, model, row["global_steps"], bool(sampling_params.get("logprobs")))
 
     def _context_length(self) -> int:

@@ -60,6 +60,7 @@ class SaltusTrainer(PPOTrainerSync):
         found = tally(episodes).metrics() | assignment.metrics | {"excluded": asked - len(episodes)}
         # Episodes that broke never get here, so these two would always say that none did.
         del found["ended_error"], found["ended_timeout"]
+        found["success"] = sum(bool(episode.success) for episode in episodes) / asked
         metrics.update({f"saltus/{name}": value for name, value in found.items()})
         nested = torch.nested.as_nested_tensor(advantages, layout=torch.jagged)
         fields = TensorDict({"advantages": nested, "returns": nested}, batch_size=len(batch))

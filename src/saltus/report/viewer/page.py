@@ -9,7 +9,6 @@ from string import Template
 from typing import Any
 
 from saltus import files
-from saltus.logs.writing import check_replaceable
 
 MARK = b'<!doctype html>\n<meta name="generator" content="Saltus report">'
 """How every report begins."""
@@ -23,7 +22,7 @@ STYLES = "page charts group"
 
 
 def check_output(path: Path) -> None:
-    check_replaceable(path, "a Saltus report", lambda file: file.read(len(MARK)) == MARK)
+    files.check_output(path, "a Saltus report", lambda file: file.read(len(MARK)) == MARK)
 
 
 def as_json(value: Any) -> str:

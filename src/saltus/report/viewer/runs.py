@@ -9,8 +9,10 @@ from typing import Any
 
 from saltus import logs
 from saltus.errors import SaltusError, describe
-from saltus.logs.inputs import check_run_format, is_run
+from saltus.files import is_run
+from saltus.logs.inputs import check_run_format
 from saltus.records import Episode
+from saltus.report.redaction import without_secrets
 
 Table = dict[str, Any]
 
@@ -74,7 +76,7 @@ def _read_run(path: Path, name: str, notes: list[str]) -> Run:
     return Run(
         path,
         name,
-        recipe,
+        without_secrets(recipe),
         credit,
         metrics,
         validations=rows(path / "held_out/validation.jsonl"),

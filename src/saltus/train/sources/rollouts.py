@@ -33,6 +33,8 @@ class Supplies:
     """In training, a file for episodes that the source collects."""
     keys: Keys = ()
     """The recipe's `credit.keys`."""
+    imitates_all: bool = False
+    """Whether every episode is learned alike: the credit is uniform, and there is no selection."""
 
 
 @dataclass
