@@ -136,7 +136,7 @@ class Learner:
 
     def take_state(self, state: dict[str, Tensor]) -> None:
         for name, own in self.engine.kept_reference.items():
-            # A stored run may have had no adapter on routed experts, which then start from their first values.
+            # A stored run may have had no adapter on routed experts. Theirs then stays as it began.
             if ".experts." not in name or f"reference/{name}" in state:
                 own.copy_(state[f"reference/{name}"])
         self.optimizer.take_state({k: own for k, own in state.items() if not k.startswith("reference/")})
