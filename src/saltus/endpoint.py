@@ -110,7 +110,7 @@ class Endpoint:
         return (await self.complete(messages, **options)).message
 
     async def complete(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion:
-        """A request that times out, or gets 408, 429 or 5xx, is sent again."""
+        """A request that times out, is broken off, or gets 408, 429 or 5xx, is sent again."""
         body = {"model": self.settings.model, "messages": list(messages), **options, **self.settings.options}
         if "max_completion_tokens" in body:  # Models that want this name refuse the older one.
             body.pop("max_tokens", None)
@@ -127,7 +127,7 @@ class Endpoint:
                 else:
                     if _is_overflow(response):
                         raise TooLong(self._said(_refusal(response)))
-                    if response.status_code not in (408, 429) and not response.is_server_error:
+                    if not _is_outage(response):
                         self._outages.clear()
                         return self._read(response)
                     trouble, asked_wait = _refusal(response), _retry_after(response)
@@ -166,6 +166,14 @@ class Endpoint:
 def _is_overflow(response: httpx.Response) -> bool:
     status = response.status_code
     return status == 413 or (status in (400, 422, 500) and bool(OVERFLOW.search(response.text)))
+
+
+def _is_outage(response: httpx.Response) -> bool:
+    """Some gateways and servers answer 200 for a reply that they broke off."""
+    with suppress(ValueError, LookupError, TypeError):
+        if response.json()["choices"][0]["finish_reason"] in ("error", "abort"):
+            return True
+    return response.status_code in (408, 429) or response.is_server_error
 
 
 def _refusal(response: httpx.Response) -> str:

@@ -91,9 +91,15 @@ def test_math_pays_only_for_the_one_number(form):
             [
                 *(r"not \boxed{6}", r"\boxed{5} or \boxed{6}", r"\boxed{6} or 7", r"\boxed{5}, \boxed{6}"),
                 *("#### 5\n#### 6", "I don't think the answer is 6", r"Of 6, \boxed{\pi}", "It isn't 6."),
+                *("The answer is 6, but it could also be 7.", "Answer: 6 if it rains, otherwise 9"),
+                *("The answer is 6. Wait, no, that is wrong, it's 7.", "Answer: 6\nor 7"),
             ],
         ),
-        ("1.5", [r"\boxed{1\frac{1}{2}}", "#### 1 1/2", "#### 150%", r"\boxed{\frac32}"], ["#### 11/2"]),
+        (
+            "1.5",
+            [r"\boxed{1\frac{1}{2}}", "#### 1 1/2", "#### 150%", "Answer: 1½", r"\boxed{\frac32}"],
+            ["#### 11/2"],
+        ),
         ("-0.5", [r"\boxed{-\frac{1}{2}}", r"\boxed{\frac{-1}{2}}"], [r"\boxed{\frac{1}{2}}"]),
         ("2000", [r"\boxed{2 \times 10^3}", "#### 2 thousand"], ["#### 2"]),
         ("23", [], ["#### 2**3"]),

@@ -25,6 +25,9 @@ from saltus.rollout import failures
 from saltus.rollout.cut_offs import CHARGE, charged
 from saltus.rollout.tally import tally
 from saltus.train import evaluate, evolve, train
+from saltus.train.held_out import score
+from saltus.train.settings import EvalSettings
+from saltus.train.tasks import Tasks
 
 RECIPE = """
 [model]
@@ -268,3 +271,41 @@ def test_running_out_of_context_is_not_taught(tmp_path):
     played = logs.read(tmp_path)
     assert {episode.ending for episode in played} == {"finished", "context_length"}
     assert {episode.reward for episode in played} == {-0.75}
+
+
+@pytest.mark.parametrize("reason", ["error", "abort"])
+def test_a_reply_that_the_server_broke_off_is_an_outage_and_replaces_no_result(reason, tmp_path):
+    broken = 200, {}, json.dumps({"choices": [{"message": {"content": ""}, "finish_reason": reason}]})
+    changes, out = {"env.name": "support.runs:Doors", "eval.tasks": 3}, tmp_path / "episodes.jsonl"
+    with endpoint(lambda prompt: "left") as (url, _):
+        assert evaluate("lake", changes | remote(url), out=out).success == 1
+    before = out.read_bytes()
+    with (
+        endpoint(lambda prompt: broken if "room 0" in prompt else "left") as (url, _),
+        pytest.raises(SaltusError, match="there is no result"),
+    ):
+        evaluate("lake", changes | remote(url) | {"eval.tasks": 6}, out=out)
+    assert out.read_bytes() == before
+
+
+def test_copies_of_one_task_do_not_narrow_the_interval():
+    copies = [Episode("task", (Step("", "", 0.0),), success=False)] * 10
+    assert score(copies, EvalSettings(), Tasks({}, None, False)).interval[1] == pytest.approx(0.79, abs=0.01)
+
+
+def test_a_secret_in_a_tasks_details_is_not_printed(tmp_path, capsys):
+    (tmp_path / "keyed.py").write_text(
+        "from support.runs import Doors\n"
+        "class Keyed(Doors):\n"
+        "    def __init__(self, api_key: str):\n"
+        "        super().__init__()\n"
+        "        self.details = lambda: {'url': f'/doors/{api_key}'}\n"
+    )
+    (tmp_path / "keyed.toml").write_text(
+        '[model]\nname = "tiny"\n[env]\nname = "./keyed.py:Keyed"\napi_key = "Zq81-hush-77Lm"\n'
+        '[train]\nupdates = 1\n[eval]\nevery = 0\nby = ["url"]\n'
+    )
+    main(["train", str(tmp_path / "keyed.toml"), "--out", str(tmp_path / "run")])
+    main(["eval", str(tmp_path / "keyed.toml")])
+    printed = "".join(capsys.readouterr())
+    assert "hush" not in printed and printed.count("/doors/[redacted]") >= 2

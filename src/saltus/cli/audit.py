@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from saltus.cli.options import Assignments, Flag, Repeated, TrustCode, names, variations
+from saltus.credentials import scrub
 from saltus.parts import parse_assignments
 
 
@@ -71,7 +72,7 @@ def audit(
         progress=True,
     )
     if not as_json:
-        print(result)
+        print(scrub(str(result)))
         return
     whole = dataclasses.asdict(result)
     shared = {key: whole[key] for key in ("truth", "discount", "truth_error")}

@@ -3,6 +3,7 @@
 import sys
 
 from saltus.cli.options import Assignments
+from saltus.credentials import scrub
 from saltus.parts import parse_assignments
 
 
@@ -24,6 +25,6 @@ def check_env(env: str, /, *, assignments: Assignments = (), tasks: int = 8, att
 
     changes = parse_assignments(assignments)
     checkup = saltus.audit.check_env(env, changes, tasks=tasks, attempts=attempts, progress=True)
-    print(checkup)
+    print(scrub(str(checkup)))
     if checkup.faults:
         sys.exit(1)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from saltus.cli.options import Assignments, Repeated, TrustCode, names, variations
 from saltus.cli.status import fail_if_broken
+from saltus.credentials import scrub
 from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
 
@@ -61,5 +62,5 @@ def compare(
             trust_code=trust_code,
             progress=True,
         )
-    print(comparison)
+    print(scrub(str(comparison)))
     fail_if_broken(comparison.broken)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from saltus.cli.options import Assignments, TrustCode
+from saltus.credentials import scrub
 from saltus.errors import SaltusError
 from saltus.parts import parse_assignments
 from saltus.records import Episode, as_text
@@ -52,7 +53,7 @@ def evaluate(
         progress=True,
     )
     if not isinstance(score, Episode):
-        print(json.dumps(dataclasses.asdict(score)))
+        print(scrub(json.dumps(dataclasses.asdict(score))))
         for caveat in score.caveats:
             logging.getLogger("saltus").info("Of %d episodes: %s.", score.episodes, caveat)
     elif score.ending in ("context_length", "reply_length"):

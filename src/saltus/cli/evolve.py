@@ -4,6 +4,7 @@ from pathlib import Path
 
 from saltus.cli.options import Assignments, Flag
 from saltus.cli.status import fail_if_broken
+from saltus.credentials import scrub
 from saltus.parts import parse_assignments
 
 
@@ -27,5 +28,5 @@ def evolve(
 
     changes = parse_assignments(assignments)
     result = saltus.train.evolve(recipe, changes, out=out, resume=resume, progress=True)
-    print(result)
+    print(scrub(str(result)))
     fail_if_broken(result.broken)

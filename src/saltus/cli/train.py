@@ -4,6 +4,7 @@ from pathlib import Path
 
 from saltus.cli.options import Assignments, Flag
 from saltus.cli.status import fail_if_broken
+from saltus.credentials import scrub
 from saltus.parts import parse_assignments
 
 
@@ -45,5 +46,5 @@ def train(
         print(estimate(trainable(recipe, changes)))
     else:
         summary = saltus.train.train(recipe, changes, out=out, resume=resume, progress=True)
-        print(summary)
+        print(scrub(str(summary)))
         fail_if_broken(summary.broken)

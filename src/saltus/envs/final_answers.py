@@ -1,6 +1,7 @@
 """Finding the one answer that a reply to a mathematics question commits to."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -72,7 +73,9 @@ _HEDGE_AFTER = re.compile(
     r"""(?:\ ?%|\ [a-z]+\b){0,2}?[ ,('"]*
     (?: (?:or|maybe|perhaps|possibly|at\ (?:least|most)|and\ (?:up|above|over|below|under|more))\b
       | is(?:n't|\ not|\ wrong|\ incorrect|\ false|\ too|\ impossible)\b )
-    | [.!]\ (?:or|maybe|perhaps)\b[a-z',\ ]{0,20}\d
+    | (?:[.!]\ |[.!\ ]*\n+)(?:or|maybe|perhaps)\b[a-z',\ ]{0,20}\d
+    | \D{0,60}?\b(?:(?:could|might|may)\ also\ be|otherwise,?
+                    |(?:wait|no|actually),\D{0,40}?it(?:'s|\ is))\ -?\d
     | \ ?(?:[,;]\ ?and|[,;]|and|to|through|\.\.+)\ ?(?:[a-z]\ ?=\ ?)?(?:-?\.?\d|\\)""",
     re.VERBOSE,
 )
@@ -164,6 +167,9 @@ def marked(reply: str) -> Iterator[Marked]:
 
 def plain(text: str) -> str:
     """In lower case, and without Markdown, currency signs or LaTeX's spacing and fonts."""
+    text = re.sub(
+        "[¼-¾⅐-⅞]", lambda sign: f" {Fraction(unicodedata.numeric(sign[0])).limit_denominator(10)}", text
+    )
     text = text.lower()
     for pattern, replacement in _PLAINER:
         text = re.sub(pattern, replacement, text)

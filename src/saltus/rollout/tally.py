@@ -88,8 +88,12 @@ class Tally:
         return "; ".join([*said, *self.caveats])
 
 
-def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()) -> Tally:
-    """Each task has had `attempts`, and `by` are keys of the metadata. Means are over unbroken episodes."""
+def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = (), tasks: int = 0) -> Tally:
+    """Each task has had `attempts`, and `by` are keys of the metadata. Means are over unbroken episodes.
+
+    Give the number of `tasks` if they have had different numbers of attempts, as those of a log may.
+    """
+    tries = tasks or len(episodes) / attempts
     played = [episode for episode in episodes if not episode.broken]
     rewards = [reward for episode in played if (reward := episode.reward) is not None]
     steps = [step for episode in played for step in episode.steps]
@@ -101,10 +105,7 @@ def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()
     return Tally(
         success=success,
         episodes=len(episodes),
-        interval=(
-            _wilson(success, len(episodes) / attempts)[0],
-            _wilson(at_most, len(episodes) / attempts)[1],
-        ),
+        interval=(_wilson(success, tries)[0], _wilson(at_most, tries)[1]),
         reward=fmean(rewards) if rewards else None,
         steps=len(steps) / count,
         invalid=sum(not step.valid for step in steps) / max(1, len(steps)),

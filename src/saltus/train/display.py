@@ -10,6 +10,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from saltus.credentials import scrub
 from saltus.records import BROKEN
 
 QUIET_SECONDS = 15
@@ -46,7 +47,7 @@ class Display:
 
     def say(self, text: str) -> None:
         self._said = time.monotonic()
-        self.console.print(text)
+        self.console.print(scrub(text))
 
     def stage(self, name: str, done: int, total: int) -> None:
         self.bars.reset(self._updates, description=name, completed=done, total=total, visible=True, detail="")

@@ -54,7 +54,8 @@ def evaluate(
 ) -> Tally | Episode:
     """Play the test tasks with a run's trained weights, or with a recipe's untrained model or `[endpoint]`.
 
-    `checkpoint` is `best`, `last` or the name of one. The episodes are written to `out`, if given.
+    `checkpoint` is `best`, `last` or the name of one. The episodes are written to `out`, if given;
+    broken ones never replace an earlier result.
     A run that names code from outside Saltus and the current folder needs `trust_code`.
     If an episode breaks on every try, there is no result but an error.
     If the environment's settings make a `request`, such as one question, the result is that one episode.
@@ -97,7 +98,7 @@ def evaluate(
         display.doing(split)
         episodes = play_held_out(arena, held_out, recipe.eval, equip)
         try:
-            if out:
+            if out and not (Path(out).exists() and any(episode.broken for episode in episodes)):
                 logs.write(Path(out), episodes)
         except OSError:
             log.warning("the episodes cannot be saved; their success was %s", tally(episodes))

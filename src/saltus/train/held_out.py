@@ -74,7 +74,7 @@ def score(
         raise SaltusError(f"eval.by: no task has the detail {missing[0]!r}, only {sorted(known)}")
     seen = set(trained_on)
     return replace(
-        tally(episodes, settings.attempts, settings.by),
+        tally(episodes, settings.attempts, settings.by, len({e.task_id for e in episodes})),
         doing_nothing=doing_nothing,
         seen_in_training=sum(opening_of(episode) in seen for episode in episodes) if seen else None,
         only_seeds=tasks.only_seeds,
