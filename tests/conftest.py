@@ -29,3 +29,13 @@ def _temporary_folders_leave_the_import_path(tmp_path_factory):
     yield
     temporary = tmp_path_factory.getbasetemp()
     sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(temporary)]
+
+
+@pytest.fixture(autouse=True)
+def _secrets_are_forgotten():
+    """A process takes every secret that it has met out of what it writes, but not for other tests."""
+    from saltus import credentials
+
+    before = credentials._known, credentials._spellings
+    yield
+    credentials._known, credentials._spellings = before

@@ -74,6 +74,8 @@ def confined():
             (socket, "getaddrinfo"),
         ):
             stack.enter_context(patch.object(owner, name, _forbidden))
+        # Formulas go to Math-Verify, which is not ours and has a process of its own.
+        stack.enter_context(patch("saltus.envs.math.equivalent", str.__eq__))
         yield
 
 

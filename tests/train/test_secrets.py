@@ -168,7 +168,7 @@ def test_ordinary_settings_stay_as_they_are():
 def test_no_command_writes_a_secret(seed, leak, sent, capfd):
     draw, markers = random.Random(seed), []
     settings = planted(CARRIERS, draw, markers)
-    options = planted({"model": "m", "options": {"extra_headers": {"api-key": "@@"}}}, draw, markers)
+    options = planted({"model": "tiny", "options": {"extra_headers": {"api-key": "@@"}}}, draw, markers)
     recipe = recipe_with(settings | {"leak": leak}, judge=options, output={"wandb": "trial"})
     for command in (
         f"train {recipe} --dry-run",

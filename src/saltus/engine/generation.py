@@ -129,7 +129,7 @@ def draw(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
         _draw_alike([generations[row] for row in rows], hidden[rows] if chunks[1:] else hidden, head, measure)
         for rows in chunks
     ]
-    results = torch.cat(drawn).tolist()
+    results = torch.cat(drawn).tolist() if drawn else []
     if not all(math.isfinite(total) for total, *_ in results):
         raise SaltusError(DIVERGED)
     for row, (_, column, logprob, *measured) in zip(confined + free, results, strict=True):

@@ -29,7 +29,7 @@ def tokens_without_rows(tokenizer: Any, embedding_rows: int, dialogue: str) -> s
 
 def refuse_channels(header: str) -> None:
     """`header` is what the template puts before a past reply's text, and leaves the model to write."""
-    if header:
+    if re.search(r"<[^<>\s]+>", header):
         raise SaltusError(
             f"the chat template has a reply open with {header!r:.60}, and Saltus cannot read such channels; "
             "name a template in model.template whose generation prompt ends with that"
