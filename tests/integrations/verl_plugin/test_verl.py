@@ -160,16 +160,21 @@ def test_a_broken_episode_is_not_taken_for_a_reward_of_zero(make, caplog):
         ({"log_probs": [-1.0] * 9}, "9 logprobs"),
     ],
 )
-def test_a_bad_reply_costs_only_its_episode(make, caplog, fault, message):
+@pytest.mark.parametrize("lasts", [False, True])
+def test_a_bad_reply_is_tried_again_and_costs_only_its_episode(make, caplog, fault, message, lasts):
     run = make({"actor_rollout_ref.rollout.calculate_log_probs": True})
-    generate = run.server.generate
+    generate, prompts = run.server.generate, []
 
     async def spoil_the_first(*args, **kwargs):
         output = await generate(*args, **kwargs)
-        return output.model_copy(update=fault) if len(run.server.requests) == 1 else output
+        prompts.append(list(kwargs["prompt_ids"]))
+        is_spoiled = prompts[-1] == prompts[0] if lasts else len(prompts) == 1
+        return output.model_copy(update=fault) if is_spoiled else output
 
     run.server.generate = spoil_the_first
-    assert run.fit().logged["saltus/excluded"] == 1 and message in caplog.text
+    excluded = run.fit().logged["saltus/excluded"]
+    assert excluded == prompts.count(prompts[0]) / 3 < 16 if lasts else excluded == 0
+    assert (message in caplog.text) == lasts
 
 
 def test_limits_end_an_episode_and_cut_no_row(make):
@@ -183,6 +188,11 @@ def test_limits_end_an_episode_and_cut_no_row(make):
 def test_validation_reports_success(make):
     metrics = make(WINDOWED | {"trainer.test_freq": 1}).fit().logged
     assert 0 < metrics["val-aux/saltus/success/mean@1"] < 1
+
+
+def test_a_validation_with_broken_episodes_gives_no_rate(make):
+    metrics = make({"+saltus.env.broken": "left", "trainer.test_freq": 1}).fit().logged
+    assert metrics["val-aux/saltus/excluded"] > 0 and "val-aux/saltus/success/mean@1" not in metrics
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -1,6 +1,7 @@
 """verl's synchronous trainer, with the advantages of a Saltus estimator."""
 
 import json
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from saltus.integrations.verl import settings
 from saltus.logs.decoding import decode
 from saltus.records import Episode
 from saltus.rollout.tally import tally
+
+log = logging.getLogger("saltus")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +68,13 @@ class SaltusTrainer(PPOTrainerSync):
         nested = torch.nested.as_nested_tensor(advantages, layout=torch.jagged)
         fields = TensorDict({"advantages": nested, "returns": nested}, batch_size=len(batch))
         return transfer_queue.kv_batch_put(**where, fields=fields)
+
+    def _val_metrics_update(self, sources: Any, uids: Any, *given: Any, **named: Any) -> dict[str, float]:
+        """verl would average the episodes that it has, and those that broke are not among them."""
+        if excluded := sum(named["expected_acc_counts"].values()) - len(uids):
+            log.warning("this validation has no result, since %d of its episodes were left out", excluded)
+            return {"val-aux/saltus/excluded": excluded}
+        return super()._val_metrics_update(sources, uids, *given, **named)
 
     def _save_checkpoint(self) -> None:
         self._creditor.save(self._own_checkpoint())  # First, so that none that can be resumed lacks it.
