@@ -66,3 +66,7 @@ def locate(error: BaseException) -> str:
 def blame(error: BaseException) -> str:
     """What somebody's function did. Our own errors already name their cause."""
     return f"failed: {error}" if isinstance(error, SaltusError) else f"raised {locate(error)}"
+
+
+class RankFinished(SystemExit):
+    """A rank that torchrun started has done its share. Any other exit in a command's midst is a failure."""

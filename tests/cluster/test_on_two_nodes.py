@@ -69,7 +69,9 @@ def start(nodes, recipe, out, changes, launcher=()):
 
 
 def weights(run):
-    return torch.cat([own.flatten() for _, own in sorted(load_file(run / "model/model.safetensors").items())])
+    """The last, which need not be the best in validation."""
+    tensors = load_file(max(run.glob("checkpoints/update-*/model.safetensors")))
+    return torch.cat([tensor.flatten() for _, tensor in sorted(tensors.items())])
 
 
 def test_two_ranks_give_the_gradient_and_weights_of_one(nodes, tmp_path):

@@ -28,7 +28,7 @@ from saltus.cli.serve import serve
 from saltus.cli.train import train
 from saltus.cli.unlearn import unlearn
 from saltus.cli.view import view
-from saltus.errors import SaltusError, explain
+from saltus.errors import RankFinished, SaltusError, explain
 
 __all__ = ["main"]
 
@@ -96,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(CLOSED_PIPE)
     except SystemExit as stop:
-        if stop.code:
+        if stop.code or isinstance(stop, RankFinished):
             raise
         _say("saltus: the command did not finish, because code that it ran called sys.exit")
         sys.exit(2)

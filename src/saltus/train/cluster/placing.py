@@ -14,7 +14,7 @@ from saltus import files
 from saltus.endpoint import EndpointSettings
 from saltus.engine import Engine
 from saltus.envs.hosting import EnvWorker, Kind
-from saltus.errors import SaltusError
+from saltus.errors import RankFinished, SaltusError
 from saltus.parts import Part
 from saltus.train.cluster.ahead import Ahead
 from saltus.train.cluster.settings import launched_ranks
@@ -34,7 +34,7 @@ def follow_if_launched() -> None:
         from saltus.train.cluster.trainers import follow_launched
 
         follow_launched()
-        raise SystemExit(0)
+        raise RankFinished(0)
 
 
 class Cluster(ExitStack):
