@@ -21,7 +21,7 @@ def test_tensorboard_shows_each_update_once_after_a_resume(recipe, tmp_path):
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     expected = [(row["update"], pytest.approx(row["loss"])) for row in metrics_of(run)[2:]]
     assert [(point.step, point.value) for point in events.Scalars("train/loss")] == expected
-    assert [point.step for point in events.Scalars("validation/success")] == [5, 8]
+    assert [point.step for point in events.Scalars("validation/success")] == [5, 8, 10]
 
 
 @pytest.mark.slow
