@@ -19,12 +19,12 @@ log = logging.getLogger("saltus")
 CACHE_SHARE = 0.6
 """Of the memory that a GPU has left once the weights, their gradients and the optimiser are counted."""
 ACTIVATION_SHARE = 0.28
-"""Of the same. The rest is for logits, and the gradients that one slice hands to the next."""
+"""Of that same spare memory. The rest is for logits, and for the gradients passed between slices."""
 PACKED_SHARE = 1 / 3
 """Of the free memory of a CPU, the most that a packed copy of the weights may take."""
 SMALLEST_BATCH, GPU_BATCH = 64, 8192
 SMALLEST_UNCHECKPOINTED = 1024
-"""Passes of fewer tokens leave a GPU so idle that larger ones, checkpointed, are faster."""
+"""If fewer tokens fit, larger passes with activation checkpointing are used. The value is an estimate."""
 
 
 class Footprint(NamedTuple):

@@ -82,7 +82,7 @@ class Network:
             "cache" if "cache" in inspect.signature(self.decoder.forward).parameters else "past_key_values"
         )
         if self.device.type == "cuda":
-            # cuDNN plans each new shape for about 0.1 s, and nearly every pass has one.
+            # cuDNN makes a plan for each new shape, and nearly every pass has one.
             torch.backends.cuda.enable_cudnn_sdp(False)
         if precision == torch.float32:
             accelerate(self.decoder)

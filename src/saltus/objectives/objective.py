@@ -131,6 +131,7 @@ class Objective:
             of_step = episodes[example.episode].steps[example.turn].signals
             for call in example.calls:
                 number += 1
+                on_policy = engine.differs_only_by_rounding(call)
                 for at in call.scored:
                     row: tuple[float, ...] = (
                         math.nan,
@@ -138,7 +139,7 @@ class Objective:
                         *own,
                         number,
                         call.origins[at] == DEMONSTRATED,
-                        engine.differs_only_by_rounding(call),
+                        on_policy,
                     )
                     for name in self.signals:
                         row += (

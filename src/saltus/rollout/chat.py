@@ -44,7 +44,7 @@ async def chat(
         turns.append(as_recorded(last, seen) if isinstance(seen, Recorded) else answering(last, seen.content))
         first, *later = turns if history == "full" else turns[-history - 1 :]
         reply = await model.chat(
-            list(chain(opening, _without_results(first), *later)),
+            list(chain(opening, without_results(first), *later)),
             choices=seen.choices if use_choices else None,
             tools=seen.tools,
             reasoning_tokens=reasoning_tokens,
@@ -56,7 +56,7 @@ async def chat(
             await env.step(reply.action)
 
 
-def _without_results(turn: list[Message]) -> list[Message]:
+def without_results(turn: list[Message]) -> list[Message]:
     """A window may open on results whose calls it has dropped, which templates and endpoints refuse."""
     opening = list(takewhile(lambda message: message["role"] != "assistant", turn))
     if not (results := [message["content"] for message in opening if message["role"] == "tool"]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from saltus.engine.tool_syntax import Message
 from saltus.records import Ids
-from saltus.rollout.chat import _without_results
+from saltus.rollout.chat import without_results
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tested:
             if len(starts) > self.history:
                 first = starts[-self.history - 1]
                 end = starts[-self.history] if self.history else len(rest)
-                rest = [*_without_results(rest[first:end]), *rest[end:]]
+                rest = [*without_results(rest[first:end]), *rest[end:]]
         if self.system and (given is None or (given and self.system.endswith(f"\n\n{given}"))):
             system = self.system  # A source may have put an instruction before the environment's.
         elif self.instruction and not (given or "").startswith(self.instruction):

@@ -21,7 +21,7 @@ from saltus.engine.tree import Chain, Nodes
 MAX_BATCH = 512
 """A larger batch keeps the GPU busy however slowly its kernels are launched."""
 EAGER_PASSES = 2
-"""Before a graph is recorded, which costs about as much. They also compile kernels and fill the copies."""
+"""Passes run plainly before a graph is recorded. They compile the kernels and make the working copies."""
 
 
 class Recorder:
@@ -102,7 +102,7 @@ class DecodingGraphs:
         rows = np.zeros((3, size), np.int32)
         rows[0, : len(nodes)], rows[1, table[:, 0]] = tokens[nodes], table[:, 3]
         rows[2, : len(nodes)], rows[2, len(nodes) :] = nodes, self.store.capacity - 1
-        return np.concatenate([rows.ravel(), table.ravel(), *(path for path, _ in chains)], dtype=np.int32)
+        return np.concatenate([rows.ravel(), table.ravel(), tiles.paths_of(chains)])
 
     def _forward(self, layers: range, size: int) -> None:
         from saltus.engine.cuda.attention import Decoding
