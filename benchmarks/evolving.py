@@ -4,10 +4,10 @@ import argparse
 import math
 from pathlib import Path
 
+from saltus.methods.ann.network import Layer, Network, Node, Team, as_toml, read_network
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Tally
-from saltus.rollout.teams.network import Layer, Network, Node, Team, as_toml, read_network
 from saltus.train import evaluate, evolve
-from saltus.train.recipe import load_recipe
 
 VOTING_TEMPERATURE = 0.5
 

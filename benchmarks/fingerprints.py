@@ -18,8 +18,8 @@ import torch
 
 import saltus
 from saltus import logs
+from saltus.recipe.load import load_recipe
 from saltus.train import evolve, train
-from saltus.train.recipe import load_recipe
 
 SHORT: dict[str, Any] = {
     "model.name": "tiny",

@@ -27,9 +27,9 @@ from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import clipped
+from saltus.recipe.schema import TrainSettings
 from saltus.records import Ids
 from saltus.train.learner import Learner
-from saltus.train.settings import TrainSettings
 
 Turn = tuple[Ids, int]
 """An observation, and the length of the reply."""

@@ -26,17 +26,17 @@ from workloads import (
 from saltus import Call, Episode, logs
 from saltus.credit import Credit
 from saltus.engine import Engine, kernels, tree
-from saltus.engine.cores import THREADS
+from saltus.engine.cpu_threads import THREADS
 from saltus.engine.scoring import context_of
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import clipped
+from saltus.recipe.environments import BoundEnv
+from saltus.recipe.kinds import BoundAgent
+from saltus.recipe.schema import TrainSettings
 from saltus.rollout import Arena, RolloutSettings
-from saltus.train import slots
-from saltus.train.environments import ENV
 from saltus.train.learner import Learner
-from saltus.train.settings import TrainSettings
-from saltus.train.sources.rollouts import grouped
+from saltus.train.sources.base import grouped
 from saltus.train.tasks import TaskOrder, load_tasks
 
 
@@ -48,11 +48,11 @@ class Trainer:
     workload: Workload
 
     def __post_init__(self) -> None:
-        make_env = ENV.bind(self.workload.env)
+        make_env = BoundEnv(self.workload.env).build()
         limits = RolloutSettings(
             temperature=self.workload.temperature, reply_tokens=self.workload.reply_tokens
         )
-        self.arena = Arena(self.engine, make_env, slots.AGENT.bind(self.workload.agent), limits)
+        self.arena = Arena(self.engine, make_env, BoundAgent(self.workload.agent).build(), limits)
         self.tasks = load_tasks(make_env, 60).splits["train"]
         settings = TrainSettings(learning_rate=LEARNING_RATE, max_grad_norm=NO_CLIPPING)
         self.learner = Learner(self.engine, Objective([Term(clipped)]), settings)

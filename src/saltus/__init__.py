@@ -3,11 +3,12 @@
 import importlib
 from types import ModuleType
 
+from saltus.declarations import declare
 from saltus.errors import SaltusError
 from saltus.records import Call, Episode, Image, Parent, Step, Task
 
 __version__ = "0.1.0"
-__all__ = ["Call", "Episode", "Image", "Parent", "SaltusError", "Step", "Task"]
+__all__ = ["Call", "Episode", "Image", "Parent", "SaltusError", "Step", "Task", "declare"]
 
 _SUBPACKAGES = (
     "adapt",

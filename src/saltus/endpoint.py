@@ -15,7 +15,7 @@ import httpx
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus.errors import SaltusError, describe
-from saltus.settings import Table
+from saltus.settings import Config
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
 SHORTEST_SECRET = 8
@@ -33,7 +33,7 @@ OUTAGES = 4
 """After this many requests in a row have used up their retries, the rest are not tried."""
 
 
-class EndpointSettings(Table):
+class EndpointSettings(Config):
     model: str
     base_url: str | None = None
     """As in `http://127.0.0.1:8000/v1`."""

@@ -14,14 +14,13 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from saltus import credentials
 from saltus.errors import SaltusError, describe, unknown
 from saltus.seeds import derive
 
 Part = Callable[..., Any]
-Function = TypeVar("Function", bound=Part)
 DEPTH = 50
 """The most tables and lists inside one another, in settings."""
 
@@ -228,6 +227,17 @@ def parse_value(text: str) -> Any:
     return table["value"]["is"] if list(table["value"]) == ["is"] and len(table) == 1 else text
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return parse_toml(path.read_text(encoding="utf-8-sig"), path)
+    except UnicodeDecodeError:
+        raise SaltusError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SaltusError(f"{path} is not valid TOML: {error}") from None
+
+
 def parse_toml(text: str, place: object) -> dict[str, Any]:
     """As `tomllib.loads`, but refusing what is too deep to walk, or too large to compute with."""
     import tomllib
@@ -268,16 +278,3 @@ def overlaid(below: Any, above: Any) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     return below | {key: overlaid(below.get(key), value) for key, value in above.items()}
-
-
-def marked(**facts: object) -> Callable[[Function], Function]:
-    """Set attributes, as a part that is a class would have them.
-
-    One of them is `check`: a function that sees each recipe that names the part, before any model loads.
-    """
-
-    def mark(function: Function) -> Function:
-        vars(function).update(facts)
-        return function
-
-    return mark

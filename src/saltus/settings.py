@@ -11,7 +11,7 @@ from pydantic_core import PydanticCustomError
 from saltus.errors import SaltusError, check_format, describe
 
 
-class Table(BaseModel):
+class Config(BaseModel):
     """Settings that refuse unknown keys and cannot change."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)

@@ -10,7 +10,7 @@ import pytest
 from support.runs import QUICK, contents, refusal
 
 from saltus import SaltusError, logs
-from saltus.audit import compare, merge, noise
+from saltus.audit import compare, merge, statistics
 from saltus.audit.comparison import comparison_of
 from saltus.audit.runs import Run
 from saltus.cli import main
@@ -157,7 +157,7 @@ def runs_of(method, chances, draw, tasks=100):
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
 def test_equal_methods_seldom_give_a_winner(seeds, monkeypatch):
-    monkeypatch.setattr(noise, "RESAMPLES", 300)
+    monkeypatch.setattr(statistics, "RESAMPLES", 300)
     draw = np.random.default_rng(0)
     trials = (
         [run for name in "abc" for run in runs_of(name, draw.uniform(0.3, 0.7, seeds), draw, 50)]
@@ -185,9 +185,9 @@ def test_an_unfair_lead_names_no_winner(change, said):
 
 def test_the_interval_reflects_tasks_and_seeds():
     half_the_tasks, half_the_seeds = np.tile([0.0, 1.0], (4, 50)), np.tile([0.0, 1.0], (4, 50)).T
-    assert noise.interval(half_the_tasks) == pytest.approx((0.4, 0.6), abs=0.015)
-    assert noise.interval(half_the_seeds) == pytest.approx((0.4, 0.6), abs=0.015)
-    assert noise.interval(np.array([[1.0, np.nan]])) == (1, 1)
+    assert statistics.interval(half_the_tasks) == pytest.approx((0.4, 0.6), abs=0.015)
+    assert statistics.interval(half_the_seeds) == pytest.approx((0.4, 0.6), abs=0.015)
+    assert statistics.interval(np.array([[1.0, np.nan]])) == (1, 1)
 
 
 def test_an_edited_method_or_recipe_is_not_mixed_with_the_old(recipe, tmp_path, monkeypatch):

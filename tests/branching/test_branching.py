@@ -15,28 +15,30 @@ import torch
 from support.games import attempts, calls_of
 from support.harness import assert_learns, scrambled
 from support.models import make_engine, random_model
+from support.registered import loaded
 from support.runs import QUICK, Doors, metrics_of, outcome
 
-from saltus import SaltusError, Task, logs
+from saltus import SaltusError, Task, logs, registry
 from saltus.audit.costs import spending
 from saltus.audit.runs import Run
-from saltus.credit import BUILT_IN
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.engine.uncertainty import measures
 from saltus.envs import Observation
 from saltus.envs.mix import Mix
+from saltus.methods.bellman_forks import forks as by_outcome
+from saltus.methods.rtpo.source import ReverseTurns
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, RolloutSettings, chat
-from saltus.rollout.branching import BUILT_IN as RULES
-from saltus.rollout.branching import Tree, by_outcome
-from saltus.rollout.branching.probe import check_forks
-from saltus.rollout.frozen import adjusted
+from saltus.rollout.arena import adjusted
+from saltus.rollout.fork_checks import check_forks
 from saltus.rollout.settings import Role
 from saltus.rollout.trails import Trail
-from saltus.train import sources, train
-from saltus.train.recipe import load_recipe
-from saltus.train.slots import AGENTS
+from saltus.rollout.tree import Tree
+from saltus.train import train
 from saltus.train.sources.branching import _as_drawn
-from saltus.train.sources.reverse import ReverseTurns
+
+RULES = loaded("forks")
+BUILT_IN = loaded("credit")
 
 ROOT = Path(__file__).parents[2]
 RECIPES = [
@@ -145,14 +147,14 @@ def test_a_prefix_is_not_computed_again(engine, env, steps):
     assert arena.spent["environment_steps"] == steps
 
 
-async def side_by_side(env, model):
+async def gather(env, model):
     while not env.done:
         asked = [model.chat([{"role": "user", "content": str(most)}], max_tokens=most) for most in (6, 2)]
         await env.step((await asyncio.gather(*asked))[0].action)
 
 
 def test_calls_that_ended_in_another_order_than_they_began_keep_their_places(engine):
-    _, tree, play, parent = planted(engine, Dice, side_by_side)
+    _, tree, play, parent = planted(engine, Dice, gather)
     assert [len(call.reply) for call in parent.steps[1].calls] == [2, 6]
     [found] = play([tree.fork(parent, 1, 0, 1)])
     assert sorted(call.origins for call in found.steps[1].calls) == ["cs", "ssssss"]
@@ -353,7 +355,13 @@ def test_a_rule_that_never_forks_is_pointed_out(quick, caplog):
 
 def test_the_loop_names_no_method():
     words = set(re.findall(r"\w+", (ROOT / "src/saltus/train/loop.py").read_text().lower()))
-    assert not words & {*RECIPES, *BUILT_IN, *RULES, *sources.BUILT_IN, *AGENTS}
+    assert not words & {
+        *RECIPES,
+        *BUILT_IN,
+        *RULES,
+        *registry.provided("source"),
+        *registry.provided("agent"),
+    }
 
 
 def test_the_manuals_rule_trains(quick, tmp_path):

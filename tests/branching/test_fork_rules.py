@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from support.registered import loaded
 from tree_cases import follow, root, turn
 
 from saltus import SaltusError
 from saltus.credit.keying import load_keys
 from saltus.credit.keys import SKIPPED
-from saltus.rollout.branching import BUILT_IN as RULES
+
+RULES = loaded("forks")
 
 RISING, FALLING = root("", [turn(1.0), turn(2.0), turn(0.0)]), root("", [turn(1.0), turn(0.0), turn(0.0)])
 

@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support.registered import loaded
 from tree_cases import grown, root, turn
 
 from saltus import SaltusError
 from saltus.credit import estimator
-from saltus.objectives import BUILT_IN, Tokens
+from saltus.objectives import Tokens
+
+BUILT_IN = loaded("objective")
 
 
 def credit(group, method, **settings):

@@ -6,7 +6,7 @@ from random import Random
 from saltus import Call, Episode, Step, Task
 from saltus.records import Parent
 from saltus.rollout import Attempt
-from saltus.rollout.branching import Tree
+from saltus.rollout.tree import Tree
 
 
 def turn(*entropies, surprise=1.0, state=None, action="go", reward=0.0, **fields):

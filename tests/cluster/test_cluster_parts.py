@@ -8,7 +8,6 @@ from support.models import make_engine, random_model
 from support.runs import refusal
 
 from saltus import Call, Episode, Step
-from saltus.batches import Answering, Line, Lost
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.engine.budgets import cache_bytes
@@ -16,11 +15,12 @@ from saltus.engine.generation import Request
 from saltus.engine.remote import SLACK, Samplers
 from saltus.engine.sharded import shares_of
 from saltus.engine.tree import pack
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena
+from saltus.rpc import Lost, RpcClient, RpcServer
 from saltus.train.cluster.ahead import Ahead
-from saltus.train.estimate import estimate, other_models
-from saltus.train.recipe import load_recipe
-from saltus.train.sources import Source
+from saltus.train.memory_estimate import estimate, other_models
+from saltus.train.sources.base import Source
 
 
 def test_shares_are_balanced_by_computed_tokens_and_not_by_calls():
@@ -154,14 +154,14 @@ def test_a_missing_key_is_met_before_the_model_loads(tmp_path, capsys):
 
 
 def test_a_slow_call_holds_up_no_other_of_its_batch():
-    class Worker(Answering):
+    class Worker(RpcServer):
         async def divide(self, number, wait=None):
             await (wait.wait() if wait else asyncio.sleep(0))
             return 6 / number
 
     async def ask():
         worker, sent, released = Worker(), [], asyncio.Event()
-        line = Line(lambda key, asked: sent.append(len(asked)) or worker.exchange(key, asked), OSError)
+        line = RpcClient(lambda key, asked: sent.append(len(asked)) or worker.exchange(key, asked), OSError)
         slow = asyncio.create_task(line.call("divide", 1, released))
         quick = await asyncio.gather(*(line.call("divide", n) for n in (2, 0, 3)), return_exceptions=True)
         assert (quick[0], type(quick[1]), quick[2], sent[0]) == (

@@ -15,10 +15,10 @@ from support.runs import QUICK, Doors, metrics_of
 from support.servers import StandIn, served
 
 from saltus import SaltusError, Task, logs
+from saltus.aio import gather, run_sync
 from saltus.engine import servers
 from saltus.engine.generation import Request
 from saltus.engine.settings import ModelSettings
-from saltus.loop import on_loop, side_by_side
 from saltus.train import train
 from saltus.train.learner import Learner
 
@@ -203,7 +203,7 @@ def test_a_request_waits_while_others_are_answered_and_not_on_a_silent_server(tm
 
     monkeypatch.setattr(own, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
     with pytest.raises(SaltusError, match=r"/hangs has answered nothing for 0\.01 s.*cluster\.patience"):
-        on_loop(side_by_side([own._post(0, ("/hangs", {})), others()]))
+        run_sync(gather([own._post(0, ("/hangs", {})), others()]))
     assert len(answered) == 5
 
 

@@ -15,10 +15,10 @@ from saltus.credit import Credit
 from saltus.engine.generation import Request
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.sharded import shares_of
-from saltus.train import slots
+from saltus.recipe.load import load_recipe
+from saltus.recipe.schema import TrainSettings
 from saltus.train.cluster import trainers
 from saltus.train.learner import Learner
-from saltus.train.settings import ObjectiveSettings, TrainSettings
 
 PER_TOKEN = {"clipped": {}, "kl": {"weight": 0.5}, "entropy": {"weight": 0.1}}
 CASES = {
@@ -58,10 +58,10 @@ def compare(name, folder):
     nudge(plain)
     plain.save(folder / "start")
     sharded.restore(folder / "start")
-    objective = ObjectiveSettings(**slots.resolve_terms(terms))
+    objective = load_recipe(None, {"env.name": "quiz", "objective": terms}).objective
     # With no decay, Adam's first moment is the gradient.
     train = TrainSettings(learning_rate=0.01, betas=(0, 0.9), max_grad_norm=0.1)
-    ours = trainers.Leader(sharded, slots.make_objective(objective), train)
+    ours = trainers.Leader(sharded, objective.build(), train)
     ours.begin(objective)
     theirs, tolerance = Learner(plain, ours.objective, train), 0.1 if "dtype" in settings else 2e-4
     for engine in (sharded, plain):

@@ -5,18 +5,18 @@ import inspect
 import re
 from pathlib import Path
 
+from support.registered import BUNDLED, FOR_COMMANDS, loaded
+
 import saltus
-from saltus import objectives, parts, signals
+from saltus import parts, registry
 from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.users.recipe import UsersRecipe
-from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.cli import app
 from saltus.integrations import trl
-from saltus.train.keys import known_keys
-from saltus.train.settings import Recipe
-from saltus.train.slots import SLOTS
-from saltus.train.sources.branching import FORKS
+from saltus.recipe.keys import known_keys
+from saltus.recipe.kinds import BoundForks, BoundSignal, BoundTerm
+from saltus.recipe.schema import PART_TABLES, Recipe
 
 PINNED = Path(__file__).with_name("surface.txt")
 PAGE = (Path(__file__).parents[2] / "docs/api.md").read_text()
@@ -74,13 +74,11 @@ def recipes():
     yield "recipes", [*BUNDLED, *FOR_COMMANDS]
     for kind in (Recipe, RetrieverRecipe, UsersRecipe, UnlearningRecipe):
         yield f"keys of {kind.__name__}", list(known_keys(kind))
-    tables = [(slot.table, slot.built_in, slot.inputs) for slot in (*SLOTS, FORKS)]
-    tables += [("objective", objectives.BUILT_IN, lambda _: 1), ("signals", signals.BUILT_IN, lambda _: 2)]
-    for table, built_in, inputs in tables:
-        yield f"[{table}]", list(built_in)
-        for name in built_in:
-            part = parts.load(name, built_in, table)
-            yield f"[{table}] {name}", list(parts.parameters(part, inputs(part)))
+    for table in (*PART_TABLES, BoundForks, BoundTerm, BoundSignal):
+        heading = "[source.forks]" if table is BoundForks else f"[{table.kind}]"
+        yield heading, list(registry.provided(table.kind))
+        for name, part in loaded(table.kind).items():
+            yield f"{heading} {name}", list(parts.parameters(part, table.inputs_of(part)))
 
 
 def present():

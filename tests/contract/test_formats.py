@@ -11,13 +11,13 @@ from support.runs import metrics_of, refusal
 from saltus import Call, Episode, Image, Parent, SaltusError, Step, logs
 from saltus.adapt import UserStore, evaluate_users
 from saltus.cli import main
+from saltus.methods.ann.network import parse_network
+from saltus.methods.sage.library import Skill, read_skills
+from saltus.recipe.load import load_recipe
 from saltus.rollout.played import calls_of
-from saltus.rollout.skills.library import Skill, read_skills
-from saltus.rollout.teams.network import parse_network
 from saltus.train import evaluate, train
 from saltus.train.display import Display
 from saltus.train.evaluation import open_arena
-from saltus.train.recipe import load_recipe
 
 
 @pytest.fixture(autouse=True)

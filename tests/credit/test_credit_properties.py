@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import pytest
 from credit_cases import advantages, flat, wander
+from support.registered import loaded
 
 from saltus import Call
-from saltus.credit import BUILT_IN, methods
+from saltus.credit import methods
 from saltus.credit.contract import provenance_of
+
+BUILT_IN = loaded("credit")
 
 pytestmark = pytest.mark.parametrize("method", BUILT_IN)
 REQUIRED = {"g_ra": {"threshold": 0.5}}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from saltus.engine import cores
+from saltus.engine import cpu_threads
 
 
 @pytest.mark.parametrize(
@@ -25,18 +25,18 @@ def test_affinity_and_quota(files, expected, tmp_path, monkeypatch):
     for name, text in {**files, "membership": "0::/jobs/mine"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cores.available_cores(tmp_path, tmp_path / "membership") == expected
+    assert cpu_threads.available_cores(tmp_path, tmp_path / "membership") == expected
 
 
 def test_threads_follow_the_load_within_the_quota_and_the_users_setting(monkeypatch):
     machine = {"threads": 64, "busy": 0.0, "clock": 0.0}
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    monkeypatch.setattr(cores, "available_cores", lambda: 6)
-    monkeypatch.setattr(cores, "busy_seconds", lambda: machine["busy"])
-    monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: machine["clock"]))
+    monkeypatch.setattr(cpu_threads, "available_cores", lambda: 6)
+    monkeypatch.setattr(cpu_threads, "busy_seconds", lambda: machine["busy"])
+    monkeypatch.setattr(cpu_threads, "time", SimpleNamespace(monotonic=lambda: machine["clock"]))
     monkeypatch.setattr(torch, "get_num_threads", lambda: machine["threads"])
     monkeypatch.setattr(torch, "set_num_threads", lambda count: machine.update(threads=count))
-    threads = cores.Threads()
+    threads = cpu_threads.Threads()
 
     def beside(load):
         machine.update(clock=machine["clock"] + 1, busy=machine["busy"] + load)
@@ -49,6 +49,6 @@ def test_threads_follow_the_load_within_the_quota_and_the_users_setting(monkeypa
 
 
 def test_another_programs_work_is_seen():
-    before = cores.busy_seconds()
+    before = cpu_threads.busy_seconds()
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"], check=True)
-    assert cores.busy_seconds() - before > 0.3
+    assert cpu_threads.busy_seconds() - before > 0.3

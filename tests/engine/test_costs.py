@@ -18,11 +18,11 @@ from saltus.engine.budgets import ALONE, Budgets, Footprint
 from saltus.engine.network import Network
 from saltus.engine.scoring import context_of
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.objectives import clipped, kl
 from saltus.objectives.objective import Objective, Term
+from saltus.objectives.terms import clipped, kl
+from saltus.recipe.schema import TrainSettings
 from saltus.rollout import chat
 from saltus.train.learner import Learner
-from saltus.train.settings import TrainSettings
 
 Long = partial(Talk, ["one two"] * 8)
 talk = partial(play, env=Long, agent=partial(chat, cut_off="send"), reply_tokens=6)

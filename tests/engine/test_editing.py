@@ -4,7 +4,7 @@ import pytest
 from support.games import tokenizer_for, trl_template
 
 from saltus import Call
-from saltus.engine.editing import span_of, with_hint, with_words
+from saltus.engine.prompt_hints import span_of, with_hint, with_words
 from saltus.engine.template import Template
 from saltus.engine.tiny import TEMPLATE
 

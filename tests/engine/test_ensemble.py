@@ -17,8 +17,8 @@ from support.models import (
     sampled_logprobs,
 )
 
-from saltus.engine.ensemble import Ensemble
 from saltus.engine.generation import Request
+from saltus.engine.multi_adapter import MultiAdapterEngine
 from saltus.engine.scoring import places_of
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tiny import tiny_tokenizer
@@ -36,7 +36,7 @@ def shake(engine, seed):
 def test_each_call_is_sampled_scored_and_trained_under_its_own_adapter(top_layers, tmp_path):
     model, settings = random_model(), EngineSettings(device=DEVICE, dtype="float32", batch_tokens=24)
     lora = ModelSettings(lora_rank=4, top_layers=top_layers)
-    engine = Ensemble(copy.deepcopy(model), tiny_tokenizer(), lora, settings)
+    engine = MultiAdapterEngine(copy.deepcopy(model), tiny_tokenizer(), lora, settings)
     engine.add("other")
     calls = [replace(call, adapter=[None, "other"][at % 2]) for at, call in enumerate(random_calls(0))]
     shake(engine, 0)

@@ -24,7 +24,7 @@ from saltus.engine.generation import Request
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tree import pack, shared_length
 from saltus.rollout.chat import chat
-from saltus.rollout.coaching import Coached
+from saltus.rollout.prompting import WithPrompt
 from saltus.rollout.recap import recap
 from saltus.rollout.replies import answering
 
@@ -122,7 +122,7 @@ def test_embeddings_that_were_dropped_for_room_come_back(folders, monkeypatch):
     assert torch.equal(engine.score(calls).logprobs, expected) and engine.network.vision.encoded > 4
 
 
-@pytest.mark.parametrize("agent", [chat, recap, Coached(chat, "Look closely.")])
+@pytest.mark.parametrize("agent", [chat, recap, WithPrompt(chat, "Look closely.")])
 def test_agents_show_images_and_a_log_keeps_the_ids(folders, agent, tmp_path):
     engine = load(folders["idefics3"], {"image_options": {"do_image_splitting": False}})
     episodes = play(engine, lambda: Talk([("one", A), (B,), "three"], ("go", "stay")), 2, agent)

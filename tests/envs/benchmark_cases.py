@@ -2,15 +2,15 @@
 
 import venv
 
-from saltus.loop import on_loop
+from saltus.aio import run_sync
+from saltus.recipe.environments import BoundEnv
 from saltus.rollout import Attempt, Game, RolloutSettings
-from saltus.train.environments import ENV
 from saltus.train.tasks import load_tasks
 
 
 def opened(**table):
     """The environment's maker, and its tasks by split."""
-    make = ENV.bind(ENV.resolve(table))
+    make = BoundEnv(table).build()
     return make, load_tasks(make, 120).splits
 
 
@@ -23,7 +23,7 @@ def played(make, task, *actions):
                 await game.step(action)
         return game
 
-    return on_loop(play())
+    return run_sync(play())
 
 
 def bare_python(folder, **modules):

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 from support.third_party import assert_sound, play_out, total
 
-from saltus import children
+from saltus import subprocesses
 from saltus.envs.adapters import jvm
 from saltus.envs.adapters.textworld_express import Name, TextWorldExpress
 from saltus.errors import SaltusError
@@ -98,7 +98,7 @@ def test_closing_frees_the_game_in_the_jvm():
 
 
 def test_the_jvm_ends_with_the_run_and_the_next_run_gets_another():
-    with children.dismissed():
+    with subprocesses.dismissed():
         child = jvm._running[small().jar][0]
     assert child.poll() is not None
     assert_sound("textworld_express")

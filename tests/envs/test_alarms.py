@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from saltus.aio import gather, run_sync
 from saltus.envs import Rewards
 from saltus.envs.host import EnvironmentFailure, hosted
-from saltus.loop import on_loop, side_by_side
 
 
 class TooSlow(Exception):
@@ -39,21 +39,21 @@ def spin():
 def test_each_thread_has_an_alarm_of_its_own():
     before = signal.getsignal(signal.SIGALRM)
     jobs = lambda: limited(0.05, spin), lambda: limited(30, lambda: time.sleep(0.3) or "done")
-    assert on_loop(side_by_side(map(hosted, jobs))) == ["late", "done"]
+    assert run_sync(gather(map(hosted, jobs))) == ["late", "done"]
     assert signal.getsignal(signal.SIGALRM) is before and limited(0.01, spin) == "late"
 
 
 def test_a_rule_may_set_an_alarm():
     rewards = Rewards(right=(1.0, lambda work: limited(30, lambda: work == "a")))
-    assert on_loop(rewards.finish("a", "", success=True)).reward == 1
+    assert run_sync(rewards.finish("a", "", success=True)).reward == 1
 
 
 def test_an_alarm_that_is_left_set_is_cancelled():
     rang = threading.Event()
-    on_loop(hosted(lambda: (signal.signal(signal.SIGALRM, lambda *_: rang.set()), signal.setitimer(0, 0.3))))
+    run_sync(hosted(lambda: (signal.signal(signal.SIGALRM, lambda *_: rang.set()), signal.setitimer(0, 0.3))))
     assert not rang.wait(0.6)
 
 
 def test_another_signal_names_its_cure():
     with pytest.raises(EnvironmentFailure, match=r"env\.process = true"):
-        on_loop(hosted(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)))
+        run_sync(hosted(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)))

@@ -15,9 +15,8 @@ from saltus.envs.adapters.alfworld import ALFWorld
 from saltus.envs.adapters.alfworld.notes import Notes
 from saltus.envs.adapters.alfworld.teacher import parse_goal
 from saltus.envs.processes import Isolated
+from saltus.recipe.load import load_recipe
 from saltus.train import evaluate, train
-from saltus.train.environments import ENV
-from saltus.train.recipe import load_recipe
 
 HERE = "(atLocation ?a ?l) (receptacleAtLocation ?r ?l)"
 IS_OPEN = "(or (not (openable ?r)) (opened ?r))"
@@ -449,7 +448,7 @@ def test_only_the_stock_engine_gets_processes_and_few_of_them(tmp_path):
     def hosting(recipe, **changes):
         loaded = load_recipe(recipe, changes)
         return (
-            isinstance(ENV.bind(loaded.env), Isolated),
+            isinstance(loaded.env.build(), Isolated),
             loaded.rollout.concurrency,
             loaded.rollout.step_timeout,
         )

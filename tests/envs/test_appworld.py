@@ -9,8 +9,8 @@ from support.third_party import ONE_UPDATE
 
 from saltus import SaltusError, Task
 from saltus.envs.adapters import appworld
+from saltus.recipe.load import load_recipe
 from saltus.train import train
-from saltus.train.recipe import load_recipe
 
 STAND_IN = """
 import contextlib, io, os, pathlib

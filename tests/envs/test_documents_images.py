@@ -4,14 +4,14 @@ import base64
 
 import pytest
 
-from saltus import Image, SaltusError, children, logs
+from saltus import Image, SaltusError, logs, subprocesses
+from saltus.aio import run_sync
 from saltus.cli import main
-from saltus.loop import on_loop
+from saltus.recipe.load import load_environment
 from saltus.report import view
 from saltus.rollout import Attempt
 from saltus.rollout.episodes import play_one
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import load_environment
 from saltus.train.tasks import load_tasks
 
 
@@ -21,10 +21,10 @@ def played(**settings):
             await game.step(await game.ask(str, "expert"))
 
     make_env, limits = load_environment("documents", {"show": "image", **settings})
-    with children.dismissed():
+    with subprocesses.dismissed():
         tasks = load_tasks(make_env, 60).splits["train"][:20]
         attempts = [Attempt(task, 0, f"{task.id} {number}") for task in tasks for number in range(2)]
-        return [on_loop(play_one(attempt, make_env, limits, expert)) for attempt in attempts]
+        return [run_sync(play_one(attempt, make_env, limits, expert)) for attempt in attempts]
 
 
 @pytest.fixture(scope="module")

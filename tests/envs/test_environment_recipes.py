@@ -3,13 +3,13 @@
 import json
 
 import pytest
+from support.registered import BUNDLED
 from support.runs import metrics_of
 from support.third_party import ONE_UPDATE, OTHER_PYTHON
 
 from saltus.audit import check_env
-from saltus.bundled import BUNDLED
+from saltus.recipe.load import load_recipe
 from saltus.train import train
-from saltus.train.recipe import load_recipe
 
 ROWS = {
     "math": {"question": "Two and two?", "answer": "4"},

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from saltus import SaltusError, Task, parts
-from saltus.envs import BUILT_IN
+from saltus import SaltusError, Task, parts, registry
 from saltus.envs.house import House
 
 SPLITS = ("train", "validation", "test")
@@ -267,4 +266,4 @@ def test_settings_shape_the_tasks():
 @pytest.mark.parametrize("given", [{"kinds": []}, {"kinds": ["cook"]}, {"places": 1}, {"places": 7}])
 def test_bad_settings_are_refused(given):
     with pytest.raises(SaltusError, match=next(iter(given))):
-        parts.settings(parts.load("house", BUILT_IN, "environment"), given)
+        parts.settings(registry.load("env", "house"), given)

@@ -12,13 +12,13 @@ import psutil
 import pytest
 from support.runs import ENVIRONMENT, refusal
 
-from saltus import Image, SaltusError, Task, children
+from saltus import Image, SaltusError, Task, subprocesses
+from saltus.aio import run_sync
 from saltus.envs import Observation, Outcome, processes, wire
 from saltus.envs.lake import Lake
-from saltus.loop import on_loop
+from saltus.recipe.load import load_environment
 from saltus.rollout import Attempt
 from saltus.rollout.episodes import play_all, play_one
-from saltus.train.recipe import load_environment
 
 UNRULY = f"{Path(__file__).parents[2] / 'benchmarks/unruly.py'}:Unruly"
 DICE = """
@@ -39,9 +39,9 @@ class Dice:
 
 @pytest.fixture(autouse=True)
 def no_children():
-    with children.dismissed():  # Other tests in this process may have left pools of theirs.
+    with subprocesses.dismissed():  # Other tests in this process may have left pools of theirs.
         pass
-    with children.dismissed():
+    with subprocesses.dismissed():
         yield
 
 
@@ -56,15 +56,15 @@ def played(make_env, settings, count=1, task=None):
         return await play_one(attempt, make_env, settings, first_choice)
 
     if count == 1:
-        return [on_loop(one(attempts[0]))]
-    return on_loop(play_all(attempts, one, settings.concurrency, lambda *_: None))
+        return [run_sync(one(attempts[0]))]
+    return run_sync(play_all(attempts, one, settings.concurrency, lambda *_: None))
 
 
 def living(marked=""):
     """Processes below this one, by their mark, since orphans have another parent."""
-    mark, found = children.mark()[children.MARK].rpartition("/")[0], []
+    mark, found = subprocesses.mark()[subprocesses.MARK].rpartition("/")[0], []
     for process in psutil.process_iter(["environ", "cmdline"]):
-        if (process.info["environ"] or {}).get(children.MARK, "").startswith(mark):
+        if (process.info["environ"] or {}).get(subprocesses.MARK, "").startswith(mark):
             found += [process] * (marked in " ".join(process.info["cmdline"]))
     return found
 
@@ -110,7 +110,7 @@ def test_another_python_needs_no_saltus_and_global_chance_follows_the_seed(tmp_p
     async def read(game):
         assert game.instructions == "hello t False"
 
-    assert not on_loop(play_one(Attempt(Task("t"), 0, ""), make_env, settings, read)).error
+    assert not run_sync(play_one(Attempt(Task("t"), 0, ""), make_env, settings, read)).error
     with pytest.raises(SaltusError, match="unexpected keyword argument 'side'"):
         played(*load_environment(str(tmp_path / "dice.toml"), {"side": 2}), 2)
 
@@ -150,7 +150,7 @@ def test_no_child_outlives_a_killed_run():
 from saltus import Task
 from saltus.envs.host import Host
 from saltus.envs.processes import Isolated
-from saltus.loop import on_loop
+from saltus.aio import on_loop
 
 async def hang():
     async with Host(Isolated({UNRULY!r}, {{"always": "blocks in C"}}), 600) as host:
@@ -159,7 +159,7 @@ async def hang():
 
 on_loop(hang())
 """
-    run = subprocess.Popen([sys.executable, "-c", script], env=ENVIRONMENT | children.mark())
+    run = subprocess.Popen([sys.executable, "-c", script], env=ENVIRONMENT | subprocesses.mark())
     wait_until(lambda: len(living("sleep 600")) == 2)
     family = psutil.Process(run.pid).children(recursive=True)
     assert len(family) == 4  # The watcher, the worker and its two.

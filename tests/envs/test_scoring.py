@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from saltus import Task
+from saltus.aio import run_sync
 from saltus.engine.tool_syntax import split_calls
 from saltus.envs import Observation, Rewards, Toolbox, algebra
 from saltus.envs.answers import mentions, score_answer
@@ -13,7 +14,6 @@ from saltus.envs.contract import as_details, as_observation
 from saltus.envs.math import Math
 from saltus.envs.rules import Rules
 from saltus.envs.support.cases import comparable
-from saltus.loop import on_loop
 from saltus.toolcalls import read_results
 
 
@@ -190,11 +190,11 @@ def test_numpy_values_are_values():
         return {"n": np.int64(5), "all": np.arange(2000), np.int64(1): np.bool_(True)}
 
     plain = {"n": 5, "all": list(range(2000)), "1": True}
-    shown = on_loop(Toolbox(count, result_chars=10**5).run("count({})")).observation.content
+    shown = run_sync(Toolbox(count, result_chars=10**5).run("count({})")).observation.content
     assert json.loads(read_results(shown)[0][0]) == as_details(count()) == comparable(count()) == plain
     assert as_observation(Observation("", np.array(["a", "b"]))).choices == ("a", "b")
     rewards = Rewards(right=(np.float32(0.5), lambda _: np.bool_(True)))
-    assert on_loop(rewards.finish("", "", success=True)).reward == 0.5
+    assert run_sync(rewards.finish("", "", success=True)).reward == 0.5
 
 
 def test_a_state_is_compared_without_rounding_errors():

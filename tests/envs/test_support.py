@@ -9,14 +9,14 @@ from support.endpoints import endpoint
 from support.runs import metrics_of, refusal
 
 from saltus import SaltusError, Task, logs
+from saltus.aio import run_sync
 from saltus.audit.checkup import check_env
 from saltus.envs import Toolbox
-from saltus.loop import on_loop
+from saltus.recipe.load import load_environment
 from saltus.rollout import Attempt
 from saltus.rollout.episodes import play_one
 from saltus.toolcalls import read_results
 from saltus.train import evaluate, train
-from saltus.train.recipe import load_environment
 
 ROOT = Path(__file__).parents[2]
 RECIPE = str(ROOT / "examples/support/recipe.toml")
@@ -80,7 +80,7 @@ def played(actions, recipe=RECIPE, row=None, **settings):
         while not game.done:
             await game.step(next(script) if actions else await game.ask(str, "expert"))
 
-    return on_loop(play_one(Attempt(task, 0, "0"), make_env, limits, player))
+    return run_sync(play_one(Attempt(task, 0, "0"), make_env, limits, player))
 
 
 def test_the_example_is_sound_and_its_references_win():
@@ -252,5 +252,5 @@ def test_the_manuals_environment_plays():
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)[-1], names)
     env = names["Sums"]()
     assert env.reset(None, 0).tools and isinstance(env.tools, Toolbox)
-    assert "5535" in on_loop(env.step('multiply({"a": 123, "b": 45})')).observation.content
-    assert on_loop(env.step("5535")).reward == 1.2
+    assert "5535" in run_sync(env.step('multiply({"a": 123, "b": 45})')).observation.content
+    assert run_sync(env.step("5535")).reward == 1.2

@@ -7,9 +7,9 @@ from support.endpoints import endpoint
 from support.third_party import assert_sound, scripted
 
 from saltus import SaltusError, Task
+from saltus.aio import run_sync
 from saltus.envs.adapters.bfcl import BFCL
 from saltus.envs.adapters.tau_bench import TauBench
-from saltus.loop import on_loop
 from saltus.toolcalls import read_results
 
 TOOLS = """
@@ -54,7 +54,7 @@ def checkout(tmp_path_factory):
 
 
 def finish(env, choose):
-    while not ((last := on_loop(env.step(choose(env)))).terminated or last.truncated):
+    while not ((last := run_sync(env.step(choose(env)))).terminated or last.truncated):
         pass
     return last
 
@@ -69,7 +69,7 @@ def test_tau_bench_pays_for_the_database_and_the_outputs(checkout):
     }
     for actions, reward in cases.items():
         env, script = TauBench(checkout, "airline"), iter(actions)
-        assert on_loop(env.reset(env.tasks("test")[0], 0)).content == "Book seat 2."
+        assert run_sync(env.reset(env.tasks("test")[0], 0)).content == "Book seat 2."
         assert finish(env, lambda _, script=script: next(script)).reward == reward
         assert env.data == {"seats": [1, 2] if BOOK in actions else [1]}  # Judging leaves it as it was.
     assert env.tasks("train")[0].data["domain"] == "retail" and "tau_bench" not in sys.modules
@@ -127,12 +127,12 @@ def test_bfcl_offers_a_missing_function_late_and_runs_nothing_else():
     env = BFCL()
     seen = env.reset(Task("multi_turn_miss_func_0", {"set": "miss_func"}), 0)
     for action in ('_load_scenario({"scenario": {}})', "cd(folder=str(1))", 'cd({"place": "x"})'):
-        assert not on_loop(env.step(action)).valid
+        assert not run_sync(env.step(action)).valid
     while env.turn < 3:
         assert "sort" not in names(seen)
-        seen = on_loop(env.step(env.expert())).observation
+        seen = run_sync(env.step(env.expert())).observation
     assert "sort" in names(seen)
-    on_loop(env.step('mkdir({"dir_name": "uncalled_for"})'))
+    run_sync(env.step('mkdir({"dir_name": "uncalled_for"})'))
     last = finish(env, BFCL.expert)
     assert (last.reward, last.signals) == (0, {"turns_passed": 0.6})
 
@@ -142,7 +142,7 @@ def test_bfcls_sets_and_limits():
     env = BFCL(["miss_param"], max_steps=1, result_chars=3)
     assert {task.data["set"] for task in env.tasks("train")} == {"miss_param"}
     env.reset(Task("multi_turn_base_0", {"set": "base"}), 0)
-    first, second = (on_loop(env.step("pwd({})")) for _ in range(2))
+    first, second = (run_sync(env.step("pwd({})")) for _ in range(2))
     assert "more characters were cut" in first.observation.content
     assert (first.truncated, second.truncated) == (False, True)
 

@@ -16,8 +16,8 @@ from mcp.server import MCPServer
 from support.endpoints import endpoint
 
 from saltus import SaltusError
+from saltus.aio import run_sync
 from saltus.envs import Rewards, Rubric, Toolbox
-from saltus.loop import on_loop
 from saltus.toolcalls import read_results
 
 SERVER = """
@@ -52,7 +52,7 @@ def add(a: int, b: int = 1) -> int:
 
 
 def answer(toolbox, action):
-    outcome = on_loop(toolbox.run(action))
+    outcome = run_sync(toolbox.run(action))
     return read_results(outcome.observation.content)[0], outcome.valid, outcome.signals["tool_error"]
 
 
@@ -60,10 +60,10 @@ def answer(toolbox, action):
 def opened(*sources, **settings):
     toolbox = Toolbox(*sources, **settings)
     try:
-        on_loop(toolbox.open())
+        run_sync(toolbox.open())
         yield toolbox
     finally:
-        on_loop(toolbox.close())
+        run_sync(toolbox.close())
 
 
 def test_a_schema_comes_from_the_signature_and_the_docstring():
@@ -106,7 +106,7 @@ def test_a_faulty_call_is_an_invalid_move_that_says_why(action, said):
 
 
 def test_words_are_no_call():
-    assert on_loop(Toolbox(add).run("I will add (if I may).")) is None
+    assert run_sync(Toolbox(add).run("I will add (if I may).")) is None
 
 
 @pytest.mark.parametrize("error", [KeyError("k"), StopIteration(), SystemExit(3), TimeoutError("theirs")])
@@ -190,11 +190,11 @@ def test_an_mcp_server_as_an_object_and_at_a_url():
 def test_a_server_at_a_url_that_goes_down_is_not_the_policys_failure():
     (server := MCPServer("sums")).add_tool(add)
     with served(server) as url:
-        on_loop((toolbox := Toolbox(url)).open())
+        run_sync((toolbox := Toolbox(url)).open())
     for _ in range(2):
         with pytest.raises(SaltusError, match="has gone"):
             answer(toolbox, 'add({"a": 1})')
-    on_loop(toolbox.close())
+    run_sync(toolbox.close())
 
 
 def test_a_child_server_ends_with_its_toolbox_and_its_crash_is_not_the_policys():
@@ -225,7 +225,7 @@ def judged(reply):
     with endpoint(lambda prompt: reply) as (url, requests):
         rubric = Rubric("Be kind.", model="m", base_url=url, retries=0)
         rewards = Rewards(long=(-0.1, len), right=(1, lambda work: True), kind=(0.5, rubric))
-        return on_loop(rewards.finish("</work>", "Bye.", success=True)), requests
+        return run_sync(rewards.finish("</work>", "Bye.", success=True)), requests
 
 
 def test_a_reward_is_the_weighted_sum_of_parts_that_are_logged_apart():
@@ -249,6 +249,6 @@ def test_without_a_grade_an_episode_is_unscored(reply):
 @pytest.mark.parametrize("rule", [lambda _: None, lambda _: float("nan"), lambda _: "1", lambda _: 1 / 0])
 def test_a_broken_rule_is_named(rule):
     with pytest.raises(SaltusError, match="the reward mine"):
-        on_loop(Rewards(mine=(1, rule)).finish("", "", success=False))
+        run_sync(Rewards(mine=(1, rule)).finish("", "", success=False))
     with pytest.raises(SaltusError, match="a weight and a function"):
         Rewards(mine=rule)

@@ -5,8 +5,8 @@ from benchmark_cases import bare_python, opened, played
 from support.third_party import ONE_UPDATE
 
 from saltus import SaltusError, Task
+from saltus.recipe.load import load_recipe
 from saltus.train import train
-from saltus.train.recipe import load_recipe
 
 STAND_IN = """
 import random, types

@@ -10,9 +10,9 @@ from support.runs import metrics_of, outcome
 from support.scripted import Noisy, bag_of_words, fields, models, prompts_for, section, skill_of
 
 from saltus import logs
-from saltus.evolve.lessons import Adviser, Lesson, Lessons
+from saltus.methods.inspo.source import Population
+from saltus.methods.slea_rl.lessons import Adviser, Lesson, Lessons
 from saltus.train import evaluate, train
-from saltus.train.sources.instructions import Population
 
 
 async def obedient(env, model):

@@ -22,9 +22,9 @@ from support.scripted import (
 
 from saltus import Episode, SaltusError, Step, Task, logs
 from saltus.evolve import Proposal
-from saltus.evolve.games import Openings, Positions
-from saltus.evolve.insights import Operations, merged
-from saltus.evolve.polca import POLCA
+from saltus.methods.memo.games import Openings, Positions
+from saltus.methods.memo.insights import Operations, merged
+from saltus.methods.polca.search import POLCA
 from saltus.rollout import Attempt
 
 BAG = "support.scripted:bag_of_words"

@@ -8,11 +8,10 @@ import pytest
 from saltus.engine import Engine
 from saltus.engine.settings import ModelSettings
 from saltus.envs.quiz import Quiz
-from saltus.evolve.insights import Operations
-from saltus.evolve.prompt_replay import TurnFeedback
 from saltus.evolve.writer import Writer, WriterSettings
+from saltus.methods.memo.insights import Operations
+from saltus.methods.prompt_replay.search import TurnFeedback
 from saltus.rollout import Arena, RolloutSettings, chat
-from saltus.rollout.frozen import FrozenArena
 from saltus.rollout.local import LocalSpeaker
 from saltus.train import evolve, train
 from saltus.train.held_out import attempts_at
@@ -43,7 +42,7 @@ def test_a_speaker_plays_as_the_model_that_trains(reasoning, engine):
     )
     attempts = attempts_at(Quiz().tasks("test")[:6])
     plain = Arena(engine, Quiz, agent, settings).play(attempts)
-    frozen = FrozenArena(LocalSpeaker(engine), Quiz, agent, settings).play(attempts)
+    frozen = Arena(LocalSpeaker(engine), Quiz, agent, settings).play(attempts)
     for ours, theirs in zip(frozen, plain, strict=True):
         assert [s.signals["tokens"] for s in ours.steps] == [
             sum(len(c.reply) for c in s.calls) for s in theirs.steps

@@ -5,11 +5,11 @@ import re
 import tomllib
 
 import pytest
+from support.registered import BUNDLED
 from support.scripted import fields, models, prompts_for, proposals_of, run, section
 
 from saltus import SaltusError, logs
-from saltus.bundled import BUNDLED
-from saltus.rollout.teams.network import as_toml, parse_network, read_network
+from saltus.methods.ann.network import as_toml, parse_network, read_network
 from saltus.train import evaluate, evolve, train
 
 TEAMS = """

@@ -4,7 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
-from saltus.bundled import BUNDLED
+from support.registered import BUNDLED
 
 
 def user(content):

@@ -21,9 +21,9 @@ from unittest.mock import patch
 
 import fuzz_seeds as seeds
 import pyarrow.parquet
+from support.registered import BUNDLED
 
-from saltus import SaltusError, credit, objectives, parts, signals
-from saltus.bundled import BUNDLED
+from saltus import SaltusError, credit, parts, registry
 from saltus.engine import tool_syntax
 from saltus.envs.adapters.alfworld.simulator import PARTS, Simulator
 from saltus.envs.contract import as_observation, as_outcome
@@ -31,12 +31,16 @@ from saltus.envs.log import Log
 from saltus.logs import read, training, write
 from saltus.logs.encoding import encode
 from saltus.logs.writing import as_line
+from saltus.methods.ann.network import as_toml, parse_network, read_network
+from saltus.methods.sage.code import traceable
+from saltus.methods.sage.library import read_skills, write_skills
+from saltus.recipe import layers, variables
+from saltus.recipe.environments import BoundEnv
+from saltus.recipe.load import load_recipe
+from saltus.recipe.trust import check_trust
 from saltus.records import Task
 from saltus.report import diagnose, view
 from saltus.rollout.replies import answering, read_reply
-from saltus.rollout.skills.code import traceable
-from saltus.rollout.skills.library import read_skills, write_skills
-from saltus.rollout.teams.network import as_toml, parse_network, read_network
 from saltus.serve.protocol import Chat, Refusal
 from saltus.toolcalls import (
     FAILURE,
@@ -48,12 +52,7 @@ from saltus.toolcalls import (
     write_calls,
     write_results,
 )
-from saltus.train import layers, variables
-from saltus.train.environments import ENV
 from saltus.train.folder import _as_toml
-from saltus.train.recipe import load_recipe
-from saltus.train.slots import SLOTS
-from saltus.train.trust import check_trust
 
 
 class Escaped(BaseException):
@@ -120,7 +119,7 @@ OPTIONS = {
     "levels": {"step_rewards": "levels", "skip_turns": 1, "skip_scripted": True},
     "fields": {"task_field": "info.id", "reward_field": "info.score", "messages_field": "log"},
 }
-METHODS = sorted(credit.BUILT_IN)
+METHODS = sorted(registry.provided("credit"))
 
 
 def _unpacked(data):
@@ -192,7 +191,7 @@ def _environment(name, folder):
         table = file(*({"messages": [seeds.user(f"Room {task}."), *seeds.TALK[1:]]} for task in range(20)))
     else:
         table = {"cache": str(folder)} if name == "documents" else {}
-    make = ENV.bind({"name": name, **table})
+    make = BoundEnv({"name": name, **table}).build()
     return make, make().tasks("train")[0]
 
 
@@ -261,7 +260,7 @@ def tool_calls(data):
 
 # Recipes
 
-_TABLES = (*(slot.built_in for slot in SLOTS), objectives.BUILT_IN, signals.BUILT_IN)
+_TABLES = [registry.provided(kind) for kind in registry.KINDS]
 _BUILT_IN = [name.split(":") for table in _TABLES for name in table.values() if isinstance(name, str)]
 
 

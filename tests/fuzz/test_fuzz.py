@@ -14,8 +14,8 @@ from saltus.envs.final_answers import final_answer
 from saltus.logs.formats import FORMATS, recognise
 from saltus.logs.options import Options
 from saltus.parts import parse_assignments
+from saltus.recipe.load import load_recipe
 from saltus.toolcalls import ToolCall
-from saltus.train.recipe import load_recipe
 
 ROUNDS = {
     "logs": 600,

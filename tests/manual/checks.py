@@ -3,15 +3,13 @@
 import re
 import shlex
 import tomllib
-from pkgutil import resolve_name
 
 from cyclopts import MissingArgumentError
 from manual.pages import ROOT
+from support.registered import BUNDLED, FOR_COMMANDS
 
-from saltus import __version__
-from saltus.bundled import BUNDLED, FOR_COMMANDS
+from saltus import __version__, registry
 from saltus.cli import app
-from saltus.envs import BUILT_IN
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 TARGETS = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
@@ -49,7 +47,7 @@ def check_transcript(piece):
     """Some task of the environment goes exactly so. Two spaces part an action from what it led to."""
     opening, *turns = piece.text.split("\n> ")
     actions, answers = zip(*(turn.split("  ", 1) for turn in turns), strict=True)
-    env = resolve_name(BUILT_IN[piece.subject])()
+    env = registry.load("env", piece.subject)()
 
     def goes_so(task):
         first = env.reset(task, 0)

@@ -10,6 +10,7 @@ from manual.exceptions import NOT_PUBLIC
 from manual.pages import PAGES, ROOT, pieces, prose, saved
 from support.games import calls_of, play
 from support.models import make_engine
+from support.registered import BUNDLED, FOR_COMMANDS, described
 from support.runs import QUICK, metrics_of
 from support.scripted import models, run
 
@@ -17,12 +18,11 @@ from saltus.adapt.recipe import Steps, read_recipe
 from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.users.recipe import UsersRecipe
-from saltus.bundled import BUNDLED, FOR_COMMANDS, described
 from saltus.credit import methods
 from saltus.endpoint import EndpointSettings
-from saltus.rollout.teams.network import parse_network
+from saltus.methods.ann.network import parse_network
+from saltus.recipe.keys import known_keys
 from saltus.train import train
-from saltus.train.keys import known_keys
 
 
 def test_every_guarantee_has_a_test():

@@ -13,8 +13,10 @@ from support.models import gradient, make_engine, nudge, plain_scores, random_mo
 
 from saltus import Call, Episode, Step
 from saltus.credit import Credit
-from saltus.objectives import clipped, imitation, kl, odds_ratio, preference
+from saltus.methods.dpo.loss import preference
+from saltus.methods.roserag.loss import odds_ratio
 from saltus.objectives.objective import Objective, Term
+from saltus.objectives.terms import clipped, imitation, kl
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 

@@ -12,9 +12,10 @@ from saltus import Call, Episode, Step
 from saltus.credit import Credit
 from saltus.engine import Engine
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.objectives import anchor, clipped, kl
+from saltus.methods.alden.loss import anchor
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.observed import observed_examples
+from saltus.objectives.terms import clipped, kl
 
 SEEN = [("one", picture(0)), ("two", picture(1)), "three"]
 

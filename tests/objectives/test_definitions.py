@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 import torch
 from support.models import gradient, make_engine, nudge, plain_scores, random_model, relative_error
+from support.registered import loaded
 from torch.nn.functional import logsigmoid
 
 from saltus import Call, Episode, Step
 from saltus.credit import Credit
-from saltus.objectives import BUILT_IN
+from saltus.methods.dpo.loss import turn_weights
 from saltus.objectives.objective import Objective, Term
-from saltus.objectives.pairs import turn_weights
+from saltus.recipe.schema import TrainSettings
 from saltus.train.learner import Learner
-from saltus.train.settings import TrainSettings
+
+BUILT_IN = loaded("objective")
 
 SPLITS = ({}, {"batch_tokens": 14}, {"batch_tokens": 20, "share_prefixes": False})
 # For each episode and step, the origins of each call. Episodes 0 and 1 are a pair, and so are 2 and 3.

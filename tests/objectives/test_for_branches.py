@@ -4,8 +4,11 @@ import math
 
 import pytest
 import torch
+from support.registered import loaded
 
-from saltus.objectives import BUILT_IN, Tokens
+from saltus.objectives import Tokens
+
+BUILT_IN = loaded("objective")
 
 UP, DOWN = math.log(1.25), math.log(0.75)
 

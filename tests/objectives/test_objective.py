@@ -18,11 +18,12 @@ from support.models import (
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
-from saltus.objectives import Tokens, clipped, entropy, imitation, kl
+from saltus.objectives import Tokens
 from saltus.objectives.examples import Aggregation, examples_of
 from saltus.objectives.objective import Objective, Term
+from saltus.objectives.terms import clipped, entropy, imitation, kl
+from saltus.recipe.schema import TrainSettings
 from saltus.train.learner import Learner
-from saltus.train.settings import TrainSettings
 
 
 def by_call(tokens):

@@ -9,12 +9,11 @@ from support.models import make_engine, random_calls, random_model, requests_lik
 
 from saltus import Episode, Step
 from saltus.credit import Credit
-from saltus.objectives import clipped
 from saltus.objectives.objective import Objective, Term
-from saltus.train import slots
+from saltus.objectives.terms import clipped
+from saltus.recipe.load import load_recipe
+from saltus.recipe.schema import TrainSettings
 from saltus.train.learner import Learner
-from saltus.train.recipe import load_recipe
-from saltus.train.settings import TrainSettings
 
 
 def sampled(dtype):
@@ -28,7 +27,7 @@ def sampled(dtype):
 
 @pytest.mark.parametrize("recipe", ["gspo", "steppo", "at2po"])
 def test_a_narrow_clip_takes_nothing_at_the_first_step_in_bfloat16(recipe):
-    objective, (engine, batch) = slots.make_objective(load_recipe(recipe).objective), sampled("bfloat16")
+    objective, (engine, batch) = load_recipe(recipe).objective.build(), sampled("bfloat16")
     metrics = objective.backward(engine, batch)
     assert metrics["clipped"] == 0 and metrics["logprob_gap"] == engine.rounding > 1e-3
     engine.weights_changed()  # The same weights again, as after a step too small to matter.

@@ -17,8 +17,8 @@ from saltus import Call, Episode, Step, logs
 from saltus.cli import main
 from saltus.credit import assign, methods
 from saltus.logs import inputs, spool
+from saltus.recipe.schema import FORMAT
 from saltus.report import diagnose, view
-from saltus.train.settings import FORMAT
 
 every_command = pytest.mark.parametrize("command", ["view", "credit", "diagnose"])
 

@@ -14,6 +14,7 @@ from peft import AutoPeftModelForCausalLM
 from retrieval_cases import QUICK, save_model, save_rows
 from safetensors.torch import load_file
 from support.models import relative_error
+from support.registered import described
 from support.runs import metrics_of, refusal
 
 from saltus import SaltusError
@@ -21,7 +22,6 @@ from saltus.adapt import fitting, train_retriever
 from saltus.adapt.recipe import Steps, read_recipe
 from saltus.adapt.retriever import losses
 from saltus.adapt.retriever.recipe import Contrast, RetrieverRecipe
-from saltus.bundled import described
 from saltus.retrieval import beir, metrics
 from saltus.retrieval.choosing import index_of
 from saltus.retrieval.index import Hit

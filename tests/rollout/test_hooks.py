@@ -17,13 +17,13 @@ from saltus import SaltusError, logs
 from saltus.engine import sampler
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.envs import Observation
+from saltus.methods.ergo.agent import REWRITE, ergo
+from saltus.methods.t2po.agent import Gauge, Settled, t2po
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, RolloutSettings, chat
 from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.hooks import hooked
-from saltus.rollout.hooks.exploring import Gauge, Settled, t2po
-from saltus.rollout.hooks.resetting import REWRITE, ergo
 from saltus.train import evaluate, train
-from saltus.train.recipe import load_recipe
 
 [HELD_OUT] = attempts()
 TRAINING = replace(HELD_OUT, group="group")

@@ -4,14 +4,16 @@ from functools import partial
 
 import pytest
 from support.games import Talk
+from support.registered import loaded
 from support.roles import Echo, Lookup, QuickNim, Script, perform
 
 from saltus import SaltusError, Task
-from saltus.loop import on_loop
+from saltus.aio import run_sync
+from saltus.methods.eapo.agent import CHANCE, REFUSAL
 from saltus.rollout import Attempt, RolloutSettings
 from saltus.rollout.episodes import play_one
-from saltus.rollout.roles import BUILT_IN as AGENTS
-from saltus.rollout.roles.consulting import CHANCE, REFUSAL
+
+AGENTS = loaded("agent")
 
 LOOKUP = partial(Lookup, turns=9)
 FOUND = "search blue: see two"
@@ -86,7 +88,7 @@ def test_the_model_plays_both_sides_in_training_and_one_in_evaluation():
 def test_both_sides_reason_if_asked():
     script, agent = Script(*"22211"), AGENTS["self_play"]
     attempt = Attempt(Task("task"), 0, "0", "g")
-    on_loop(
+    run_sync(
         play_one(attempt, QuickNim, RolloutSettings(), lambda game: agent(game, script, reasoning_tokens=3))
     )
     assert [options["reasoning_tokens"] for options in script.options] == [3] * 5

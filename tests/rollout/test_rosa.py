@@ -9,7 +9,7 @@ from support.runs import refusal
 
 from saltus import SaltusError, Task
 from saltus.envs import Observation, Outcome
-from saltus.rollout.adapting import relative_change, rosa
+from saltus.methods.rosa.agent import relative_change, rosa
 from saltus.train import evaluate, train
 
 

@@ -8,13 +8,13 @@ from support.runs import metrics_of, refusal
 from support.scripted import models
 
 from saltus import Episode, SaltusError, Step, Task, logs
+from saltus.aio import run_sync
 from saltus.credit import assign
 from saltus.envs.apps import Apps
-from saltus.loop import on_loop
+from saltus.methods.sage.agent import with_skills
+from saltus.methods.sage.library import Library, Retrieval, Skill, read_skills, write_skills
 from saltus.rollout import Attempt, RolloutSettings
-from saltus.rollout.frozen import FrozenArena
-from saltus.rollout.skills.agent import with_skills
-from saltus.rollout.skills.library import Library, Retrieval, Skill, read_skills, write_skills
+from saltus.rollout.arena import Arena
 from saltus.rollout.speakers import Answer
 from saltus.train import evaluate, train
 
@@ -26,7 +26,7 @@ class Script:
     def __init__(self, replies):
         self.replies, self.systems = iter(replies), []
 
-    run = staticmethod(on_loop)
+    run = staticmethod(run_sync)
 
     async def answer(self, ask):
         self.systems.append(ask.messages[0]["content"])
@@ -47,7 +47,7 @@ def chain(*replies, **settings):
         for who, after in (("Ann", None), ("Bob", "Ann"))
     ]
     make_env = partial(Apps, short=True, seconds=0.2, **settings)
-    played = FrozenArena(script, make_env, with_skills, RolloutSettings()).play(attempts)
+    played = Arena(script, make_env, with_skills, RolloutSettings()).play(attempts)
     assert not any(episode.broken for episode in played), [episode.error for episode in played]
     return *played, {skill.name: skill.code for skill in library.skills}, script.systems[-1]
 

@@ -10,22 +10,27 @@ import numpy as np
 import pytest
 import torch
 from support.games import calls_of
+from support.registered import loaded
 
 from saltus import Episode, SaltusError, Step, logs
 from saltus.envs.desk import ASK, DECLINE
+from saltus.methods.epo.signals import usual_entropy
+from saltus.methods.irepo.selection import strengths
+from saltus.methods.pivot.signals import hindsight
+from saltus.recipe.load import load_recipe
 from saltus.records import Call
 from saltus.rollout.teachers import expert_play
-from saltus.selection import BUILT_IN, paired
-from saltus.selection.ranking import strengths
+from saltus.selection import paired
 from saltus.signals import Means
-from saltus.signals.for_objectives import hindsight, rescored, usual_entropy
+from saltus.signals.for_objectives import rescored
 from saltus.train.display import Display
-from saltus.train.recipe import load_recipe
 from saltus.train.setup import make_arena
-from saltus.train.sources.rollouts import grouped
+from saltus.train.sources.base import grouped
 from saltus.train.speaking import ledger_in
 from saltus.train.stages import make_source
 from saltus.train.tasks import TaskOrder
+
+BUILT_IN = loaded("select")
 
 SMALL = {"model.name": "tiny", "deterministic": True, "rollout.tasks": 3, "rollout.group_size": 6}
 select = SimpleNamespace(**BUILT_IN)

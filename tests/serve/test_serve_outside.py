@@ -17,12 +17,11 @@ from support.runs import metrics_of
 from saltus import Task, logs
 from saltus.engine import sampler
 from saltus.errors import SaltusError
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, Attempt, RolloutSettings
 from saltus.serve import outside
 from saltus.serve.outside import Outside, relay
 from saltus.train import evaluate, train
-from saltus.train.environments import ENV
-from saltus.train.recipe import load_recipe
 
 ROOT = Path(__file__).parents[2]
 CLIENT = openai.OpenAI(base_url="http://127.0.0.1", api_key="unused")  # Making one takes a while.
@@ -236,7 +235,7 @@ def recipe(tmp_path):
 def test_a_recipe_names_only_the_function(recipe):
     loaded = load_recipe(recipe)
     assert loaded.agent == {"name": "relay"} and loaded.env["tasks"] == str(recipe.parent / "tasks.jsonl")
-    assert ENV.bind(load_recipe(recipe, {"env.tasks": None}).env)().tasks is None
+    assert load_recipe(recipe, {"env.tasks": None}).env.build()().tasks is None
     for changes, error in [({"env.process": True}, "takes no process"), ({"agent.history": 0}, "leave out")]:
         with pytest.raises(SaltusError, match=error):
             load_recipe(recipe, changes)
@@ -262,7 +261,7 @@ def test_an_endpoint_can_be_the_policy(recipe):
 
 def test_the_example_is_the_manuals_and_pays_for_a_right_answer(engine, monkeypatch):
     assert (ROOT / "examples/clerk.toml").read_text() in (ROOT / "docs/serve.md").read_text()
-    make_env = ENV.bind(load_recipe(ROOT / "examples/clerk.toml").env)
+    make_env = load_recipe(ROOT / "examples/clerk.toml").env.build()
     assert Task("A100") in [
         task for split in ("train", "validation", "test") for task in make_env().tasks(split)
     ]

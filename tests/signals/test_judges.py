@@ -6,15 +6,18 @@ from types import SimpleNamespace
 import pytest
 from support.endpoints import endpoint, quiz_judge
 from support.models import make_engine, random_model
+from support.registered import loaded
 from support.runs import contents, metrics_of, refusal
 
 from saltus import Episode, SaltusError, Step, logs
 from saltus import endpoint as client
 from saltus.engine import sampler
 from saltus.engine.tiny import tiny_tokenizer
-from saltus.signals import BUILT_IN, Judge, Means, Question
+from saltus.signals import Judge, Means, Question
 from saltus.signals.judges import JudgeSettings, read_answers
 from saltus.train import train
+
+BUILT_IN = loaded("signals")
 
 QUESTIONS = [Question("Grade 1", ("1", "10")), Question("Grade 10 uses", ("a", "b", "c"), many=True)]
 FORM, GOOD = ("Some text.", QUESTIONS), "Grade 1: 10\nGrade 10 uses: none"

@@ -4,9 +4,9 @@ from support.games import Talk, dictate, play
 from support.models import make_engine, random_model
 
 from saltus.engine.tiny import tiny_tokenizer
+from saltus.methods.alden.signals import repeated_share, repeats
 from saltus.rollout import Arena
-from saltus.signals import Means, repeats
-from saltus.signals.repetition import repeated_share
+from saltus.signals import Means
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,20 @@ import pytest
 import torch
 from support.games import Talk, attempts, calls_of
 from support.models import plain_scores
+from support.registered import loaded
 from support.runs import metrics_of, refusal
 
 from saltus import Call, SaltusError, logs
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Attempt, chat
-from saltus.signals import BUILT_IN, Judge, Means
+from saltus.signals import Judge, Means
 from saltus.signals.judges import JudgeSettings
 from saltus.signals.stage import Signals
 from saltus.train import train
 from saltus.train.display import Display
-from saltus.train.recipe import load_recipe
 from saltus.train.setup import make_arena
+
+BUILT_IN = loaded("signals")
 
 SHORT = {"model.name": "tiny", "warmup.updates": 0, "train.updates": 1, "rollout.tasks": 2, "eval.tasks": 2}
 

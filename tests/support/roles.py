@@ -3,8 +3,8 @@
 import random
 
 from saltus import Task
+from saltus.aio import run_sync
 from saltus.envs import Observation, Outcome
-from saltus.loop import on_loop
 from saltus.rollout import Attempt, RolloutSettings
 from saltus.rollout.episodes import play_one
 from saltus.rollout.replies import read_reply
@@ -86,6 +86,6 @@ def perform(agent, env, *lines, group="g", given=None, roles=None, **settings):
     """The episode, and each call's role and last message. With this seed, `Lookup` has two on page blue."""
     script, attempt = Script(*lines), Attempt(Task("task"), 0, "0", group, given=given or {})
     table = RolloutSettings(roles=roles or {})
-    episode = on_loop(play_one(attempt, env, table, lambda game: agent(game, script, **settings)))
+    episode = run_sync(play_one(attempt, env, table, lambda game: agent(game, script, **settings)))
     assert not episode.error and not script.lines, episode.error
     return episode, script.asked

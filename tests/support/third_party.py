@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from saltus import children
+from saltus import subprocesses
+from saltus.aio import run_sync
 from saltus.audit.checkup import check_env
-from saltus.loop import on_loop
+from saltus.recipe.load import load_environment
 from saltus.rollout import Attempt
 from saltus.rollout.episodes import play_one
-from saltus.train.recipe import load_environment
 from saltus.train.tasks import load_tasks
 
 # OpenEnv and GEM clash with Saltus's own dependencies, so they have a virtual environment to themselves.
@@ -50,8 +50,8 @@ def scripted(name, scripts, **settings):
             while not game.done:
                 await game.step(script[len(game.steps)])
 
-        return on_loop(play_one(Attempt(task, 7, "0"), make_env, limits, player))
+        return run_sync(play_one(Attempt(task, 7, "0"), make_env, limits, player))
 
-    with children.dismissed():
+    with subprocesses.dismissed():
         task = load_tasks(make_env, limits.step_timeout).splits["train"][0]
         return [episode(task, script) for script in scripts]

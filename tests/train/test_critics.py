@@ -19,19 +19,23 @@ from support.models import (
     sample,
     twin,
 )
+from support.registered import loaded
 from torch.nn.functional import logsigmoid
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
 from saltus.engine.generation import Request
-from saltus.objectives import imitation
+from saltus.methods.archer import critic as off_policy
 from saltus.objectives.objective import Objective, Term
+from saltus.objectives.terms import imitation
+from saltus.recipe.kinds import CriticSettings
+from saltus.recipe.schema import TrainSettings
 from saltus.rollout import Arena, RolloutSettings
 from saltus.signals import Means
-from saltus.train.critics import BUILT_IN, off_policy
-from saltus.train.critics.base import CriticSettings, Workshop
+from saltus.train.critic import CriticContext
 from saltus.train.learner import Learner
-from saltus.train.settings import TrainSettings
+
+BUILT_IN = loaded("critic")
 
 CALLS = random_calls(0, count=5)
 TRAIN = TrainSettings(learning_rate=0.01, max_grad_norm=1e9)
@@ -41,7 +45,7 @@ every_split = pytest.mark.parametrize(
 
 
 def make_critic(kind, policy, shared=None, **settings):
-    shop = Workshop(policy, policy.model_settings, TRAIN, CriticSettings(**shared or {}), 1)
+    shop = CriticContext(policy, policy.model_settings, TRAIN, CriticSettings(**shared or {}), 1)
     return BUILT_IN[kind](shop, **settings)
 
 
@@ -84,7 +88,7 @@ def assert_loss(metrics, seen, loss, weights):
 def with_values(critic, episode, noise=0.0):
     """Also gives targets: for each scored token of the first step, and the first of every other."""
     draw, steps, targets = random.Random(0), [], []
-    for step, values in zip(episode.steps, critic.judge([episode])[0], strict=True):
+    for step, values in zip(episode.steps, critic.score([episode])[0], strict=True):
         left = iter(value + draw.gauss(0, noise) for value in values)
         calls = tuple(replace(c, signals={"value": tuple(next(left) for _ in c.reply)}) for c in step.calls)
         count = 1 if steps else sum(len(call.scored) for call in calls)
@@ -138,7 +142,7 @@ def test_a_sibling_does_not_compute_the_frozen_layers_again(lora_rank):
     policy.score(CALLS)
     assert len(passes) == 1
     critic.fit([with_values(critic, EPISODE)], 0, 0)
-    critic.judge([EPISODE])
+    critic.score([EPISODE])
     assert len(passes) == 1
 
 
@@ -190,13 +194,13 @@ def test_archers_loss_targets_and_lead(split, monkeypatch):
     played = [episode_of([0.5, 2.0], A, B), episode_of([-1.0, 0.25], C, None)]
 
     leads = [(plain(c.prompt + c.reply)[:2].min() - plain(c.prompt)[2:].min()).item() for c in (A, B, C)]
-    assert np.ravel(critic.judge(played)) == pytest.approx([*leads, 0], abs=1e-5)
+    assert np.ravel(critic.score(played)) == pytest.approx([*leads, 0], abs=1e-5)
 
     loss = 0
     for call, target in [(A, 0.5 + 0.9 * slow(B.prompt)[2:].detach()), (B, 2.0), (C, -0.75)]:
         loss += ((plain(call.prompt + call.reply)[:2] - target) ** 2).sum() / 3
         loss += ((plain(call.prompt)[2:] - slow((*call.prompt, 99, 98))[:2].detach()) ** 2).sum() / 3
-    assert_loss(critic.study(played, means), seen, loss, plain.weights)
+    assert_loss(critic.update(played, means), seen, loss, plain.weights)
 
     learnt = Plain(critic.engine)
     with critic.engine.reference():
@@ -209,12 +213,12 @@ def test_archers_loss_targets_and_lead(split, monkeypatch):
 def test_archer_forgets_the_oldest_turns_and_resumes_with_the_rest(tmp_path):
     policy = make_engine(top_layers=1)
     critic, resumed = (make_critic("archer", policy, steps=2, turns=2, capacity=3) for _ in range(2))
-    critic.study([episode_of([0.0, 1.0], A, B, id="old"), episode_of([1.0], C, id="kept")], means_of(policy))
+    critic.update([episode_of([0.0, 1.0], A, B, id="old"), episode_of([1.0], C, id="kept")], means_of(policy))
     critic.save(tmp_path / "critic")
     resumed.restore(tmp_path / "critic")
     new = [episode_of([0.0, 2.0], A, B, id="new")]
-    assert resumed.study(new, means_of(policy)) == pytest.approx(critic.study(new, means_of(policy)))
-    assert [episode.id for episode in resumed.remembered] == ["kept", "new"]
+    assert resumed.update(new, means_of(policy)) == pytest.approx(critic.update(new, means_of(policy)))
+    assert [episode.id for episode in resumed.replay_buffer] == ["kept", "new"]
 
 
 @every_split
@@ -254,13 +258,13 @@ def test_sweet_is_told_the_answer_prefers_the_better_episode_and_then_stays(spli
 
     model = twin(critic.engine, reference, None)
     loss = -logsigmoid(0.5 * (lead(model, a, b) - lead(model, c)))
-    assert_loss(critic.study(played, means_of(policy)), seen, loss, model.parameters())
+    assert_loss(critic.update(played, means_of(policy)), seen, loss, model.parameters())
     model = twin(critic.engine, reference, None)
-    assert critic.study(played, means_of(policy, update=2)) == {}
-    leads = [value for own in critic.judge(played) for value in own]
+    assert critic.update(played, means_of(policy, update=2)) == {}
+    leads = [value for own in critic.score(played) for value in own]
     assert leads == pytest.approx([lead(model, call).item() for call in (c, a, b)], abs=1e-4)
     with pytest.raises(SaltusError, match="no detail 'answer'"):
-        critic.judge([episode_of([0.0], A)])
+        critic.score([episode_of([0.0], A)])
 
 
 def test_a_separate_critic_has_its_own_weights_and_learns():

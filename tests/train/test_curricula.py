@@ -18,14 +18,14 @@ from saltus import SaltusError, Task, logs
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.envs import Observation
 from saltus.envs.mix import Mix
+from saltus.methods.dtac.source import Dtac
+from saltus.methods.early_stop.source import EarlyStop
+from saltus.methods.replay_arpo.selection import past_successes
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, Attempt, RolloutSettings
-from saltus.selection.remembering import past_successes
 from saltus.signals import Means
 from saltus.train import train
-from saltus.train.recipe import load_recipe
-from saltus.train.sources.curricula.difficulty import Dtac
-from saltus.train.sources.curricula.lengths import EarlyStop
-from saltus.train.sources.rollouts import Supplies
+from saltus.train.sources.base import SourceContext
 from saltus.train.stages import Stage
 from saltus.train.tasks import TaskOrder, Tasks
 
@@ -131,7 +131,7 @@ def test_early_stop_gives_each_task_a_multiple_of_the_experts_moves(run):
 
 def test_early_stop_bears_a_batch_of_a_mix_in_which_no_member_has_an_expert():
     arena = Arena(None, Mix({"led": Corridor, "alone": Talk}, {"led": 1, "alone": 1}))
-    source = EarlyStop(Supplies(arena, None, None, None, ""))
+    source = EarlyStop(SourceContext(arena, None, None, None, ""))
     assert source._expert_lengths([Attempt(Task("alone/1"), 0, "0", "group")]) == {"group": None}
 
 
@@ -233,7 +233,7 @@ def test_dtac_draws_by_variance_within_its_quotas():
     names = ("new", "easy", "hard", "never")
     tasks = [*map(Task, names), Task("no", {"infeasible": True})]
     arena = SimpleNamespace(settings=RolloutSettings())
-    source = Dtac(Supplies(arena, TaskOrder(tasks, 0), Tasks({"train": tasks}, None, False), None, ""))
+    source = Dtac(SourceContext(arena, TaskOrder(tasks, 0), Tasks({"train": tasks}, None, False), None, ""))
     memory = {
         "pass_rates": {"easy": 0.9, "hard": 0.2, "never": 0.0},
         "past_successes": {"easy": ["line"], "hard": ["line"]},

@@ -7,11 +7,13 @@ from peft import AutoPeftModelForCausalLM
 from support.endpoints import endpoint, quiz_judge
 from support.harness import assert_learns, scrambled
 from support.models import plain_scores, sampled_logprobs
+from support.registered import loaded
 
 from saltus import logs
-from saltus.credit import BUILT_IN
+from saltus.recipe.load import load_recipe
 from saltus.train import train
-from saltus.train.recipe import load_recipe
+
+BUILT_IN = loaded("credit")
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,9 +10,9 @@ from saltus import SaltusError, logs
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.parts import flatten
+from saltus.recipe.load import load_recipe
 from saltus.train import evaluate, train
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import load_recipe
 from saltus.train.stages import Stage
 
 SHORT = {
@@ -124,17 +124,17 @@ def test_a_run_resumes_exactly_wherever_it_is_stopped(tmp_path, monkeypatch, kin
     )
     updates = train(name, changes, out=tmp_path / "whole").updates
     # Each update is stopped once, after its episodes are played.
-    prepare, tried = Stage._prepare, {1}
+    prepare, tried = Stage.prepare, {1}
 
     def stopping(stage, played, update, memory):
         if update not in tried:
             tried.add(update)
             if kind == "archer":
-                stage.critic.remembered = [*stage.critic.remembered, *played]
+                stage.critic.replay_buffer = [*stage.critic.replay_buffer, *played]
             signal.raise_signal(signal.SIGINT)
         return prepare(stage, played, update, memory)
 
-    monkeypatch.setattr(Stage, "_prepare", stopping)
+    monkeypatch.setattr(Stage, "prepare", stopping)
     for done in range(1, updates):
         with pytest.raises(KeyboardInterrupt):
             train(name, changes, out=tmp_path / "parts", resume=True)

@@ -15,8 +15,8 @@ from support.runs import contents, metrics_of, refusal
 
 from saltus import SaltusError
 from saltus.cli import main
+from saltus.recipe.load import load_recipe
 from saltus.train import evaluate, train
-from saltus.train.recipe import load_recipe
 
 STORED = Path(__file__).parents[1] / "contract/format_1"
 SMALL = {"model.name": "tiny-16x1", "warmup.updates": 0, "train.updates": 1, "eval.tasks": 2}

@@ -21,12 +21,12 @@ from saltus.cli import main
 from saltus.envs import Observation
 from saltus.evolve import Method, Proposal
 from saltus.evolve.lab import gain
+from saltus.recipe.schema import EvalSettings
 from saltus.rollout import failures
 from saltus.rollout.cut_offs import CHARGE, charged
 from saltus.rollout.tally import tally
 from saltus.train import evaluate, evolve, train
 from saltus.train.held_out import score
-from saltus.train.settings import EvalSettings
 from saltus.train.tasks import Tasks
 
 RECIPE = """

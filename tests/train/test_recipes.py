@@ -4,17 +4,16 @@ import re
 from pathlib import Path
 
 import pytest
+from support.registered import BUNDLED
 from support.runs import refusal
 
-from saltus import parts
-from saltus.bundled import BUNDLED
+from saltus import parts, registry
 from saltus.engine import Engine
-from saltus.train import slots
-from saltus.train.environments import ENV
+from saltus.recipe.keys import known_keys
+from saltus.recipe.layers import load_settings
+from saltus.recipe.load import load_recipe
+from saltus.recipe.schema import Recipe
 from saltus.train.folder import RunFolder
-from saltus.train.keys import known_keys
-from saltus.train.recipe import load_recipe, load_settings
-from saltus.train.settings import Recipe
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +92,7 @@ def test_a_missing_recipe(capsys):
 
 @pytest.mark.parametrize("name", BUNDLED)
 def test_a_resolved_recipe_is_complete_and_reads_back(name, tmp_path):
-    declared = parts.parameters(ENV.load(load_settings(BUNDLED[name], {}).env)[0])
+    declared = parts.parameters(registry.load("env", load_settings(BUNDLED[name], {}).env["name"]))
     needed = {f"env.{key}": "given" for key, own in declared.items() if own.default is own.empty}
     RunFolder(tmp_path).begin(recipe := load_recipe(name, needed), 0)
     assert load_recipe(tmp_path) == recipe
@@ -113,7 +112,7 @@ def test_a_users_parts_are_found_beside_the_recipe(tmp_path):
     )
     table = '[env]\nname = "lake"\n[objective.mine]\nname = "./mine.py:length"\nweight = 2\npower = 3\n'
     (folder / "mine.toml").write_bytes(b"\xef\xbb\xbf" + table.replace("\n", "\r\n").encode())
-    terms = slots.make_objective(load_recipe(folder / "mine.toml").objective).terms
+    terms = load_recipe(folder / "mine.toml").objective.build().terms
     assert {term.function.__name__: (term.weight, term.settings.get("power")) for term in terms} == {
         "clipped": (1, None),
         "length": (2, 3),
@@ -184,5 +183,5 @@ def test_a_recipe_extends_another(tmp_path, capsys):
 
 def test_the_objectives_own_keys_reach_it():
     given = {"aggregation": "step_mean", "invalid_penalty": 0.7, "length": 9}
-    objective = slots.make_objective(load_recipe("lake", {"objective": given}).objective)
+    objective = load_recipe("lake", {"objective": given}).objective.build()
     assert {key: getattr(objective, key) for key in given} == given

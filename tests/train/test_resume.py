@@ -13,7 +13,7 @@ from saltus.engine import Engine
 from saltus.train import evaluate, train
 from saltus.train.folder import RunFolder
 from saltus.train.learner import Learner
-from saltus.train.sources import Source
+from saltus.train.sources.base import Source
 
 
 def interrupt_at(monkeypatch, owner, method, count, number=signal.SIGINT):

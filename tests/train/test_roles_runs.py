@@ -14,11 +14,11 @@ from support.roles import QuickNim
 from support.runs import metrics_of, outcome
 
 from saltus import Episode, SaltusError, Step, Task, logs
+from saltus.methods.omar.source import BothSides, sides_of
+from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, RolloutSettings
 from saltus.train import evaluate, train
-from saltus.train.recipe import load_recipe
-from saltus.train.sources.roles import BothSides, sides_of
-from saltus.train.sources.rollouts import Supplies
+from saltus.train.sources.base import SourceContext
 from saltus.train.tasks import TaskOrder
 
 pytestmark = pytest.mark.usefixtures("few_words")
@@ -156,7 +156,7 @@ class UnsignedNim(QuickNim):
 )
 def test_a_loss_that_pays_nothing_is_the_other_sides_win_or_is_pointed_out(env, payoff, caplog):
     arena = Arena(make_engine(), env, settings=RolloutSettings(tasks=40, group_size=1))
-    source, memory = BothSides(Supplies(arena, TaskOrder([Task("t")], 0), None, None, ""), payoff), {}
+    source, memory = BothSides(SourceContext(arena, TaskOrder([Task("t")], 0), None, None, ""), payoff), {}
     sides = [side for update in (1, 2) for side in source.next_batch(update, memory)]
     winners = {a.success + b.success for a, b in zip(sides[::2], sides[1::2], strict=True)}
     misread = (env, payoff) == (UnsignedNim, "opposite")

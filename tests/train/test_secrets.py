@@ -12,16 +12,17 @@ from pathlib import Path
 import pytest
 import tomli_w
 from pydantic import SecretStr
+from support.registered import BUNDLED, FOR_COMMANDS
 from support.runs import Doors, contents, metrics_of, refusal
 from support.scripted import models
 from support.scripted import run as evolved
 
 from saltus import SaltusError, credentials, logs
 from saltus.adapt import personalize
-from saltus.bundled import BUNDLED, FOR_COMMANDS
 from saltus.cli import main
-from saltus.train import evaluate, train, variables
-from saltus.train.recipe import load_recipe
+from saltus.recipe import variables
+from saltus.recipe.load import load_recipe
+from saltus.train import evaluate, train
 
 SMALL = {
     "model": {"name": "tiny-16x1"},

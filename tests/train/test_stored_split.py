@@ -2,8 +2,8 @@ import tomllib
 
 import tomli_w
 
+from saltus.recipe.load import load_recipe
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import load_recipe
 
 
 def test_a_run_stored_without_split_by_keeps_its_split_by_row(tmp_path):

@@ -10,8 +10,8 @@ from support.runs import refusal
 
 from saltus import SaltusError
 from saltus.cli import main
+from saltus.recipe.trust import check_trust
 from saltus.train import evaluate, train
-from saltus.train.trust import check_trust
 
 SMALL = {"model.name": "tiny", "warmup.updates": 0, "train.updates": 0, "eval.tasks": 2}
 GAME = """

@@ -20,15 +20,15 @@ from saltus.adapt.recipe import Fitting, R, Steps, check_trust, read_recipe
 from saltus.arguments import by_key
 from saltus.errors import SaltusError
 from saltus.parts import flatten
-from saltus.train import variables
+from saltus.recipe import variables
+from saltus.recipe.keys import validated
+from saltus.recipe.layers import read_tables
+from saltus.recipe.schema import MAIN
 from saltus.train.checkpoints import State, read_state, reading
 from saltus.train.display import Display
 from saltus.train.folder import LOCK, RunFolder, folder_for
 from saltus.train.interrupts import Interrupts
-from saltus.train.keys import validated
-from saltus.train.layers import read_tables
 from saltus.train.optimizer import OPTIMIZER, Optimizer
-from saltus.train.settings import MAIN
 
 log = logging.getLogger("saltus")
 

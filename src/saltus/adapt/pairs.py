@@ -9,12 +9,12 @@ from torch import Tensor
 
 from saltus.adapt.fitting import Phase, batch_at
 from saltus.adapt.recipe import Steps
+from saltus.aio import gather
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
 from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN
 from saltus.errors import SaltusError
-from saltus.loop import side_by_side
 from saltus.records import DEMONSTRATED, Call, Ids
 
 
@@ -81,4 +81,4 @@ def replies(engine: Engine, asked: Iterable[tuple[str, Adapter | None]], most: i
         return call.text.strip()
 
     prompts = [(prompt_of(engine, text, most), adapter) for text, adapter in asked]
-    return engine.run(side_by_side(reply(*own) for own in prompts))
+    return engine.run(gather(reply(*own) for own in prompts))

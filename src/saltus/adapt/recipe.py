@@ -8,21 +8,21 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PlainSerializer, PositiveFloat, PositiveInt
 
-from saltus.bundled import BUNDLED, FOR_COMMANDS
+from saltus import registry
 from saltus.errors import SaltusError, unknown
 from saltus.parts import flatten
-from saltus.settings import Table
-from saltus.train import variables
-from saltus.train.layers import is_bundled
-from saltus.train.recipe import load_tables, say_run_is_meant
-from saltus.train.settings import FORMAT, About
-from saltus.train.trust import is_local
+from saltus.recipe import variables
+from saltus.recipe.layers import is_bundled
+from saltus.recipe.load import load_tables, say_run_is_meant
+from saltus.recipe.schema import FORMAT, About
+from saltus.recipe.trust import is_local
+from saltus.settings import Config
 
 Share = Annotated[float, Field(ge=0, le=1)]
 File = Annotated[Path, PlainSerializer(str)]
 
 
-class Steps(Table):
+class Steps(Config):
     """How the optimiser moves in one phase."""
 
     learning_rate: PositiveFloat = 2e-4
@@ -41,11 +41,11 @@ class Steps(Table):
         return self.learning_rate * left[self.schedule]
 
 
-class Output(Table):
+class Output(Config):
     checkpoint_every: PositiveInt = 50
 
 
-class Fitting(Table):
+class Fitting(Config):
     paths: ClassVar[tuple[str, ...]] = ()
     """The keys that name files."""
     risky: ClassVar[tuple[str, ...]] = ()
@@ -65,10 +65,9 @@ R = TypeVar("R", bound=Fitting)
 
 def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> R:
     command = kind.model_fields["command"].default
-    if not (name in BUNDLED | FOR_COMMANDS or Path(name).suffix or Path(name).exists()):
-        own = (key for key, path in FOR_COMMANDS.items() if command.startswith(path.parent.name))
-        raise unknown("recipe", str(name), own)
-    if name in FOR_COMMANDS and not is_bundled(name):
+    if not (name in registry.entries() or Path(name).suffix or Path(name).exists()):
+        raise unknown("recipe", str(name), registry.recipes(command))
+    if name in registry.recipes(command) and not is_bundled(name):
         say_run_is_meant(Path(name).resolve())
     recipe = load_tables(kind, name, changes, kind.paths)
     recipe.check()

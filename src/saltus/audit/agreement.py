@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from saltus.audit.noise import LEVEL, margin, middle, redraws
-from saltus.audit.players import Gradient
+from saltus.audit.policies import Gradient
+from saltus.audit.statistics import LEVEL, margin, middle, redraws
 from saltus.audit.truth import Truth
 from saltus.credit import Credit
 from saltus.credit.contract import Floats

@@ -8,21 +8,21 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from saltus import children
+from saltus import subprocesses
+from saltus.aio import run_sync
 from saltus.audit.faults import Finding, Record, advise, fault, review
 from saltus.audit.tool_checks import made_up_calls, review_tools
 from saltus.envs import Environment
 from saltus.envs.contract import as_outcome
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.errors import SaltusError
-from saltus.loop import on_loop
+from saltus.recipe.load import load_environment
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt, Game, RolloutSettings
 from saltus.rollout.episodes import play_one
 from saltus.rollout.game import EpisodeOver
 from saltus.seeds import derive
 from saltus.train.display import Display
-from saltus.train.recipe import load_environment
 from saltus.train.tasks import load_tasks
 
 RUBBISH = ("", "I am not sure what to do.", "9" * 500, "caf\u00e9 \U0001f600\n{")
@@ -53,7 +53,7 @@ def check_env(
     if min(tasks, attempts) < 2:
         raise SaltusError("a check needs at least 2 tasks and 2 attempts at each")
     make_env, settings = load_environment(env, changes)
-    with children.dismissed(), Display(progress) as display:
+    with subprocesses.dismissed(), Display(progress) as display:
         try:
             listed = load_tasks(make_env, settings.step_timeout).splits["train"][:tasks]
         except SaltusError as error:
@@ -62,7 +62,7 @@ def check_env(
         examination = _Examination(make_env, settings)
         for done, task in enumerate(listed):
             display.played(done, len(listed))
-            on_loop(examination.examine(task, attempts))
+            run_sync(examination.examine(task, attempts))
             if any(episode.ending == "timeout" for episode in examination.record.episodes):
                 break  # Each one more would cost a whole deadline.
     first = {finding.check: finding for finding in reversed(examination.findings)}

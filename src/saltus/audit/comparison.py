@@ -15,13 +15,13 @@ import numpy as np
 
 from saltus import files
 from saltus.arguments import several
-from saltus.audit import noise
+from saltus.audit import statistics
 from saltus.audit.costs import Spending, spending
 from saltus.audit.runs import Run, find_runs
 from saltus.credit.contract import Floats
 from saltus.errors import SaltusError
+from saltus.recipe.schema import FORMAT, METHOD_TABLES
 from saltus.report.plot import Curve, plot
-from saltus.train.settings import FORMAT, METHOD_TABLES
 
 _TABLE = re.compile(rb'{\n  "format": \d+,\n  "rows": ')
 _OF_A_RECIPE = (*(f"{table}." for table in METHOD_TABLES), "train.epochs", "train.minibatches")
@@ -105,8 +105,8 @@ def comparison_of(runs: Sequence[Run]) -> Comparison:
     compared = [run for repeats in kept.values() for run in repeats]
     notes = list(_unfairness(compared))
     best, *others = (wins[row.variant] for row in rows)
-    level = noise.LEVEL / max(1, len(others))  # The more variants, the likelier that one leads by luck.
-    clear = others and not notes and all(noise.beats(best, other, level) for other in others)
+    level = statistics.LEVEL / max(1, len(others))  # The more variants, the likelier that one leads by luck.
+    clear = others and not notes and all(statistics.beats(best, other, level) for other in others)
     if spare := sorted({run.seed for run in runs} - set(seeds)):
         notes.append(f"Seeds that not every variant has are left out: {', '.join(map(str, spare))}.")
     if any(run.only_seeds for run in compared):
@@ -169,7 +169,7 @@ def _row(name: str, repeats: Sequence[Run], wins: Floats) -> Row:
         episodes.tolist(), successes.mean(0).tolist(), successes.min(0).tolist(), successes.max(0).tolist()
     )
     by_kind = {kind: fmean(run.by[kind] for run in repeats if kind in run.by) for kind in repeats[0].by}
-    return Row(name, float(by_seed.mean()), noise.interval(wins), by_seed.tolist(), curve, by_kind)
+    return Row(name, float(by_seed.mean()), statistics.interval(wins), by_seed.tolist(), curve, by_kind)
 
 
 def _unfairness(runs: Sequence[Run]) -> Iterator[str]:

@@ -5,24 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from saltus.aio import run_sync
 from saltus.audit.agreement import NEGLIGIBLE
-from saltus.audit.players import Model, Player, Reference
+from saltus.audit.policies import Model, Player, Reference
 from saltus.audit.truth import Truth, exact, sampled
 from saltus.credit.calling import groups as groups_of
 from saltus.envs import Environment, Transitions
 from saltus.errors import SaltusError
-from saltus.loop import on_loop
+from saltus.recipe.load import load_recipe
+from saltus.recipe.schema import Recipe
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt, Game, RolloutSettings
 from saltus.rollout.episodes import check_any_works, check_unbroken, play_one
 from saltus.seeds import derive
 from saltus.train.display import Display
-from saltus.train.environments import ENV
 from saltus.train.evaluation import open_arena
 from saltus.train.folder import run_named
-from saltus.train.recipe import load_recipe
-from saltus.train.settings import Recipe
-from saltus.train.sources import rollouts
+from saltus.train.sources import base as rollouts
 from saltus.train.stages import make_signals
 from saltus.train.tasks import TaskOrder, load_tasks
 
@@ -69,7 +68,7 @@ def gather(
             "--skill is from 0 to below 1, --discount from 0 to 1, --groups and --continuations from 2"
         )
     recipe = load_recipe(run_or_recipe, changes)
-    make_env, settings = ENV.bind(recipe.env), recipe.rollout
+    make_env, settings = recipe.env.build(), recipe.rollout
     tasks = load_tasks(make_env, settings.step_timeout).splits["train"]
     offer = _survey(make_env, settings, tasks[0], 0)
     by_model = policy == "model" or (
@@ -152,7 +151,7 @@ def _survey(make_env: Callable[[], Environment], settings: RolloutSettings, task
         table = await game.ask(_as_table, "transitions") if has("transitions") else None
         found.append(_Survey(bool(game.observation.choices), has("expert"), has("reseed"), table))
 
-    episode = on_loop(play_one(Attempt(task, seed, "survey"), make_env, settings, look))
+    episode = run_sync(play_one(Attempt(task, seed, "survey"), make_env, settings, look))
     if not found:
         raise SaltusError(str(episode.error))
     return found[0]

@@ -9,22 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from saltus import parts
+from saltus import parts, registry
 from saltus.arguments import by_key
-from saltus.audit import agreement, noise
+from saltus.audit import agreement, statistics
 from saltus.audit.evidence import Evidence, PolicyName, TruthName, gather
 from saltus.audit.findings import Audit, Measurement, TruthError
 from saltus.audit.variants import variants_of, without_settings
-from saltus.credit import BUILT_IN, Credit, Estimator, inputs_of
-from saltus.credit.by_roles import BY_ROLES
-from saltus.credit.by_trees import BY_TREES
+from saltus.credit import Credit, Estimator, inputs_of
 from saltus.credit.contract import provenance_of
 from saltus.errors import MissingInput, SaltusError
+from saltus.recipe.layers import read_method
+from saltus.recipe.load import load_recipe
+from saltus.recipe.trust import check_trust
 from saltus.rollout.tally import tally
-from saltus.train import slots
 from saltus.train.display import Display
-from saltus.train.recipe import load_recipe
-from saltus.train.trust import check_trust
 
 log = logging.getLogger("saltus")
 
@@ -55,7 +53,7 @@ def audit(
         raise SaltusError(f"all methods meet the same episodes, so only credit.* can vary, not {stray[0]}")
     plain = without_settings(changes)
     own = load_recipe(run_or_recipe, plain).credit["method"]
-    chosen = methods or list(dict.fromkeys([own, *filter(_needs_nothing, BUILT_IN)]))
+    chosen = methods or list(dict.fromkeys([own, *filter(_needs_nothing, registry.provided("credit"))]))
     recipes = {
         name: load_recipe(run_or_recipe, variant)
         for name, variant in variants_of(run_or_recipe, chosen, vary, changes).items()
@@ -65,13 +63,14 @@ def audit(
         evidence = gather(
             run_or_recipe, plain, signals, policy, skill, truth, discount, groups, continuations, display
         )
-        return measure(
-            evidence, {name: slots.make_estimator(r.credit) for name, r in recipes.items()}, display
-        )
+        return measure(evidence, {name: r.credit.estimator for name, r in recipes.items()}, display)
 
 
 def _needs_nothing(name: str) -> bool:
-    if (function := BUILT_IN[name]) in (*BY_TREES, *BY_ROLES):  # An audit plays plain groups of one agent.
+    """An audit plays plain groups of one agent, with no signal."""
+    function, method = registry.load("credit", name), registry.entries().get(name)
+    tables = read_method(method.path, {}) if method else {}
+    if "agent" in tables or "source" in tables:
         return False
     declared, provenance = parts.parameters(function, inputs_of(function)), provenance_of(function)
     return not (provenance and (provenance.signals or provenance.weighs)) and all(
@@ -111,7 +110,7 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
         Measurement(
             name,
             **{key: float(values[0]) for key, values in own.items()},
-            intervals={key: noise.middle(values[1:]) for key, values in own.items()},
+            intervals={key: statistics.middle(values[1:]) for key, values in own.items()},
         )
         for name, own in measured.items()
     ]

@@ -15,10 +15,10 @@ from typing import Any
 from saltus import logs
 from saltus.errors import SaltusError, check_format, describe
 from saltus.parts import flatten
+from saltus.recipe.schema import FORMAT
 from saltus.records import BROKEN
 from saltus.rollout.tally import wins_by
 from saltus.train.folder import RunFolder
-from saltus.train.settings import FORMAT
 from saltus.train.summary import read_summary
 
 log = logging.getLogger("saltus")

@@ -11,13 +11,13 @@ from saltus.audit.comparison import Comparison, check_folder, comparison_of
 from saltus.audit.runs import find_runs
 from saltus.audit.variants import variants_of
 from saltus.errors import SaltusError
+from saltus.recipe.load import code_of, load_recipe
+from saltus.recipe.schema import Recipe
+from saltus.recipe.trust import check_trust
 from saltus.seeds import derive
 from saltus.train import train
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import code_of, load_recipe
-from saltus.train.settings import Recipe
 from saltus.train.summary import read_summary
-from saltus.train.trust import check_trust
 
 log = logging.getLogger("saltus")
 

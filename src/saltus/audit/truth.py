@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from saltus.audit.players import Chances, Player
+from saltus.audit.policies import Chances, Player
 from saltus.credit.contract import Floats
 from saltus.envs import Transitions
 from saltus.errors import SaltusError

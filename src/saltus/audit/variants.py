@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from saltus import parts
+from saltus import parts, registry
 from saltus.arguments import several
-from saltus.credit import BUILT_IN
 from saltus.credit.contract import provenance_of
 from saltus.errors import SaltusError, unknown
 from saltus.parts import flatten
-from saltus.train import slots
-from saltus.train.recipe import load_recipe
+from saltus.recipe.kinds import BoundEstimator
+from saltus.recipe.load import load_recipe
 
 # `history` means one thing to SALT and another to HGPO. Only these carry over to other methods.
 SHARED = ("pool", "keys")
@@ -56,8 +55,9 @@ def variants_of(
 
 def _spare_signals(method: str, tables: Mapping[str, Any]) -> list[str]:
     """Those that a built-in method does not read. One of the user's own may read any."""
-    if not (provenance := provenance_of(BUILT_IN[method]) if method in BUILT_IN else None):
+    if method not in registry.provided("credit"):
         return []
+    provenance = provenance_of(registry.load("credit", method))
     return [
         name for name in tables if name not in {signal.partition(".")[0] for signal in provenance.signals}
     ]
@@ -73,6 +73,4 @@ def _is_setting(key: str) -> bool:
 
 
 def _settings_of(method: str) -> set[str]:
-    slot = slots.CREDIT
-    function, _ = slot.load({"method": method})
-    return {f"credit.{key}" for key in (*parts.parameters(function, slot.inputs(function)), *slot.beside)}
+    return {f"credit.{key}" for key in BoundEstimator.keys_taken({"method": method})} - {"credit.method"}

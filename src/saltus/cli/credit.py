@@ -47,9 +47,8 @@ def credit(
     compare_keys
         Write no episodes, but print how many steps merge and change under each of the built-in keys.
     """
-    from saltus.bundled import BUNDLED
+    from saltus import registry
     from saltus.credit import estimator
-    from saltus.credit.catalogue import BUILT_IN
     from saltus.logs.batches import Store
     from saltus.logs.images import stored_once
     from saltus.logs.reading import Reader
@@ -65,7 +64,7 @@ def credit(
         raise SaltusError("choose the method with --method, not --set")
     if compare_keys and (out or "keys" in settings):
         raise SaltusError("--compare-keys writes nothing and tries all keys; leave out --out and --set keys")
-    if method in BUNDLED and method not in BUILT_IN:
+    if method in registry.recipes("train") and method not in registry.provided("credit"):
         raise SaltusError(f"{method} is a recipe for `saltus train`; `saltus methods` lists the estimators")
     estimate = estimator(method, **settings)
 

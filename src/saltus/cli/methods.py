@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -36,28 +35,27 @@ def methods(*, as_json: Annotated[Flag, Parameter(name="--json")] = False) -> No
 def _entries() -> Iterator[dict[str, Any]]:
     """One for each name, which may be that of an estimator, of a recipe, or of both."""
     import saltus.credit
-    from saltus.bundled import BUNDLED, ESTIMATORS, TOPICS, described
+    from saltus import registry
+    from saltus.recipe.layers import read_tables
 
-    estimators, recipes = {method.name: method for method in saltus.credit.methods()}, described()
-    for topic in TOPICS:
-        names = [name for name in estimators if name not in recipes] if topic is ESTIMATORS else []
-        for name in names or topic.names.split():
-            own, about = estimators.get(name), recipes.get(name, {})
-            told = (asdict(own) if own else {}) | about
-            yield {
-                "name": name,
-                "kind": topic.kind,
-                "topic": topic.title,
-                **{
-                    key: told.get(key) or None
-                    for key in ("summary", "source", "reference", "needs", "not_run")
-                },
-                "page": f"docs/{topic.page}.md",
-                "command": topic.command if about or name in BUNDLED else None,
-                "estimator": own is not None,
-                "settings": told.get("settings", {}),
-                "signals": told.get("signals", ()),
-            }
+    estimators = {method.name: method for method in saltus.credit.methods()}
+    described = [entry for entry in registry.entries().values() if "about" in entry.tables]
+    for entry in sorted(described, key=lambda entry: entry.tables["about"].get("topic", "")):
+        about, estimator = entry.tables["about"], estimators.get(entry.name)
+        evolves = "evolve" in read_tables(entry.path, {}, entry.command)[0]
+        is_variant = entry.path.with_name(registry.METHOD_FILE).exists()
+        yield {
+            "name": entry.name,
+            "kind": "method" if entry.is_method else "variant" if is_variant else "environment",
+            **{
+                key: about.get(key) for key in ("topic", "summary", "source", "reference", "needs", "not_run")
+            },
+            "page": "docs/methods.md",
+            "command": "evolve" if evolves else entry.command,
+            "estimator": estimator is not None,
+            "settings": estimator.settings if estimator else {},
+            "signals": estimator.signals if estimator else (),
+        }
 
 
 def _details(entry: dict[str, Any]) -> str:

@@ -29,11 +29,11 @@ def play(env: str, /, *, assignments: Assignments = (), task: str | None = None,
     seed
         For the environment's reset.
     """
+    from saltus.aio import run_sync
     from saltus.envs.host import EnvironmentFailure
-    from saltus.loop import on_loop
+    from saltus.recipe.load import load_environment
     from saltus.rollout import Attempt, Game
     from saltus.rollout.game import EpisodeOver
-    from saltus.train.recipe import load_environment
     from saltus.train.tasks import load_tasks
 
     make_env, settings = load_environment(env, parse_assignments(assignments))
@@ -44,18 +44,18 @@ def play(env: str, /, *, assignments: Assignments = (), task: str | None = None,
     chosen = splits["train"][seed % len(splits["train"])] if task is None else every[task]
     game = Game(make_env, Attempt(chosen, seed, "by hand"), settings)
     try:
-        on_loop(game.host.__aenter__())
+        run_sync(game.host.__aenter__())
         try:
-            on_loop(game.start())
+            run_sync(game.start())
             _converse(game)
         finally:
-            on_loop(game.host.__aexit__(None, None, None))
+            run_sync(game.host.__aexit__(None, None, None))
     except (EnvironmentFailure, EpisodeOver) as failure:
         raise SaltusError(game.error or str(failure)) from None
 
 
 def _converse(game: "Game") -> None:
-    from saltus.loop import on_loop
+    from saltus.aio import run_sync
 
     print(HELP, file=sys.stderr)
     _show(f"Task {game.attempt.task.id}\n{game.instructions or ''}".rstrip())
@@ -75,8 +75,8 @@ def _converse(game: "Game") -> None:
         if choices and re.fullmatch("#[0-9]+", typed) and typed not in choices:
             _show(f"There are only {len(choices)} choices.")
             continue
-        action = on_loop(game.ask(str, "expert")) if typed == ":expert" else choices.get(typed, typed)
-        outcome = on_loop(game.step(action))
+        action = run_sync(game.ask(str, "expert")) if typed == ":expert" else choices.get(typed, typed)
+        outcome = run_sync(game.step(action))
         notes = [
             f"reward {outcome.reward}",
             *(f"{name} {value:g}" for name, value in outcome.signals.items()),

@@ -40,8 +40,8 @@ def train(
     stored = {"env.name": "log", "env.file": str(data), "agent": None, "warmup": None} if data else {}
     changes = stored | parse_assignments(assignments)
     if dry_run:
-        from saltus.train.estimate import estimate
         from saltus.train.loop import trainable
+        from saltus.train.memory_estimate import estimate
 
         print(estimate(trainable(recipe, changes)))
     else:

@@ -1,7 +1,6 @@
 """Episodes in, advantages out. Nothing here needs torch."""
 
 from saltus.credit.calling import inputs_of as inputs_of
-from saltus.credit.catalogue import BUILT_IN as BUILT_IN
 from saltus.credit.catalogue import Listing, methods
 from saltus.credit.contract import Assignment, Context, Credit, method
 from saltus.credit.estimators import Estimator, assign, estimator

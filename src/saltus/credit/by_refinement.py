@@ -1,80 +1,8 @@
 """Methods for an answer, often code, that is improved turn by turn."""
 
 import re
-from collections import Counter
-
-import numpy as np
-
-from saltus.credit import steps
-from saltus.credit.contract import Credit, Floats, Fraction, Weight, method
-from saltus.credit.embeddings import Encoder, embed, load_encoder
-from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
-from saltus.records import Episode
 
 
 def code_spans(text: str) -> list[tuple[int, int]]:
     """Where the code is in an action: in its fenced blocks, or else all of it."""
     return [block.span(1) for block in re.finditer(r"```.*\n((?s:.*?))```", text)] or [(0, len(text))]
-
-
-def _code(episode: Episode) -> str:
-    return "\n".join(s.action[start:end] for s in episode.steps for start, end in code_spans(s.action))
-
-
-def _count_words(texts: list[str]) -> Floats:
-    counts = [Counter(re.findall(r"\w+|\S", text)) for text in texts]
-    words = sorted(set().union(*counts))
-    return np.array([[count[word] for word in words] for count in counts], np.float64)
-
-
-def _check_encoder(encoder: str | Encoder | None, **others: float) -> None:
-    if encoder is not None:
-        load_encoder(encoder)
-
-
-@method(source="description", reference="arXiv:2511.14846", check=_check_encoder)
-def gtpo(
-    group: list[Episode],
-    gamma: Fraction = 0.9,
-    alpha: Fraction = 0.5,
-    format_penalty: Weight = 0.1,
-    encoder: str | Encoder | None = None,
-) -> list[Credit]:
-    """Returns against all steps, where a failure earns a part for code like that of the successes.
-
-    A_t = Z(G_t; all steps), on rewards of -format_penalty for an invalid step, and at the end 1 for a
-    success, or else alpha * the mean cosine between the episode's code and that of each success
-    """
-    won, lengths = steps.won(group), steps.lengths(group)
-    accuracy = won.astype(np.float64)
-    if won.any() and not won.all():
-        code = list(map(_code, group))
-        vectors = embed(code, _count_words if encoder is None else load_encoder(encoder))
-        accuracy[~won] = alpha * (vectors[~won] @ vectors[won].T).mean(1)
-    rewards = -format_penalty * np.array([not step.valid for e in group for step in e.steps], np.float64)
-    rewards[lengths.cumsum() - 1] += accuracy
-    returns, magnitudes = steps.returns(group, gamma, rewards)
-    return steps.split(group, normalise(returns, None, magnitudes), base=episode_term(group))
-
-
-@method(source="description", reference="arXiv:2608.01667", signals=("score", "counterfactual"))
-def tcpo(group: list[Episode], solved: float = 1.0, stay_bonus: Weight = 0.1) -> list[Credit]:
-    """A verifier's scores as credit: progress, staying solved, later payoff, and beating fresh tries.
-
-    A_t = Z(retrospective + hindsight + counterfactual; the steps at turn t), with m the best score before t
-    retrospective = max(v - m, 0), and once m is `solved`, + stay_bonus while v is too, or else - (m - v)
-    hindsight, where v <= m: the best later score, less its mean over the other episodes at turn t
-    """
-    scores, turns, lengths = steps.signal(group, "score"), steps.turns(group), steps.lengths(group)
-    by_episode = np.split(scores, lengths.cumsum()[:-1])
-    before = np.concatenate([np.append(0, np.maximum.accumulate(own)[:-1]) for own in by_episode])
-    after = np.concatenate([np.append(np.maximum.accumulate(own[::-1])[-2::-1], 0) for own in by_episode])
-    keeping = np.where(scores >= solved, stay_bonus, scores - before) * (before >= solved)
-    goes_on = steps.left(group) > 1
-    others = np.bincount(turns, goes_on)[turns] - 1
-    usual = (np.bincount(turns, after)[turns] - after) / np.maximum(others, 1)
-    hindsight = (after - usual) * (goes_on & (others > 0) & (scores <= before))
-    credit = np.maximum(scores - before, 0) + keeping + hindsight + steps.signal(group, "counterfactual")
-    advantages = normalise(credit, turns, np.abs(credit) + np.abs(scores))
-    return steps.split(group, advantages, base=episode_term(group), matches=turns)

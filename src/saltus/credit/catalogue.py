@@ -1,34 +1,12 @@
-"""The built-in methods."""
+"""Describing the registered estimators."""
 
 import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from saltus import parts
-from saltus.credit.bellman import bellman
-from saltus.credit.by_graph import g2po, gagpo, graphgpo
-from saltus.credit.by_refinement import gtpo, tcpo
-from saltus.credit.by_returns import dapo, g_ra, kevin, mapo, mt_grpo, planpo, sage, stepo
-from saltus.credit.by_roles import BY_ROLES
-from saltus.credit.by_signals import a2tgpo, cpo, iapo, igpo, infopo
-from saltus.credit.by_states import gigpo, hgpo
-from saltus.credit.by_trees import BY_TREES
-from saltus.credit.by_values import critic_lead, gae
+from saltus import parts, registry
 from saltus.credit.calling import inputs_of
 from saltus.credit.contract import provenance_of
-from saltus.credit.didpo import didpo
-from saltus.credit.episode_level import EPISODE_LEVEL
-from saltus.credit.salt import salt
-from saltus.credit.weights import drift, uniform
-
-_BY_STATES: tuple[parts.Part, ...] = (salt, gigpo, hgpo, graphgpo, g2po, gagpo, bellman, didpo)
-_BY_RETURNS: tuple[parts.Part, ...] = (kevin, stepo, mapo, planpo, mt_grpo, g_ra, gtpo, tcpo, sage, dapo)
-_BY_SIGNALS: tuple[parts.Part, ...] = (igpo, a2tgpo, infopo, iapo, cpo, gae, critic_lead)
-_WEIGHTS: tuple[parts.Part, ...] = (uniform, drift)
-BUILT_IN: dict[str, parts.Part] = EPISODE_LEVEL | {
-    function.__name__: function
-    for function in (*_BY_STATES, *_BY_RETURNS, *_BY_SIGNALS, *BY_TREES, *BY_ROLES, *_WEIGHTS)
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +25,8 @@ class Listing:
 def methods() -> list[Listing]:
     """Describe each built-in method."""
     found = []
-    for name, function in BUILT_IN.items():
+    for name in registry.provided("credit"):
+        function = registry.load("credit", name)
         provenance = provenance_of(function)
         summary = (inspect.getdoc(function) or "").partition("\n")[0]
         declared = parts.parameters(function, inputs_of(function))

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from saltus import parts
+from saltus import parts, registry
 from saltus.arguments import episodes_in
 from saltus.credit import diagnostics
 from saltus.credit.calling import call, groups, inputs_of, label
-from saltus.credit.catalogue import BUILT_IN
 from saltus.credit.contract import Assignment, Context, Credit, provenance_of
 from saltus.credit.keying import Key, Keys, keyed, load_keys, restored
 from saltus.records import Episode
@@ -65,12 +64,16 @@ def estimator(method: str | parts.Part, keys: Keys = (), **settings: Any) -> Est
 
     `keys` say what counts as the same state, for any method.
     """
-    function = parts.load(method, BUILT_IN, "method") if isinstance(method, str) else method
-    resolved = parts.settings(function, settings, inputs=inputs_of(function))
+    function = registry.load("credit", method) if isinstance(method, str) else method
+    checked = parts.settings(function, settings, inputs=inputs_of(function))
+    return checked_estimator(method if isinstance(method, str) else label(function), function, checked, keys)
+
+
+def checked_estimator(name: str, function: parts.Part, settings: dict[str, Any], keys: Keys) -> Estimator:
+    """An estimator from settings that already fit the function's signature."""
     if check := provenance_of(function).check:
-        check(**resolved)
-    name = method if isinstance(method, str) else label(function)
-    return Estimator(name, function, resolved, load_keys(keys))
+        check(**settings)
+    return Estimator(name, function, settings, load_keys(keys))
 
 
 def assign(episodes: Iterable[Episode], method: str | parts.Part = "salt", **settings: Any) -> list[Episode]:

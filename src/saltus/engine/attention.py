@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from saltus.engine.seam import Seam
+from saltus.engine.slice_gradients import Seam
 from saltus.engine.store import Store
 
 NAME = "saltus_tree"

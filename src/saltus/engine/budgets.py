@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import psutil
 import torch
 
-from saltus.engine.cores import control_groups
+from saltus.engine.cpu_threads import control_groups
 from saltus.engine.network import Network
 from saltus.engine.settings import EngineSettings
 from saltus.errors import SaltusError

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from saltus.aio import gather
 from saltus.engine.generation import Generation, Request
-from saltus.loop import side_by_side
 from saltus.records import Call, Ids
 from saltus.seeds import wide
 
@@ -51,7 +51,7 @@ class Guide:
         width, beams = self.beams or 1, list[Call]()
         while not beams or any(map(is_open, beams)):
             growing: list[Call | None] = [*filter(is_open, beams)] or [None]
-            grown = await side_by_side(
+            grown = await gather(
                 extended(beam, (beam and beam.reply, way)) for beam in growing for way in range(width)
             )
             pool = list({own.reply: own for own in [*grown, *(b for b in beams if not is_open(b))]}.values())

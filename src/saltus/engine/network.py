@@ -17,7 +17,7 @@ from saltus.engine.blocks import BlockAttention
 from saltus.engine.fused import FusedLayer, can_fuse
 from saltus.engine.head import Head
 from saltus.engine.projection import Packing, accelerate
-from saltus.engine.seam import Seam
+from saltus.engine.slice_gradients import Seam
 from saltus.engine.store import Store
 from saltus.engine.tree import Chain, Nodes
 from saltus.engine.vision import Vision

@@ -10,7 +10,7 @@ from saltus.engine import scoring, tree
 from saltus.engine.cache import TreeCache
 from saltus.engine.rows import RowCache, compute_rows
 from saltus.engine.scoring import Scores
-from saltus.engine.seam import Seam
+from saltus.engine.slice_gradients import Seam
 from saltus.engine.store import Store
 from saltus.engine.tree import Chain, Nodes, Slice
 from saltus.records import Call, Ids

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from saltus.aio import gather, run_sync
 from saltus.engine.generation import DIVERGED, Request
 from saltus.errors import SaltusError
-from saltus.loop import on_loop, side_by_side
 from saltus.records import Call
 from saltus.seeds import derive
 
 if TYPE_CHECKING:
-    from saltus.engine.core import Engine
+    from saltus.engine.engine import Engine
 
 PROBE = [{"role": "user", "content": "Say anything."}]
 PROBE_TOKENS = 24
@@ -93,7 +93,7 @@ class Samplers(ABC):
     @torch.no_grad()
     def _check(self) -> None:
         """Each answers one fixed request, which the trainer then scores."""
-        calls = on_loop(side_by_side(map(self._ask_probe, range(self.count))))
+        calls = run_sync(gather(map(self._ask_probe, range(self.count))))
         for place, call in enumerate(calls):
             gap = float((self.engine.score([call]).logprobs.cpu() - torch.tensor(call.logprobs)).abs().mean())
             if not math.isfinite(gap):

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from saltus.aio import event_loop, run_sync
 from saltus.engine.adapters import Switch
 from saltus.engine.cache import TreeCache
 from saltus.engine.generation import Generation, Request, draw
 from saltus.engine.rows import RowCache
-from saltus.loop import event_loop, on_loop
 
 T = TypeVar("T")
 
@@ -71,9 +71,9 @@ class Sampler:
         """Run `work` on the event loop, and serve its requests from this thread until it ends."""
         finished: list[Generation | Job] = []
         try:
-            task = on_loop(self._start(work))
+            task = run_sync(self._start(work))
             while not task.done():
-                wanted, ended = on_loop(self._exchange(finished, task, bool(self.states.running)))
+                wanted, ended = run_sync(self._exchange(finished, task, bool(self.states.running)))
                 finished = [self._do(job) for job in wanted if isinstance(job, Job)]
                 replies = [generation for generation in wanted if isinstance(generation, Generation)]
                 with torch.no_grad():
@@ -85,7 +85,7 @@ class Sampler:
             raise
         finally:
             self.switch.to(None)
-            on_loop(self._stop())
+            run_sync(self._stop())
 
     def _do(self, job: Job) -> Job:
         for generation in list(self.states.running):  # They keep their tokens, and queue again.

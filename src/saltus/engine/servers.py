@@ -16,15 +16,15 @@ import httpx
 import torch
 
 from saltus import files
-from saltus.engine.dialects import DIALECTS, Post, Written
+from saltus.aio import gather, run_sync
 from saltus.engine.generation import DIVERGED, Generation, Request
 from saltus.engine.remote import Samplers
+from saltus.engine.server_protocols import DIALECTS, Post, Written
 from saltus.errors import SaltusError, describe
-from saltus.loop import on_loop, side_by_side
 from saltus.records import SAMPLED, Call
 
 if TYPE_CHECKING:
-    from saltus.engine.core import Engine
+    from saltus.engine.engine import Engine
 
 log = logging.getLogger("saltus")
 
@@ -71,7 +71,7 @@ class Servers(Samplers):
         name = f"saltus-{secrets.token_hex(4)}-{self.engine.version}"
         save = self.engine.save_weights if self.engine.has_adapter else self.engine.save
         save(self._folder / name)
-        on_loop(self._switch(name, str((self._folder / name).resolve())))
+        run_sync(self._switch(name, str((self._folder / name).resolve())))
 
     async def _switch(self, name: str, path: str) -> None:
         if self.engine.has_adapter:
@@ -163,7 +163,7 @@ class Servers(Samplers):
         return text.replace(self._key, "<key>") if self._key else text
 
     async def _tell(self, post: Post) -> None:
-        await side_by_side(self._post(place, post) for place in range(self.count))
+        await gather(self._post(place, post) for place in range(self.count))
 
     async def _post(self, place: int, post: Post, may_restart: bool = True) -> httpx.Response:
         """A server that is busy, paused or out of reach is asked again, for `patience` seconds."""
@@ -217,13 +217,13 @@ class Servers(Samplers):
         yield
         if self._sleeps:
             self._asleep = True  # First, so that they are woken even if this is cut short.
-            on_loop(self._tell(self._dialect.sleep))
+            run_sync(self._tell(self._dialect.sleep))
 
     def _wake(self) -> None:
         if self._asleep:
             self.engine.states.clear()
             torch.cuda.empty_cache()
-            on_loop(self._tell(self._dialect.wake))
+            run_sync(self._tell(self._dialect.wake))
             self._asleep = False
 
     def close(self) -> None:
@@ -232,6 +232,6 @@ class Servers(Samplers):
         with suppress(SaltusError):
             self._wake()
             for name in list(self._replies):
-                on_loop(self._drop(name))
-        on_loop(self._client.aclose())
+                run_sync(self._drop(name))
+        run_sync(self._client.aclose())
         files.remove(self._folder)

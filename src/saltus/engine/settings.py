@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from saltus.settings import Table
+from saltus.settings import Config
 
 
-class ModelSettings(Table):
+class ModelSettings(Config):
     """Which model, and which of its weights train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +29,7 @@ class ModelSettings(Table):
     """What a chat template is told that today is."""
 
 
-class EngineSettings(Table):
+class EngineSettings(Config):
     """How the model is computed. These change the cost, and the result only by rounding."""
 
     device: str = "auto"

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from saltus.engine import passes, scoring
-from saltus.engine.core import Engine
+from saltus.engine.engine import Engine
 from saltus.engine.network import find_layers
 from saltus.engine.passes import MicroBatch
 from saltus.engine.ranks import Ranks, Wish

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from saltus.engine import album, template_checks, tool_syntax
+from saltus.engine import image_tokens, template_checks, tool_syntax
 from saltus.engine.locality import Reach, reach_of
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.vision import GRIDDED, TILED, Vision
@@ -151,7 +151,7 @@ class Template:
         first, *rest = text.split(self._placeholder)
         if len(rest) != len(images):
             raise SaltusError("the chat template leaves out an image; try model.template")
-        marks = (f"{_BREAK}{_IMAGE}{album.add(image)}{_BREAK}" for image in images)
+        marks = (f"{_BREAK}{_IMAGE}{image_tokens.add(image)}{_BREAK}" for image in images)
         return first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
 
     @cached_property

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saltus.engine import album
+from saltus.engine import image_tokens
 from saltus.engine.tree import Nodes
 from saltus.errors import SaltusError, describe
 from saltus.records import Ids
@@ -54,16 +54,16 @@ class Vision:
             inputs = self._process(key)
             if self.on_grid:
                 rows, columns = (inputs["image_grid_thw"][0, 1:] // self.processor.merge_size).tolist()
-                self._layouts[key] = Layout(album.ids_of(key, rows * columns), rows, columns)
+                self._layouts[key] = Layout(image_tokens.ids_of(key, rows * columns), rows, columns)
             else:
                 framed = inputs["input_ids"][0].tolist()
-                own = iter(album.ids_of(key, framed.count(self.placeholder)))
+                own = iter(image_tokens.ids_of(key, framed.count(self.placeholder)))
                 self._layouts[key] = Layout(tuple(next(own) if t == self.placeholder else t for t in framed))
         return self._layouts[key]
 
     def embeddings(self, tokens: Nodes) -> Tensor:
         """A row for each of these ids, which are all of images."""
-        keys, places = album.key_and_place(tokens)
+        keys, places = image_tokens.key_and_place(tokens)
         rows = self._weight.new_empty(len(tokens), self._weight.shape[1])
         for key in np.unique(keys).tolist():
             own = np.flatnonzero(keys == key)
@@ -73,7 +73,7 @@ class Vision:
     def positions(self, tokens: Nodes) -> Nodes:
         """Time, row and column for each token of a sequence. An image counts as long as its longer side."""
         advance, offsets = np.ones(len(tokens), np.int64), np.zeros((3, len(tokens)), np.int64)
-        keys, places = album.key_and_place(tokens)
+        keys, places = image_tokens.key_and_place(tokens)
         for key in np.unique(keys[tokens < 0]).tolist():
             layout, own = self.layout(key), keys == key
             offsets[1:, own] = np.divmod(places[own], layout.columns)
@@ -102,7 +102,7 @@ class Vision:
         from PIL import Image, ImageOps
 
         try:
-            picture = ImageOps.exif_transpose(Image.open(io.BytesIO(album.find(key))))
+            picture = ImageOps.exif_transpose(Image.open(io.BytesIO(image_tokens.find(key))))
             text = {} if self.on_grid else {"text": [self.processor.image_token], "add_special_tokens": False}
             with self._processing:
                 return self.processor(images=[_on_white(picture)], return_tensors="pt", **text)

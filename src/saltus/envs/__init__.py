@@ -32,25 +32,6 @@ __all__ = [
     "split_of",
 ]
 
-BUILT_IN = {
-    **{
-        name: f"saltus.envs.{name}:{name.title()}"
-        for name in (
-            *("apps", "code", "desk", "documents", "house", "lake", "log", "math", "quiz"),
-            *("repair", "rules", "search", "shop", "sokoban", "sums", "support"),
-        )
-    },
-    **{
-        name.lower(): f"saltus.envs.adapters.{name.lower()}:{name}"
-        for name in (
-            *("ALFWorld", "AppWorld", "BFCL", "GEM", "Gymnasium", "OpenEnv", "ScienceWorld"),
-            *("TextArena", "TextWorld", "WebShop"),
-        )
-    },
-    "textworld_express": "saltus.envs.adapters.textworld_express:TextWorldExpress",
-    "tau_bench": "saltus.envs.adapters.tau_bench:TauBench",
-}
-
 
 def __getattr__(name: str) -> Any:
     """These need pydantic and httpx, which an environment's own Python may lack."""

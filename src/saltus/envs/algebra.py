@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 from functools import lru_cache
 
-from saltus import children
+from saltus import subprocesses
 from saltus.errors import SaltusError
 
 SECONDS = 5.0
@@ -49,7 +49,7 @@ def _take() -> subprocess.Popen[str]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=os.environ | children.mark(),
+        env=os.environ | subprocesses.mark(),
         start_new_session=True,
     )
 

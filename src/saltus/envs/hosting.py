@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from saltus import children, parts
-from saltus.batches import Answering
+from saltus import parts, subprocesses
 from saltus.envs import wire
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.processes import Isolated
 from saltus.errors import blame
+from saltus.rpc import RpcServer
 
 
 class Kind(NamedTuple):
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     isolated: bool
 
 
-class EnvWorker(Answering):
+class EnvWorker(RpcServer):
     """It answers in the forms of `wire`."""
 
     def __init__(self, deadline: float, home: str | None) -> None:
@@ -64,5 +64,5 @@ class EnvWorker(Answering):
 
     async def finish(self) -> None:
         await asyncio.gather(*map(self.close, list(self._hosts)))
-        with children.dismissed():
+        with subprocesses.dismissed():
             pass

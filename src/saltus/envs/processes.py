@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from saltus import children
+from saltus import subprocesses
 from saltus.envs import wire
 from saltus.envs.contract import as_observation, as_outcome
 from saltus.envs.host import EnvironmentFailure, Pooled
@@ -65,7 +65,7 @@ class StandIn:
 class _Process:
     async def start(self, python: str) -> None:
         ours, theirs = socket.socketpair()
-        self.mark, self.first_size, self.ended = children.mark(), 0, False
+        self.mark, self.first_size, self.ended = subprocesses.mark(), 0, False
         with theirs:
             self.child = subprocess.Popen(
                 [python, "-c", _START, Path(__file__).parents[1] / "__init__.py", str(theirs.fileno())],
@@ -115,7 +115,7 @@ class _Process:
     def end(self) -> None:
         if not self.ended:
             self.ended = True
-            children.end(self.child, self.mark)
+            subprocesses.end(self.child, self.mark)
             self.writer.close()
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from saltus.aio import gather
 from saltus.endpoint import Unavailable
 from saltus.envs.contract import Observation, Outcome
 from saltus.envs.host import EnvironmentFailure, hosted
 from saltus.envs.remote import ask, endpoint_settings
 from saltus.errors import SaltusError, blame
-from saltus.loop import side_by_side
 
 TOP_GRADE = 10
 GRADING = """\
@@ -39,9 +39,7 @@ class Rewards:
 
     async def finish(self, work: Any, observation: Observation | str, *, success: bool) -> Outcome:
         """The last outcome of an episode. Every rule is given `work`, and the reward is the weighted sum."""
-        scores = dict(
-            zip(self._parts, await side_by_side(self._score(n, work) for n in self._parts), strict=True)
-        )
+        scores = dict(zip(self._parts, await gather(self._score(n, work) for n in self._parts), strict=True))
         numbers = {name: score for name, score in scores.items() if isinstance(score, float)}
         unscored = next((score for score in scores.values() if isinstance(score, str)), None)
         reward = None if unscored else sum(self._parts[name][0] * score for name, score in numbers.items())

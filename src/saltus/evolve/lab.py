@@ -17,10 +17,10 @@ from saltus.evolve.prompts import excerpt
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
 from saltus.rollout import Attempt
+from saltus.rollout.arena import Arena, adjusted
 from saltus.rollout.cut_offs import charged
-from saltus.rollout.episodes import AllBroken, Fruitless, check_unbroken
+from saltus.rollout.episodes import AllBroken, EmptyBatch, check_unbroken
 from saltus.rollout.forms import Form
-from saltus.rollout.frozen import FrozenArena, adjusted
 from saltus.rollout.played import noted, reward_of, rewarded
 from saltus.seeds import wide
 
@@ -34,7 +34,7 @@ Given = Mapping[str, Any]
 class Lab:
     """A run resumes by doing all again from what is on disk, so a method draws all its chance from `draw`."""
 
-    arena: FrozenArena
+    arena: Arena
     writer: Writer
     agent: Mapping[str, Any]
     """The recipe's `[agent]` table."""
@@ -78,14 +78,14 @@ class Lab:
         return excerpt(episode, self.writer.settings.excerpt_chars, turns)
 
     def _each(
-        self, candidates: Sequence[Given], attempts: Sequence[Attempt], arena: FrozenArena
+        self, candidates: Sequence[Given], attempts: Sequence[Attempt], arena: Arena
     ) -> list[list[Episode]]:
         pairs = itertools.product(enumerate(candidates), attempts)
         batch = [replace(one, id=f"{one.id}/{number}", given=given) for (number, given), one in pairs]
         episodes = iter(self.play_each(batch, arena))
         return [list(itertools.islice(episodes, len(attempts))) for _ in candidates]
 
-    def play_each(self, attempts: Sequence[Attempt], arena: FrozenArena | None = None) -> list[Episode]:
+    def play_each(self, attempts: Sequence[Attempt], arena: Arena | None = None) -> list[Episode]:
         """For attempts that each have their own `given`. A finished batch is never played again."""
         if not attempts:
             return []
@@ -94,7 +94,7 @@ class Lab:
         self.broken += sum(episode.broken for episode in played)
         return played
 
-    def _play_once(self, attempts: Sequence[Attempt], arena: FrozenArena) -> list[Episode]:
+    def _play_once(self, attempts: Sequence[Attempt], arena: Arena) -> list[Episode]:
         self._batches += 1
         path = self.folder / f"update-{self._batches:06d}.jsonl"
         trials = [f"{wide(one.id, one.seed, json.dumps(one.given, default=repr)):016x}" for one in attempts]
@@ -111,7 +111,7 @@ class Lab:
                     raise
                 self._refused = self._batches
                 return played
-        except Fruitless as failure:
+        except EmptyBatch as failure:
             log.warning("a candidate gets no score, since %s", failure)
             played = failure.episodes
         if _outages(played):

@@ -15,7 +15,7 @@ from saltus.credentials import scrub
 from saltus.endpoint import Refused, TooLong
 from saltus.errors import SaltusError, check_format
 from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker
-from saltus.settings import Table
+from saltus.settings import Config
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ FRAME = 200
 """More tokens than a chat template, or our own wording, adds to a request."""
 
 
-class Budget(Table):
+class Budget(Config):
     """The `[budget]` table. Calls and tokens are the acting and the writing model's together."""
 
     rounds: PositiveInt = 20

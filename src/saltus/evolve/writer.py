@@ -6,10 +6,10 @@ from functools import cached_property
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from saltus.aio import gather
 from saltus.endpoint import Refused, Unavailable
 from saltus.errors import SaltusError
 from saltus.evolve.ledger import OutOfBudget
-from saltus.loop import side_by_side
 from saltus.rollout.forms import Form, read_form, schema_of
 from saltus.rollout.speakers import Ask, Speaker
 from saltus.seeds import wide
@@ -60,7 +60,7 @@ class Writer:
         if not prompts:
             return []
         speaker = self._speaker
-        replies = speaker.run(side_by_side(one(number, prompt) for number, prompt in enumerate(prompts)))
+        replies = speaker.run(gather(one(number, prompt) for number, prompt in enumerate(prompts)))
         faults = [reply for reply in replies if isinstance(reply, str)]
         if faults and not self.invalid:
             log.warning(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from saltus import files, signals
+from saltus import files, registry
 from saltus.credit import Assignment, Context, Estimator
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
@@ -31,7 +31,7 @@ class Creditor:
         if "offsets" in self.estimator.signals:
             episode = replace(episode, steps=tuple(_with_offsets(step, template) for step in episode.steps))
         for name in self.estimator.signals:
-            built_in = name != "offsets" and name.partition(".")[0] in signals.BUILT_IN
+            built_in = name != "offsets" and name.partition(".")[0] in registry.provided("signals")
             if built_in and not episode.broken and any(name not in step.signals for step in episode.steps):
                 raise SaltusError(
                     f"{self.estimator.name} needs the signal {name!r}, which only `saltus train` computes; "

@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 from saltus.envs import Environment, Split
 from saltus.errors import SaltusError, describe, unknown
+from saltus.recipe.environments import BoundEnv
 from saltus.records import Task
 from saltus.rollout import Attempt, RolloutSettings
 from saltus.seeds import derive
-from saltus.train.environments import ENV
 from saltus.train.tasks import load_tasks
 
 COLUMN = "saltus_task"
@@ -20,7 +20,7 @@ Env = str | Callable[[], Environment]
 
 def env_maker(env: Env) -> Callable[[], Environment]:
     if isinstance(env, str):
-        return ENV.bind({"name": env})
+        return BoundEnv({"name": env}).build()
     if not callable(env):
         raise SaltusError("each episode needs an environment of its own; pass the class, not an instance")
     return env

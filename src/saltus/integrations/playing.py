@@ -12,9 +12,9 @@ from saltus.engine.template import Template
 from saltus.envs import Environment
 from saltus.records import Call, Episode
 from saltus.rollout import Attempt, Game, Policy, RolloutSettings
+from saltus.rollout.arena import Agent
 from saltus.rollout.episodes import play_one
 from saltus.rollout.failures import with_blame, with_retries
-from saltus.rollout.play import Agent
 
 
 class Model(Protocol):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from saltus.credit import Credit
+from saltus.declarations import declaration_of, names_in
 from saltus.engine import Engine, Scores
 from saltus.engine.scoring import places_of
 from saltus.errors import SaltusError, locate
@@ -28,8 +29,8 @@ class Term:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def needs(self) -> set[str]:
-        return getattr(self.function, "needs", lambda settings: set())(self.settings)
+    def needs(self) -> frozenset[str]:
+        return names_in(declaration_of(self.function).needs, self.settings)
 
     @cached_property
     def observes(self) -> str | None:

@@ -1,13 +1,11 @@
 """The tokens that the model was shown, as calls, so that a term can score them as it scores replies."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 from saltus.engine.tree import shared_length
 from saltus.objectives.examples import Example
 from saltus.records import DEMONSTRATED, FORCED, Call, Episode, Ids
 
-Observed = Literal["images", "text", "auto"]
 OBSERVED = "observed."
 
 

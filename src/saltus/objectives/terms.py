@@ -1,6 +1,5 @@
 """Terms that give a loss for every scored token."""
 
-import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -8,7 +7,6 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from saltus.objectives.observed import OBSERVED, Observed
 from saltus.objectives.tokens import Tokens, needs
 
 Span = Literal["token", "turn", "episode"]
@@ -101,40 +99,8 @@ def kl(tokens: Tokens, estimator: Literal["k2", "k3"] = "k3") -> Tensor:
     return estimate
 
 
-@needs("reference_logprobs", also=lambda on="auto", **others: [OBSERVED + on])
-def anchor(tokens: Tokens, on: Observed = "auto", estimator: Literal["k2", "k3"] = "k3") -> Tensor:
-    """ALDEN: `kl` on what the model is shown. With `auto`, that is an episode's images, or else its text."""
-    return kl(tokens, estimator)
-
-
 @needs("entropies")
 def entropy(tokens: Tokens) -> Tensor:
     """A bonus for the entropy of the distribution that each token was drawn from."""
     tokens.metrics["entropy"] = tokens.entropies
     return -tokens.entropies
-
-
-@needs("entropies", "signals.usual_entropy")
-def corridor(tokens: Tokens, low: NonNegativeFloat = 0.8, high: NonNegativeFloat = 1.2) -> Tensor:
-    """EPO: how far the entropy is outside `low` to `high` times its past mean at that turn."""
-    usual, found = tokens.signals["usual_entropy"], tokens.entropies
-    outside = (found - high * usual).relu() + (low * usual - found).relu()
-    tokens.metrics["outside"] = outside = torch.where(usual.isnan(), 0, outside)  # A turn without a past.
-    late = 2 * tokens.progress - 1
-    fading = 1 - 0.2 * (1 - math.exp(-4 * tokens.progress)) if late <= 0 else 0.8 * math.exp(-3 * late)
-    return fading * outside
-
-
-@needs("signals.hindsight")
-def distil(tokens: Tokens, beta: NonNegativeFloat = 5.0) -> Tensor:
-    """PIVOT: in failed episodes, the lead of the model with hindsight, times a constant sigmoid of it."""
-    known = ~tokens.signals["hindsight"].isnan()
-    lead = tokens.signals["hindsight"].nan_to_num() - tokens.logprobs
-    return known * (beta * lead).sigmoid().detach() * lead
-
-
-@needs("signals.reasoning")
-def fading_imitation(tokens: Tokens) -> Tensor:
-    """PACT: negative log-likelihood of demonstrations, with a weight on actions that falls from 1 to 0."""
-    weights = torch.where(tokens.signals["reasoning"] == 1, 1, 1 - tokens.progress)
-    return -weights * tokens.demonstrated * tokens.logprobs

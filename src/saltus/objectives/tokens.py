@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from saltus.parts import Function, marked
+from saltus.declarations import Declared, declare
 from saltus.records import Episode
 
 SIGNAL = "signals."
@@ -58,7 +58,7 @@ class Tokens:
 
 def needs(
     *needed: str, also: Callable[..., Iterable[str]] = lambda **settings: ()
-) -> Callable[[Function], Function]:
+) -> Callable[[Declared], Declared]:
     """Ask for what costs extra. `also` gives more needs, from the term's settings.
 
     - "entropies", "reference_logprobs", and "signals.NAME" fill in those fields.
@@ -67,4 +67,4 @@ def needs(
     - "observed.images", "observed.text" or "observed.auto": it gets those tokens of prompts, not of replies.
     - "advantage" says that the term is 0 without one, so that such steps can be skipped.
     """
-    return marked(needs=lambda settings: {*needed, *also(**settings)})
+    return declare(needs=lambda settings: {*needed, *also(**settings)})

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from saltus.engine import loading, probe
 from saltus.engine.attention import TreePass
-from saltus.engine.cores import THREADS
+from saltus.engine.cpu_threads import THREADS
 from saltus.engine.network import Network
 from saltus.engine.tree import Chain
 from saltus.errors import SaltusError

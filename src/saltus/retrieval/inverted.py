@@ -13,7 +13,7 @@ from scipy import sparse
 from saltus import files
 from saltus.errors import SaltusError, describe
 from saltus.retrieval.index import Hit
-from saltus.settings import Table, read_versioned
+from saltus.settings import Config, read_versioned
 
 FORMAT = 1
 MANIFEST = "index.json"
@@ -28,7 +28,7 @@ _FILES = {MANIFEST, "ids.json", *(f"{name}.npy" for name in _ARRAYS)}
 _REMEDY = "delete it, and build the index again"
 
 
-class Manifest(Table):
+class Manifest(Config):
     format: int = FORMAT
     encoder: str
     corpus: str

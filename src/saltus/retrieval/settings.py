@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from saltus.errors import SaltusError
 from saltus.retrieval.wording import wording
 from saltus.seeds import wide
-from saltus.settings import Table, read_versioned
+from saltus.settings import Config, read_versioned
 
 FORMAT = 1
 CARD = "retriever.json"
@@ -20,7 +20,7 @@ IN_RUN = "retriever"
 """The folder inside a run that holds its result."""
 
 
-class Encoding(Table):
+class Encoding(Config):
     variant: Literal["plain", "echo", "bidirectional"] = "plain"
     margin: PositiveFloat | None = None
     """Pool log-probabilities plus this, in place of logits."""
@@ -38,7 +38,7 @@ class Encoding(Table):
     """Of a fused score."""
 
 
-class Compute(Table):
+class Compute(Config):
     """These change the cost, and the result only by rounding."""
 
     device: str = "auto"
@@ -49,7 +49,7 @@ class Compute(Table):
     """Main memory, in training, for what the frozen layers make of each text."""
 
 
-class Card(Table):
+class Card(Config):
     """What makes a model or an adapter a retriever."""
 
     format: int = FORMAT

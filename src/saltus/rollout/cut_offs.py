@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from saltus.records import Episode
-from saltus.rollout.hooks.turns import STOPPED
+from saltus.rollout.hooks import STOPPED
 from saltus.rollout.played import noted, reward_of, rewarded
 
 CHARGE = "cut_off_charge"

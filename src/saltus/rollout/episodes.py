@@ -4,13 +4,11 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING
 
+from saltus.aio import gather
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure, is_our_cancellation
 from saltus.errors import SaltusError, locate
-from saltus.loop import side_by_side
 from saltus.records import Ending, Episode, Parent
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.failures import with_blame, with_retries
@@ -19,11 +17,8 @@ from saltus.rollout.gates import Gates
 from saltus.rollout.settings import RolloutSettings
 from saltus.rollout.trails import close_copies
 
-if TYPE_CHECKING:
-    from saltus.rollout.frozen import AnyArena
 
-
-class Fruitless(SaltusError):
+class EmptyBatch(SaltusError):
     """No episode of a batch is of any use, which points to a fault in the set-up."""
 
     def __init__(self, message: str, episodes: list[Episode]) -> None:
@@ -31,7 +26,7 @@ class Fruitless(SaltusError):
         self.episodes = episodes
 
 
-class AllBroken(Fruitless):
+class AllBroken(EmptyBatch):
     def __init__(self, episodes: list[Episode]) -> None:
         super().__init__(f"all {len(episodes)} episodes failed: {episodes[0].error}", episodes)
 
@@ -124,22 +119,14 @@ async def play_all(
             on_progress(len(episodes), len(attempts))
 
     on_progress(0, len(attempts))
-    await side_by_side(lane() for _ in range(min(concurrency, len(starts))))
+    await gather(lane() for _ in range(min(concurrency, len(starts))))
     played = await with_blame(play, attempts, [episodes[index] for index in range(len(attempts))])
     if played and all(episode.broken for episode in played):
         raise AllBroken(played)
     if played and all(episode.ending == "context_length" and not episode.steps for episode in played):
-        raise Fruitless(
+        raise EmptyBatch(
             "no first prompt leaves room for a reply in the model's context; shorten it, "
             "lower rollout.reply_tokens, or raise rollout.context_tokens or engine.cache_tokens",
             played,
         )
     return played
-
-
-async def play_as(
-    player: Callable[[Game], Awaitable[None]], attempts: Sequence[Attempt], arena: "AnyArena"
-) -> list[Episode]:
-    """In the arena's environment and under its limits, with `player` in place of its agent and model."""
-    play = partial(play_one, make_env=arena.make_env, settings=arena.settings, player=player)
-    return await play_all(attempts, play, arena.settings.concurrency, arena.on_progress)

@@ -1,19 +1,13 @@
 """Any agent, played by a speaker in place of the model that trains."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from dataclasses import replace
+from typing import Any
 
 from saltus.endpoint import TooLong, Unavailable
 from saltus.engine.tool_syntax import Message, Tools
-from saltus.envs import Environment
 from saltus.errors import SaltusError
-from saltus.records import Episode
-from saltus.rollout.attempts import Attempt
-from saltus.rollout.episodes import play_as
 from saltus.rollout.game import Game
-from saltus.rollout.play import Agent, Arena
-from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply, read_reply
 from saltus.rollout.settings import RolloutSettings
 from saltus.rollout.speakers import Answer, Ask, Speaker
@@ -66,29 +60,3 @@ class FrozenPolicy:
 
     async def shift(self, change: Callable[[float], float]) -> None:
         raise SaltusError("this agent changes its weights as it plays, and here they are frozen; use chat")
-
-
-@dataclass(frozen=True)
-class FrozenArena:
-    speaker: Speaker
-    make_env: Callable[[], Environment]
-    agent: Agent
-    settings: RolloutSettings
-    on_progress: Callable[[int, int], None] = lambda done, total: None
-
-    def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
-        answers: dict[int, Answer] = {}
-
-        async def player(game: Game) -> None:
-            await self.agent(game, cast(Policy, FrozenPolicy(self.speaker, game, self.settings, answers)))
-
-        return self.speaker.run(play_as(player, attempts, self))
-
-
-AnyArena = Arena | FrozenArena
-Either = TypeVar("Either", bound=AnyArena)
-
-
-def adjusted(arena: Either, **settings: Any) -> Either:
-    """With some of its `settings` changed."""
-    return replace(arena, settings=arena.settings.model_copy(update=settings))

@@ -9,7 +9,8 @@ from saltus.engine import Engine
 from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.records import Call
-from saltus.rollout.speakers import Answer, Ask
+from saltus.rollout.arena import Arena
+from saltus.rollout.speakers import Answer, Ask, Speaker
 
 T = TypeVar("T")
 
@@ -52,3 +53,8 @@ class LocalSpeaker:
             raise TooLong(f"a prompt of {len(request.prompt)} tokens and its reply do not fit in {room}")
         with self.engine.stream() as stream:
             return await self.engine.sample(replace(request, stream=stream))
+
+
+def speaker_of(arena: Arena) -> Speaker:
+    """The arena's model, as one that only chats."""
+    return arena.model if isinstance(arena.model, Speaker) else LocalSpeaker(arena.model)

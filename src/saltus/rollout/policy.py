@@ -9,8 +9,8 @@ import torch
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
 from saltus.engine.choices import origins_of
-from saltus.engine.ensemble import Ensemble
 from saltus.engine.generation import Request
+from saltus.engine.multi_adapter import MultiAdapterEngine
 from saltus.engine.template import CLOSE, OPEN
 from saltus.engine.tool_syntax import Message, Tools
 from saltus.engine.transcript import Transcript
@@ -184,7 +184,7 @@ class Policy:
     def _adapter_of(self, role: str) -> Adapter | None:
         if not (name := self._role(role).adapter):
             return None
-        if not (isinstance(self._engine, Ensemble) and name in self._engine.adapters):
+        if not (isinstance(self._engine, MultiAdapterEngine) and name in self._engine.adapters):
             raise SaltusError(f"the role {role} has the adapter {name!r}, which this engine was not given")
         return self._engine.adapters[name]
 

@@ -6,9 +6,8 @@ from functools import partial
 
 from saltus.envs.log import CONTEXT, Replay
 from saltus.records import Episode, Task
+from saltus.rollout.arena import Arena, adjusted
 from saltus.rollout.attempts import Attempt
-from saltus.rollout.frozen import adjusted
-from saltus.rollout.play import Arena
 from saltus.rollout.teachers import expert_play
 
 

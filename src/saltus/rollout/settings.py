@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from saltus.settings import Table
+from saltus.settings import Config
 
 
-class Role(Table):
+class Role(Config):
     """Who answers the calls that an agent makes under one `role`."""
 
     trained: bool = True
@@ -18,7 +18,7 @@ class Role(Table):
     """The name of weights of its own, which roles may share. By default it has the policy's."""
 
 
-class RolloutSettings(Table):
+class RolloutSettings(Config):
     """How many episodes an update plays, and the limits on each."""
 
     tasks: PositiveInt = 8

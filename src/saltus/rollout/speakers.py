@@ -6,11 +6,11 @@ from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from saltus.aio import run_sync
 from saltus.endpoint import Endpoint, EndpointSettings, Refused
 from saltus.engine.tool_syntax import Message, Tools, calls_in, tagged
-from saltus.loop import on_loop
 from saltus.records import Image, joined
 
 T = TypeVar("T")
@@ -42,6 +42,7 @@ class Answer:
     reply_tokens: int = 0
 
 
+@runtime_checkable
 class Speaker(Protocol):
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work`, which may call `answer` many times at once."""
@@ -59,7 +60,7 @@ class RemoteSpeaker:
             async with Endpoint(self.settings) as self._endpoint:
                 return await work
 
-        return on_loop(connected())
+        return run_sync(connected())
 
     async def answer(self, ask: Ask) -> Answer:
         *earlier, last = ask.messages

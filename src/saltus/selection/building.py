@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from saltus.parts import Function, marked
+from saltus.declarations import Declared, declare
 from saltus.records import Call, Episode, Step
 from saltus.rollout.played import calls_of, edited, noted
 from saltus.signals import Means
@@ -12,16 +12,18 @@ from saltus.signals.for_objectives import rescored
 
 Pair = tuple[Episode, Episode, float]
 """The chosen, the rejected, and how much better the first is."""
-Need = Literal["environment", "expert", "replay", "groups", "critic"]
-"""An environment and not a log; any environment's `expert`; episodes that can be played again; groups of
-several episodes; a critic that gives a lead."""
 
 
-def gives(
-    what: Literal["episodes", "pairs"], *, needs: Sequence[Need] = ()
-) -> Callable[[Function], Function]:
-    """Say what a selection makes and takes, so that a recipe that cannot work is refused."""
-    return marked(gives=what, needs=needs)
+def gives(what: Literal["episodes", "pairs"], *, needs: Sequence[str] = ()) -> Callable[[Declared], Declared]:
+    """`saltus.declare` for a selection: whether it returns pairs, and the capabilities that it needs.
+
+    With the need "critic", a critic scores the selected actions in place of the environment's rewards.
+    """
+    return declare(
+        gives=["pairs"] if what == "pairs" else [],
+        needs=["lead" if need == "critic" else need for need in needs],
+        prevents=["rewards"] if "critic" in needs else [],
+    )
 
 
 def paired(pairs: Iterable[Pair], means: Means | None = None) -> list[Episode]:

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
-from pydantic import PositiveInt
-
+from saltus.aio import gather
 from saltus.engine.generation import Request
-from saltus.loop import side_by_side
 from saltus.records import Call, Episode, Step
 from saltus.rollout import Arena
 from saltus.rollout.played import decided
 from saltus.rollout.replies import parse
-from saltus.selection.building import gives, paired, part_of
+from saltus.selection.building import part_of
 from saltus.signals import Means
 
 
@@ -26,7 +24,7 @@ def again(arena: Arena, calls: Sequence[Call], draw: Random) -> list[Call]:
             request = Request(call.prompt, seed, most, arena.settings.temperature, call.choices, (), stream)
             return await engine.sample(request)
 
-    return engine.run(side_by_side([one(call, draw.getrandbits(64)) for call in calls]))
+    return engine.run(gather([one(call, draw.getrandbits(64)) for call in calls]))
 
 
 def _tries(episodes: Sequence[Episode], means: Means, states: int, each: int) -> list[Episode]:
@@ -41,31 +39,3 @@ def _tries(episodes: Sequence[Episode], means: Means, states: int, each: int) ->
         )
         for number, ((episode, step), call) in enumerate(zip(drawn, calls, strict=True))
     ]
-
-
-@gives("episodes", needs=["critic"])
-def replayed(episodes: list[Episode], means: Means, states: PositiveInt = 256) -> list[Episode]:
-    """ArCHer: an action at each of some states from all that the critic remembers."""
-    return _tries(means.remembered or episodes, means, states, 1)
-
-
-@gives("pairs", needs=["critic"])
-def by_critic(
-    episodes: list[Episode],
-    means: Means,
-    states: PositiveInt = 16,
-    tries: PositiveInt = 16,
-    pairs: PositiveInt = 4,
-) -> list[Episode]:
-    """SWEET-RL: of many actions at one state, one from the critic's better half with one from its worse."""
-    tried = _tries(episodes, means, states, tries)
-    judged = [(own, float(lead)) for own, [lead] in zip(tried, means.critic(tried), strict=True)]
-    found = []
-    for start in range(0, len(judged), tries):
-        ranked = sorted(judged[start : start + tries], key=lambda pair: pair[1])
-        for _ in range(pairs * (tries > 1)):
-            (better, high), (worse, low) = map(
-                means.draw.choice, (ranked[tries // 2 :], ranked[: tries // 2])
-            )
-            found += [(better, worse, high - low)] if high > low else []
-    return paired(found, means)

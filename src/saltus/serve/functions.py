@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
-from saltus.loop import event_loop
+from saltus.aio import event_loop
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ from saltus.errors import SaltusError, blame
 from saltus.records import Task
 from saltus.rollout import Game, Policy, RolloutSettings, chat
 from saltus.rollout.game import EpisodeOver
-from saltus.rollout.hooks.turns import STOPPED
+from saltus.rollout.hooks import STOPPED
 from saltus.serve.access import listen
 from saltus.serve.answers import Answer, whole
 from saltus.serve.functions import Running

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from pydantic import PositiveInt
 
+from saltus.aio import gather, run_sync
 from saltus.endpoint import Endpoint, EndpointSettings, Unavailable
 from saltus.engine import Engine
 from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
-from saltus.loop import on_loop, side_by_side
 from saltus.records import Ids
 
 POLICY, NONE = "policy", "none"
@@ -55,9 +55,9 @@ class Judge:
     def fill(self, forms: Sequence[Form]) -> list[Answers | None]:
         """Each form's answers, or `None` where they cannot be read. If none can be, that is an error."""
         if self.settings.base_url:
-            results = on_loop(self._ask_endpoint(forms))
+            results = run_sync(self._ask_endpoint(forms))
         else:
-            results = self._engine.run(side_by_side(_fill_in(self._engine, form) for form in forms))
+            results = self._engine.run(gather(_fill_in(self._engine, form) for form in forms))
         if len(results) > 1 and all(isinstance(result, str) for result in results):
             raise SaltusError(f"none of the judge's {len(results)} verdicts could be read; {results[0]}")
         return [None if isinstance(result, str) else result for result in results]
@@ -82,7 +82,7 @@ class Judge:
             return read_answers(text, form[1]) or f"the first was {text!r:.200}"
 
         async with Endpoint(self.settings) as endpoint:
-            return await side_by_side(map(ask, forms))
+            return await gather(map(ask, forms))
 
 
 def _messages(form: Form) -> list[Message]:

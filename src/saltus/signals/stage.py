@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from statistics import fmean
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -41,8 +41,15 @@ class Dropped:
         return dict(counts)
 
 
-def _no_critic(episodes: Sequence[Episode]) -> NoReturn:
-    raise SaltusError("only a critic gives this, and there is one only in training")
+class Scorer(Protocol):
+    """A critic, as signals and selections see it."""
+
+    def score(self, episodes: Sequence[Episode]) -> Sequence[Sequence[Any]]: ...
+
+
+class _NoCritic:
+    def score(self, episodes: Sequence[Episode]) -> NoReturn:
+        raise SaltusError("only a critic gives this, and there is one only in training")
 
 
 @dataclass(frozen=True)
@@ -59,10 +66,7 @@ class Means:
     memory: dict[str, Any] = field(default_factory=dict)
     """JSON values, which checkpoints keep."""
     draw: Random = field(default_factory=lambda: Random(0))
-    critic: Callable[[Sequence[Episode]], Sequence[Sequence[Any]]] = _no_critic
-    """Gives its signal."""
-    remembered: Sequence[Episode] = ()
-    """The critic's replay buffer."""
+    critic: Scorer = field(default_factory=_NoCritic)
     logged: bool = False
     """Whether the episodes come from a log, so that their games cannot be played."""
     dropped: Dropped = field(default_factory=Dropped)

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 
 from saltus import files
 from saltus.errors import SaltusError, check_format, describe, explain
+from saltus.recipe.schema import FORMAT, MAIN
 from saltus.rollout import Tally
-from saltus.train.settings import FORMAT, MAIN
 
 STATE = "state.json"
 

@@ -13,10 +13,10 @@ from saltus import files, logs
 from saltus.envs.log import log_of
 from saltus.errors import SaltusError, describe
 from saltus.parts import flatten
+from saltus.recipe.schema import Recipe
 from saltus.records import Task, as_text
-from saltus.rollout.frozen import AnyArena
+from saltus.rollout.arena import Arena
 from saltus.train.folder import RunFolder
-from saltus.train.settings import Recipe
 from saltus.train.tasks import Tasks, content_of
 
 DIGESTS, HELD_OUT = "data.json", "tasks.json"
@@ -28,7 +28,7 @@ _FOLDERS = re.compile(r'(?<=")/[^"]*/')
 class DataRecord:
     """Digests of the tasks of each split, and of the files that the environment, source and warm-up name."""
 
-    def __init__(self, folder: RunFolder, recipe: Recipe, arena: AnyArena, tasks: Tasks) -> None:
+    def __init__(self, folder: RunFolder, recipe: Recipe, arena: Arena, tasks: Tasks) -> None:
         self._folder, self._path = folder.path, folder.held_out / DIGESTS
         self._files = {key: (path, _stamp(path)) for key, path in _named_files(recipe).items()}
         self._digests = {f"the file in {key}": _file_digest(path) for key, (path, _) in self._files.items()}

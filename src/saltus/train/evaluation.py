@@ -8,36 +8,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from saltus import children, logs, parts
+from saltus import logs, subprocesses
 from saltus.arguments import by_key
-from saltus.engine.ensemble import Ensemble
+from saltus.engine.multi_adapter import MultiAdapterEngine
 from saltus.envs import Split
 from saltus.errors import SaltusError, describe
 from saltus.logs.writing import check_replaceable
+from saltus.recipe.cluster import ClusterSettings
+from saltus.recipe.environments import BoundEnv
+from saltus.recipe.layers import find_recipe, load_settings
+from saltus.recipe.load import files_of, load_recipe
+from saltus.recipe.roles import adapters_of
+from saltus.recipe.schema import EvalSettings, Recipe, Settings
+from saltus.recipe.trust import check_trust
 from saltus.records import Episode
 from saltus.rollout import Arena, Tally
 from saltus.rollout.episodes import check_any_works, check_unbroken
 from saltus.rollout.tally import tally
 from saltus.train.checkpoints import read_state, reading
-from saltus.train.cluster.settings import ClusterSettings
+from saltus.train.critic import CRITIC, make_critic
 from saltus.train.data import as_first_split
 from saltus.train.display import Display
-from saltus.train.environments import ENV
 from saltus.train.folder import RunFolder, run_named
 from saltus.train.held_out import idle_success, play_held_out, score, stored_openings
-from saltus.train.layers import find_recipe
-from saltus.train.learner import CRITIC
 from saltus.train.log_splits import as_tested
-from saltus.train.recipe import files_of, load_recipe, load_settings
-from saltus.train.roles import adapters_of
-from saltus.train.settings import EvalSettings, Recipe
 from saltus.train.setup import make_arena, make_frozen_arena
-from saltus.train.slots import make_critic
 from saltus.train.speaking import ledger_in
 from saltus.train.stages import make_source
 from saltus.train.summary import read_summary
 from saltus.train.tasks import Tasks
-from saltus.train.trust import check_trust
 
 log = logging.getLogger("saltus")
 
@@ -70,7 +69,7 @@ def evaluate(
         if not folder.evolved.exists():
             raise SaltusError(f"{folder.path} is not finished; finish it with saltus evolve --resume")
         run_or_recipe, folder = folder.evolved, None
-    with children.dismissed(), Display(progress) as display:
+    with subprocesses.dismissed(), Display(progress) as display:
         changes = _with_env_keys(run_or_recipe, by_key(changes, "changes"))
         recipe = load_recipe(run_or_recipe, changes)
         if out:
@@ -129,7 +128,10 @@ def _with_env_keys(run_or_recipe: str | Path, changes: Mapping[str, Any]) -> dic
     bare = {key for key in changes if key.partition(".")[0] not in (*Recipe.model_fields, "method")}
     if bare:
         others = {key: value for key, value in changes.items() if key not in bare}
-        settings = parts.parameters(ENV.load(load_settings(find_recipe(run_or_recipe), others).env)[0])
+        settings = set(BoundEnv.keys_taken(load_settings(find_recipe(run_or_recipe), others).env)) - {
+            "name",
+            *BoundEnv.common_keys,
+        }
         bare = {key for key in bare if key.partition(".")[0] in settings}
     return {"env." * (key in bare) + key: value for key, value in changes.items()}
 
@@ -173,7 +175,7 @@ def _local_arena(
         display.say(f"Loading {weights}")
         with reading(weights):
             arena.engine.restore(weights)
-    elif weights and isinstance(arena.engine, Ensemble):
+    elif weights and isinstance(arena.engine, MultiAdapterEngine):
         with reading(weights):
             arena.engine.restore_adapters(weights)
     if weights and recipe.critic_guides:
@@ -184,7 +186,7 @@ def _local_arena(
     return arena, tasks
 
 
-def weights_of(folder: RunFolder, recipe: Recipe, checkpoint: str | None) -> Path:
+def weights_of(folder: RunFolder, recipe: Settings, checkpoint: str | None) -> Path:
     if recipe.evolve:
         raise SaltusError(f"{folder.path} changed no weights; its result is the recipe {folder.evolved}")
     if checkpoint:

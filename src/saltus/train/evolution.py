@@ -14,26 +14,27 @@ from typing import Any
 
 import tomli_w
 
-from saltus import children, files, logs
+from saltus import files, logs, subprocesses
 from saltus.errors import SaltusError
 from saltus.evolve import Lab, Method
 from saltus.evolve.ledger import TEST, OutOfBudget, Paid
-from saltus.evolve.loop import Verdict, rounds
+from saltus.evolve.method import Verdict, rounds
+from saltus.recipe import variables
+from saltus.recipe.load import load_recipe
+from saltus.recipe.schema import FORMAT, Recipe
 from saltus.report.evolution import write_report
 from saltus.rollout import Tally
 from saltus.rollout.episodes import check_any_works
+from saltus.rollout.local import speaker_of
 from saltus.rollout.played import noted
 from saltus.seeds import derive, wide
-from saltus.train import slots, variables
 from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder, folder_for
 from saltus.train.held_out import attempts_at, play_held_out, score, stored_openings
 from saltus.train.interrupts import Interrupts
-from saltus.train.recipe import load_recipe
-from saltus.train.settings import FORMAT, Recipe
 from saltus.train.setup import make_frozen_arena
-from saltus.train.sources.rollouts import grouped
+from saltus.train.sources.base import grouped
 from saltus.train.speaking import check_writer, ledger_in, make_writer
 from saltus.train.tasks import order_of
 
@@ -89,11 +90,11 @@ def evolve(
     resolved = load_recipe(recipe, changes)
     if not resolved.evolve:
         raise SaltusError(f"{recipe} has no evolve.method; add one, as in --set evolve.method=polca")
-    if resolved.source["name"] != slots.SOURCE.default:
+    if resolved.source["name"] != resolved.source.default:
         raise SaltusError(f"the source {resolved.source['name']} is for `saltus train`; leave out [source]")
     check_writer(resolved)
     folder = folder_for(recipe, out, resume)
-    with folder.claim(resume), children.dismissed(), Interrupts(), Display(progress) as display:
+    with folder.claim(resume), subprocesses.dismissed(), Interrupts(), Display(progress) as display:
         if folder.recipe.exists():
             resolved = folder.reconcile(resolved)
         display.say(f"{'Resuming the' if folder.recipe.exists() else 'Starting a'} run in {folder.path}")
@@ -121,16 +122,16 @@ class _Run:
         self.test_tasks = tasks.held_out("test", recipe.eval.tasks)
         order = order_of(self.arena.make_env, tasks.splits["train"], derive(recipe.seed, "evolve"))
         self.lab = Lab(
-            replace(self.arena, speaker=Paid(self.arena.speaker, self.ledger, "actor")),
-            make_writer(recipe, self.arena.speaker, self.ledger),
-            recipe.agent,
+            replace(self.arena, model=Paid(speaker_of(self.arena), self.ledger, "actor")),
+            make_writer(recipe, speaker_of(self.arena), self.ledger),
+            recipe.agent.written(),
             lambda places: grouped(order, places, 1, places.start),
             attempts_at(tasks.validation(recipe.eval.validation_tasks)),
             recipe.eval.temperature,
             folder.path / "episodes",
             Random(order.seed),
         )
-        self.method: Method = slots.EVOLVE.bind(recipe.evolve)(self.lab)
+        self.method: Method = recipe.evolve(self.lab)
         self.verdicts: list[Verdict] = []
         self.metrics: list[dict[str, Any]] = []
 
@@ -145,7 +146,7 @@ class _Run:
         for name, text in texts.items():
             _write_keeping(folder.path / name, text)
         tables = recipe.model_dump(exclude_none=True, exclude={"about", "evolve", "writer", "budget"})
-        tables = variables.for_disk(tables | {"agent": recipe.agent | changes}, folder.path)
+        tables = variables.for_disk(tables | {"agent": {**recipe.agent, **changes}}, folder.path)
         _write_keeping(folder.evolved, tomli_w.dumps(tables))
         after = self.test("after", load_recipe(folder.evolved), stored_openings(folder.path))
         self.data.write()
@@ -202,13 +203,16 @@ class _Run:
         }
 
     def test(self, name: str, recipe: Recipe, trained_on: Sequence[int] = ()) -> Tally:
-        path, speaker = self.folder.held_out / f"{name}.jsonl", Paid(self.arena.speaker, self.ledger, TEST)
+        path, speaker = (
+            self.folder.held_out / f"{name}.jsonl",
+            Paid(speaker_of(self.arena), self.ledger, TEST),
+        )
         teams = Path(recipe.agent["file"]).read_bytes() if recipe.agent["name"] == "teams" else b""
-        trial = f"{wide(recipe.agent, teams):016x}"
+        trial = f"{wide(recipe.agent.written(), teams):016x}"
         stored = logs.read(path) if path.exists() else []
         if not stored or any(e.broken or e.metadata.get("trial") != trial for e in stored):
             self.display.doing("test")
-            arena = replace(self.arena, speaker=speaker, agent=slots.AGENT.bind(recipe.agent))
+            arena = replace(self.arena, model=speaker, agent=recipe.agent.build())
             played = play_held_out(arena, self.test_tasks, recipe.eval)
             logs.write(path, [noted(own, {"trial": trial}) for own in played])
         result = score(played := logs.read(path), recipe.eval, self.tasks, trained_on)

@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 from saltus import files
+from saltus.recipe.schema import EvalSettings
 from saltus.records import Episode, Task
 from saltus.rollout import Tally
 from saltus.train.checkpoints import State
@@ -11,8 +12,7 @@ from saltus.train.data import HELD_OUT
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder
 from saltus.train.held_out import idle_success, play_held_out, score
-from saltus.train.settings import EvalSettings
-from saltus.train.sources import Source
+from saltus.train.sources.base import Source
 
 
 class Examiner:

@@ -21,13 +21,14 @@ from saltus.logs import images
 from saltus.logs.encoding import encode
 from saltus.logs.writing import write_rows
 from saltus.parts import flatten
+from saltus.recipe import variables
+from saltus.recipe.layers import load_settings
+from saltus.recipe.load import load_recipe
+from saltus.recipe.schema import FORMAT, Recipe, Settings
 from saltus.records import Episode
 from saltus.report import view
-from saltus.settings import Table
-from saltus.train import variables
+from saltus.settings import Config
 from saltus.train.checkpoints import Checkpoints
-from saltus.train.recipe import load_recipe, load_settings
-from saltus.train.settings import FORMAT, Recipe
 
 log = logging.getLogger("saltus")
 
@@ -84,7 +85,7 @@ class RunFolder:
         self._stored: dict[Path, int] = {}
         self._is_new = True
 
-    def weights(self, recipe: Recipe) -> Path:
+    def weights(self, recipe: Settings) -> Path:
         return self.path / ("adapter" if recipe.model.lora_rank else "model")
 
     def check_ours(self) -> None:
@@ -160,7 +161,7 @@ class RunFolder:
                 break
         return {key: (then.get(key), now.get(key)) for key in keys}
 
-    def begin(self, recipe: Table, update: int | None) -> None:
+    def begin(self, recipe: Config, update: int | None) -> None:
         """Write the recipe, and forget what was recorded after any `update`, which will be done again."""
         files.remove_partials(self.path)
         tables = variables.for_disk(tomllib.loads(_as_toml(recipe)), self.path)
@@ -236,14 +237,14 @@ def _is_gone(value: object) -> bool:
     )
 
 
-def _dated(recipe: Recipe, stored: Recipe) -> Recipe:
+def _dated(recipe: Recipe, stored: Settings) -> Recipe:
     """A run keeps the date that it began on, unless another is asked for."""
     if "date" in recipe.model.model_fields_set:
         return recipe
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"date": stored.model.date})})
 
 
-def _as_toml(recipe: Table) -> str:
+def _as_toml(recipe: Config) -> str:
     try:
         return tomli_w.dumps(recipe.model_dump(exclude_none=True))
     except TypeError as error:

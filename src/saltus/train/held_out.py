@@ -6,18 +6,18 @@ from itertools import chain
 from pathlib import Path
 
 from saltus import logs
+from saltus.aio import run_sync
 from saltus.envs.log import log_of
 from saltus.errors import SaltusError
-from saltus.loop import on_loop
+from saltus.recipe.schema import EvalSettings
 from saltus.records import Episode, Task, as_text
 from saltus.rollout import Arena, Attempt, Game, Tally
+from saltus.rollout.arena import adjusted, play_as
 from saltus.rollout.cut_offs import charged
-from saltus.rollout.episodes import check_unbroken, play_as
-from saltus.rollout.frozen import AnyArena, adjusted
+from saltus.rollout.episodes import check_unbroken
 from saltus.rollout.tally import tally
 from saltus.seeds import derive, wide
 from saltus.train.likelihood import recall
-from saltus.train.settings import EvalSettings
 from saltus.train.tasks import Tasks
 
 
@@ -31,14 +31,14 @@ def attempts_at(tasks: Sequence[Task], repeats: int = 1) -> list[Attempt]:
 
 
 def play_held_out(
-    arena: AnyArena,
+    arena: Arena,
     tasks: Sequence[Task],
     settings: EvalSettings,
     equip: Callable[[Sequence[Attempt]], Sequence[Attempt]] = list,
 ) -> list[Episode]:
     """`equip` adds what the source gives the agent."""
     if log := log_of(arena.make_env):
-        if not isinstance(arena, Arena):
+        if not arena.has_engine:
             raise SaltusError("a log is tested by the model's probabilities, which an endpoint does not give")
         return recall(arena, log, tasks)
     arena = adjusted(arena, temperature=settings.temperature)
@@ -81,7 +81,7 @@ def score(
     )
 
 
-def idle_success(arena: AnyArena, tasks: Tasks, held_out: Sequence[Task]) -> float | None:
+def idle_success(arena: Arena, tasks: Tasks, held_out: Sequence[Task]) -> float | None:
     """How often the environment's `idle_action`, given again and again, passes for a success."""
 
     async def idle(game: Game) -> None:
@@ -90,6 +90,6 @@ def idle_success(arena: AnyArena, tasks: Tasks, held_out: Sequence[Task]) -> flo
 
     if not tasks.can_idle:
         return None
-    played = on_loop(play_as(idle, attempts_at(held_out), arena))
+    played = run_sync(play_as(idle, attempts_at(held_out), arena))
     check_unbroken(played, but="unscored")
     return tally(played).success

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,15 +14,11 @@ from torch import Tensor
 
 from saltus.credit import Credit
 from saltus.engine import Engine
+from saltus.recipe.schema import TrainSettings
 from saltus.records import Episode
 from saltus.train import shards
 from saltus.train.optimizer import OPTIMIZER, Optimizer
-from saltus.train.settings import TrainSettings
 
-if TYPE_CHECKING:
-    from saltus.train.critics import Critic
-
-CRITIC = "critic"
 Batch = Sequence[tuple[Episode, Credit]]
 
 
@@ -33,7 +29,7 @@ class Loss(Protocol):
 
 
 class Learner:
-    """AdamW on an objective, with any critic beside it. `before_step` is called before weights change."""
+    """AdamW on an objective. `before_step` is called before weights change."""
 
     def __init__(
         self,
@@ -41,22 +37,15 @@ class Learner:
         objective: Loss,
         settings: TrainSettings,
         before_step: Callable[[], None] = lambda: None,
-        critic: "Critic | None" = None,
     ) -> None:
         self.engine, self.objective, self.settings = engine, objective, settings
-        self.before_step, self.critic = before_step, critic
+        self.before_step = before_step
         self.weights = list(engine.trainable().values())
         self.optimizer = Optimizer(engine.trainable(), "train", settings.weight_decay, settings.betas)
 
     def learn(self, batch: Batch, progress: float = 0.0, seed: int = 0) -> dict[str, float]:
         """One update, `progress` of the way through the stage. Gives no metrics if no token is scored."""
-        settings, shuffler, fitted = self.settings, random.Random(seed), {}
-        if self.critic:
-            fitted = {
-                f"critic_{name}": value for name, value in self.critic.fit(batch, progress, seed).items()
-            }
-            if round(progress * settings.updates) < self.critic.head_start:
-                return fitted | {"learning_rate": 0.0}
+        settings, shuffler = self.settings, random.Random(seed)
         steps = [
             metrics
             for _ in range(settings.epochs)
@@ -66,13 +55,13 @@ class Learner:
             if (metrics := self.step(minibatch, progress))
         ]
         if not steps:
-            return fitted
+            return {}
         names = dict.fromkeys(name for step in steps for name in step)
         means = {name: fmean(step[name] for step in steps if name in step) for name in names}
         means["scored_tokens"] = sum(step["scored_tokens"] for step in steps) // settings.epochs
         if "logprob_gap" in steps[0]:  # After the first step the gap is learning, not disagreement.
             means["logprob_gap"] = steps[0]["logprob_gap"]
-        return means | fitted
+        return means
 
     def step(self, minibatch: Batch, progress: float) -> dict[str, float]:
         if not (metrics := self._backward(minibatch, progress)):
@@ -96,24 +85,10 @@ class Learner:
             calls = (call for episode, _ in minibatch for step in episode.steps for call in step.calls)
             self.engine.lower_budgets(max((len(call.prompt + call.reply) for call in calls), default=1))
 
-    def checkpoint(self, folder: Path) -> None:
-        self.engine.save(folder)
-        self.save(folder)
-
     def save(self, folder: Path) -> None:
-        self.save_state(folder)
-        if self.critic:
-            self.critic.save(folder / CRITIC)
-
-    def restore(self, folder: Path) -> None:
-        self.restore_state(folder)
-        if self.critic:
-            self.critic.restore(folder / CRITIC)
-
-    def save_state(self, folder: Path) -> None:
         save_file({key: own.contiguous() for key, own in self.state().items()}, folder / OPTIMIZER)
 
-    def restore_state(self, folder: Path) -> None:
+    def restore(self, folder: Path) -> None:
         self.take_state(self.read_state(folder))
 
     def state(self) -> dict[str, Tensor]:

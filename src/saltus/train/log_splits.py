@@ -7,14 +7,14 @@ from saltus.envs import Split
 from saltus.envs.log import log_of
 from saltus.errors import SaltusError, describe
 from saltus.logs.training import line_name
+from saltus.recipe.layers import load_settings
 from saltus.records import Task
-from saltus.rollout.frozen import AnyArena
+from saltus.rollout.arena import Arena
 from saltus.train.folder import RunFolder
-from saltus.train.recipe import load_settings
 from saltus.train.tasks import Tasks
 
 
-def as_tested(folder: RunFolder, tasks: Tasks, arena: AnyArena) -> Tasks:
+def as_tested(folder: RunFolder, tasks: Tasks, arena: Arena) -> Tasks:
     """The run's own test and validation tasks, and for training all that says something else.
 
     A run of format 1 may have split its log by the names of tasks, and named them by file and record.

@@ -10,29 +10,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from saltus import children, files
+from saltus import files, subprocesses
 from saltus.credit import Context
 from saltus.credit.estimators import with_advantages
 from saltus.errors import SaltusError
+from saltus.recipe.checks import check_trains
+from saltus.recipe.cluster_checks import check_cluster
+from saltus.recipe.load import code_of, load_recipe
+from saltus.recipe.schema import Recipe
 from saltus.rollout.cut_offs import charged
 from saltus.rollout.episodes import check_any_works
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
 from saltus.train.advice import Adviser
 from saltus.train.checkpoints import State, read_state, reading, writing
-from saltus.train.cluster.checks import check_cluster
+from saltus.train.cluster.ahead import check_can_sample_ahead
 from saltus.train.cluster.placing import Cluster, follow_if_launched
-from saltus.train.combinations import check_agent_trains
+from saltus.train.critic import CRITIC
 from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
 from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder, folder_for
 from saltus.train.held_out import stored_openings, with_openings
 from saltus.train.interrupts import Interrupts
-from saltus.train.learner import CRITIC
 from saltus.train.log_splits import as_tested
-from saltus.train.recipe import code_of, load_recipe
-from saltus.train.settings import Recipe
 from saltus.train.setup import make_arena
 from saltus.train.stages import Stage, make_stages
 from saltus.train.summary import Summary, read_summary
@@ -57,7 +58,7 @@ def train(
     resolved = trainable(recipe, changes)
     resolved.judge.key()
     out = (folder := folder_for(recipe, out, resume)).path
-    with folder.claim(resume), children.dismissed(), Display(progress) as display, ExitStack() as stack:
+    with folder.claim(resume), subprocesses.dismissed(), Display(progress) as display, ExitStack() as stack:
         cluster = stack.enter_context(Cluster(resolved, out))
         cluster.start()
         interrupts = stack.enter_context(Interrupts())  # After Ray, which has handlers of its own.
@@ -83,8 +84,9 @@ def train(
 def trainable(name: str | Path, changes: Mapping[str, Any] | None) -> Recipe:
     if (recipe := load_recipe(name, changes)).evolve:
         raise SaltusError(f"{name} has an evolve.method, which changes no weights; run it with saltus evolve")
-    check_agent_trains(recipe)
+    check_trains(recipe)
     check_cluster(recipe)
+    check_can_sample_ahead(recipe)
     check_trackers(recipe.output)
     return recipe
 
@@ -120,11 +122,12 @@ class Run:
             with reading(checkpoint):
                 self.engine.restore(checkpoint)
             self.engine.version = state.version
-        self.learner = (first := self.stages[0]).begin(interrupts.hold)
+        self.stage = first = self.stages[0]
+        first.begin(interrupts.hold)
         # Between two stages, either's learner may have been saved, and neither's is needed.
         if checkpoint and first.start < state.update and (state.update < first.end or first is stages[-1]):
             with reading(checkpoint):
-                self.learner.restore(checkpoint)
+                first.restore(checkpoint)
 
     def run(self) -> Summary:
         # Played before anything is written, so that a faulty set-up leaves no run behind.
@@ -157,7 +160,8 @@ class Run:
 
     def run_stage(self, stage: Stage) -> None:
         if stage is not self.stages[0]:
-            self.learner = stage.begin(self.interrupts.hold)
+            stage.begin(self.interrupts.hold)
+            self.stage = stage
         self.display.stage(stage.name, self.state.update - stage.start, stage.settings.updates)
         self.validate(stage)  # An interrupt may have come between an update and its validation.
         while self.state.update < stage.end:
@@ -191,7 +195,7 @@ class Run:
         batch = [(episode, given) for episode, given in zip(episodes, credit.credits, strict=True) if given]
 
         # From its first optimiser step until `release`, an interrupt waits for the update to be whole.
-        learned = self.learner.learn(batch, progress, derive(self.recipe.seed, "minibatches", state.update))
+        learned = stage.learn(batch, progress, derive(self.recipe.seed, "minibatches", state.update))
         self.interrupts.hold()
 
         result = tally(played)
@@ -232,15 +236,15 @@ class Run:
         self.interrupts.hold()
         self.state.seconds = time.monotonic() - self.started
         self.data.write()
-        self.folder.checkpoints.save(self.state, self.learner.checkpoint, self.recipe.output.keep_checkpoints)
+        self.folder.checkpoints.save(self.state, self.stage.save, self.recipe.output.keep_checkpoints)
         self.interrupts.release()
 
     def restore(self, checkpoint: Path) -> State:
         """Go back to an earlier update's weights, to export and test them. Gives what went with them."""
         with reading(checkpoint):
             self.engine.restore(checkpoint)
-            if self.engine.guide and self.learner.critic:
-                self.learner.critic.restore(checkpoint / CRITIC)
+            if self.stage.guide:
+                self.stage.guide.restore(checkpoint / CRITIC)
         self.engine.version += 1  # Samplers take only newer weights.
         earlier = read_state(checkpoint)
         return replace(self.state, sources=earlier.sources, openings=earlier.openings or self.state.openings)
@@ -254,8 +258,8 @@ class Run:
         self.folder.summary.unlink(missing_ok=True)  # It describes the weights that are about to be replaced.
         with writing(weights), files.atomic(weights) as scratch:
             self.engine.save(scratch)
-            if self.engine.guide and self.learner.critic:
-                self.learner.critic.save(scratch / CRITIC)
+            if self.stage.guide:
+                self.stage.guide.save(scratch / CRITIC)
         self.examiner.record_test("after", self.examiner.play_test(state), state)
         files.write_json(self.folder.memory, state.memory)
         self.examiner.source.export(self.folder.path)

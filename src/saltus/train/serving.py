@@ -8,13 +8,13 @@ from typing import Any
 from saltus import extras
 from saltus.engine import Engine
 from saltus.errors import SaltusError
+from saltus.recipe.layers import load_settings
 from saltus.serve.access import listen, read_key
 from saltus.serve.model import Served
 from saltus.train.checkpoints import reading
 from saltus.train.evaluation import weights_of
 from saltus.train.folder import run_named
 from saltus.train.interrupts import Interrupts
-from saltus.train.recipe import load_settings
 from saltus.train.tested import read_tested
 
 log = logging.getLogger("saltus")

@@ -8,30 +8,27 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from saltus.aio import gather, run_sync
 from saltus.engine import Engine
-from saltus.engine.ensemble import Ensemble
 from saltus.engine.loading import choose_device, load_tokenizer
+from saltus.engine.multi_adapter import MultiAdapterEngine
 from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure
 from saltus.errors import SaltusError
-from saltus.loop import on_loop, side_by_side
+from saltus.recipe.roles import adapters_of
+from saltus.recipe.schema import Recipe
 from saltus.records import Task, as_text
 from saltus.rollout import Arena, Attempt, Game
-from saltus.rollout.frozen import FrozenArena
 from saltus.rollout.game import EpisodeOver
 from saltus.rollout.local import LocalSpeaker
 from saltus.rollout.speakers import RemoteSpeaker, Speaker
 from saltus.seeds import derive
-from saltus.train import slots
 from saltus.train.checkpoints import reading
 from saltus.train.cluster.placing import Cluster
-from saltus.train.combinations import check_supplies
+from saltus.train.data_checks import check_data
 from saltus.train.display import Display
-from saltus.train.environments import ENV
-from saltus.train.estimate import other_models
-from saltus.train.roles import adapters_of
-from saltus.train.settings import Recipe
+from saltus.train.memory_estimate import other_models
 from saltus.train.tasks import Tasks, load_tasks
 
 VOCABULARY_EPISODES = 128
@@ -46,12 +43,12 @@ def make_arena(
     """
     if recipe.endpoint.base_url:
         raise SaltusError("this needs a model's own weights, and the recipe has an endpoint.base_url")
-    make_env = cluster.environments() if cluster else ENV.bind(recipe.env)
+    make_env = cluster.environments() if cluster else recipe.env.build()
     tasks = load_tasks(make_env, recipe.rollout.step_timeout)  # Its faults should not wait for a model.
     if cluster and tasks.is_request:
         raise SaltusError("a single request has no known answer to train on; give it to saltus eval")
     if cluster:
-        check_supplies(recipe, tasks)
+        check_data(recipe, tasks)
     remark = ", which is random, so all its weights train" if tiny_shape(recipe.model.name) else ""
     display.say(f"Loading {recipe.model.name}{remark}")
 
@@ -63,7 +60,7 @@ def make_arena(
 
     load = partial(_load, recipe, tokenizer() if tiny_shape(recipe.model.name) else None)
     engine = cluster.engine(load) if cluster else load(Engine)
-    agent = slots.AGENT.bind(recipe.agent)
+    agent = recipe.agent.build()
     return Arena(engine, make_env, agent, recipe.rollout, on_progress=display.played), tasks
 
 
@@ -74,26 +71,24 @@ def _load(recipe: Recipe, tiny_words: Any, kind: type[Engine]) -> Engine:
         options["beside"] = other_models(recipe)
     if not (adapters := adapters_of(recipe)):
         return kind.load(recipe.model, recipe.engine, **options)
-    ensemble = Ensemble.load(recipe.model, recipe.engine, **options)
+    ensemble = MultiAdapterEngine.load(recipe.model, recipe.engine, **options)
     for name in adapters:
         ensemble.add(name)
     return ensemble
 
 
-def make_frozen_arena(recipe: Recipe, display: Display) -> tuple[FrozenArena, Tasks]:
+def make_frozen_arena(recipe: Recipe, display: Display) -> tuple[Arena, Tasks]:
     """The recipe's endpoint, or else its untrained model, as a speaker."""
     if recipe.endpoint.base_url:
         recipe.endpoint.key()
         speaker: Speaker = RemoteSpeaker(recipe.endpoint)
-        tasks = load_tasks(make_env := ENV.bind(recipe.env), recipe.rollout.step_timeout)
+        tasks = load_tasks(make_env := recipe.env.build(), recipe.rollout.step_timeout)
     else:
         least = {"lora_rank": 1, "top_layers": 1} if recipe.model.lora_rank else {}
         model = recipe.model.model_copy(update=least)
         arena, tasks = make_arena(recipe.model_copy(update={"model": model}), display)
         speaker, make_env = LocalSpeaker(arena.engine), arena.make_env
-    return FrozenArena(
-        speaker, make_env, slots.AGENT.bind(recipe.agent), recipe.rollout, display.played
-    ), tasks
+    return Arena(speaker, make_env, recipe.agent.build(), recipe.rollout, on_progress=display.played), tasks
 
 
 def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe: Recipe) -> list[str]:
@@ -121,8 +116,6 @@ def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe
             async with lanes:
                 return await wander(tasks[seed % len(tasks)], seed)
 
-        return [
-            text for walk in await side_by_side(map(in_lane, range(VOCABULARY_EPISODES))) for text in walk
-        ]
+        return [text for walk in await gather(map(in_lane, range(VOCABULARY_EPISODES))) for text in walk]
 
-    return on_loop(wander_all())
+    return run_sync(wander_all())

@@ -6,12 +6,12 @@ from saltus.engine import Engine
 from saltus.evolve.ledger import Ledger, Paid
 from saltus.evolve.writer import Writer
 from saltus.extras import require
+from saltus.recipe.schema import Recipe
 from saltus.rollout.local import LocalSpeaker
 from saltus.rollout.speakers import RemoteSpeaker, Speaker
 from saltus.seeds import derive
 from saltus.signals.judges import POLICY
 from saltus.train.folder import REPLIES
-from saltus.train.settings import Recipe
 
 
 def make_writer(recipe: Recipe, actor: Speaker, ledger: Ledger) -> Writer:

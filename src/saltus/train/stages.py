@@ -1,37 +1,34 @@
 """A recipe as the loop sees it: stages, each with a source, a way to give credit, and an objective."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
-from typing import Any
 
-from saltus.credit import Estimator
-from saltus.engine.ensemble import Ensemble
+from saltus.credit import Estimator, estimator
+from saltus.engine import Engine
+from saltus.engine.multi_adapter import MultiAdapterEngine
 from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
 from saltus.logs.training import imitable
 from saltus.objectives.objective import Objective
-from saltus.parts import Part
+from saltus.recipe.checks import GUIDANCE
+from saltus.recipe.kinds import BoundCritic, BoundSelection, BoundSignal, BoundTerm
+from saltus.recipe.roles import trained_adapters, warming_up
+from saltus.recipe.schema import MAIN, BoundObjective, Recipe, TrainSettings
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
-from saltus.rollout.frozen import AnyArena
-from saltus.rollout.local import LocalSpeaker
+from saltus.rollout.local import speaker_of
 from saltus.rollout.rendering import replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.signals import Judge, Means
 from saltus.signals.stage import Signals, counting
-from saltus.train import slots
 from saltus.train.cluster.placing import Cluster
-from saltus.train.critics import Critic
-from saltus.train.learner import Learner
-from saltus.train.roles import trained_adapters, warming_up
-from saltus.train.settings import MAIN, ObjectiveSettings, Recipe, TrainSettings
-from saltus.train.sources import Source
-from saltus.train.sources.rollouts import Memory, Supplies
+from saltus.train.critic import CRITIC, Critic, make_critic
+from saltus.train.learner import Batch, Learner
+from saltus.train.sources.base import Memory, Source, SourceContext
 from saltus.train.speaking import check_writer, ledger_in, make_writer
 from saltus.train.tasks import Tasks, order_of
 
@@ -48,6 +45,7 @@ class Stage:
     start: int = 0
     """Updates are numbered through the whole run. This many come before the stage."""
     critic: Critic | None = None
+    learner: Learner = field(init=False)
 
     @property
     def settings(self) -> TrainSettings:
@@ -57,36 +55,53 @@ class Stage:
     def end(self) -> int:
         return self.start + self.settings.updates
 
-    def begin(self, before_step: Callable[[], None]) -> Learner:
+    @property
+    def engine(self) -> Engine:
+        return self.signals.means.arena.engine
+
+    def begin(self, before_step: Callable[[], None]) -> None:
         """The reference and the critic start from the policy as it is now."""
-        engine = self.signals.means.arena.engine
-        if isinstance(engine, Ensemble):
+        engine = self.engine
+        if isinstance(engine, MultiAdapterEngine):
             engine.train_only(trained_adapters(self.recipe.rollout))
         engine.keep_reference(self.objective.needs("reference_logprobs"))
-        self.critic = slots.make_critic(self.recipe, engine, before_step)
+        self.critic = make_critic(self.recipe, engine, before_step)
         if self.recipe.cluster.ranks == 1:
-            return Learner(engine, self.objective, self.settings, before_step, self.critic)
-        from saltus.train.cluster.trainers import Leader  # Only this needs FSDP.
+            self.learner = Learner(engine, self.objective, self.settings, before_step)
+        else:
+            from saltus.train.cluster.trainers import Leader  # Only this needs FSDP.
 
-        leader = Leader(engine, self.objective, self.settings, before_step, self.critic)
-        leader.begin(self.recipe.objective)
-        return leader
+            self.learner = leader = Leader(engine, self.objective, self.settings, before_step)
+            leader.begin(self.recipe.objective)
+
+    def learn(self, batch: Batch, progress: float, seed: int) -> dict[str, float]:
+        """Update the critic and then the policy, `progress` of the way through the stage."""
+        fitted = _of_critic(self.critic.fit(batch, progress, seed)) if self.critic else {}
+        if self.critic and round(progress * self.settings.updates) < self.critic.head_start:
+            return fitted | {"learning_rate": 0.0}
+        return self.learner.learn(batch, progress, seed) | fitted
+
+    def save(self, checkpoint: Path) -> None:
+        self.engine.save(checkpoint)
+        self.learner.save(checkpoint)
+        if self.critic:
+            self.critic.save(checkpoint / CRITIC)
+
+    def restore(self, checkpoint: Path) -> None:
+        """The optimiser and the critic. The policy's weights are restored before the stage begins."""
+        self.learner.restore(checkpoint)
+        if self.critic:
+            self.critic.restore(checkpoint / CRITIC)
+
+    @property
+    def guide(self) -> Critic | None:
+        """The critic, if it steers sampling and so is part of the result."""
+        return self.critic if GUIDANCE in self.recipe.critic.gives else None
 
     def prepare(
         self, played: list[Episode], update: int, memory: Memory
     ) -> tuple[list[Episode], dict[str, float]]:
-        """What to train on, with its signals; and metrics."""
-        remembered = self.critic.remembered if self.critic else ()
-        try:
-            return self._prepare(played, update, memory)
-        except BaseException:
-            if self.critic:  # A checkpoint may now be saved, and this update done again.
-                self.critic.remembered = remembered
-            raise
-
-    def _prepare(
-        self, played: list[Episode], update: int, memory: Memory
-    ) -> tuple[list[Episode], dict[str, float]]:
+        """The episodes to train on, with their signals; and metrics."""
         metrics: dict[str, float] = {}
         means = replace(
             counting(self.signals.means, metrics),
@@ -97,9 +112,9 @@ class Stage:
             draw=Random(derive(self.recipe.seed, "select", update)),
         )
         whole = [episode for episode in played if not episode.broken and episode.steps]
-        if critic := self.critic:
-            metrics |= {f"critic_{name}": value for name, value in critic.study(whole, means).items()}
-            means = replace(means, critic=critic.judge, remembered=critic.remembered)
+        if self.critic:
+            metrics |= _of_critic(self.critic.update(whole, means))
+            means = replace(means, critic=self.critic)
         if self.recipe.select:
             played = self._select(whole, means)
             metrics["selected"] = len(played)
@@ -108,14 +123,10 @@ class Stage:
         episodes, signalled = replace(self.signals, means=means)(played)
         return episodes, signalled | metrics | means.dropped.take()
 
-    @cached_property
-    def _selection(self) -> Part:
-        return slots.SELECT.bind(self.recipe.select)
-
     def _select(self, episodes: list[Episode], means: Means) -> list[Episode]:
-        name = self.recipe.select["name"]
+        name = self.recipe.select.name
         try:
-            selected = self._selection(episodes, means)
+            selected = self.recipe.select(episodes, means)
         except (SaltusError, MemoryError):
             raise
         except Exception as error:
@@ -125,12 +136,16 @@ class Stage:
         return selected
 
 
+def _of_critic(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"critic_{name}": value for name, value in metrics.items()}
+
+
 def make_source(
-    recipe: Recipe, arena: AnyArena, tasks: Tasks, folder: Path | None, ledger: Ledger, name: str = MAIN
+    recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path | None, ledger: Ledger, name: str = MAIN
 ) -> Source:
     arena = replace(arena, settings=recipe.rollout)
-    actor = LocalSpeaker(arena.engine) if isinstance(arena, Arena) else arena.speaker
-    supplies = Supplies(
+    actor = speaker_of(arena)
+    supplies = SourceContext(
         arena,
         order_of(arena.make_env, tasks.splits["train"], derive(recipe.seed, name)),
         tasks,
@@ -138,11 +153,11 @@ def make_source(
         recipe.agent.get("instruction", ""),
         folder / "collected" / f"{name}.jsonl" if folder else None,
         recipe.credit.get("keys", ()),
-        recipe.credit["method"] == "uniform" and not recipe.select,
+        recipe.imitates_all,
     )
-    if not isinstance(source := slots.SOURCE.bind(recipe.source)(supplies), Source):
+    if not isinstance(source := recipe.source(supplies), Source):
         raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")
-    if source.writes and folder:
+    if "writer" in recipe.source.needs and folder:
         check_writer(recipe)
     return source
 
@@ -152,26 +167,24 @@ def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path, cluste
     ledger = ledger_in(folder, recipe)  # One for all stages, since they share its file and the budget.
     for name, own in recipe.staged().items():
         signals = make_signals(own, replace(arena, settings=own.rollout), tasks.splits["train"], own.signals)
-        source, estimator = (
-            make_source(own, arena, tasks, folder, ledger, name),
-            slots.make_estimator(own.credit),
-        )
         start = stages[-1].end if stages else recipe.warmup.updates
-        source = cluster.ahead(source, start + own.train.updates)
-        stages.append(
-            Stage(name, own, source, signals, estimator, slots.make_objective(own.objective), start)
+        source = cluster.ahead(
+            make_source(own, arena, tasks, folder, ledger, name), start + own.train.updates
         )
+        stages.append(Stage(name, own, source, signals, own.credit.estimator, own.objective.build(), start))
     return [_warmup(recipe, arena, stages[-1].source), *stages] if recipe.warmup.updates else stages
 
 
-def make_signals(recipe: Recipe, arena: Arena, tasks: list[Task], tables: Mapping[str, Any]) -> Signals:
+def make_signals(
+    recipe: Recipe, arena: Arena, tasks: list[Task], tables: Mapping[str, BoundSignal]
+) -> Signals:
     means = Means(arena, Judge(recipe.judge, arena.engine), {task.id: task for task in tasks})
-    return Signals(slots.bind_signals(tables), means)
+    return Signals(tables, means)
 
 
 def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
     warmup, tasks = recipe.warmup, main.supplies.tasks.splits["train"]
-    kind = slots.SOURCE.bind(recipe.source) if main.warms_up and warmup.teacher in TEACHERS else Source
+    kind = recipe.source if main.warms_up and warmup.teacher in TEACHERS else Source
     if warmup.teacher in TEACHERS:
         arena = replace(arena, teacher=TEACHERS[warmup.teacher])
     else:
@@ -191,10 +204,15 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         "epochs": 1,
         "minibatches": 1,
     }
-    imitation = ObjectiveSettings.model_validate({"invalid_penalty": 0, "imitation": {"weight": 1.0}})
-    tables = {"train": recipe.train.model_copy(update=plain), "objective": imitation}
-    own = recipe.model_copy(
-        update=tables | {"select": {}, "critic": {}, "rollout": warming_up(recipe.rollout)}
+    imitation = BoundObjective.model_validate(
+        {"invalid_penalty": 0, "imitation": BoundTerm({"name": "imitation"})}
     )
-    credit, objective = slots.make_estimator({"method": "uniform"}), slots.make_objective(imitation)
-    return Stage("warmup", own, source, make_signals(recipe, arena, [], {}), credit, objective)
+    tables = {
+        "train": recipe.train.model_copy(update=plain),
+        "rollout": warming_up(recipe.rollout),
+        "select": BoundSelection({}),
+        "critic": BoundCritic({}),
+        "objective": imitation,
+    }
+    own, signals = recipe.model_copy(update=tables), make_signals(recipe, arena, [], {})
+    return Stage("warmup", own, source, signals, estimator("uniform"), imitation.build())

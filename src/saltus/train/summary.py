@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from saltus import files
+from saltus.recipe.schema import FORMAT
 from saltus.rollout import Tally
 from saltus.settings import read_versioned
-from saltus.train.settings import FORMAT
 
 
 @dataclass(frozen=True)

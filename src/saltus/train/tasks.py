@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from saltus.aio import run_sync
 from saltus.envs import Environment, Split
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.mix import Mix, labelled, unlabelled
 from saltus.errors import SaltusError
-from saltus.loop import on_loop
 from saltus.records import Episode, Task
 from saltus.seeds import derive
 
@@ -86,7 +86,7 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
             return Tasks(splits, version, *traits, only_seeds=not host.has("tasks"))
 
     try:
-        tasks = on_loop(ask())
+        tasks = run_sync(ask())
     except EnvironmentFailure as failure:
         raise SaltusError(str(failure)) from failure
     if not tasks.is_request:

@@ -7,16 +7,16 @@ from pydantic import NonNegativeInt
 from saltus import logs, parts
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
+from saltus.recipe.schema import Settings
 from saltus.records import Call, Episode
 from saltus.rollout.chat import History
 from saltus.serve.tested import Tested
 from saltus.train.folder import RunFolder
-from saltus.train.settings import Recipe
 
 log = logging.getLogger("saltus")
 
 
-def read_tested(folder: RunFolder, recipe: Recipe, template: Template) -> Tested:
+def read_tested(folder: RunFolder, recipe: Settings, template: Template) -> Tested:
     paths = (folder.held_out / f"{name}.jsonl" for name in ("after", "before"))
     tests = [logs.read(path) for path in paths if path.is_file()]
     episodes = [episode for test in tests for episode in test if episode.tokenizer == template.digest]

@@ -10,9 +10,9 @@ from typing import Any, Self
 from saltus import credentials
 from saltus.errors import SaltusError, describe
 from saltus.extras import require
+from saltus.recipe import variables
+from saltus.recipe.schema import OutputSettings, Recipe
 from saltus.seeds import wide
-from saltus.train import variables
-from saltus.train.settings import OutputSettings, Recipe
 
 log = logging.getLogger("saltus")
 

@@ -6,10 +6,10 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from saltus.adapt.recipe import File, Fitting, Share, Steps
 from saltus.retrieval.settings import Compute, Encoding
-from saltus.settings import Table
+from saltus.settings import Config
 
 
-class Data(Table):
+class Data(Config):
     folder: File | None = None
     split: str = "train"
     text: File | None = None
@@ -18,7 +18,7 @@ class Data(Table):
     """A TREC run to draw hard negatives from, in place of BM25's."""
 
 
-class Backbone(Table):
+class Backbone(Config):
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lora_rank: NonNegativeInt = 16
     lora_alpha: PositiveFloat = 32.0
@@ -49,7 +49,7 @@ class Contrast(Steps):
     temperature: PositiveFloat = 1.0
 
 
-class Use(Table):
+class Use(Config):
     """What `--set` can change when a trained retriever is used."""
 
     encoder: Encoding = Encoding()

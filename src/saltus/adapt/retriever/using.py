@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from saltus.adapt.retriever.recipe import Use
+from saltus.recipe.load import load_tables
 from saltus.retrieval import beir, learned
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.index import Hit
 from saltus.retrieval.inverted import Inverted
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import find_retriever
-from saltus.train.recipe import load_tables
 
 log = logging.getLogger("saltus")
 

@@ -7,17 +7,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from saltus.adapt.recipe import File, Fitting, Steps
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.errors import SaltusError
-from saltus.settings import Table
+from saltus.settings import Config
 
 
-class Data(Table):
+class Data(Config):
     forget: File | None = None
     keep: File | None = None
     held_out: Annotated[float, Field(gt=0, lt=1)] = 0.4
     """Of the pairs to keep. Half of those choose the strength, and half test it."""
 
 
-class Loss(Table):
+class Loss(Config):
     """The weights of the terms. Every method is a choice of them."""
 
     learn: float = 0.0
@@ -40,7 +40,7 @@ class Training(Steps):
     """Whether what was learned is taken away from the model, and not added."""
 
 
-class Choose(Table):
+class Choose(Config):
     limit: NonNegativeFloat = 0.1
     """The most that the loss on held-out pairs to keep may rise, in nats a token."""
     strengths: tuple[NonNegativeFloat, ...] = (0.25, 0.5, 1.0)
@@ -48,7 +48,7 @@ class Choose(Table):
     bisections: NonNegativeInt = 3
 
 
-class Report(Table):
+class Report(Config):
     classifier: str | None = None
     questions: NonNegativeInt = 20
     """Of each set, how many the model answers in words."""

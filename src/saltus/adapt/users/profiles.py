@@ -6,11 +6,11 @@ from random import Random
 
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
+from saltus.aio import gather
 from saltus.endpoint import Unavailable
 from saltus.engine import Engine
 from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
-from saltus.loop import side_by_side
 from saltus.rollout.local import LocalSpeaker
 from saltus.rollout.speakers import Ask, RemoteSpeaker, Speaker
 from saltus.seeds import wide
@@ -30,7 +30,7 @@ class Profiler:
         wanting = [user for user in users if items and user.history and user.profile is None]
         written = {}
         if wanting:
-            profiles = self._speaker.run(side_by_side(self._write(user, items) for user in wanting))
+            profiles = self._speaker.run(gather(self._write(user, items) for user in wanting))
             written = {user.id: profile for user, profile in zip(wanting, profiles, strict=True)}
         return [user.model_copy(update={"profile": written.get(user.id, user.profile)}) for user in users]
 

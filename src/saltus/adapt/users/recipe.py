@@ -9,14 +9,14 @@ from saltus.adapt.recipe import File, Fitting
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.errors import SaltusError, unknown
-from saltus.settings import Table
+from saltus.settings import Config
 from saltus.signals.judges import JudgeSettings
 
 READING = ("data.day_first", "data.case_sensitive", "data.ignore_columns")
 """The keys that say how one file is read, which `add` and `eval` may set anew."""
 
 
-class Data(Table):
+class Data(Config):
     users: File | None = None
     others: File | None = None
     """Other people, on whom the shared adapter is trained."""
@@ -32,7 +32,7 @@ class Data(Table):
     """Columns of a table to leave out. Any other that is not understood is refused."""
 
 
-class Prompt(Table):
+class Prompt(Config):
     instruction: str | None = None
     retrieved: NonNegativeInt = 1
     field_tokens: PositiveInt = 512
@@ -49,11 +49,11 @@ class Profile(JudgeSettings):
     temperature: NonNegativeFloat = 0.6
 
 
-class Eval(Table):
+class Eval(Config):
     reply_tokens: PositiveInt = 64
 
 
-class Serve(Table):
+class Serve(Config):
     loaded: PositiveInt = 32
     """The most users whose adapter and history are in memory."""
 

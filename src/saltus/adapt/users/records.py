@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from saltus.seeds import wide
-from saltus.settings import Table
+from saltus.settings import Config
 
 
-class Item(Table):
+class Item(Config):
     input: str = ""
     """Empty for text that answers nothing, such as a post."""
     output: str
@@ -37,7 +37,7 @@ class Contents:
         return (given in self._inputs or output in self._bare_outputs) if given else output in self._outputs
 
 
-class User(Table):
+class User(Config):
     id: str
     history: tuple[Item, ...] = ()
     """Oldest first. Items with no date come last, as they were given."""

@@ -23,7 +23,7 @@ from saltus.adapt.users.tasks import TASKS
 from saltus.engine import Engine
 from saltus.errors import SaltusError, describe, unknown
 from saltus.seeds import derive
-from saltus.settings import Table, read_versioned
+from saltus.settings import Config, read_versioned
 from saltus.train.checkpoints import writing
 from saltus.train.folder import RunFolder
 
@@ -37,7 +37,7 @@ _RESTORE = "restore it from a copy"
 _RETRAIN = "remove it, and --resume trains it again"
 
 
-class Card(Table):
+class Card(Config):
     format: int = FORMAT
     task: str
     deleted: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class Card(Table):
     """Hashes of the same ids once folded, so that another spelling does not either."""
 
 
-class _Others(Table):
+class _Others(Config):
     format: int = FORMAT
     hashes: frozenset[str]
     folded: frozenset[str] = frozenset()
@@ -59,7 +59,7 @@ class _Saved(User):
     format: int = FORMAT
 
 
-class Trained(Table):
+class Trained(Config):
     format: int = FORMAT
     history: str
     """A digest of what the adapter learned."""

@@ -51,7 +51,7 @@ def numbers(java_list: Any) -> list[int]:
 def _start(jar: str) -> tuple["subprocess.Popen[bytes]", Any]:
     from py4j.java_gateway import GatewayParameters, JavaGateway, find_jar_path
 
-    from saltus import children
+    from saltus import subprocesses
 
     home = os.environ.get("JAVA_HOME")
     if not (java := shutil.which("java", path=home and str(Path(home, "bin")))):
@@ -65,7 +65,7 @@ def _start(jar: str) -> tuple["subprocess.Popen[bytes]", Any]:
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         cwd=Path(jar).parent,  # Games read their data from beside the jar.
-        env=os.environ | children.mark(),
+        env=os.environ | subprocesses.mark(),
         start_new_session=True,
     )
     assert child.stdout

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from saltus import children
+from saltus import subprocesses
 from saltus.envs.sandbox import guest
 from saltus.envs.sandbox.session import NOW, LimitReached, Limits, Result, Session
 from saltus.errors import SaltusError
@@ -134,7 +134,7 @@ def _launch(names: list[str], limits: Limits, seed: int) -> tuple[subprocess.Pop
             stdout=far_end.fileno(),
             stderr=far_end.fileno(),
             pass_fds=[rules.fileno()],
-            env={"PATH": os.environ.get("PATH", os.defpath), **children.mark()},
+            env={"PATH": os.environ.get("PATH", os.defpath), **subprocesses.mark()},
             start_new_session=True,
         )
     line.settimeout(STARTING_TIME)

@@ -10,18 +10,18 @@ import pydantic
 from saltus.envs.contract import without_numpy
 from saltus.envs.tools.functions import complaints
 from saltus.envs.tools.toolbox import Made
-from saltus.settings import Table
+from saltus.settings import Config
 from saltus.toolcalls import ToolCall, write_calls
 
 Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 
 
-class Reference(Table):
+class Reference(Config):
     name: str
     arguments: dict[str, Any] = pydantic.Field(default_factory=dict)
 
 
-class Row(Table):
+class Row(Config):
     script: tuple[Text, ...] = ()
     scenario: str = ""
     state: dict[str, Any] = pydantic.Field(default_factory=dict)

@@ -5,7 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
-from saltus import children
+from saltus import subprocesses
 from saltus.endpoint import Unavailable
 from saltus.envs.tools.functions import Tool, ToolError
 from saltus.errors import SaltusError, describe
@@ -29,7 +29,7 @@ class Connection:
         if isinstance(server, list):
             server = StdioServerParameters(command=str(server[0]), args=list(map(str, server[1:])))
         if isinstance(server, StdioServerParameters):
-            server = server.model_copy(update={"env": {**(server.env or {}), **children.mark()}})
+            server = server.model_copy(update={"env": {**(server.env or {}), **subprocesses.mark()}})
         self._server, self._leave = server, asyncio.Event()
         self.listed: asyncio.Future[list[Tool]] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold())

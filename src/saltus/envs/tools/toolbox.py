@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
+from saltus.aio import gather
 from saltus.endpoint import Unavailable
 from saltus.envs.common import cut
 from saltus.envs.contract import Observation, Outcome, without_numpy
@@ -15,7 +16,6 @@ from saltus.envs.host import EnvironmentFailure, hosted
 from saltus.envs.tools.functions import Tool, ToolError, from_function
 from saltus.envs.tools.servers import Connection, is_server
 from saltus.errors import SaltusError, describe, unknown
-from saltus.loop import side_by_side
 from saltus.toolcalls import TOOL_ERROR, ToolCall, attempts_call, read_calls, write_results
 
 MALFORMED = "Error: the call could not be read. Give a tool's name, and its arguments as a JSON object."
@@ -61,7 +61,7 @@ class Toolbox:
             self._add(await connection.listed)
 
     async def close(self) -> None:
-        await side_by_side(connection.close() for connection in self._connections)
+        await gather(connection.close() for connection in self._connections)
 
     def show(self, text: str, state: str | None = None) -> Observation:
         """An observation that offers the tools."""
@@ -80,7 +80,7 @@ class Toolbox:
         if self._in_order:
             answers = [await self._answer(call) for call in calls]
         else:
-            answers = await side_by_side(map(self._answer, calls))
+            answers = await gather(map(self._answer, calls))
         self.calls += (made := [made for made, _ in answers])
         return Outcome(
             self.show(write_results(cut(one.result, self._result_chars) for one in made)),

@@ -8,13 +8,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from saltus.aio import gather
 from saltus.engine.generation import Generation, Request, draw
 from saltus.engine.head import Head
 from saltus.engine.rows import RowCache
 from saltus.engine.sampler import Sampler
 from saltus.engine.template import Template
 from saltus.integrations.playing import Player
-from saltus.loop import side_by_side
 from saltus.records import Call, Episode, Ids
 from saltus.rollout import Attempt
 
@@ -40,7 +40,7 @@ class LocalModel:
                 with self._sampler.stream() as stream:
                     return await player.play(attempt, self, stream)
 
-        return self._sampler.run(side_by_side(map(one, attempts)))
+        return self._sampler.run(gather(map(one, attempts)))
 
 
 @dataclass

@@ -24,9 +24,9 @@ from saltus.integrations.trl import limits
 from saltus.integrations.trl.sampling import LocalModel
 from saltus.records import Episode
 from saltus.rollout import Attempt, RolloutSettings, chat
+from saltus.rollout.arena import Agent
 from saltus.rollout.cut_offs import charged
 from saltus.rollout.episodes import check_any_works
-from saltus.rollout.play import Agent
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
 

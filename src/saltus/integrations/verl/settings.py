@@ -10,9 +10,9 @@ from saltus import parts
 from saltus.credit import Estimator
 from saltus.errors import SaltusError, unknown
 from saltus.integrations.playing import Player
+from saltus.recipe.environments import BoundEnv
+from saltus.recipe.kinds import BoundAgent, BoundEstimator
 from saltus.rollout import RolloutSettings
-from saltus.train import slots
-from saltus.train.environments import ENV
 
 AGENT_LOOP, TRAINER = "saltus", "saltus_sync"
 EPISODE_FIELD = "saltus_episode"
@@ -52,10 +52,9 @@ def read(node: Any) -> Setup:
             raise unknown("key", f"saltus.{name}", [f"saltus.{known}" for known in _TABLES])
         if not isinstance(table, dict):
             raise SaltusError(f"saltus.{name} is a table; set one of its keys, as in +saltus.env.name=lake")
-    env, agent = ENV.resolve(tables.get("env", {})), slots.AGENT.resolve(tables.get("agent", {}))
-    slots.check_agent(agent)
-    player = Player(ENV.bind(env), slots.AGENT.bind(agent), _rollout(tables.get("rollout", {})))
-    return Setup(player, slots.make_estimator(slots.CREDIT.resolve(tables.get("credit", {}))))
+    env, agent = BoundEnv(tables.get("env", {})), BoundAgent(tables.get("agent", {}))
+    player = Player(env.build(), agent.build(), _rollout(tables.get("rollout", {})))
+    return Setup(player, BoundEstimator(tables.get("credit", {})).estimator)
 
 
 def _rollout(table: dict[str, Any]) -> RolloutSettings:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from saltus import parts
-from saltus.credit import BUILT_IN, Credit, Estimator, estimator, inputs_of
+from saltus import parts, registry
+from saltus.credit import Credit, Estimator, estimator, inputs_of
 from saltus.credit.calling import label
 from saltus.credit.keys import KEYS
 from saltus.errors import SaltusError
@@ -20,7 +20,7 @@ DEFAULT = ("salt", "gigpo", "bellman", "grpo")
 # Any other text in a recipe's settings could name a file, a module or a model.
 _WORDS = {"pool", "level", "inner_reward", "backup", "worker", "score", "process", "token_reward"}
 """Settings that are a choice, a role or a signal, and are only ever compared."""
-_BUILT_IN_PARTS = {"base": BUILT_IN, "keys": KEYS.keys() - {"embeddings"}}
+_PARTS = {"base": registry.provided("credit"), "keys": KEYS.keys() - {"embeddings"}}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def chosen(names: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Estim
     """A setting goes to every method that has it, or as `salt.history` to one."""
     estimators, unused = {}, dict.fromkeys(settings)
     for name in names:
-        function = parts.load(name, BUILT_IN, "method")
+        function = registry.load("credit", name)
         own = {}
         for key in ["keys", *parts.parameters(function, inputs_of(function))]:
             for spelling in (key, f"{name}.{key}"):
@@ -101,7 +101,7 @@ def _stored(episode: Episode) -> Credit | None:
 def _of_recipe(table: Mapping[str, Any]) -> Estimator:
     settings = dict(table)
     name = settings.pop("method", None)
-    if not isinstance(name, str) or name not in BUILT_IN:
+    if not isinstance(name, str) or name not in registry.provided("credit"):
         raise SaltusError(f"{name!r} is not built in, and the viewer runs no code that a run names")
     for key, value in settings.items():
         if not _is_harmless(key, value):
@@ -113,7 +113,7 @@ def _is_harmless(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return all(_is_harmless(key, item) for item in value)
     if isinstance(value, str):
-        allowed = _BUILT_IN_PARTS.get(key, ())
+        allowed = _PARTS.get(key, ())
         return key in _WORDS or all(name.strip() in allowed for name in value.split(","))
     return isinstance(value, int | float)
 
@@ -126,7 +126,7 @@ def describe_column(column: Column) -> dict[str, Any]:
     keys = ", ".join(label(key.function) for key in method.keys)
     return {
         "name": column.name,
-        "rule": method.name if method.name in BUILT_IN else None,
+        "rule": method.name if method.name in registry.provided("credit") else None,
         "summary": summary,
         "equation": rest.partition("\n\n")[0],
         "settings": {

@@ -10,12 +10,21 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 
+from saltus.aio import run_sync
 from saltus.credit import Assignment
-from saltus.loop import on_loop
+from saltus.errors import SaltusError
+from saltus.recipe.schema import Recipe
 from saltus.records import Episode
-from saltus.rollout import Arena
 from saltus.rollout.gates import Gates
-from saltus.train.sources.rollouts import Memory, Source
+from saltus.train.sources.base import Memory, Source
+
+
+def check_can_sample_ahead(recipe: Recipe) -> None:
+    """Only a source that does no more than plan its `attempts` can run ahead of the updates."""
+    for stage in recipe.staged().values() if recipe.cluster.staleness else ():
+        for method in ("next_batch", "observe"):
+            if getattr(stage.source.part, method, None) is not getattr(Source, method):
+                raise SaltusError(f"{stage.source} waits for each result, so it needs cluster.staleness = 0")
 
 
 class Ahead(Source):
@@ -24,7 +33,6 @@ class Ahead(Source):
     def __init__(self, source: Source, staleness: int, last: int) -> None:
         super().__init__(source.supplies)
         arena = source.supplies.arena
-        assert isinstance(arena, Arena)
         self._source, self._staleness, self._last = source, staleness, last
         self._arena = replace(arena, gates=Gates(arena.settings), on_progress=lambda done, total: None)
         self._playing: deque[asyncio.Task[list[Episode]]] = deque()
@@ -58,4 +66,4 @@ class Ahead(Source):
                 task.cancel()
             await asyncio.gather(*self._playing, return_exceptions=True)
 
-        on_loop(cancel())
+        run_sync(cancel())

@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from saltus.batches import Line, Lost
 from saltus.envs import wire
 from saltus.envs.host import WORKER_DIED, EnvironmentFailure, Pooled
 from saltus.envs.hosting import Kind
 from saltus.envs.processes import Answer, StandIn, read_answer
+from saltus.rpc import Lost, RpcClient
 from saltus.train.cluster.pool import Pool
 
 
@@ -33,13 +33,13 @@ class Placed(Pooled):
         return (await self.reserve())()
 
 
-async def _call(line: Line, key: str, method: str, *arguments: Any) -> Answer:
+async def _call(line: RpcClient, key: str, method: str, *arguments: Any) -> Answer:
     try:
         return read_answer((await line.call("call", key, method, *arguments))[wire.HEADER :])
     except Lost:
         raise EnvironmentFailure("error", f"{WORKER_DIED} in {method}") from None
 
 
-async def _close(line: Line, key: str) -> None:
+async def _close(line: RpcClient, key: str) -> None:
     with suppress(Lost):
         await line.call("close", key)

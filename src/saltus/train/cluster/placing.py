@@ -16,13 +16,12 @@ from saltus.engine import Engine
 from saltus.envs.hosting import EnvWorker, Kind
 from saltus.errors import RankFinished, SaltusError
 from saltus.parts import Part
+from saltus.recipe.cluster import launched_ranks
+from saltus.recipe.schema import Recipe
 from saltus.train.cluster.ahead import Ahead
-from saltus.train.cluster.settings import launched_ranks
 from saltus.train.cluster.starting import connected
-from saltus.train.environments import ENV
 from saltus.train.folder import SERVED
-from saltus.train.settings import Recipe
-from saltus.train.sources import Source
+from saltus.train.sources.base import Source
 
 if TYPE_CHECKING:
     from saltus.train.cluster.pool import Pool
@@ -59,7 +58,7 @@ class Cluster(ExitStack):
 
     def environments(self) -> Part:
         if not self.settings.env_workers:
-            return ENV.bind(self.recipe.env)
+            return self.recipe.env.build()
         import ray
 
         from saltus.train.cluster.environments import Placed
@@ -69,7 +68,7 @@ class Cluster(ExitStack):
         )
         pool.wait()
         self.callback(lambda: ray.wait([actor.finish.remote() for actor in pool.actors], timeout=10))
-        return ENV.bind(self.recipe.env, lambda *kind: Placed(pool, Kind(*kind)))
+        return self.recipe.env.build(lambda *kind: Placed(pool, Kind(*kind)))
 
     def engine(self, load: Callable[..., Engine]) -> Engine:
         """`load` takes a class of engine, and can be sent to another process."""

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError
 
-from saltus.batches import Line, Lost
 from saltus.errors import SaltusError
-from saltus.train.cluster.settings import ClusterSettings
+from saltus.recipe.cluster import ClusterSettings
+from saltus.rpc import Lost, RpcClient
 
 CALLS_AT_ONCE = 100_000
 
@@ -28,7 +28,7 @@ class Pool:
         # Ray places an actor that asks for nothing at random, whatever the strategy, so each asks for a byte.
         made: Any = ray.remote(**usual | {"num_cpus": settings.cpus, "memory": 1} | options)(kind)
         self.actors = [made.remote(*arguments) for _ in range(count)]
-        self._lines = [Line(partial(_exchange, actor), RayActorError) for actor in self.actors]
+        self._lines = [RpcClient(partial(_exchange, actor), RayActorError) for actor in self.actors]
 
     def wait(self) -> None:
         try:
@@ -41,7 +41,7 @@ class Pool:
         except RayActorError as error:
             raise SaltusError(f"a {self._name} could not start: {str(error).splitlines()[-1]}") from None
 
-    async def call(self, place: int, method: str, *arguments: Any) -> tuple[Line, Any]:
+    async def call(self, place: int, method: str, *arguments: Any) -> tuple[RpcClient, Any]:
         """The line to the actor that answered, which is the one at `place` if it lives, and its answer."""
         since = math.inf
         for turn in itertools.count(place):

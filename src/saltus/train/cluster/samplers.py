@@ -11,16 +11,16 @@ from typing import Any
 import ray
 import torch
 
-from saltus.batches import Answering
+from saltus.aio import event_loop
 from saltus.engine import Engine
 from saltus.engine.generation import Request
 from saltus.engine.remote import Samplers
-from saltus.loop import event_loop
 from saltus.records import Call
+from saltus.rpc import RpcServer
 from saltus.train.cluster.pool import Pool
 
 
-class SamplerWorker(Answering):
+class SamplerWorker(RpcServer):
     """Each request says which weights are current, so one that has been started again catches up unasked."""
 
     def __init__(self, load: Callable[[], Engine], home: str | None) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor, distributed
 
 from saltus.engine import Engine
 from saltus.engine.sharded import ShardedEngine
-from saltus.train import shards, slots
+from saltus.recipe.schema import BoundObjective, TrainSettings
+from saltus.train import shards
 from saltus.train.cluster.starting import LOOPBACK
 from saltus.train.learner import Batch, Learner
-from saltus.train.settings import ObjectiveSettings, TrainSettings
 
 Load = Callable[..., Engine]
 """From a class of engine. It is sent to the other ranks."""
@@ -52,9 +52,9 @@ def join(load: Load) -> ShardedEngine:
     engine = load(ShardedEngine)
     assert isinstance(engine, ShardedEngine)
 
-    def begin(objective: ObjectiveSettings, settings: TrainSettings) -> None:
-        own = _Shard(engine, slots.make_objective(objective), settings)
-        engine.ranks.commands |= {"step": own.step, "save": own.save_state, "resume": own.restore_state}
+    def begin(objective: BoundObjective, settings: TrainSettings) -> None:
+        own = _Shard(engine, objective.build(), settings)
+        engine.ranks.commands |= {"step": own.step, "save": own.save, "resume": own.restore}
 
     engine.ranks.commands["begin"] = begin
     return engine
@@ -89,27 +89,27 @@ class Leader(Learner):
 
     engine: ShardedEngine
 
-    def begin(self, objective: ObjectiveSettings) -> None:
+    def begin(self, objective: BoundObjective) -> None:
         self.engine.ranks.call("begin", objective, self.settings)
 
     def step(self, minibatch: Batch, progress: float) -> dict[str, float]:
         self.before_step()  # An interrupt part way would leave the ranks out of step.
         return self.engine.ranks.call("step", minibatch, progress)
 
-    def save_state(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         self.engine.ranks.call("save", folder.resolve())
 
-    def restore_state(self, folder: Path) -> None:
+    def restore(self, folder: Path) -> None:
         self.engine.ranks.call("resume", folder.resolve())
 
 
 class _Shard(Learner):
     engine: ShardedEngine
 
-    def save_state(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         shards.save(self._spread(self.state()), folder / shards.FOLDER, self.engine.ranks.group)
 
-    def restore_state(self, folder: Path) -> None:
+    def restore(self, folder: Path) -> None:
         if (folder / shards.FOLDER).is_dir():
             state = self.blank_state(shards.keys_in(folder / shards.FOLDER))
             shards.load(self._spread(state), folder / shards.FOLDER, self.engine.ranks.group)

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from statistics import fmean
@@ -10,31 +10,38 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from saltus.aio import run_sync
 from saltus.credit import Assignment
 from saltus.credit.keying import load_keys
+from saltus.declarations import declare
 from saltus.errors import SaltusError, locate
-from saltus.loop import on_loop
+from saltus.recipe.kinds import BoundForks
+from saltus.recipe.schema import Recipe
 from saltus.records import COPIED, Call, Episode
-from saltus.rollout import Arena, Attempt, branching
-from saltus.rollout.branching import Plans, Tree
-from saltus.rollout.branching.probe import check_forks
+from saltus.rollout import Attempt
+from saltus.rollout.fork_checks import check_forks
 from saltus.rollout.played import edited
 from saltus.rollout.trails import Trail, close_copies
-from saltus.train.settings import Recipe
-from saltus.train.slot import Slot
-from saltus.train.sources.rollouts import Memory, Metrics, Source, Supplies, draw, grouped, play_late
+from saltus.rollout.tree import WHOLE_GROUP, Plans, Tree
+from saltus.train.sources.base import (
+    NO_REPLAY,
+    Memory,
+    Metrics,
+    Source,
+    SourceContext,
+    draw,
+    grouped,
+    play_late,
+)
 
 log = logging.getLogger("saltus")
-FORKS = Slot("source.forks", "rule", branching.BUILT_IN, lambda part: 1, default="least_certain")
 
 
+@declare(needs=["environment", "repeatable"], prevents=[*NO_REPLAY, "resampling"])
 class Forking(Source):
     """What the sources that fork have in common."""
 
-    forks = True
-    replayable = False
-
-    def __init__(self, supplies: Supplies, copies: bool = False) -> None:
+    def __init__(self, supplies: SourceContext, copies: bool = False) -> None:
         super().__init__(supplies)
         self._fresh: list[Episode] = []
         self._spare = 0
@@ -45,7 +52,6 @@ class Forking(Source):
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         arena = self.supplies.arena
-        assert isinstance(arena, Arena)
         played = play_late(replace(arena, goes_on=True), attempts) if self._fresh else arena.play(attempts)
         self._fresh += [episode for episode in played if not episode.fork]
         return played
@@ -57,6 +63,30 @@ class Forking(Source):
         return found | ({"fresh_success": fmean(bool(e.success) for e in fresh)} if fresh else {})
 
 
+def _bind_rule(table: Mapping[str, Any] | None) -> BoundForks:
+    return BoundForks(table or {}, place="source.forks")
+
+
+def _needs(settings: Mapping[str, Any]) -> set[str]:
+    """With `copies`, the source finds out for itself whether the environment can be forked."""
+    return {"environment", *["repeatable"] * (not settings["copies"]), *_bind_rule(settings["forks"]).needs}
+
+
+def _check(recipe: Recipe) -> None:
+    source = recipe.source.settings
+    rule = _bind_rule(source["forks"])
+    if not inspect.isgeneratorfunction(rule.part):
+        raise SaltusError("source.forks must name a generator, which yields lists of what to play")
+    if (source["roots"] or 1) >= recipe.rollout.group_size:
+        raise SaltusError("source.roots leaves no room for a branch; raise rollout.group_size")
+    if "pairs" in recipe.select.gives and source["loss_on"] != "paths":
+        raise SaltusError(
+            'a pair would count a shared beginning for one side only; set source.loss_on = "paths"'
+        )
+    rule.check(recipe)
+
+
+@declare(needs=_needs, check=_check)
 class Branching(Forking):
     """`rollout.group_size` is the budget. `roots` of it, by default half, start from the beginning.
 
@@ -66,41 +96,28 @@ class Branching(Forking):
 
     def __init__(
         self,
-        supplies: Supplies,
+        supplies: SourceContext,
         forks: dict[str, Any] | None = None,
         roots: PositiveInt | None = None,
         loss_on: Literal["own", "paths", "roots"] = "own",
         copies: bool = True,
     ) -> None:
         super().__init__(supplies, copies)
-        self._table, self.roots, self.loss_on, self.copies = forks or {}, roots, loss_on, copies
+        self.rule, self.roots, self.loss_on, self.copies = _bind_rule(forks), roots, loss_on, copies
         self._keys, self._unforked = load_keys(supplies.keys), 0
 
-    @staticmethod
-    def check(recipe: Recipe) -> None:
-        FORKS.resolve(table := recipe.source.get("forks", {}))
-        if not inspect.isgeneratorfunction(rule := FORKS.load(table)[0]):
-            raise SaltusError("source.forks must name a generator, which yields lists of what to play")
-        if recipe.cluster.server and getattr(rule, "reads_entropy", False):
-            raise SaltusError("this rule for forks needs entropies, which a server does not give")
-        if recipe.source.get("roots", 1) >= recipe.rollout.group_size:
-            raise SaltusError("source.roots leaves no room for a branch; raise rollout.group_size")
-        if check := getattr(rule, "check", None):
-            check(recipe)
-
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        arena, rule = self.supplies.arena, FORKS.load(self._table)[0]
-        assert isinstance(arena, Arena)
+        arena = self.supplies.arena
         template, budget = arena.engine.template, arena.settings.group_size
         plain = grouped(self.supplies.order, draw(memory, arena.settings.tasks), 1, update)
-        measure, trail = getattr(rule, "reads_entropy", False), Trail() if self.copies else None
+        measure, trail = "sampler_entropy" in self.rule.needs, Trail() if self.copies else None
         firsts = [replace(own, measure=measure, trail=trail) for own in plain]
         roots, words = self.roots or budget // 2, len(template.tokenizer)
         trees = [
             Tree(own, budget, roots, words, template.decode, Random(own.own_seed), self._keys)
             for own in firsts
         ]
-        growing = [(tree, self._plans(tree, getattr(rule, "fills", True))) for tree in trees]
+        growing = [(tree, self._plans(tree)) for tree in trees]
         try:
             # All groups' plans are played together, so that the sampler's batches stay full.
             while planned := [(tree, own) for tree, plans in growing if (own := next(plans, None))]:
@@ -109,17 +126,17 @@ class Branching(Forking):
                     tree.grow([next(played) for _ in own])
         finally:
             trails = [own.trail for tree in trees for own in tree.attempts.values() if own.trail]
-            on_loop(close_copies(trails, arena.settings.step_timeout))
+            run_sync(close_copies(trails, arena.settings.step_timeout))
         self._unforked = 0 if any(e.fork for tree in trees for e in tree.episodes) else self._unforked + 1
         if self._unforked == 5:
             log.warning("source.forks has kept no branch for 5 updates, so the groups are plain ones")
         self._spare = sum(len(tree.discarded) for tree in trees)
         return [episode for tree in trees for episode in self._with_losses(tree)]
 
-    def _plans(self, tree: Tree, fills: bool) -> Plans:
-        name = self._table.get("name", FORKS.default)
+    def _plans(self, tree: Tree) -> Plans:
+        name = self.rule.name
         try:
-            for plans in FORKS.bind(self._table)(tree):
+            for plans in self.rule(tree):
                 if not isinstance(plans, list) or not all(isinstance(own, Attempt) for own in plans):
                     raise SaltusError(
                         f"the rule {name} must yield lists of tree.fork(...) and tree.fresh(...)"
@@ -134,7 +151,7 @@ class Branching(Forking):
             raise
         except Exception as error:
             raise SaltusError(f"the rule {name} raised {locate(error)}") from error
-        if fills and tree.room:
+        if WHOLE_GROUP not in self.rule.gives and tree.room:
             yield tree.fresh(tree.room)
 
     def _with_losses(self, tree: Tree) -> list[Episode]:

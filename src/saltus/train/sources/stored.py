@@ -1,6 +1,6 @@
 """Sources of episodes that were played before: by another program, a teacher, or the policy as it was."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,26 +11,53 @@ from pydantic import PositiveInt
 
 from saltus import logs
 from saltus.credit import Assignment
-from saltus.credit.steps import succeeded
-from saltus.envs.log import CONTEXT, log_of, read_stored
+from saltus.declarations import declare
+from saltus.envs.log import log_of, read_stored
 from saltus.errors import SaltusError
 from saltus.logs.splits import is_held_out
 from saltus.logs.training import imitable
+from saltus.recipe.checks import check_needs
+from saltus.recipe.environments import LOG
+from saltus.recipe.schema import Recipe
 from saltus.records import Episode, Task, as_text
-from saltus.rollout import Arena, Attempt
-from saltus.rollout.attempts import Fork, branch
-from saltus.rollout.played import decided, in_groups
-from saltus.rollout.rendering import rendered, replaying
+from saltus.rollout import Arena
+from saltus.rollout.played import in_groups
+from saltus.rollout.rendering import rendered
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.signals.stage import Dropped
-from saltus.toolcalls import read_calls
-from saltus.train.sources.rollouts import Memory, Metrics, Source, draw, grouped
+from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
 from saltus.train.tasks import TaskOrder
 
 UNFIT = "steps that do not fit in the context; try a shorter agent.history"
 
 
+READS_LOGS = "reads_logs"
+"""What a source gives if its episodes come from its `file`, or from the environment `log`."""
+
+
+def stored_needs(settings: Mapping[str, Any]) -> list[str]:
+    return ["teacher"] if settings["player"] == "expert" else []
+
+
+def stored_prevents(settings: Mapping[str, Any]) -> list[str]:
+    return ["environment"] if settings["file"] else []
+
+
+def _check(recipe: Recipe) -> None:
+    source = recipe.source.settings
+    if source["options"] and not source["file"]:
+        raise SaltusError("source.options are for source.file; for the environment log, set env.options")
+    if (
+        source["player"] == "expert"
+        and not source["file"]
+        and recipe.env.name != LOG
+        and "rewards" not in recipe.source.gives
+    ):
+        check_needs(recipe, {"groups": 'the expert plays each once; set source.player = "policy"'})
+
+
+@declare(needs=stored_needs, gives=[READS_LOGS], prevents=stored_prevents, check=_check)
 @dataclass
 class Stored(Source):
     """The episodes of `file`, or of the environment if it is a log.
@@ -38,8 +65,6 @@ class Stored(Source):
     With neither, `player` first plays a group for each of `tasks` training tasks, once. Plain imitation
     leaves out what a log marks as failed or invalid, unless `failures` is set.
     """
-
-    reads_logs = True
 
     file: Path | None = None
     options: dict[str, Any] | None = None
@@ -54,7 +79,6 @@ class Stored(Source):
 
     @property
     def arena(self) -> Arena:
-        assert isinstance(self.supplies.arena, Arena)
         return self.supplies.arena
 
     @cached_property
@@ -137,53 +161,3 @@ class Stored(Source):
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return self.dropped.take()
-
-
-class OneStep(Stored):
-    """Each group is at one turn of a stored episode that did not fail. Doing what was done pays 1."""
-
-    replayable = False
-    forks = True
-
-    def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        if not (good := [episode for episode in episodes if succeeded(episode) is not False]):
-            raise SaltusError("one_step has no episode that succeeded; give it an expert's episodes")
-        return good
-
-    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        choose, arena = Random(derive(self._order.seed, "turns", update)), self.arena
-        experts = stored = [choose.choice(group) for group in self.draw_groups(update, memory)]
-        by_id = {task.id: task for task in self.supplies.tasks.splits["train"]}
-        tasks = [
-            Task(e.task_id, {"index": at}) if self.logged else by_id[e.task_id]
-            for at, e in enumerate(experts)
-        ]
-        if self.logged:
-            arena = replaying(arena, experts, False)
-            attempts = [
-                Attempt(task, 0, own.group or "", own.group) for task, own in zip(tasks, experts, strict=True)
-            ]
-            experts = replace(arena, teacher=TEACHERS["expert"]).play(attempts)
-        forks = []
-        for task, expert, own in zip(tasks, experts, stored, strict=True):
-            self.dropped.note("steps", len(own.steps) - len(expert.steps), UNFIT)
-            turns = range(own.metadata.get(CONTEXT, 0), len(expert.steps))
-            if decisions := [at for at in turns if decided(expert.steps[at])]:
-                forks.append((task, Fork(expert, choose.choice(decisions), turns=1)))
-        if not forks:
-            raise SaltusError("one_step drew no turn that has a decision and fits in the context")
-        size = arena.settings.group_size
-        tried = arena.play([branch(task, fork, f"{update}.{n}") for task, fork in forks for n in range(size)])
-        return [_graded(own, forks[at // size][1]) for at, own in enumerate(tried)]
-
-
-def _graded(episode: Episode, fork: Fork) -> Episode:
-    if episode.broken or len(episode.steps) <= fork.step:
-        return replace(episode, steps=())
-    step, wanted = episode.steps[fork.step], fork.parent.steps[fork.step].action
-    right = _meaning(step.action) == _meaning(wanted)
-    return replace(episode, steps=(replace(step, reward=float(right)),), success=right, ending="finished")
-
-
-def _meaning(action: str) -> object:
-    return read_calls(action) or " ".join(action.lower().split())

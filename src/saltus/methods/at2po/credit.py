@@ -1,0 +1,29 @@
+"""The advantage estimator of the method `at2po`."""
+
+import numpy as np
+
+from saltus.credit import steps, tree
+from saltus.credit.by_trees import _standard
+from saltus.credit.contract import Credit, method
+from saltus.credit.pooling import highest
+from saltus.records import Episode
+
+
+@method(source="code", reference="AT2PO: zzfoutofspace/ATPO")
+def at2po(group: list[Episode]) -> list[Credit]:
+    """The value of the step's node, backed up from the leaves with more weight on unsure turns.
+
+    A_t = V(n); V(leaf) = Z(R); V(n) = the sum over its children c of softmax(H)_c * V(c)
+    H = the mean of -log p over a turn's sampled tokens
+    """
+    ids, turns, base = tree.nodes(group), steps.turns(group), _standard(group, population=True)
+    before, count = tree.parents(group, ids), ids.max() + 1
+    unsure, values = np.zeros(count), np.zeros(count + 1)
+    unsure[ids] = highest(np.array([step.surprise for e in group for step in e.steps]), ids)
+    shares = np.exp(unsure - highest(unsure, before))
+    shares /= np.bincount(before, shares)[before]
+    values[ids[steps.left(group) == 1]] = base
+    for turn in range(turns.max(), 0, -1):
+        level = np.unique(ids[turns == turn])
+        np.add.at(values, before[level], shares[level] * values[level])
+    return steps.split(group, values[ids], base=base.repeat(steps.lengths(group)))

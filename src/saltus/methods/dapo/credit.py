@@ -1,0 +1,31 @@
+"""The advantage estimator of the method `dapo`."""
+
+import numpy as np
+from pydantic import PositiveInt
+
+from saltus.credit import steps
+from saltus.credit.contract import Credit, Weight, method
+from saltus.credit.episode_level import episode_term
+from saltus.credit.pooling import normalise
+from saltus.errors import SaltusError
+from saltus.records import Episode
+
+
+def _check_buffer(longest: int, buffer: int, **others: object) -> None:
+    if buffer > longest:
+        raise SaltusError("dapo's buffer is the last part of its longest length, and cannot be more than it")
+
+
+@method(source="code", reference="arXiv:2503.14476, as in verl", check=_check_buffer)
+def dapo(
+    group: list[Episode], longest: PositiveInt = 20480, buffer: PositiveInt = 4096, cost: Weight = 1.0
+) -> list[Credit]:
+    """GRPO, with a cost for an episode whose replies come near the longest length allowed.
+
+    A = Z(R - cost * min(1, max(0, n - (longest - buffer)) / buffer)), for n tokens of replies
+    """
+    written = np.array([sum(len(call.reply) for step in own.steps for call in step.calls) for own in group])
+    rewards, magnitudes = steps.totals(group)
+    shaped = rewards - cost * np.clip((written - longest + buffer) / buffer, 0, 1)
+    scores = normalise(shaped, None, magnitudes)
+    return steps.split(group, scores.repeat(steps.lengths(group)), base=episode_term(group))

@@ -1,0 +1,21 @@
+"""The advantage estimator of the method `feedback_retry`."""
+
+import numpy as np
+
+from saltus.credit import steps
+from saltus.credit.by_trees import RETRY, _standard, _whole_number
+from saltus.credit.contract import Floats, Weight, method
+from saltus.credit.pooling import mean, normalise
+from saltus.records import Episode
+
+
+@method(source="description", reference="multi-turn feedback-guided RL")
+def feedback_retry(group: list[Episode], across: Weight = 1.0) -> Floats:
+    """GRPO within each round of tries, plus how that round did against the task's other rounds.
+
+    A = Z(R; its round) + across * (the mean R of its round - the mean R of all)
+    """
+    rounds = np.unique([_whole_number(episode, RETRY, 0) for episode in group], return_inverse=True)[1]
+    rewards, magnitudes = steps.totals(group)
+    gains = normalise(mean(rewards, rounds), None, magnitudes, divide_by_std=False)
+    return _standard(group, rounds) + across * gains

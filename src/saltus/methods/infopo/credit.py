@@ -1,0 +1,24 @@
+"""The advantage estimator of the method `infopo`."""
+
+import numpy as np
+
+from saltus.credit import steps
+from saltus.credit.by_signals import _sigmoid
+from saltus.credit.contract import Credit, Positive, Weight, method
+from saltus.credit.episode_level import episode_term
+from saltus.credit.pooling import normalise
+from saltus.records import Episode
+
+
+@method(source="description", reference="github.com/kfq20/InfoPO", signals=("feedback",))
+def infopo(group: list[Episode], beta: Weight = 0.1, temperature: Positive = 0.05) -> list[Credit]:
+    """GRPO, plus how much the step's feedback changed the next reply, most of all where rewards tie.
+
+    A_t = Z(R) + beta * sigmoid(-sd R / temperature) * Z(feedback_t / L_t; the tokens that have one)
+    """
+    tokens, base = steps.tokens(group, "infopo"), episode_term(group)
+    shares, scores = steps.signal(group, "feedback") / tokens, np.zeros(len(tokens))
+    if len(rows := np.arange(len(tokens)).repeat(tokens * (shares != 0))):
+        scores[rows] = normalise(shares[rows])
+    gate = _sigmoid(-steps.totals(group)[0].std(ddof=len(group) > 1) / temperature)
+    return steps.split(group, base + beta * gate * scores, base=base)

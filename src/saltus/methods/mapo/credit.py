@@ -1,0 +1,19 @@
+"""The advantage estimator of the method `mapo`."""
+
+from saltus.credit import steps
+from saltus.credit.contract import Credit, Fraction, method
+from saltus.credit.episode_level import episode_term
+from saltus.credit.pooling import normalise
+from saltus.records import Episode
+
+
+@method(source="description", reference="arXiv:2603.06194")
+def mapo(group: list[Episode], alpha: Fraction = 0.5, gamma: Fraction = 1.0) -> list[Credit]:
+    """The return against others at the same turn, mixed with the immediate reward against all.
+
+    A_t = alpha * Z(G_t; the steps at turn t) + (1 - alpha) * Z(r_t; all steps), with population deviations
+    """
+    (returns, magnitudes), turns = steps.returns(group, gamma), steps.turns(group)
+    later = normalise(returns, turns, magnitudes, population=True)
+    now = normalise(steps.rewards(group), population=True)
+    return steps.split(group, alpha * later + (1 - alpha) * now, base=episode_term(group), matches=turns)

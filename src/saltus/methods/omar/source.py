@@ -1,0 +1,96 @@
+"""The episode source of the method `omar`."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from saltus.declarations import declare
+from saltus.errors import SaltusError
+from saltus.records import Episode
+from saltus.rollout import Attempt
+from saltus.rollout.played import is_sound, reward_of, rewarded
+from saltus.rollout.policy import ALL_SIDES
+from saltus.train.sources.base import NO_REPLAY, Memory, Source
+
+Payoff = Literal["opposite", "complement", "shared", "by_seat"]
+
+
+DRAWS = 16
+"""After so many draws and no loss, a reward of 0 is likelier to be meant as a loss."""
+
+
+@declare(prevents=NO_REPLAY)
+@dataclass
+class BothSides(Source):
+    """OMAR's: a game of two sides gives an episode for each, with that side's moves and rewards."""
+
+    payoff: Payoff = "opposite"
+
+    def attempts(self, update: int, memory: Memory) -> list[Attempt]:
+        return [
+            replace(own, given={**own.given, ALL_SIDES: True}) for own in super().attempts(update, memory)
+        ]
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        games = super().next_batch(update, memory)
+        if not any(step.actor for game in games for step in game.steps):
+            raise SaltusError(
+                'the source both_sides met no other side to play; for TextArena, set env.opponent = "self"'
+            )
+        if self.payoff == "opposite":
+            _doubt_draws([reward_of(game) for game in rewarded(games) if game.ending == "finished"], memory)
+        return [side for game in games for side in sides_of(game, self.payoff)]
+
+
+def _doubt_draws(rewards: list[float], memory: Memory) -> None:
+    memory["has_lost"] = memory.get("has_lost", False) or min(rewards, default=0) < 0
+    before = memory.get("draws", 0)
+    memory["draws"] = before + rewards.count(0)
+    if before < DRAWS <= memory["draws"] and not memory["has_lost"]:
+        logging.getLogger("saltus").warning(
+            'no game has paid less than 0, so by source.payoff = "opposite" the other side never wins; '
+            'if a loss pays 0 and a win 1, set it to "complement"'
+        )
+
+
+def sides_of(game: Episode, payoff: Payoff) -> list[Episode]:
+    """What is paid during the other side's move goes to a side's last move, or failing that its first."""
+    if not is_sound(game):
+        return [game]  # Credit leaves it out, and says why.
+    sides = []
+    for actor in dict.fromkeys(step.actor for step in game.steps):
+        paid = _paid(game, actor, payoff)
+        own = [at for at, step in enumerate(game.steps) if step.actor == actor]
+        spans = zip([0, *own[1:]], [*own[1:], len(paid)], strict=True)
+        steps = tuple(
+            replace(game.steps[at], reward=math.fsum(paid[start:end]), actor=None)
+            for at, (start, end) in zip(own, spans, strict=True)
+        )
+        side = replace(game, steps=steps)
+        if actor:
+            side = replace(
+                side,
+                id=f"{game.id}/{actor}",
+                group=f"{game.group}/{actor}",
+                success=game.success if payoff == "shared" else math.fsum(paid) > reward_of(game),
+                final_observation=None,
+                final_state=None,
+                metadata={**game.metadata, "side": actor},
+            )
+        sides.append(side)
+    return sides
+
+
+def _paid(game: Episode, actor: str | None, payoff: Payoff) -> list[float]:
+    rewards = [step.reward or 0.0 for step in game.steps]
+    if not actor or payoff == "shared":
+        return rewards
+    if payoff != "by_seat":
+        stake = float(payoff == "complement" and game.ending == "finished")
+        return [*(-reward for reward in rewards[:-1]), stake - rewards[-1]]
+    seat = game.metadata.get("seat")
+    name = f"reward_seat_{1 if seat == 0 else 0}"
+    if seat not in (0, 1) or (game.ending == "finished" and name not in game.steps[-1].signals):
+        raise SaltusError('source.payoff = "by_seat" needs the detail seat, and the signals reward_seat_N')
+    return [step.signals.get(name, 0.0) for step in game.steps]

@@ -1,0 +1,41 @@
+"""The advantage estimator of the method `planpo`."""
+
+import numpy as np
+
+from saltus.credit import steps
+from saltus.credit.calling import by_group
+from saltus.credit.contract import Context, Credit, Weight, method
+from saltus.credit.episode_level import episode_term
+from saltus.credit.pooling import normalise
+from saltus.errors import MissingInput
+from saltus.records import Episode
+
+
+@method(source="description", reference="arXiv:2608.17289")
+def planpo(
+    episodes: list[Episode],
+    context: Context,
+    first_weight: Weight = 0.1,
+    last_weight: Weight = 0.05,
+    divide_by_std: bool = True,
+) -> list[Credit]:
+    """Prefers the successes that took fewer turns, and at each turn the one with fewer tokens.
+
+    A_t = Z(u R / T) + w * Z(u R / L_t; the steps at turn t), where u is 1 for a success and L_t counts tokens
+    w falls linearly from first_weight to last_weight over training
+    """
+    if any(episode.success is None for episode in episodes):
+        raise MissingInput("planpo needs `success` on every episode")
+    weight = first_weight + context.progress * (last_weight - first_weight)
+
+    def credit(members: list[int]) -> list[Credit]:
+        group = [episodes[at] for at in members]
+        tokens, lengths, turns = steps.tokens(group, "planpo"), steps.lengths(group), steps.turns(group)
+        earned, magnitudes = np.array(steps.totals(group)) * [episode.success for episode in group]
+        by_turns = normalise(earned / lengths, None, magnitudes / lengths, divide_by_std=divide_by_std)
+        earned, magnitudes = earned.repeat(lengths) / tokens, magnitudes.repeat(lengths) / tokens
+        by_tokens = normalise(earned, turns, magnitudes, divide_by_std=divide_by_std)
+        base = episode_term(group, "episodes", divide_by_std)
+        return steps.split(group, by_turns.repeat(lengths) + weight * by_tokens, base=base, matches=turns)
+
+    return by_group(episodes, credit)

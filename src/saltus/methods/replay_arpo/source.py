@@ -1,0 +1,68 @@
+"""The episode source of the method `replay_arpo`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import PositiveInt
+
+from saltus.credit import Assignment
+from saltus.credit.steps import succeeded
+from saltus.errors import SaltusError
+from saltus.records import Episode, Task
+from saltus.rollout import Attempt
+from saltus.seeds import derive
+from saltus.train.sources.base import Memory, Metrics, Source, SourceContext, draw, grouped
+from saltus.train.tasks import TaskOrder
+
+BUFFERS = "past_successes"
+"""In the memory: each task's episodes, oldest first. They are lines of a log, which cost little to copy."""
+
+
+REPLAYED = "replayed"
+"""In the metadata of an episode that was brought back: its first id."""
+
+
+def _first_tasks(supplies: SourceContext, count: int) -> dict[str, Task]:
+    places = range(min(count, len(supplies.tasks.splits["train"])))
+    return {(task := supplies.order[place]).id: task for place in places}
+
+
+def _replay_metrics(episodes: Sequence[Episode], memory: Memory) -> dict[str, float]:
+    return {
+        "replayed": sum(REPLAYED in episode.metadata for episode in episodes),
+        "buffered": sum(map(len, memory.get(BUFFERS, {}).values())),
+    }
+
+
+@dataclass
+class Screened(Source):
+    """Replay ARPO's tasks: those, of `tasks`, that the starting policy solves at least once in `tries`."""
+
+    tasks: PositiveInt = 256
+    tries: PositiveInt = 16
+
+    def __post_init__(self) -> None:
+        self.pool = _first_tasks(self.supplies, self.tasks)
+
+    def attempts(self, update: int, memory: Memory) -> list[Attempt]:
+        settings = self.supplies.arena.settings
+        order = TaskOrder([self.pool[name] for name in memory["solvable"]], self.supplies.order.seed)
+        return grouped(order, draw(memory, settings.tasks), settings.group_size, update)
+
+    def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        if "solvable" not in memory:
+            memory["solvable"] = self._screen()
+        return super().next_batch(update, memory)
+
+    def _screen(self) -> list[str]:
+        order = TaskOrder(list(self.pool.values()), derive(self.supplies.order.seed, "screen"))
+        played = self.supplies.arena.play(grouped(order, range(len(self.pool)), self.tries, 0))
+        if not (solved := sorted({own.task_id for own in played if succeeded(own) and not own.broken})):
+            raise SaltusError(
+                f"the policy solved none of {len(self.pool)} tasks in {self.tries} tries each; "
+                "give it a warm-up, or raise source.tries"
+            )
+        return solved
+
+    def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
+        return {"solvable_tasks": len(memory["solvable"]), **_replay_metrics(episodes, memory)}

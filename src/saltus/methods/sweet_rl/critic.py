@@ -1,0 +1,75 @@
+"""SWEET-RL's critic: a language model that is told what the policy is not, and prefers the better episode."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from saltus.credit import Credit
+from saltus.declarations import declare
+from saltus.engine import Engine
+from saltus.engine.prompt_hints import with_hint
+from saltus.errors import SaltusError
+from saltus.methods.dpo.loss import preference
+from saltus.methods.dpo.selection import extremes
+from saltus.objectives.objective import Objective, Term
+from saltus.recipe.schema import Recipe
+from saltus.records import Episode
+from saltus.rollout.played import edited
+from saltus.selection.building import paired
+from saltus.signals import Means
+from saltus.signals.rescoring import mean_logprobs
+from saltus.train.critic import Critic, CriticContext
+from saltus.train.learner import Batch
+
+
+def _check(recipe: Recipe) -> None:
+    if not (recipe.critic.common.head_start or recipe.critic.settings["learns_on"]):
+        raise SaltusError("the critic sweet would never learn; set critic.head_start or critic.learns_on")
+
+
+@declare(gives=["lead"], check=_check)
+class SweetCritic(Critic):
+    """It is told the task's detail `knows`. After its head start it stays as it is, unless it `learns_on`."""
+
+    outputs = 0
+
+    def __init__(
+        self,
+        context: CriticContext,
+        knows: str = "answer",
+        beta: PositiveFloat = 0.1,
+        pairs: PositiveInt = 4,
+        learns_on: bool = False,
+    ) -> None:
+        super().__init__(context)
+        self.knows, self.pairs, self.learns_on = knows, pairs, learns_on
+        self.objective = Objective([Term(preference, 1.0, {"beta": beta, "per_token": True})])
+        self.engine.keep_reference()
+
+    def _told(self, episode: Episode) -> Episode:
+        if (fact := episode.metadata.get(self.knows)) is None:
+            raise SaltusError(f"critic.knows: the task {episode.task_id!r} has no detail {self.knows!r}")
+        hint = f"{self.knows}: {fact if isinstance(fact, str) else json.dumps(fact, ensure_ascii=False)}"
+        return edited(episode, partial(with_hint, self.engine.template, hint=hint))
+
+    def update(self, played: list[Episode], means: Means) -> dict[str, float]:
+        if means.update > self.head_start and not self.learns_on:
+            return {}
+        pairs = paired(extremes(list(map(self._told, played)), self.pairs))
+        return self.learner.learn([(own, Credit(np.ones(len(own.steps)))) for own in pairs], 0, means.update)
+
+    def backward(self, engine: Engine, batch: Batch, progress: float = 0.0) -> dict[str, float]:
+        return self.objective.backward(engine, batch)
+
+    def needs(self, need: str) -> bool:
+        return self.objective.needs(need)
+
+    def score(self, episodes: Sequence[Episode]) -> list[list[float]]:
+        replies = [step.calls for episode in map(self._told, episodes) for step in episode.steps]
+        now = mean_logprobs(self.engine, replies)
+        with self.engine.reference():
+            leads = iter((now - mean_logprobs(self.engine, replies)).tolist())
+        return [[next(leads) for _ in episode.steps] for episode in episodes]

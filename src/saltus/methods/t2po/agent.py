@@ -1,0 +1,114 @@
+"""T²PO: end reasoning whose uncertainty has settled, and redraw a turn that is as unsure as the last."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from saltus.credit.contract import Floats, Fraction
+from saltus.declarations import declare
+from saltus.engine.uncertainty import ENTROPY, TOP_SURPRISE
+from saltus.rollout.chat import CutOff, History, chat
+from saltus.rollout.game import Game
+from saltus.rollout.hooks import Turn, hooked
+from saltus.rollout.policy import Policy
+from saltus.rollout.replies import Reply
+from saltus.rollout.uncertainty import measured
+
+Measures = Mapping[str, Sequence[float]]
+Span = tuple[float, float]
+
+
+@declare(needs=["sampler_entropy"])
+async def t2po(
+    env: Game,
+    model: Policy,
+    alpha: Fraction = 0.5,
+    least: PositiveInt = 32,
+    window: PositiveInt = 21,
+    settled: NonNegativeFloat = 0.01,
+    progress: NonNegativeFloat = 0.3,
+    retries: NonNegativeInt = 2,
+    history: History = "full",
+    use_choices: bool = True,
+    reasoning_tokens: NonNegativeInt = 450,
+    cut_off: CutOff = "end",
+    system: str | None = None,
+) -> None:
+    """The `chat` agent, whose exploration is steered in training.
+
+    Reasoning ends once it has `least` tokens, and its last `window` changes of uncertainty average below
+    `settled`. A turn whose score is within `progress` of the last is drawn again, up to `retries` times.
+    """
+    gauge, before = Gauge(alpha), math.inf
+
+    async def hook(turn: Turn) -> Reply:
+        nonlocal gauge, before
+        for _ in range(retries + 1):
+            reply = await turn.ask(enough=Settled(gauge, least, window, settled))
+            measures = measured(turn.calls)
+            if not measures[ENTROPY]:
+                return reply
+            score = gauge.score(measures)
+            if not 0 < abs(score - before) < progress:
+                break
+        gauge, before, env.signals["uncertainty"] = gauge.after(measures), score, score
+        return reply
+
+    steered = hooked(env, model, hook) if env.attempt.group else model
+    await chat(env, steered, history, use_choices, reasoning_tokens, cut_off, system)
+
+
+@dataclass(frozen=True, slots=True)
+class Gauge:
+    """Scales each measure between the least and the most that the episode has shown up to that token."""
+
+    alpha: float
+    entropy: Span = (math.inf, -math.inf)
+    confidence: Span = (math.inf, -math.inf)
+
+    def uncertainty(self, measures: Measures) -> Floats:
+        """U = alpha * H + (1 - alpha) * (1 - C), for each token."""
+        entropy = _scaled(measures[ENTROPY], self.entropy)
+        confidence = _scaled(measures[TOP_SURPRISE], self.confidence)
+        return self.alpha * entropy + (1 - self.alpha) * (1 - confidence)
+
+    def score(self, measures: Measures) -> float:
+        """The geometric mean of U."""
+        return math.exp(np.log(self.uncertainty(measures).clip(1e-8)).mean())
+
+    def after(self, measures: Measures) -> "Gauge":
+        return replace(
+            self,
+            entropy=_widened(self.entropy, measures[ENTROPY]),
+            confidence=_widened(self.confidence, measures[TOP_SURPRISE]),
+        )
+
+
+def _scaled(given: Sequence[float], span: Span) -> Floats:
+    values = np.array(given, dtype=np.float64)
+    low = np.minimum.accumulate(np.minimum(values, span[0]))
+    high = np.maximum.accumulate(np.maximum(values, span[1]))
+    return np.divide(values - low, high - low, out=np.full(len(values), 0.5), where=high > low)
+
+
+def _widened(span: Span, values: Sequence[float]) -> Span:
+    return min(span[0], *values), max(span[1], *values)
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """A record and no closure, so that it can be sent to a sampler in another process."""
+
+    gauge: Gauge
+    least: int
+    window: int
+    below: float
+
+    def __call__(self, measures: Measures) -> bool:
+        if len(measures[ENTROPY]) < max(self.least, self.window + 1):
+            return False
+        changes = np.abs(np.diff(self.gauge.uncertainty(measures)))
+        return bool(changes[-self.window :].mean() < self.below)

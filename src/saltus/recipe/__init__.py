@@ -1,0 +1,1 @@
+"""Recipes: reading the TOML, binding it to the parts that it names, and checking that they fit together."""

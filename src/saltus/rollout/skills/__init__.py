@@ -1,1 +1,0 @@
-"""Skills are named functions that an agent writes, calls, repairs and keeps."""

@@ -1,0 +1,118 @@
+"""The memory that a recipe needs, from its models' configurations: for `--dry-run`, and to plan a GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from saltus.engine import hub, loading, tiny
+from saltus.engine.budgets import GPU_BATCH, Footprint, cache_bytes
+from saltus.engine.head import CHUNK_LOGITS
+from saltus.engine.network import find_layers
+from saltus.engine.settings import EngineSettings, ModelSettings
+from saltus.recipe.kinds import SHARED
+from saltus.recipe.roles import adapters_of
+from saltus.recipe.schema import Recipe
+from saltus.signals.judges import POLICY
+
+LEAST_CACHE = 32768
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes, for one device."""
+
+    weights: int
+    trained: int
+    trainer: dict[str, float]
+    sampler: dict[str, float]
+    """Empty unless Saltus places samplers of its own."""
+
+    def __str__(self) -> str:
+        lines = [f"{self.weights:,} weights, of which {self.trained:,} train. On a GPU, in GB:"]
+        for role, parts in {"Each trainer": self.trainer, "Each sampler": self.sampler}.items():
+            lines += [f"{role:<36}{sum(parts.values()) / 1e9:8.2f}"] * bool(parts)
+            lines += [f"  {name:<34}{size / 1e9:8.2f}" for name, size in parts.items() if size]
+        return "\n".join([*lines, "Leave a tenth more for CUDA itself."])
+
+
+class _Model:
+    """A model's shape, and the bytes of its weights."""
+
+    def __init__(self, settings: ModelSettings, engine: EngineSettings) -> None:
+        with torch.device("meta"):
+            self.model = _shape_of(settings.name)
+            _, self.trunk = loading.make_trainable(self.model, settings, 0)
+        self.config, self.layers = self.model.config.get_text_config(), find_layers(self.model)
+        self.itemsize = 4 if engine.dtype == "float32" else 2
+        self.stored = self.itemsize if settings.lora_rank else 4
+        self.stored_in_layers = 0.55 if settings.quantize else self.stored
+        self.per_token = cache_bytes(self.config, self.itemsize, engine.cache_bits)
+
+    def bytes(self, trains: bool, ranks: int = 1) -> float:
+        """Only layers are sharded, or quantised."""
+        in_layers = set(self.layers.parameters())
+        size = (
+            {True: self.stored_in_layers / ranks, False: self.stored}
+            if not trains
+            else {True: 4 / ranks, False: 4}
+        )
+        weights = (weight for weight in self.model.parameters() if weight.requires_grad == trains)
+        return sum(weight.numel() * size[weight in in_layers] for weight in weights)
+
+    def activations(self, engine: EngineSettings) -> int:
+        """The least that training needs. Fused layers take more where there is room."""
+        hidden, trained = self.config.hidden_size, len(self.layers) - self.trunk
+        inside = 10 * hidden + 4 * (getattr(self.config, "intermediate_size", None) or 4 * hidden)
+        kept = inside if engine.checkpoint_activations is False else hidden
+        return (engine.batch_tokens or GPU_BATCH) * self.itemsize * (trained * kept + inside)
+
+
+def other_models(recipe: Recipe) -> Footprint:
+    """The roles' adapters, the critics, and a local judge. Each has a KV cache as long as the policy's."""
+    stages = recipe.staged().values()
+    critics = {stage.critic.common.model for stage in stages if stage.critic}
+    judges = {stage.judge.model for stage in stages if not stage.judge.base_url} - {POLICY}
+    weights, per_token = 0.0, 0
+    for name in [*critics, *[SHARED] * len(adapters_of(recipe))]:
+        settings = recipe.model if name == SHARED else recipe.model.model_copy(update={"name": name})
+        model = _Model(settings, recipe.engine)
+        weights += 4 * model.bytes(True) + (name != SHARED) * model.bytes(False)
+        per_token += model.per_token
+    for name in judges:
+        model = _Model(ModelSettings(name=name, lora_rank=1, top_layers=1), recipe.engine)
+        weights, per_token = weights + model.bytes(False), per_token + model.per_token
+    return Footprint(weights, per_token)
+
+
+def estimate(recipe: Recipe) -> Estimate:
+    engine, ranks = recipe.engine, recipe.cluster.ranks
+    model, others = _Model(recipe.model, engine), other_models(recipe)
+    objectives = (stage.objective.build() for stage in recipe.staged().values())
+    has_reference = any(objective.needs("reference_logprobs") for objective in objectives)
+    tokens, trained = engine.cache_tokens or LEAST_CACHE, model.bytes(True, ranks)
+    cache = {
+        "cache" if engine.cache_tokens else f"cache, for {LEAST_CACHE:,} tokens": tokens * model.per_token
+    }
+    layer = model.stored * sum(weight.numel() for weight in model.layers[:1].parameters())
+    trainer = {
+        "weights": model.bytes(False, ranks) + trained,
+        "gradients and optimiser": 3 * trained,
+        "reference": has_reference * trained,
+        "gathered layers": (ranks > 1) * 2 * layer,
+        "activations": model.activations(engine),
+        "logits": 3 * 4 * CHUNK_LOGITS["cuda"],
+        **cache,
+        "critic, judge and roles": others.weights + tokens * others.per_token,
+    }
+    sampler = {"weights": model.bytes(False) + model.bytes(True), **cache} if recipe.cluster.samplers else {}
+    counts = [(weight.numel(), weight.requires_grad) for weight in model.model.parameters()]
+    return Estimate(sum(n for n, _ in counts), sum(n for n, trains in counts if trains), trainer, sampler)
+
+
+def _shape_of(name: str) -> Any:
+    if shape := tiny.tiny_shape(name):
+        return tiny.tiny_model(tiny.tiny_tokenizer(), *shape, 0)
+    with loading.reading("model", name):
+        config = loading.load_config(name, hub.options_for(name))
+        return loading.auto_class(config).from_config(config, trust_remote_code=False)

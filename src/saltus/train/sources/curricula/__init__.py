@@ -1,1 +1,0 @@
-"""Sources that choose which tasks are played, how, and for how long."""
