@@ -187,14 +187,30 @@ def scrub(text: str) -> str:
     return text
 
 
+def shows_key(text: str) -> bool:
+    """Whether `without_keys` has work to do in a text, or in the JSON strings inside it."""
+    text = re.sub(r"\\+[nrt]", " ", text)
+    return any(found["secret"] != MARK for shape in _SHAPES for found in shape.finditer(text))
+
+
+def without_keys(text: str) -> str:
+    """Any text, without what has the shape of a key, a token or a URL's password."""
+    for shape in _SHAPES:
+        text = shape.sub(_marked, text)
+    return text
+
+
+def _marked(found: re.Match[str]) -> str:
+    start, end = found.span("secret")
+    return found.string[found.start() : start] + MARK + found.string[end : found.end()]
+
+
 def scrub_message(text: str) -> str:
     """An error or a warning, without any known secret, or any password in a URL."""
     text = scrub(text)
     for secret in sorted((own for own in _known if own in text), key=len, reverse=True):
         text = re.sub(rf"(?<![\w\[]){re.escape(secret)}(?![\w\]])", MARK, text)
-    return _URL_PASSWORD.sub(
-        lambda found: f"{found[0][: found.start('secret') - found.start()]}{MARK}@", text
-    )
+    return _URL_PASSWORD.sub(_marked, text)
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:

@@ -194,7 +194,9 @@ def test_mmlongbenchs_samples(tmp_path, caplog):
     (file := tmp_path / "samples.json").write_text(json.dumps(samples, indent=4))
     corpus = write_pdf(tmp_path / "documents/a.pdf").parent
     tasks = load_tasks(lambda: Documents(test_file=file, corpus=corpus, cache=tmp_path / "cache"), 60)
-    read = sorted((task.data["answers"], task.data["evidence_pages"]) for task in tasks.splits["test"])
+    assert len(tasks.repeats) == 3
+    every = [*tasks.splits["test"], *tasks.repeats]
+    read = sorted((task.data["answers"], task.data["evidence_pages"]) for task in every)
     assert read == [
         *[(["8"], [])] * 3,
         (["mill, Ada's bridge"], [2, 4]),

@@ -190,7 +190,7 @@ def test_plain_imitation_leaves_out_what_failed(tmp_path):
 
 def test_a_second_file_may_not_say_what_the_log_holds_out(tmp_path, capsys):
     other = write(tmp_path / "other.jsonl", [dialogue(n, task_id=f"other {n}") for n in range(4)])
-    assert "env.file holds out" in refusal(
+    assert "which is held out" in refusal(
         capsys, *command("sft", "unpaid", tmp_path, **{"source.file": other})
     )
 

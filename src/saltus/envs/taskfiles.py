@@ -4,7 +4,6 @@ import ast
 import json
 import logging
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from saltus.errors import SaltusError
 from saltus.logs.datafiles import Reader, faults_at, read_rows
 from saltus.logs.fields import column_name
 from saltus.records import Task
+from saltus.retrieval.wording import wording
 from saltus.seeds import derive, wide
 
 log = logging.getLogger("saltus")
@@ -51,6 +51,22 @@ def question_of(data: Mapping[str, Any]) -> Any:
     asked = {key: value for key, value in content.items() if key.lower() not in _ANSWERS}
     question = next((value for key, value in asked.items() if key.lower() in QUESTIONS and value), None)
     return question or asked or content or dict(data)
+
+
+def text_of(data: Mapping[str, Any]) -> str:
+    """The words in which a task is put, if its data have a field for them."""
+    texts = {str(key).lower(): value for key, value in data.items() if isinstance(value, str)}
+    return next(filter(None, map(texts.get, (*QUESTIONS, "prompt", "instruction", "request"))), "")
+
+
+def without_repeats(tasks: Sequence[Task]) -> list[Task]:
+    """The first of the tasks that say the same and agree in all else, but for ids and worked solutions."""
+    firsts: dict[tuple[str, str], Task] = {}
+    for task in tasks:
+        ignored = {*_LABELS, *_ANSWERS} - {"answer"} if "answer" in task.data else set(_LABELS)
+        content = {str(key): value for key, value in task.data.items() if str(key).lower() not in ignored}
+        firsts.setdefault(("", normalized(content)) if text_of(task.data) else (task.id, ""), task)
+    return list(firsts.values())
 
 
 def read_tasks(
@@ -112,14 +128,14 @@ def assign_splits(
 
 
 def normalized(question: Any) -> str:
-    """A JSON value as text that ignores case, spacing and the way in which accents are encoded."""
+    """A JSON value as text in which only the `wording` of each string counts."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: walk(item) for key, item in value.items() if item is not None}
         if isinstance(value, list | tuple):
             return list(map(walk, value))
-        return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+        return wording(str(value))
 
     return json.dumps(walk(question), sort_keys=True)
 

@@ -34,7 +34,10 @@ log = logging.getLogger("saltus")
 
 def read_stored(file: Path, options: Mapping[str, Any] | None) -> Sequence[Episode]:
     if not file.exists():
-        raise SaltusError(f"there is no log at {file}")
+        raise SaltusError(
+            f"there is no log at {file}; if it has moved, give its new path with --data NEW, "
+            "or with --set KEY=NEW if source.file or warmup.teacher names it"
+        )
     for key in (options or {}).keys() - (known := {field.name for field in fields(Options)}):
         raise unknown("option for reading a log", key, known)
     changed = max(path.stat().st_mtime_ns for path in [file, *file.rglob("*")] if path.exists())

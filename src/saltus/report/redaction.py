@@ -1,18 +1,20 @@
 """Taking secrets out of episodes, before anything is written or sent anywhere."""
 
 import json
+import logging
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import tomli_w
 
-from saltus.credentials import MARK, masked
+from saltus.credentials import MARK, masked, shows_key, without_keys
 from saltus.errors import SaltusError
-from saltus.records import Call, Episode, Step
+from saltus.records import Call, Episode, Step, as_text
 from saltus.toolcalls import with_arguments
 
 _BETWEEN_QUOTES = re.compile(r'(?:[^"\\]++|\\["\\/bfnrtu])++')
@@ -24,8 +26,33 @@ def without_secrets(recipe: str) -> str:
     return recipe if (clean := masked(tables)) == tables else tomli_w.dumps(clean)
 
 
+def without_shown_keys(episode: Episode) -> Episode:
+    """An episode as a run stores it. One that shows a key loses it, and the token ids that spell it out."""
+    if not _shows_key(episode):
+        return episode
+    return Redactor()(replace(episode, steps=tuple(replace(step, calls=()) for step in episode.steps)))
+
+
+def _shows_key(episode: Episode) -> bool:
+    texts = [episode.task_id, episode.id, episode.group, episode.system, episode.error, episode.final_state]
+    texts += [as_text(episode.final_observation or ""), str(episode.metadata)]
+    for step in episode.steps:
+        texts += [as_text(step.observation), step.action, step.thought, step.state, str(step.tools)]
+        texts += [call.text for call in step.calls]
+    return shows_key("\n".join(filter(None, texts)))
+
+
+@cache
+def _say_keys_are_hidden() -> None:
+    logging.getLogger("saltus").warning(
+        "some episodes show what looks like a key or a password; reports and a run's stored episodes have "
+        "%s in its place, but logs are read, converted and trained on as they are",
+        MARK,
+    )
+
+
 class Redactor:
-    """Replaces every match of some regular expressions, in all of an episode's text."""
+    """Replaces every match of some regular expressions, and all that looks like a key, in an episode."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self._patterns = []
@@ -40,7 +67,10 @@ class Redactor:
 
     def __call__(self, episode: Episode) -> Episode:
         if not self._patterns:
-            return episode
+            if not _shows_key(episode):
+                return episode
+            _say_keys_are_hidden()
+            episode = replace(episode, tokenizer=None)  # Its blanked ids are not to be spelled.
         texts = {
             name: self.clean(getattr(episode, name)) for name in ("final_observation", "error", "system")
         }
@@ -55,7 +85,8 @@ class Redactor:
 
     def _step(self, step: Step) -> Step:
         texts = {
-            name: self.clean(getattr(step, name)) for name in ("observation", "action", "thought", "actor")
+            name: self.clean(getattr(step, name))
+            for name in ("observation", "action", "thought", "actor", "tools")
         }
         calls, signals = tuple(map(self._call, step.calls)), self._renamed(step.signals)
         return replace(step, **texts, state=self._name(step.state), calls=calls, signals=signals)
@@ -73,19 +104,23 @@ class Redactor:
 
     def clean(self, value: Any) -> Any:
         """Text, or all the text in a JSON value."""
-        if not self._patterns:
-            return value
         if isinstance(value, str):
+            if not (self._patterns or shows_key(value)):
+                return value
             # Inside JSON, a newline or an accent is written in a way that a pattern would not know.
             value = with_arguments(value, self.clean) or _BETWEEN_QUOTES.sub(self._unescaped, value)
             for pattern in self._patterns:
                 value = pattern.sub(lambda found: MARK if found[0] else "", value)
-            return value
+            return without_keys(value)
         if isinstance(value, Mapping):
             return {self._name(key): self.clean(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(map(self.clean, value))
-        if type(value) in (int, float) and (cleaned := self.clean(str(value))) != str(value):
+        if (
+            self._patterns
+            and type(value) in (int, float)
+            and (cleaned := self.clean(str(value))) != str(value)
+        ):
             return cleaned
         return value
 

@@ -64,7 +64,7 @@ def as_first_split(folder: RunFolder, tasks: Tasks) -> Tasks:
         listed = {"test": list(dict.fromkeys(episode.task_id for episode in logs.read(tested)))}
     if all(ids == [task.id for task in tasks.splits[split][: len(ids)]] for split, ids in listed.items()):
         return tasks
-    every = {task.id: task for own in tasks.splits.values() for task in own}
+    every = {task.id: task for own in (tasks.repeats, *tasks.splits.values()) for task in own}
     held_out = [task_id for ids in listed.values() for task_id in ids]
     if missing := [task_id for task_id in held_out if task_id not in every]:
         raise SaltusError(

@@ -27,6 +27,7 @@ from saltus.recipe.load import load_recipe
 from saltus.recipe.schema import FORMAT, Recipe, Settings
 from saltus.records import Episode
 from saltus.report import view
+from saltus.report.redaction import without_shown_keys
 from saltus.settings import Config
 from saltus.train.checkpoints import Checkpoints
 
@@ -212,7 +213,7 @@ class RunFolder:
 
     def write_episodes(self, path: Path, episodes: Sequence[Episode]) -> None:
         """`path` is in one of the run's subfolders. Its logs all share one copy of each image."""
-        write_rows(path, map(encode, episodes), self.path / images.FOLDER)
+        write_rows(path, map(encode, map(without_shown_keys, episodes)), self.path / images.FOLDER)
 
     def write_report(self) -> None:
         """The run is whole without its report, so no failure here may end it."""

@@ -6,16 +6,19 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, get_args
 
 from saltus.aio import run_sync
 from saltus.envs import Environment, Split
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.mix import Mix, labelled, unlabelled
+from saltus.envs.taskfiles import without_repeats
 from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.seeds import derive
+from saltus.train.leaks import HeldOut, Opener, opening_of
 
 log = logging.getLogger("saltus")
 
@@ -38,6 +41,10 @@ class Tasks:
     """Whether the one task is the user's own request, which has no known answer."""
     only_seeds: bool = False
     """Whether the environment lists no tasks, so that a test is the training game under other seeds."""
+    repeats: Sequence[Task] = ()
+    """Held-out tasks that are in no split, since another says the same. An older run may have tested them."""
+    opener: Opener | None = field(default=None, compare=False)
+    """`None` where starting a task might change the outside world."""
 
     def held_out(self, split: Split, count: int) -> list[Task]:
         """The same tasks for every seed and run; a smaller count gives the first of them."""
@@ -46,10 +53,14 @@ class Tasks:
         return self.splits[split][:count]
 
     def refuse_held_out(self, episodes: Sequence[Episode], key: str) -> None:
-        held_out = {task.id for split in ("validation", "test") for task in self.splits[split]}
-        held_out -= {task.id for task in self.splits["train"]}
-        if leaked := next((episode.task_id for episode in episodes if episode.task_id in held_out), None):
-            raise SaltusError(f"{key} has the task {leaked!r}, which is held out; record with --split train")
+        held_out = HeldOut(self.splits, self.opener or (lambda task, seed: None), self.only_seeds)
+        for episode in episodes:
+            if task := held_out.task_in(episode):
+                alias = "" if task.id == episode.task_id else f" (there named {episode.task_id!r})"
+                raise SaltusError(
+                    f"{key} has the task {task.id!r}{alias}, which is held out; "
+                    "remove it, or record with --split train"
+                )
 
     def validation(self, count: int) -> list[Task]:
         """For choosing between texts, which cannot do without."""
@@ -60,8 +71,23 @@ class Tasks:
 
 def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
     if isinstance(make_env, Mix):
-        return _mixed(make_env, {label: load_tasks(own, deadline) for label, own in make_env.members.items()})
+        tasks = _mixed(
+            make_env, {label: load_tasks(own, deadline) for label, own in make_env.members.items()}
+        )
+    else:
+        tasks = _counted_once(_listed(make_env, deadline))
+    return tasks if tasks.side_effects else replace(tasks, opener=partial(opening_of, make_env, deadline))
 
+
+def _counted_once(tasks: Tasks) -> Tasks:
+    splits = {split: own if split == "train" else without_repeats(own) for split, own in tasks.splits.items()}
+    kept = {id(task) for own in splits.values() for task in own}
+    if repeats := [task for own in tasks.splits.values() for task in own if id(task) not in kept]:
+        log.info("%d held-out tasks repeat another, such as %r, and count once.", len(repeats), repeats[0].id)
+    return replace(tasks, splits=splits, repeats=repeats)
+
+
+def _listed(make_env: Callable[[], Environment], deadline: float) -> Tasks:
     async def ask() -> Tasks:
         async with Host(make_env, deadline) as host:
             if host.has("preload"):
@@ -114,7 +140,8 @@ def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
         any(own.side_effects for own in members.values()),
     )
     splits, only_seeds = {s: blend(s) for s in get_args(Split)}, any(t.only_seeds for t in members.values())
-    return Tasks(splits, version or None, can_idle, *traits, only_seeds=only_seeds)
+    repeats = [labelled(label, task) for label, own in members.items() for task in own.repeats]
+    return Tasks(splits, version or None, can_idle, *traits, only_seeds=only_seeds, repeats=repeats)
 
 
 def _numbered(split: Split) -> list[Task]:

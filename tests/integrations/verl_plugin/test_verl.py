@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 import verl
-from trainer_cases import by_place, manual_blocks
+from trainer_cases import Doors, by_place, manual_blocks
 from verl.trainer.ppo.v1 import PPOTrainerSync, get_trainer_cls
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl_runs import DOORS, Run, configure, write_doors
+from verl_stand_ins import Server
 
 from saltus import SaltusError
+from saltus.envs.contract import as_outcome
 from saltus.integrations import step_advantages
 from saltus.integrations.verl.trainer import SaltusTrainer
 
@@ -298,3 +300,26 @@ def test_the_manuals_data_and_settings_run(queue):
     run.server.generate = wander
     assert run.fit().logged["saltus/episodes"] == 32 and run.logged["saltus/merged"] > 0
     assert_credited(run.updates[0], "gigpo")
+
+
+def test_being_cut_off_does_not_pay_where_steps_cost_something(make, monkeypatch):
+    step = Doors.step
+
+    def costly(env, action):
+        return replace(as_outcome(step(env, action)), reward=-1.0, success=False)
+
+    monkeypatch.setattr(Doors, "step", costly)
+    generate = Server.generate
+
+    async def sometimes_endless(server, name, **request):
+        output = await generate(server, name, **request)
+        if len(server.requests) % 5 == 0:
+            output.token_ids = output.token_ids[:1] * request["sampling_params"]["max_tokens"]
+            output.log_probs = output.log_probs and [-0.5] * len(output.token_ids)
+        return output
+
+    monkeypatch.setattr(Server, "generate", sometimes_endless)
+    [update] = make({"+saltus.credit.method": "grpo", "+saltus.rollout.reply_tokens": 9}).fit().updates
+    lowest = min(episode.reward for episode, _ in update.episodes)
+    cut_off = [rows for e, rows in update.episodes if e.ending == "reply_length" and e.reward > lowest]
+    assert cut_off and all(max(trained(rows)[1]) <= 0 for rows in cut_off)

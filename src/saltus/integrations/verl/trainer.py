@@ -18,6 +18,7 @@ from saltus.integrations.rows import rows_of, token_advantages
 from saltus.integrations.verl import settings
 from saltus.logs.decoding import decode
 from saltus.records import Episode
+from saltus.rollout.cut_offs import charged
 from saltus.rollout.tally import tally
 
 log = logging.getLogger("saltus")
@@ -47,7 +48,7 @@ class SaltusTrainer(PPOTrainerSync):
         stored = _episodes_in(batch, data.get("extra_fields").tolist())
         episodes = [each.episode for each in stored]
         progress = (self.global_steps - 1) / self.total_training_steps  # verl counts from 1.
-        assignment = self._creditor.assign(episodes, progress)
+        assignment = self._creditor.assign(charged(episodes), progress)
 
         advantages = [torch.zeros(len(mask)) for mask in masks]
         for each, credit in zip(stored, assignment.credits, strict=True):
