@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process, so that environments may keep connections between updates."""
+    """There is one loop for the whole process, so that environments may keep connections between updates."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:
@@ -34,7 +34,7 @@ if hasattr(os, "register_at_fork"):  # A child gets the loop, but not its thread
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
-    """Run `work` there and wait for it. If the wait is interrupted, `work` first gets to clean up."""
+    """Run `work` on that loop and wait for it. If the wait is interrupted, `work` first gets to clean up."""
     started: list[asyncio.Task[Any]] = []
 
     async def run() -> T:
@@ -54,7 +54,7 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def gather(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results, in order. The first error cancels the rest, and is raised as itself."""
+    """Run coroutines concurrently, and return their results in order. The first error cancels the rest."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(one) for one in work]

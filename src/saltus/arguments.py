@@ -11,24 +11,24 @@ T = TypeVar("T")
 
 
 def episodes_in(given: Iterable[Episode]) -> Iterator[Episode]:
-    """Each is checked as it is read, since they may not all fit in memory."""
+    """Yield the episodes, checking each as it is read, since they may not all fit in memory."""
     if isinstance(given, str | os.PathLike):
         raise SaltusError(
             f"episodes are wanted, not a path; pass saltus.logs.read({os.fspath(given)!r:.200})"
         )
     if not isinstance(given, Iterable):
         raise SaltusError(f"a list of episodes is wanted, not one {type(given).__name__}")
-    for at, episode in enumerate(given):
+    for i, episode in enumerate(given):
         if not isinstance(episode, Episode):
             raise SaltusError(
-                f"episodes[{at}] should be a saltus.Episode, not {type(episode).__name__}; "
+                f"episodes[{i}] should be a saltus.Episode, not {type(episode).__name__}; "
                 "saltus.logs.read makes them from a file"
             )
         yield episode
 
 
 def several(given: Iterable[T], name: str) -> list[T]:
-    """A text or a path is refused, and not read letter by letter."""
+    """Make a list. A string or a path is refused, and not read letter by letter."""
     if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable):
         example = given.split(",") if isinstance(given, str) else [given]
         raise SaltusError(f"{name} should be a list, as in {example!r:.200}")

@@ -7,7 +7,7 @@ from saltus.records import BROKEN
 
 @dataclass(frozen=True)
 class Caveats:
-    """Its fields are those of a `Tally`."""
+    """The fields of a `Tally` that qualify its success rate."""
 
     episodes: int
     endings: dict[str, int]
@@ -15,15 +15,15 @@ class Caveats:
     only_seeds: bool = False
 
     def lines(self) -> list[str]:
-        said, broken = [], sum(self.endings.get(why, 0) for why in BROKEN)
+        notes, broken = [], sum(self.endings.get(why, 0) for why in BROKEN)
         if crashed := self.endings.get("crashed"):
-            said.append(f"{crashed} made the agent or the environment raise or hang")
+            notes.append(f"{crashed} made the agent or the environment raise or hang")
         if broken and self.episodes == sum(self.endings.values()):
-            said.append(f"a lower bound, since {broken} broke on every try")
+            notes.append(f"a lower bound, since {broken} broke on every try")
         elif broken:  # A stored result may be over the unbroken episodes alone.
-            said.append(f"unreliable, since {broken} more broke and are left out")
+            notes.append(f"unreliable, since {broken} more broke and are left out")
         if self.seen_in_training:
-            said.append(f"{self.seen_in_training} open with a prompt also seen in training")
+            notes.append(f"{self.seen_in_training} open with a prompt also seen in training")
         if self.only_seeds:
-            said.append("the environment lists no tasks, so these are its training games under other seeds")
-        return said
+            notes.append("the environment lists no tasks, so these are its training games under other seeds")
+        return notes

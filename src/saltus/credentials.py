@@ -1,4 +1,4 @@
-"""Recognising the secrets in settings, and keeping them out of what is written. See docs/files.md."""
+"""Recognising the secrets in settings, and keeping them out of what is written."""
 
 import html
 import json
@@ -50,7 +50,7 @@ _RANDOM = re.compile(r"[A-Za-z\d]{20,}")
 _known: set[str] = set()
 """Every secret that this process has met."""
 _spellings: tuple[str, ...] = ()
-"""Those that no ordinary text holds, in each way that they may be escaped. The longest come first."""
+"""The secrets that no ordinary text holds, in each way that they may be escaped. The longest come first."""
 
 
 def _words(name: str) -> str:
@@ -74,7 +74,7 @@ def _holds_secret(name: str, value: str, table: str = "") -> bool:
     is_words = all(map(_WORD.fullmatch, value.replace(",", " ").split()))
     if len(value) < 8 or is_words or "://" in value or _PUBLIC_NAME.search(_words(name)):
         return False
-    return _is_secret_name(table) or any(_DOUBTFUL_NAME.search(_words(own)) for own in (name, table))
+    return _is_secret_name(table) or any(_DOUBTFUL_NAME.search(_words(word)) for word in (name, table))
 
 
 def _is_path(value: str) -> bool:
@@ -84,30 +84,30 @@ def _is_path(value: str) -> bool:
 def _inside(text: str) -> Iterator[tuple[int, int]]:
     """The secrets in a URL, a command, a header, a connection string or JSON."""
     for shape in _SHAPES:
-        yield from (found.span("secret") for found in shape.finditer(text))
+        yield from (match.span("secret") for match in shape.finditer(text))
     is_prose = "\n" in text or "(" in text
-    for found in _NAMED.finditer(text):
-        name, sign, value = found["name"], found["sign"], found["secret"]
+    for match in _NAMED.finditer(text):
+        name, sign, value = match["name"], match["sign"], match["secret"]
         if sign == " " and not (name.startswith("--") and not value.startswith("-")):
             continue
         # "The password: keep it safe" and `login(token=token)` are parts of a prompt.
-        could_be_text = is_prose or (sign != "=" and sign != " " and not found["quote"])
+        could_be_text = is_prose or (sign != "=" and sign != " " and not match["quote"])
         is_text = could_be_text and (len(value) < 8 or _WORD.fullmatch(value.rstrip(").")))
         if not is_text and _holds_secret(name, value):
-            yield found.span("secret")
+            yield match.span("secret")
 
 
 def _random(text: str) -> Iterator[tuple[int, int]]:
-    for found in _RANDOM.finditer(text):
-        is_mixed = all(len(re.findall(kind, found[0])) >= 3 for kind in ("[a-z]", "[A-Z]", r"\d"))
-        if is_mixed or re.fullmatch(r"[\da-f]{32,}", found[0]):
-            yield found.span()
+    for match in _RANDOM.finditer(text):
+        is_mixed = all(len(re.findall(kind, match[0])) >= 3 for kind in ("[a-z]", "[A-Z]", r"\d"))
+        if is_mixed or re.fullmatch(r"[\da-f]{32,}", match[0]):
+            yield match.span()
 
 
 def _spans(key: str, text: str, before: str) -> list[tuple[int, int]]:
     """Where the secrets of a setting are. In a command, the argument `before` may name this one."""
     *_, table, name = ["", *key.split(".")]
-    text = REFERENCE.sub(lambda found: "\0" * len(found[0]), text)
+    text = REFERENCE.sub(lambda match: "\0" * len(match[0]), text)
     spans = [
         (start - len(before) - 1, end - len(before) - 1)
         for start, end in _inside(f"{before} {text}")
@@ -117,8 +117,8 @@ def _spans(key: str, text: str, before: str) -> list[tuple[int, int]]:
         spans += [(0, len(text))] * (not text.startswith("--") and not _is_path(text))
     if not (_PUBLIC_NAME.search(_words(name)) or text.startswith(("/", "."))):
         spans += _random(text)
-    for secret in (own for own in _spellings if own in text):
-        spans += [found.span() for found in re.finditer(re.escape(secret), text)]
+    for secret in (spelling for spelling in _spellings if spelling in text):
+        spans += [match.span() for match in re.finditer(re.escape(secret), text)]
     return sorted({(start, end) for start, end in spans if start < end and "\0" not in text[start:end]})
 
 
@@ -128,10 +128,10 @@ def replaced(value: Any, stand_in: Callable[[str, str, bool], str], key: str = "
     From then on, the secret is one that `scrub` takes out.
     """
     if isinstance(value, Mapping):
-        return {name: replaced(own, stand_in, f"{key}.{name}".lstrip(".")) for name, own in value.items()}
+        return {name: replaced(item, stand_in, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        flags = ["", *(own if isinstance(own, str) and own.startswith("-") else "" for own in value)]
-        return [replaced(own, stand_in, key, flag) for own, flag in zip(value, flags, strict=False)]
+        flags = ["", *(item if isinstance(item, str) and item.startswith("-") else "" for item in value)]
+        return [replaced(item, stand_in, key, flag) for item, flag in zip(value, flags, strict=False)]
     if type(value) is int and 10**5 <= value < 10**100 and _is_secret_name(key):
         value = str(value)
     if not isinstance(value, str):
@@ -161,8 +161,8 @@ def notice(settings: Mapping[str, Any]) -> None:
         if len(value) >= 8 and not _WORD.fullmatch(value):
             if not name.endswith("_VARIABLE") and _holds_secret(name, value):
                 remember(value.strip())
-            elif (found := _URL_PASSWORD.search(value)) and not _WORD.fullmatch(found["secret"]):
-                remember(found["secret"])
+            elif (match := _URL_PASSWORD.search(value)) and not _WORD.fullmatch(match["secret"]):
+                remember(match["secret"])
     masked(settings)
 
 
@@ -176,7 +176,7 @@ def remember(secret: str) -> None:
         forms = {secret, unquote(secret), quote(secret, safe="", errors="replace"), html.escape(secret)}
         forms.add(repr(secret)[1:-1])
         for _ in range(2):  # A tool's result is JSON inside JSON.
-            forms |= {json.dumps(own, ensure_ascii=only)[1:-1] for own in forms for only in (True, False)}
+            forms |= {json.dumps(form, ensure_ascii=only)[1:-1] for form in forms for only in (True, False)}
         _spellings = tuple(sorted({*_spellings, *forms}, key=len, reverse=True))
 
 
@@ -190,7 +190,7 @@ def scrub(text: str) -> str:
 def shows_key(text: str) -> bool:
     """Whether `without_keys` has work to do in a text, or in the JSON strings inside it."""
     text = re.sub(r"\\+[nrt]", " ", text)
-    return any(found["secret"] != MARK for shape in _SHAPES for found in shape.finditer(text))
+    return any(match["secret"] != MARK for shape in _SHAPES for match in shape.finditer(text))
 
 
 def without_keys(text: str) -> str:
@@ -200,15 +200,15 @@ def without_keys(text: str) -> str:
     return text
 
 
-def _marked(found: re.Match[str]) -> str:
-    start, end = found.span("secret")
-    return found.string[found.start() : start] + MARK + found.string[end : found.end()]
+def _marked(match: re.Match[str]) -> str:
+    start, end = match.span("secret")
+    return match.string[match.start() : start] + MARK + match.string[end : match.end()]
 
 
 def scrub_message(text: str) -> str:
     """An error or a warning, without any known secret, or any password in a URL."""
     text = scrub(text)
-    for secret in sorted((own for own in _known if own in text), key=len, reverse=True):
+    for secret in sorted((known for known in _known if known in text), key=len, reverse=True):
         text = re.sub(rf"(?<![\w\[]){re.escape(secret)}(?![\w\]])", MARK, text)
     return _URL_PASSWORD.sub(_marked, text)
 

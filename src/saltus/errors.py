@@ -19,8 +19,10 @@ _REMEDIES: dict[int | None, str] = {
 class SaltusError(Exception):
     """A mistake in the input. Its message is one line that names the cause and the fix."""
 
-    def __init__(self, *said: object) -> None:
-        super().__init__(*(scrub_message(own) if isinstance(own, str) else own for own in said))
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(
+            *(scrub_message(argument) if isinstance(argument, str) else argument for argument in arguments)
+        )
 
 
 class MissingInput(SaltusError):
@@ -37,10 +39,10 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> SaltusError:
     )
 
 
-def check_format(where: object, found: object, known: int) -> None:
+def check_format(where: object, version: object, known: int) -> None:
     """Refuse a file of a later format than `known`. Its reader judges a version that is no number."""
-    if isinstance(found, int) and found > known:
-        raise SaltusError(f"{where} has format {found}, from a newer Saltus; upgrade to read it")
+    if isinstance(version, int) and version > known:
+        raise SaltusError(f"{where} has format {version}, from a newer Saltus; upgrade to read it")
 
 
 def describe(error: BaseException) -> str:
@@ -64,7 +66,7 @@ def locate(error: BaseException) -> str:
 
 
 def blame(error: BaseException) -> str:
-    """What somebody's function did. Our own errors already name their cause."""
+    """Say how a user's function failed. Our own errors already name their cause."""
     return f"failed: {error}" if isinstance(error, SaltusError) else f"raised {locate(error)}"
 
 

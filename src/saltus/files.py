@@ -36,7 +36,7 @@ def check_output(
         raise SaltusError(f"{folder} is not a folder that can be written in; give --out a file elsewhere")
     if not path.exists():
         return
-    if any(own and own.exists() and path.samefile(own) for own in inputs):
+    if any(source and source.exists() and path.samefile(source) for source in inputs):
         raise SaltusError(f"{path} is one of the inputs; give --out another file")
     with path.open("rb") as file:
         if path.stat().st_size and not is_one(file):
@@ -78,12 +78,12 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def _carry_over(old: Path, new: Path) -> None:
     """Keep what the user put into a folder that is written anew, such as a model card beside the weights."""
-    for own in old.iterdir() if old.is_dir() else ():
-        if not (os.path.lexists(new / own.name) or _WEIGHTS.fullmatch(own.name)):
-            if own.is_dir() and not own.is_symlink():
-                shutil.copytree(own, new / own.name, symlinks=True)
+    for child in old.iterdir() if old.is_dir() else ():
+        if not (os.path.lexists(new / child.name) or _WEIGHTS.fullmatch(child.name)):
+            if child.is_dir() and not child.is_symlink():
+                shutil.copytree(child, new / child.name, symlinks=True)
             else:
-                shutil.copy2(own, new / own.name, follow_symlinks=False)
+                shutil.copy2(child, new / child.name, follow_symlinks=False)
 
 
 def cache_folder(name: str) -> Path:
@@ -130,6 +130,6 @@ def os_errors(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:
         if type(error).__name__ in ("SafetensorError", "Exception"):
-            code = int(found[1]) if (found := re.search(r"\(os error (\d+)\)", str(error))) else errno.EIO
-            raise OSError(code, os.strerror(code) if found else str(error), str(folder)) from error
+            code = int(match[1]) if (match := re.search(r"\(os error (\d+)\)", str(error))) else errno.EIO
+            raise OSError(code, os.strerror(code) if match else str(error), str(folder)) from error
         raise

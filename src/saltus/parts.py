@@ -30,12 +30,12 @@ def load(name: str, built_in: Mapping[str, Part | str], kind: str) -> Part:
 
     A value of `built_in` may itself be a `module:Name`, to put off a slow import.
     """
-    found = built_in.get(name, name)
-    if not isinstance(found, str):
-        return found
-    place, colon, attribute = found.rpartition(":")
+    target = built_in.get(name, name)
+    if not isinstance(target, str):
+        return target
+    place, colon, attribute = target.rpartition(":")
     if not (colon and attribute.isidentifier()):
-        if (file := place or found).endswith(".py"):
+        if (file := place or target).endswith(".py"):
             raise SaltusError(f"say which {kind} in {file} is meant, as in {file}:Name")
         raise SaltusError(
             f"{unknown(kind, name, built_in)} (your own is ./file.py:Name or package.module:Name)"
@@ -257,7 +257,9 @@ def parse_toml(text: str, place: object) -> dict[str, Any]:
         if any(isinstance(value, int) and value.bit_length() > 500 for value in level):
             raise too_long
         nested = (
-            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
         )
         if not (level := [value for values in nested for value in values]):
             return table

@@ -1,4 +1,4 @@
-"""The records that sampling, credit, training and logs all speak."""
+"""The data types that sampling, credit assignment, training and logs all share."""
 
 import hashlib
 import json
@@ -51,12 +51,12 @@ def images_in(content: object) -> list[Image]:
 
 
 def joined(contents: Iterable[Content], gap: str = "\n") -> Content:
-    """One after another, with `gap` between two texts. Empty ones are left out."""
+    """Concatenate contents, with `gap` between two texts. Empty ones are left out."""
     parts: list[str | Image] = []
     for content in filter(None, contents):
-        for at, part in enumerate((content,) if isinstance(content, str) else content):
+        for i, part in enumerate((content,) if isinstance(content, str) else content):
             if isinstance(part, str) and parts and isinstance(parts[-1], str):
-                parts[-1] += part if at else gap + part
+                parts[-1] += part if i else gap + part
             else:
                 parts.append(part)
     return tuple(parts) if images_in(parts) else as_text(tuple(parts))
@@ -89,34 +89,36 @@ class Call:
     """The reply, decoded, without its end token."""
     temperature: float = 1.0
     choices: tuple[Ids, ...] | None = None
-    """The only replies that the sampler could give."""
+    """Under constrained decoding, the only replies that the sampler could give."""
     cut_off: bool = False
     role: str = "policy"
     adapter: str | None = None
     version: int = 0
     """How many optimiser steps the weights had taken."""
     signals: Mapping[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
-    """Each has a number for each reply token."""
+    """Named per-token values, such as entropies: a number for each reply token."""
 
     @property
     def scored(self) -> list[int]:
-        """The positions in `reply` that carry a loss."""
-        return [at for at, origin in enumerate(self.origins) if origin in (SAMPLED, DEMONSTRATED)]
+        """The loss mask, as the positions in `reply` that carry a loss."""
+        return [i for i, origin in enumerate(self.origins) if origin in (SAMPLED, DEMONSTRATED)]
 
     def without_loss(self) -> "Call":
-        """Its own tokens count as forced. Copied ones stay so."""
-        return replace(self, origins="".join(COPIED if own == COPIED else FORCED for own in self.origins))
+        """A copy whose tokens are all masked out of the loss."""
+        return replace(
+            self, origins="".join(COPIED if origin == COPIED else FORCED for origin in self.origins)
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One move: what the agent saw, what it did, and what that paid."""
+    """One move: what the agent saw, what it did, and the reward."""
 
     observation: Content
     action: str
-    """As the environment got it, without reasoning."""
+    """The action as the environment got it, without reasoning."""
     reward: float | None = None
-    """As the environment paid it. `None` is a missing reward, which is not 0."""
+    """The environment's reward for this step. `None` is a missing reward, which is not 0."""
     state: str | None = None
     """The environment's key for the state in which the action was taken."""
     valid: bool = True
@@ -134,8 +136,8 @@ class Step:
 
     @property
     def surprise(self) -> float:
-        """The mean of -log p over the tokens that were sampled; 0 if none was."""
-        drawn = [call.logprobs[at] for call in self.calls if call.logprobs for at in call.scored]
+        """The mean negative log-probability of the tokens that were sampled; 0 if none was."""
+        drawn = [call.logprobs[i] for call in self.calls if call.logprobs for i in call.scored]
         return -math.fsum(drawn) / max(1, len(drawn))
 
 
@@ -164,7 +166,7 @@ class Episode:
     final_state: str | None = None
     id: str | None = None
     group: str | None = None
-    """Parts the attempts at one task into sets that are compared apart. By default they are one set."""
+    """Splits the attempts at one task into groups that are compared separately. By default there is one."""
     seed: int | None = None
     success: bool | None = None
     ending: Ending | None = None
@@ -181,7 +183,7 @@ class Episode:
 
     @property
     def fork(self) -> Parent | None:
-        """Where it parts from another episode, if it is a branch."""
+        """Where this episode branches off another, if it does."""
         return self.parent if self.parent and self.parent.kind == "fork" else None
 
     @property

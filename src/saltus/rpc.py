@@ -19,7 +19,7 @@ class Lost(Exception):
 
 
 class RpcServer:
-    """A subclass's `async` methods can be called through a `Line`."""
+    """A subclass's `async` methods can be called through an `RpcClient`."""
 
     def __init__(self) -> None:
         self._batches: dict[str, dict[int, asyncio.Task[Any]]] = {}
@@ -33,14 +33,14 @@ class RpcServer:
             return None
         await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait(tasks.values(), timeout=LINGER)
-        if waiting := {at: task for at, task in tasks.items() if not task.done()}:
+        if waiting := {i: task for i, task in tasks.items() if not task.done()}:
             self._batches[key] = waiting
-        done = ((at, task, task.exception()) for at, task in tasks.items() if task.done())
-        return {at: (error, None if error else task.result()) for at, task, error in done}
+        done = ((i, task, task.exception()) for i, task in tasks.items() if task.done())
+        return {i: (error, None if error else task.result()) for i, task, error in done}
 
 
 class RpcClient:
-    """`exchange` reaches that of an `Answering`, and raises `failure` if it cannot."""
+    """Batches calls to an `RpcServer`. `exchange` reaches that server, and raises `failure` if it cannot."""
 
     def __init__(self, exchange: Callable[..., Awaitable[Answers | None]], failure: type[Exception]) -> None:
         self._exchange, self._failure = exchange, failure
@@ -60,15 +60,15 @@ class RpcClient:
     async def _send(self) -> None:
         await asyncio.sleep(0.002)  # Episodes that were answered together ask again together.
         batch, self._next, key = self._next, [], secrets.token_hex(8)
-        asked, waiting = [own for own, _ in batch], dict(enumerate(answer for _, answer in batch))
+        asked, waiting = [request for request, _ in batch], dict(enumerate(answer for _, answer in batch))
         while waiting:
             try:
                 answers, asked = await self._exchange(key, asked) or _all_fail(waiting, Lost()), []
             except Exception as error:
                 answers = _all_fail(waiting, Lost() if isinstance(error, self._failure) else error)
-            for at, found in answers.items():
-                if not (answer := waiting.pop(at)).done():
-                    answer.set_result(found)
+            for i, result in answers.items():
+                if not (answer := waiting.pop(i)).done():
+                    answer.set_result(result)
 
 
 def _all_fail(waiting: dict[int, Any], error: Exception) -> Answers:

@@ -62,8 +62,12 @@ def _environment(process: psutil.Process) -> Mapping[str, str]:
     """A process shows none while it is turning into another program, so that is waited out."""
     while True:
         busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        if (found := process.environ()) or not busy or time.time() > process.create_time() + STARTING_TIME:
-            return found
+        if (
+            (variables := process.environ())
+            or not busy
+            or time.time() > process.create_time() + STARTING_TIME
+        ):
+            return variables
         time.sleep(0.005)
 
 

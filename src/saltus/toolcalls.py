@@ -90,7 +90,7 @@ def write_results(results: Iterable[str]) -> str:
 def read_results(observation: str) -> tuple[list[str], str]:
     """The results that an observation opens with, and what follows them."""
     results, end = [], 0
-    while found := _RESULT.match(observation, end):
-        results.append(_CLOSING.sub(lambda tag: f"<{tag[1][1:]}/tool_response>", found[1]))
-        end = found.end()
+    while match := _RESULT.match(observation, end):
+        results.append(_CLOSING.sub(lambda tag: f"<{tag[1][1:]}/tool_response>", match[1]))
+        end = match.end()
     return results, observation[end:]

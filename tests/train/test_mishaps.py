@@ -14,10 +14,10 @@ from saltus.cli import main
 from saltus.engine import Engine
 from saltus.objectives.objective import Objective
 from saltus.train import display, evaluate, train
-from saltus.train.examiner import Examiner
 from saltus.train.folder import RunFolder
 from saltus.train.learner import Learner
 from saltus.train.summary import Summary
+from saltus.train.validation import Evaluator
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +44,13 @@ def before_call(patch, owner, method, count, mishap):
     ("owner", "method", "count"),
     [
         pytest.param(Engine, "load", 1, id="loading"),
-        pytest.param(Examiner, "play_test", 1, id="the first test"),
+        pytest.param(Evaluator, "play_test", 1, id="the first test"),
         pytest.param(Objective, "backward", 1, id="the first update"),
-        pytest.param(Examiner, "play_test", 2, id="the test after the warm-up"),
+        pytest.param(Evaluator, "play_test", 2, id="the test after the warm-up"),
         pytest.param(Objective, "backward", 5, id="a backward pass"),
-        pytest.param(Examiner, "validate", 1, id="validation"),
+        pytest.param(Evaluator, "validate", 1, id="validation"),
         pytest.param(Learner, "save", 2, id="a checkpoint"),
-        pytest.param(Examiner, "play_test", 3, id="the last test"),
+        pytest.param(Evaluator, "play_test", 3, id="the last test"),
         pytest.param(Summary, "write", 1, id="the summary"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The `[cluster]` table. docs/scaling.md describes each key."""
+"""The `[cluster]` table: where environments, samplers and trainers run."""
 
 import os
 from typing import Literal

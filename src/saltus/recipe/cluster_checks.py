@@ -10,8 +10,8 @@ from saltus.recipe.schema import Recipe
 
 
 def check_cluster(recipe: Recipe) -> None:
-    for own in recipe.staged().values():
-        _check_stage(own)
+    for stage in recipe.staged().values():
+        _check_stage(stage)
 
 
 def _check_stage(recipe: Recipe) -> None:

@@ -9,8 +9,8 @@ from saltus.rollout.teachers import TEACHERS
 
 
 def adapters_of(recipe: Settings) -> list[str]:
-    """Those that a role names in any stage."""
-    roles = (role for own in recipe.staged().values() for role in own.rollout.roles.values())
+    """The adapters that roles name, in any stage."""
+    roles = (role for stage in recipe.staged().values() for role in stage.rollout.roles.values())
     return sorted({role.adapter for role in roles if role.adapter})
 
 
@@ -19,7 +19,7 @@ def trained_adapters(settings: RolloutSettings) -> set[str]:
 
 
 def warming_up(settings: RolloutSettings) -> RolloutSettings:
-    """With the roles that train only in the warm-up set to train."""
+    """The warm-up's settings, in which the roles that train only then are switched on."""
     roles = {
         name: role.model_copy(update={"trained": role.trained or role.warms_up})
         for name, role in settings.roles.items()

@@ -73,7 +73,7 @@ def _risk(key: str, value: Any, run: Path, search: list[Path]) -> str | None:
         if table == "stages" and key.count(".") == 1 and "method" in value:
             return f"follow the recipe {value['method']}"
     elif isinstance(value, list):
-        if last == "tools" and (command := next((own for own in value if isinstance(own, list)), None)):
+        if last == "tools" and (command := next((tool for tool in value if isinstance(tool, list)), None)):
             return f"start {' '.join(map(str, command))}"
     elif table == "env" and isinstance(value, str) and value != last:
         is_foreign_clone = last == "root" and not _is_own(Path(value), run)  # An adapter imports from it.
@@ -103,11 +103,11 @@ def _may_import(name: str, place: str, run: Path, search: list[Path]) -> bool:
             folder / stem for folder in search for stem in accumulate(map(Path, place.split(".")), truediv)
         ]
         named = [Path(f"{stem}{suffix}") for stem in stems for suffix in ("", *all_suffixes())]
-        found = [path for path in named if path.exists()]
+        existing = [path for path in named if path.exists()]
     except (OSError, ValueError):  # Too long or too odd for a file's name.
         return False
-    if found and top not in sys.stdlib_module_names:
-        return all(_is_own(path, run) for path in found)
+    if existing and top not in sys.stdlib_module_names:
+        return all(_is_own(path, run) for path in existing)
     # Mere text, such as a model's tag, unless another finder knows it. Asking for a top name imports nothing.
     return not (top in sys.modules or (top and find_spec(top)))
 
@@ -116,7 +116,9 @@ def _is_own(path: Path, run: Path) -> bool:
     """A run that was unpacked in the current folder is not the user's, nor are packages installed there."""
     path = parts.path_from(Path(), path).resolve()
     others = [run, *map(Path, map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))]
-    return path.is_relative_to(Path.cwd()) and not any(path.is_relative_to(own.resolve()) for own in others)
+    return path.is_relative_to(Path.cwd()) and not any(
+        path.is_relative_to(other.resolve()) for other in others
+    )
 
 
 def _is_built_in(name: str) -> bool:

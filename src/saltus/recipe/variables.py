@@ -31,13 +31,13 @@ def filled(
 
     The `skipped` keys stay as they are. So does an unset variable, unless it is to `insist` on all.
     """
-    held = _held.get(folder.resolve(), {}) if folder else {}
+    in_memory = _held.get(folder.resolve(), {}) if folder else {}
     barred = {name for key, names in named_in(tables).items() if key in skipped for name in names}
 
     def fill(key: str, template: str) -> str:
         def value_of(reference: re.Match[str]) -> str:
             name = reference[1]
-            if name not in barred and (value := os.environ.get(name) or held.get(name)):
+            if name not in barred and (value := os.environ.get(name) or in_memory.get(name)):
                 credentials.remember(value)
                 return value
             if insist:
@@ -96,7 +96,7 @@ def borrowed(tables: Mapping[str, Any]) -> dict[str, str]:
 
 def _each_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
     if isinstance(value, Mapping):
-        return {name: _each_text(own, change, f"{key}.{name}".lstrip(".")) for name, own in value.items()}
+        return {name: _each_text(item, change, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_each_text(own, change, key) for own in value)
+        return type(value)(_each_text(item, change, key) for item in value)
     return change(key, value) if isinstance(value, str) else value

@@ -13,8 +13,10 @@ TIED_UPDATES = 3
 
 
 class Adviser:
+    """Logs each kind of warning once in a run."""
+
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def review(
         self, episodes: Sequence[Episode], result: Tally, credit: Assignment, learned: bool, tied: int
@@ -37,8 +39,10 @@ class Adviser:
             notes.append("an update had no token to train on: each was forced, or its episode left out")
         for note in notes:
             # Once for each kind: metrics.jsonl has the counts of every update.
-            if (kind := "".join(filter(str.isalpha, note.partition("; in the first")[0]))) not in self._said:
-                self._said.add(kind)
+            if (
+                kind := "".join(filter(str.isalpha, note.partition("; in the first")[0]))
+            ) not in self._warned:
+                self._warned.add(kind)
                 log.warning("%s", note)
         if tied == TIED_UPDATES or (tied and tied % (10 * TIED_UPDATES) == 0):
             log.warning(

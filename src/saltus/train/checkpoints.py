@@ -29,10 +29,11 @@ class State:
     seconds: float = 0.0
     tokenizer: str | None = None
     tied_updates: int = 0
-    """How many in a row had no group with differing rewards."""
+    """How many updates in a row had no group with differing rewards."""
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The memory of each stage's source."""
     estimators: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """These two have an entry for each stage."""
+    """The state of each stage's estimator."""
     tests: dict[str, Tally] = field(default_factory=dict)
     """Results on the test tasks: `before`, `after`, and one for each stage but the last."""
     validations: dict[int, Tally] = field(default_factory=dict)
@@ -43,7 +44,7 @@ class State:
 
     @property
     def memory(self) -> dict[str, Any]:
-        """That of the recipe's own source, which an evaluation needs beside the weights."""
+        """The memory of the last stage's source, which an evaluation needs beside the weights."""
         return self.sources.get(MAIN, {})
 
     @property
@@ -87,11 +88,11 @@ class Checkpoints:
         return max(self.all(), default=None)
 
     def best(self, state: State) -> Path | None:
-        """The best in validation, of those that are there."""
+        """The checkpoint with the best validation result, of those still on disk."""
         return next(filter(Path.exists, map(self.path, state.ranking)), None)
 
     def find(self, name: str) -> Path:
-        """`last`, `best`, or the name of a folder."""
+        """Find a checkpoint by its name, or as `last` or `best`."""
         names = {path.name: path for path in self.all()}
         if last := self.last():
             names["last"] = last
@@ -104,7 +105,7 @@ class Checkpoints:
         return names[name]
 
     def save(self, state: State, write: Callable[[Path], None], keep: int) -> Path:
-        """`write` makes a folder, with the tensors in it."""
+        """Save a checkpoint, and delete old ones. `write` makes a folder with the tensors in it."""
         path = self.path(state.update)
         if path.exists():  # The weights are these very ones. Only an evaluation can have been added.
             files.write_json(path / STATE, dataclasses.asdict(state))

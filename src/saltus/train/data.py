@@ -32,11 +32,16 @@ class DataRecord:
         self._folder, self._path = folder.path, folder.held_out / DIGESTS
         self._files = {key: (path, _stamp(path)) for key, path in _named_files(recipe).items()}
         self._digests = {f"the file in {key}": _file_digest(path) for key, (path, _) in self._files.items()}
-        self._digests |= {f"the {split} tasks": _tasks_digest(own) for split, own in tasks.splits.items()}
+        self._digests |= {
+            f"the {split} tasks": _tasks_digest(listed) for split, listed in tasks.splits.items()
+        }
         if log := log_of(arena.make_env):  # It may be a folder, and its tasks only point to its episodes.
             self._digests["the log's episodes"] = _digest(
-                [own.system, *((as_text(step.observation), step.action, step.reward) for step in own.steps)]
-                for own in log.episodes
+                [
+                    episode.system,
+                    *((as_text(step.observation), step.action, step.reward) for step in episode.steps),
+                ]
+                for episode in log.episodes
             )
 
     def check(self) -> None:
@@ -64,7 +69,7 @@ def as_first_split(folder: RunFolder, tasks: Tasks) -> Tasks:
         listed = {"test": list(dict.fromkeys(episode.task_id for episode in logs.read(tested)))}
     if all(ids == [task.id for task in tasks.splits[split][: len(ids)]] for split, ids in listed.items()):
         return tasks
-    every = {task.id: task for own in (tasks.repeats, *tasks.splits.values()) for task in own}
+    every = {task.id: task for group in (tasks.repeats, *tasks.splits.values()) for task in group}
     held_out = [task_id for ids in listed.values() for task_id in ids]
     if missing := [task_id for task_id in held_out if task_id not in every]:
         raise SaltusError(
@@ -74,10 +79,10 @@ def as_first_split(folder: RunFolder, tasks: Tasks) -> Tasks:
     kept = {split: [every[task_id] for task_id in ids] for split, ids in listed.items()}
     contents = {content_of(every[task_id]) for task_id in held_out}
     others = {
-        split: [task for task in own if content_of(task) not in contents]
-        for split, own in tasks.splits.items()
+        split: [task for task in group if content_of(task) not in contents]
+        for split, group in tasks.splits.items()
     }
-    return replace(tasks, splits=others | {split: own for split, own in kept.items() if own})
+    return replace(tasks, splits=others | {split: group for split, group in kept.items() if group})
 
 
 def _read(path: Path) -> dict[Any, Any]:

@@ -34,7 +34,7 @@ class Display:
         self._updates = self.bars.add_task("", detail="", visible=False)
         self._episodes = self.bars.add_task("", detail="", visible=False)
         self._durations: deque[float] = deque(maxlen=10)
-        self._last = self._said = time.monotonic()
+        self._last = self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
         if not self.bars.disable:
@@ -46,7 +46,7 @@ class Display:
             self.bars.stop()
 
     def say(self, text: str) -> None:
-        self._said = time.monotonic()
+        self._last_line = time.monotonic()
         self.console.print(scrub(text))
 
     def stage(self, name: str, done: int, total: int) -> None:
@@ -59,20 +59,20 @@ class Display:
 
     def played(self, done: int, total: int) -> None:
         self.bars.update(self._episodes, completed=done, total=total)
-        if self.bars.disable and time.monotonic() - self._said > QUIET_SECONDS:
+        if self.bars.disable and time.monotonic() - self._last_line > QUIET_SECONDS:
             task = self.bars.tasks[self._episodes]
             self.say(f"{task.description} {done}/{total} {task.fields['detail']}")
 
     def update(self, metrics: Mapping[str, Any], done: int, total: int) -> None:
         broken = sum(metrics.get(f"ended_{why}", 0) for why in BROKEN)
-        news = f"success {metrics['success']:4.0%}" + f" or more ({broken} broke)" * bool(broken)
-        self.advance(metrics["stage"], news, done, total)
+        status = f"success {metrics['success']:4.0%}" + f" or more ({broken} broke)" * bool(broken)
+        self.advance(metrics["stage"], status, done, total)
 
-    def advance(self, stage: str, news: str, done: int, total: int, steps: int = 1) -> None:
+    def advance(self, stage: str, status: str, done: int, total: int, steps: int = 1) -> None:
         self._durations.append((time.monotonic() - self._last) / steps)
         self._last = time.monotonic()
         left = datetime.timedelta(seconds=round(fmean(self._durations) * (total - done)))
-        detail = f"{news}  {left} left"
+        detail = f"{status}  {left} left"
         self.bars.update(self._updates, completed=done, detail=detail)
         if self.bars.disable:
             self.say(f"{stage} {done}/{total}  {detail}")

@@ -114,7 +114,7 @@ def evaluate(
 
 
 def _openings_of(run: RunFolder, checkpoint: str | None) -> Sequence[int]:
-    """Those of the episodes that the weights, or an evolved text, learned from."""
+    """The first prompts' hashes, for the episodes that the weights or an evolved text learned from."""
     if not checkpoint and not run.evolved.exists():
         summary = read_summary(run.summary)
         checkpoint = run.checkpoints.path(summary.weights_update or summary.updates).name

@@ -14,7 +14,7 @@ from typing import Any
 
 import tomli_w
 
-from saltus import files, logs, subprocesses
+from saltus import files, logs
 from saltus.errors import SaltusError
 from saltus.evolve import Lab, Method
 from saltus.evolve.ledger import TEST, OutOfBudget, Paid
@@ -32,7 +32,7 @@ from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
 from saltus.train.folder import RunFolder, folder_for
 from saltus.train.held_out import attempts_at, play_held_out, score, stored_openings
-from saltus.train.interrupts import Interrupts
+from saltus.train.lifecycle import open_run
 from saltus.train.setup import make_frozen_arena
 from saltus.train.sources.base import grouped
 from saltus.train.speaking import check_writer, ledger_in, make_writer
@@ -63,7 +63,9 @@ class Evolution:
     format: int = FORMAT
 
     def __str__(self) -> str:
-        spent = (f"{who} {own['calls']:,} calls, {own['tokens']:,} tokens" for who, own in self.spent.items())
+        spent = (
+            f"{who} {usage['calls']:,} calls, {usage['tokens']:,} tokens" for who, usage in self.spent.items()
+        )
         tasks = "held-out" if self.after.is_held_out else "test"
         return "\n".join(
             [
@@ -94,21 +96,15 @@ def evolve(
         raise SaltusError(f"the source {resolved.source['name']} is for `saltus train`; leave out [source]")
     check_writer(resolved)
     folder = folder_for(recipe, out, resume)
-    with folder.claim(resume), subprocesses.dismissed(), Interrupts(), Display(progress) as display:
+    with open_run(folder, resume, progress) as run:
         if folder.recipe.exists():
             resolved = folder.reconcile(resolved)
-        display.say(f"{'Resuming the' if folder.recipe.exists() else 'Starting a'} run in {folder.path}")
-        run = _Run(resolved, folder, display)
-        folder.begin(resolved, None)
-        try:
-            return run.run()
-        except BaseException:
-            if any(own["tokens"] for own in run.ledger.spent.values()):
-                run.data.write()
-                log.info("Saved. To go on: saltus evolve %s --resume", shlex.quote(str(folder.path)))
-            else:
-                folder.abandon()
-            raise
+        run.display.say(f"{'Resuming the' if folder.recipe.exists() else 'Starting a'} run in {folder.path}")
+        search = _Run(resolved, folder, run.display)
+        again = f"saltus evolve {shlex.quote(str(folder.path))} --resume"
+        with run.resumable(search.data.write, search.is_blank, again):
+            folder.begin(resolved, None)
+            return search.run()
 
 
 class _Run:
@@ -135,6 +131,9 @@ class _Run:
         self.verdicts: list[Verdict] = []
         self.metrics: list[dict[str, Any]] = []
 
+    def is_blank(self) -> bool:
+        return not any(usage["tokens"] for usage in self.ledger.spent.values())
+
     def run(self) -> Evolution:
         recipe, folder = self.recipe, self.folder
         if recipe.budget.calls or recipe.budget.tokens:
@@ -159,7 +158,7 @@ class _Run:
             len(self.metrics),
             stopped,
             self.counts(),
-            {account: dict(own) for account, own in sorted(self.ledger.spent.items())},
+            {account: dict(usage) for account, usage in sorted(self.ledger.spent.items())},
             str(folder.evolved),
             self.lab.broken + before.broken + after.broken,
         )
@@ -168,15 +167,17 @@ class _Run:
         return result
 
     def search(self) -> str:
-        """Gives the reason for stopping."""
+        """Run rounds of proposals, and return the reason for stopping."""
         most = self.recipe.budget.rounds
         self.display.stage("evolve", 0, most)
         self.display.doing("playing")
         try:
             for number, verdicts in enumerate(itertools.islice(rounds(self.method), most), 1):
                 self.verdicts += verdicts
-                spent = sum((own for name, own in self.ledger.spent.items() if name != TEST), Counter[str]())
-                top = max((own.score for own in verdicts if own.score is not None), default=None)
+                spent = sum(
+                    (usage for name, usage in self.ledger.spent.items() if name != TEST), Counter[str]()
+                )
+                top = max((verdict.score for verdict in verdicts if verdict.score is not None), default=None)
                 self.metrics.append(
                     {"update": number, "stage": "evolve", "score": top, **self.counts(), **spent}
                 )
@@ -207,15 +208,17 @@ class _Run:
             self.folder.held_out / f"{name}.jsonl",
             Paid(speaker_of(self.arena), self.ledger, TEST),
         )
-        teams = Path(recipe.agent["file"]).read_bytes() if recipe.agent["name"] == "teams" else b""
-        trial = f"{wide(recipe.agent.written(), teams):016x}"
+        named = (value for value in recipe.agent.settings.values() if isinstance(value, Path))
+        contents = b"".join(file.read_bytes() for file in named if file.is_file())
+        trial = f"{wide(recipe.agent.written(), contents):016x}"  # The agent's settings, and their files.
         stored = logs.read(path) if path.exists() else []
         if not stored or any(e.broken or e.metadata.get("trial") != trial for e in stored):
             self.display.doing("test")
             arena = replace(self.arena, model=speaker, agent=recipe.agent.build())
             played = play_held_out(arena, self.test_tasks, recipe.eval)
-            logs.write(path, [noted(own, {"trial": trial}) for own in played])
-        result = score(played := logs.read(path), recipe.eval, self.tasks, trained_on)
+            logs.write(path, [noted(episode, {"trial": trial}) for episode in played])
+        played = logs.read(path)
+        result = score(played, recipe.eval, self.tasks, trained_on)
         check_any_works(played)
         self.display.say(f"Test success ({name}): {result}")
         return result

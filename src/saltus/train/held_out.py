@@ -17,12 +17,12 @@ from saltus.rollout.cut_offs import charged
 from saltus.rollout.episodes import check_unbroken
 from saltus.rollout.tally import tally
 from saltus.seeds import derive, wide
-from saltus.train.likelihood import recall
+from saltus.train.likelihood import score_log
 from saltus.train.tasks import Tasks
 
 
 def attempts_at(tasks: Sequence[Task], repeats: int = 1) -> list[Attempt]:
-    """A task's seed comes from its id, so every run and every checkpoint meets the same games."""
+    """Plan the rollouts. A task's seed comes from its id, so all runs and checkpoints get the same ones."""
     return [
         Attempt(task, derive("held out", task.id), f"{task.id}#{number + 1}" if number else task.id)
         for task in tasks
@@ -36,17 +36,17 @@ def play_held_out(
     settings: EvalSettings,
     equip: Callable[[Sequence[Attempt]], Sequence[Attempt]] = list,
 ) -> list[Episode]:
-    """`equip` adds what the source gives the agent."""
+    """Play evaluation episodes. `equip` adds what the source gives the agent, such as instructions."""
     if log := log_of(arena.make_env):
         if not arena.has_engine:
             raise SaltusError("a log is tested by the model's probabilities, which an endpoint does not give")
-        return recall(arena, log, tasks)
+        return score_log(arena, log, tasks)
     arena = adjusted(arena, temperature=settings.temperature)
     return charged(arena.play(equip(attempts_at(tasks, settings.attempts))))
 
 
 def opening_of(episode: Episode) -> int:
-    """A hash of all that it opens with. An episode with a new one cannot repeat an episode of training."""
+    """A hash of the episode's first prompt. With a new one, it cannot repeat a training episode."""
     first = episode.steps[0].observation if episode.steps else episode.final_observation
     return wide(episode.system, as_text(first or ""))
 
@@ -56,7 +56,7 @@ def with_openings(known: Iterable[int], episodes: Iterable[Episode]) -> list[int
 
 
 def stored_openings(run: Path) -> list[int]:
-    """Those of the training episodes that a run's folder still has."""
+    """The first prompts' hashes, for the training episodes that a run's folder still has."""
     return with_openings((), chain.from_iterable(map(logs.read, run.glob("episodes/update-*.jsonl"))))
 
 
@@ -67,7 +67,7 @@ def score(
     trained_on: Collection[int] = (),
     doing_nothing: float | None = None,
 ) -> Tally:
-    """`trained_on` has the openings of the training episodes. An outage gives no score."""
+    """Tally an evaluation. `trained_on` has the hashes of training's first prompts. An outage is an error."""
     check_unbroken(episodes, but="unscored")
     known = {key for episode in episodes for key in episode.metadata}
     if missing := [key for key in settings.by if key not in known]:

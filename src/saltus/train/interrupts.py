@@ -21,11 +21,14 @@ class Interrupts:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # No other thread is sent signals.
-            self._previous = {
-                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+        self.install()
         return self
+
+    def install(self) -> None:
+        """Take the signals, also back from a library that has set handlers of its own."""
+        if threading.current_thread() is threading.main_thread():  # No other thread is sent signals.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous.setdefault(number, signal.signal(number, self._handle))
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self._previous.items():

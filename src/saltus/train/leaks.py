@@ -55,9 +55,9 @@ class HeldOut:
         for askers in (*self._askers(opening), *self._askers(episode.system or "")):
             if all(task.id in self._held_out for task in askers):
                 return namesake if namesake in askers else askers[0]
-        if twin := self._by_opening.get(said := wording(opening)):
+        if twin := self._by_opening.get(opening_words := wording(opening)):
             likely_first = sorted(self._train.values(), key=lambda task: task.id != episode.task_id)
-            if not any(self._open(task, 0) == said for task in likely_first):
+            if not any(self._open(task, 0) == opening_words for task in likely_first):
                 return twin
         return namesake if namesake and not self._differs(episode, namesake) else None
 

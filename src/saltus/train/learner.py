@@ -86,15 +86,15 @@ class Learner:
             self.engine.lower_budgets(max((len(call.prompt + call.reply) for call in calls), default=1))
 
     def save(self, folder: Path) -> None:
-        save_file({key: own.contiguous() for key, own in self.state().items()}, folder / OPTIMIZER)
+        save_file({key: tensor.contiguous() for key, tensor in self.state().items()}, folder / OPTIMIZER)
 
     def restore(self, folder: Path) -> None:
         self.take_state(self.read_state(folder))
 
     def state(self) -> dict[str, Tensor]:
         """The optimiser's and the reference's tensors, each named `kind/weight`."""
-        found = {f"reference/{name}": own for name, own in self.engine.kept_reference.items()}
-        return found | self.optimizer.state()
+        reference = {f"reference/{name}": tensor for name, tensor in self.engine.kept_reference.items()}
+        return reference | self.optimizer.state()
 
     def blank_state(self, keys: Iterable[str]) -> dict[str, Tensor]:
         kinds, weights = {key: key.partition("/") for key in keys}, self.engine.trainable()
@@ -110,19 +110,21 @@ class Learner:
         return state
 
     def take_state(self, state: dict[str, Tensor]) -> None:
-        for name, own in self.engine.kept_reference.items():
+        for name, tensor in self.engine.kept_reference.items():
             # A stored run may have had no adapter on routed experts. Theirs then stays as it began.
             if ".experts." not in name or f"reference/{name}" in state:
-                own.copy_(state[f"reference/{name}"])
-        self.optimizer.take_state({k: own for k, own in state.items() if not k.startswith("reference/")})
+                tensor.copy_(state[f"reference/{name}"])
+        self.optimizer.take_state(
+            {k: tensor for k, tensor in state.items() if not k.startswith("reference/")}
+        )
 
 
 def _minibatches(batch: Batch, count: int, shuffler: random.Random, in_pairs: bool) -> list[Batch]:
-    """Whole episodes, with a group's together, since they share the most tokens."""
+    """Shuffle whole episodes into minibatches. A group's stay together, since they share the most tokens."""
     ranks = {key: shuffler.random() for key in dict.fromkeys(episode.group_key for episode, _ in batch)}
     ordered = sorted(batch, key=lambda pair: ranks[pair[0].group_key])
     keys = [episode.group_key for episode, _ in ordered]
     # Cut by groups, not by twos: a pair may have lost a side.
-    cuts = [at for at in range(len(keys)) if not (in_pairs and at and keys[at] == keys[at - 1])] or [0]
+    cuts = [i for i in range(len(keys)) if not (in_pairs and i and keys[i] == keys[i - 1])] or [0]
     starts = [cuts[len(cuts) * part // count] for part in range(count)]
     return [ordered[start:end] for start, end in itertools.pairwise([*starts, len(batch)])]

@@ -13,8 +13,8 @@ from saltus.rollout.rendering import rendered
 from saltus.signals.for_objectives import by_token
 
 
-def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
-    """The episodes that did not fail, or else all, with the signal `loss`: the mean of a token's -log p.
+def score_log(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
+    """The episodes that did not fail, or else all, with the signal `token_loss`: a token's mean -log p.
 
     A preference succeeds if the chosen side has the lower loss. Any other episode does if the model would
     more likely than not give each of its replies.
@@ -23,24 +23,31 @@ def recall(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:
     shown = rendered(arena, stored, log.thoughts)
     if unfit := sum(not step.calls for episode in shown for step in episode.steps):
         logging.getLogger("saltus").warning("%d held-out steps do not fit in the context, and fail", unfit)
-    found = []
+    scored = []
     for episode, steps in zip(
         shown, by_token(shown, lambda calls: arena.engine.score(calls).logprobs), strict=True
     ):
         losses = [-sum(tokens) / len(tokens) if tokens else math.nan for tokens in steps]
         mean = -sum(map(sum, steps)) / max(1, sum(map(len, steps)))
         marked = (
-            replace(step, signals={"token_loss": own})
-            for step, own in zip(episode.steps, losses, strict=True)
+            replace(step, signals={"token_loss": loss})
+            for step, loss in zip(episode.steps, losses, strict=True)
         )
         likely = all(
             step.actor or (tokens and sum(tokens) > math.log(0.5))
             for step, tokens in zip(episode.steps, steps, strict=True)
         )
         mean = math.nan if episode.ending == "context_length" and not steps[-1] else mean  # It cannot win.
-        found.append((replace(episode, steps=tuple(marked), success=likely), mean))
+        scored.append((replace(episode, steps=tuple(marked), success=likely), mean))
     if CONTEXT in stored[0].metadata:
-        pairs = zip(found[::2], found[1::2], strict=True)
-        return [replace(chosen, success=ours < theirs) for (chosen, ours), (_, theirs) in pairs]
-    good = [episode for (episode, _), own in zip(found, stored, strict=True) if succeeded(own) is not False]
-    return good or [episode for episode, _ in found]
+        pairs = zip(scored[::2], scored[1::2], strict=True)
+        return [
+            replace(chosen, success=chosen_loss < rejected_loss)
+            for (chosen, chosen_loss), (_, rejected_loss) in pairs
+        ]
+    good = [
+        episode
+        for (episode, _), original in zip(scored, stored, strict=True)
+        if succeeded(original) is not False
+    ]
+    return good or [episode for episode, _ in scored]

@@ -32,17 +32,17 @@ def as_tested(folder: RunFolder, tasks: Tasks, arena: Arena) -> Tasks:
     ):
         return tasks
     members: dict[str | None, list[int]] = {}
-    for at, episode in enumerate(log.episodes):
+    for i, episode in enumerate(log.episodes):
         for name in {episode.task_id, line_name(episode)}:
-            members.setdefault(name, []).append(at)
+            members.setdefault(name, []).append(i)
     names = [name for ids in listed.values() for name in ids]
     if missing := [name for name in names if name not in members]:
         raise SaltusError(
             f"{folder.path} held out the task {missing[0]!r}, which its log no longer has; "
             "put the log back as and where it was, or start a new run with another --out"
         )
-    held_out = {at for name in names for at in members[name]}
-    free = {at for family in log.families.members if held_out.isdisjoint(family) for at in family}
+    held_out = {i for name in names for i in members[name]}
+    free = {i for family in log.families.members if held_out.isdisjoint(family) for i in family}
     train = [task for split in tasks.splits.values() for task in split if task.data["index"] in free]
     if not train:
         raise SaltusError(f"every task of the log says the same as one that {folder.path} has held out")

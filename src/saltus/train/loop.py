@@ -5,12 +5,11 @@ import logging
 import shlex
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from saltus import files, subprocesses
+from saltus import files
 from saltus.credit import Context
 from saltus.credit.estimators import with_advantages
 from saltus.errors import SaltusError
@@ -28,16 +27,15 @@ from saltus.train.cluster.ahead import check_can_sample_ahead
 from saltus.train.cluster.placing import Cluster, follow_if_launched
 from saltus.train.critic import CRITIC
 from saltus.train.data import DataRecord, as_first_split
-from saltus.train.display import Display
-from saltus.train.examiner import Examiner
-from saltus.train.folder import RunFolder, folder_for
+from saltus.train.folder import folder_for
 from saltus.train.held_out import stored_openings, with_openings
-from saltus.train.interrupts import Interrupts
+from saltus.train.lifecycle import OpenRun, open_run
 from saltus.train.log_splits import as_tested
 from saltus.train.setup import make_arena
 from saltus.train.stages import Stage, make_stages
 from saltus.train.summary import Summary, read_summary
 from saltus.train.trackers import Trackers, check_trackers
+from saltus.train.validation import Evaluator
 
 log = logging.getLogger("saltus")
 
@@ -57,11 +55,11 @@ def train(
     follow_if_launched()
     resolved = trainable(recipe, changes)
     resolved.judge.key()
-    out = (folder := folder_for(recipe, out, resume)).path
-    with folder.claim(resume), subprocesses.dismissed(), Display(progress) as display, ExitStack() as stack:
-        cluster = stack.enter_context(Cluster(resolved, out))
+    folder = folder_for(recipe, out, resume)
+    out = folder.path
+    with open_run(folder, resume, progress) as run, Cluster(resolved, out) as cluster:
         cluster.start()
-        interrupts = stack.enter_context(Interrupts())  # After Ray, which has handlers of its own.
+        run.interrupts.install()  # Ray sets handlers of its own.
         if folder.recipe.exists():
             resolved = cluster.recipe = folder.reconcile(resolved, changes)
         state = read_state(last) if (last := folder.checkpoints.last()) else State()
@@ -77,8 +75,8 @@ def train(
                 f"{out} has trained weights but no checkpoint to go on from; choose another --out"
             )
         done = f"update {state.update} of the whole run's {resolved.updates}"
-        display.say(f"Resuming {out} after {done}" if last else f"Starting a run in {out}")
-        return Run(resolved, folder, state, interrupts, display, cluster).run()
+        run.display.say(f"Resuming {out} after {done}" if last else f"Starting a run in {out}")
+        return Run(resolved, run, state, cluster).run()
 
 
 def trainable(name: str | Path, changes: Mapping[str, Any] | None) -> Recipe:
@@ -92,21 +90,15 @@ def trainable(name: str | Path, changes: Mapping[str, Any] | None) -> Recipe:
 
 
 class Run:
-    """`state` describes the weights after a whole update, and is replaced only when the next is whole."""
+    """One training run. `state` describes the last whole update, and is replaced when the next is whole."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        folder: RunFolder,
-        state: State,
-        interrupts: Interrupts,
-        display: Display,
-        cluster: Cluster,
-    ) -> None:
-        self.recipe, self.folder, self.state = recipe, folder, state
-        self.interrupts, self.display = interrupts, display
+    def __init__(self, recipe: Recipe, run: OpenRun, state: State, cluster: Cluster) -> None:
+        self.recipe, self.open_run, self.state = recipe, run, state
+        folder, display = run.folder, run.display
+        self.folder, self.display, self.interrupts = folder, display, run.interrupts
         self.started, self.code = time.monotonic() - state.seconds, code_of(recipe)
-        arena, tasks = make_arena(recipe, display, checkpoint := folder.checkpoints.last(), cluster)
+        checkpoint = folder.checkpoints.last()
+        arena, tasks = make_arena(recipe, display, checkpoint, cluster)
         self.data = DataRecord(folder, recipe, arena, tasks)
         if checkpoint:
             self.data.check()
@@ -116,14 +108,14 @@ class Run:
         state.check_tokenizer(self.engine.template.digest)
         self.trackers = Trackers(recipe, folder.path, state.update)
         stages = make_stages(recipe, arena, tasks, folder.path, cluster)
-        self.examiner = Examiner(stages[-1].source, recipe.eval, folder, display)
+        self.evaluator = Evaluator(stages[-1].source, recipe.eval, folder, display)
         self.stages = [stage for stage in stages if state.update <= stage.end] or stages[-1:]
         if checkpoint:
             with reading(checkpoint):
                 self.engine.restore(checkpoint)
             self.engine.version = state.version
         self.stage = first = self.stages[0]
-        first.begin(interrupts.hold)
+        first.begin(self.interrupts.hold)
         # Between two stages, either's learner may have been saved, and neither's is needed.
         if checkpoint and first.start < state.update and (state.update < first.end or first is stages[-1]):
             with reading(checkpoint):
@@ -131,32 +123,20 @@ class Run:
 
     def run(self) -> Summary:
         # Played before anything is written, so that a faulty set-up leaves no run behind.
-        before = None if "before" in self.state.tests else self.examiner.play_test(self.state)
-        try:
+        before = None if "before" in self.state.tests else self.evaluator.play_test(self.state)
+        again = f"saltus train {shlex.quote(str(self.folder.path))} --resume"
+        with self.open_run.resumable(self.save, self.is_blank, again):
             self.folder.begin(self.recipe, self.state.update)
             if before:
-                self.examiner.record_test("before", before, self.state)
+                self.evaluator.record_test("before", before, self.state)
             with self.trackers:
                 for stage in self.stages:
                     self.run_stage(stage)
             self.save()
             return self.finish()
-        except BaseException as error:
-            self.salvage(error)
-            raise
 
-    def salvage(self, error: BaseException) -> None:
-        """Keep the last whole update, and say how to go on. A run that failed before one leaves nothing."""
-        try:
-            if self.state.update and not self.interrupts.held:
-                self.save()
-        except (SaltusError, OSError) as failure:  # What stopped the run is still the error to raise.
-            log.warning("%s", failure)
-        if last := self.folder.checkpoints.last():
-            again = f"saltus train {shlex.quote(str(self.folder.path))} --resume"
-            log.info("Saved as far as %s. To go on: %s", last.name, again)
-        elif isinstance(error, Exception) and not self.state.update:
-            self.folder.abandon()
+    def is_blank(self) -> bool:
+        return not (self.state.update or self.folder.checkpoints.last())
 
     def run_stage(self, stage: Stage) -> None:
         if stage is not self.stages[0]:
@@ -170,7 +150,7 @@ class Run:
             if self.state.update % self.recipe.output.checkpoint_every == 0:
                 self.save()
         if stage is not self.stages[-1] and stage.name not in self.state.tests:
-            self.examiner.record_test(stage.name, self.examiner.play_test(self.state), self.state)
+            self.evaluator.record_test(stage.name, self.evaluator.play_test(self.state), self.state)
 
     def update(self, stage: Stage) -> None:
         state = copy.deepcopy(self.state)
@@ -227,8 +207,8 @@ class Run:
         self.display.update(metrics, state.update - stage.start, stage.settings.updates)
 
     def validate(self, stage: Stage) -> None:
-        if stage is self.stages[-1] and self.examiner.validation_due(self.state, stage.start, stage.end):
-            self.trackers.send("validation", self.examiner.validate(self.state).metrics(), self.state.update)
+        if stage is self.stages[-1] and self.evaluator.validation_due(self.state, stage.start, stage.end):
+            self.trackers.send("validation", self.evaluator.validate(self.state).metrics(), self.state.update)
             if self.state.ranking[0] == self.state.update:
                 self.save()
 
@@ -260,9 +240,9 @@ class Run:
             self.engine.save(scratch)
             if self.stage.guide:
                 self.stage.guide.save(scratch / CRITIC)
-        self.examiner.record_test("after", self.examiner.play_test(state), state)
+        self.evaluator.record_test("after", self.evaluator.play_test(state), state)
         files.write_json(self.folder.memory, state.memory)
-        self.examiner.source.export(self.folder.path)
+        self.evaluator.source.export(self.folder.path)
         summary = Summary(
             before=state.tests["before"],
             warmup=state.tests.get("warmup"),
@@ -272,7 +252,7 @@ class Run:
             seed=self.recipe.seed,
             model=self.recipe.model.name,
             environment=self.recipe.env["name"],
-            environment_version=self.examiner.tasks.version,
+            environment_version=self.evaluator.tasks.version,
             best_checkpoint=best.name if best else None,
             weights=str(weights),
             code=self.code,

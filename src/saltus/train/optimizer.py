@@ -14,7 +14,7 @@ OPTIMIZER = "optimizer.safetensors"
 
 
 class Optimizer:
-    """`table` is the recipe's, for messages."""
+    """AdamW with gradient clipping. `table` names the recipe's table in messages."""
 
     def __init__(
         self,
@@ -36,7 +36,9 @@ class Optimizer:
     ) -> dict[str, float]:
         """Clip the gradient that `loss` left, call `before`, and apply it. Shards give their joint `norm`."""
         if norm is None:
-            norm = get_total_norm([own.grad for own in self.weights.values() if own.grad is not None])
+            norm = get_total_norm(
+                [weight.grad for weight in self.weights.values() if weight.grad is not None]
+            )
         clip_grads_with_norm_(self.weights.values(), max_norm, norm)
         if not math.isfinite(float(norm) + loss):
             raise SaltusError(
@@ -49,15 +51,15 @@ class Optimizer:
         return {"grad_norm": float(norm), "learning_rate": rate}
 
     def state(self) -> dict[str, Tensor]:
-        """Each tensor is named `kind/weight`."""
+        """Adam's moments and step counts, each named `kind/weight`."""
         return {
-            f"{kind}/{name}": own
+            f"{kind}/{name}": tensor
             for name, weight in self.weights.items()
-            for kind, own in self.adam.state.get(weight, {}).items()
+            for kind, tensor in self.adam.state.get(weight, {}).items()
         }
 
     def take_state(self, state: Mapping[str, Tensor]) -> None:
-        places = {name: at for at, name in enumerate(self.weights)}
+        places = {name: i for i, name in enumerate(self.weights)}
         moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, value in state.items():
             kind, _, name = key.partition("/")

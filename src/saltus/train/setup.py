@@ -95,7 +95,7 @@ def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe
     """What the environment says and takes in training, from which a tiny model gets its words."""
 
     async def wander(task: Task, seed: int) -> list[str]:
-        texts, draw = [], Random(seed)
+        texts, rng = [], Random(seed)
         game = Game(make_env, Attempt(task, seed, "words"), recipe.rollout)
         with suppress(EpisodeOver, EnvironmentFailure):  # Training meets the same faults, and reports them.
             async with game.host:
@@ -105,7 +105,7 @@ def _sample_texts(make_env: Callable[[], Environment], tasks: list[Task], recipe
                     if getattr(game.host.env, "side_effects", False):
                         break  # It is only looked at.
                     guided = game.host.has("expert") and (seed % 2 or not choices)
-                    texts.append(await game.ask(str, "expert") if guided else draw.choice(choices or [""]))
+                    texts.append(await game.ask(str, "expert") if guided else rng.choice(choices or [""]))
                     await game.step(texts[-1])
         return [game.instructions or "", *texts, as_text(game.observation.content)]
 

@@ -21,7 +21,7 @@ def save(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
 
 
 def load(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
-    """Into `tensors`."""
+    """Read the shards into `tensors`, in place."""
     from torch.distributed import checkpoint
 
     if tensors:
@@ -34,10 +34,10 @@ def load(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
 
 
 def keys_in(folder: Path) -> list[str]:
-    keys, found = set(), sorted(folder.glob("shard-*.safetensors"))
-    if not found or int(found[-1].name.split("-")[1]) != len(found):  # The reader would leave a gap at 0.
+    keys, shards = set(), sorted(folder.glob("shard-*.safetensors"))
+    if not shards or int(shards[-1].name.split("-")[1]) != len(shards):  # The reader would leave a gap at 0.
         raise ValueError(f"{folder} lacks a shard")
-    for file in found:
+    for file in shards:
         with safe_open(file, "pt") as saved:
             keys |= set(saved.keys())
     return sorted(keys)

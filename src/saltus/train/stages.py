@@ -37,7 +37,7 @@ from saltus.train.tasks import Tasks, order_of
 class Stage:
     name: str
     recipe: Recipe
-    """With this stage's tables in place of the main ones."""
+    """The run's recipe, with this stage's tables in place of the main ones."""
     source: Source
     signals: Signals
     credit: Estimator
@@ -131,7 +131,7 @@ class Stage:
             raise
         except Exception as error:
             raise SaltusError(f"the selection {name} raised {locate(error)}") from error
-        if not isinstance(selected, list) or not all(isinstance(own, Episode) for own in selected):
+        if not isinstance(selected, list) or not all(isinstance(episode, Episode) for episode in selected):
             raise SaltusError(f"the selection {name} must return a list of episodes")
         return selected
 
@@ -165,13 +165,17 @@ def make_source(
 def make_stages(recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path, cluster: Cluster) -> list[Stage]:
     stages: list[Stage] = []
     ledger = ledger_in(folder, recipe)  # One for all stages, since they share its file and the budget.
-    for name, own in recipe.staged().items():
-        signals = make_signals(own, replace(arena, settings=own.rollout), tasks.splits["train"], own.signals)
+    for name, stage in recipe.staged().items():
+        signals = make_signals(
+            stage, replace(arena, settings=stage.rollout), tasks.splits["train"], stage.signals
+        )
         start = stages[-1].end if stages else recipe.warmup.updates
         source = cluster.ahead(
-            make_source(own, arena, tasks, folder, ledger, name), start + own.train.updates
+            make_source(stage, arena, tasks, folder, ledger, name), start + stage.train.updates
         )
-        stages.append(Stage(name, own, source, signals, own.credit.estimator, own.objective.build(), start))
+        stages.append(
+            Stage(name, stage, source, signals, stage.credit.estimator, stage.objective.build(), start)
+        )
     return [_warmup(recipe, arena, stages[-1].source), *stages] if recipe.warmup.updates else stages
 
 
@@ -214,5 +218,5 @@ def _warmup(recipe: Recipe, arena: Arena, main: Source) -> Stage:
         "critic": BoundCritic({}),
         "objective": imitation,
     }
-    own, signals = recipe.model_copy(update=tables), make_signals(recipe, arena, [], {})
-    return Stage("warmup", own, source, signals, estimator("uniform"), imitation.build())
+    stage, signals = recipe.model_copy(update=tables), make_signals(recipe, arena, [], {})
+    return Stage("warmup", stage, source, signals, estimator("uniform"), imitation.build())

@@ -38,10 +38,10 @@ class Summary:
 
     def __str__(self) -> str:
         results = {"before training": self.before, "after warm-up": self.warmup}
-        results |= {f"after {name}": own for name, own in {**self.stages, "training": self.after}.items()}
+        results |= {f"after {name}": tally for name, tally in {**self.stages, "training": self.after}.items()}
         lines = [f"  {name:<16} {result}" for name, result in results.items() if result]
         lines += [
-            f"    {kind}: {own['success']:.1%} of {own['episodes']}" for kind, own in self.after.by.items()
+            f"    {kind}: {part['success']:.1%} of {part['episodes']}" for kind, part in self.after.by.items()
         ]
         counted = f"{self.updates} update{'s' * (self.updates != 1)}" + ", with the warm-up's," * bool(
             self.warmup

@@ -23,18 +23,18 @@ from saltus.train.leaks import HeldOut, Opener, opening_of
 log = logging.getLogger("saltus")
 
 NUMBERED_TASKS = 10_000
-"""In each split of an environment that lists none."""
+"""How many tasks each split has, if the environment lists none."""
 
 
 @dataclass(frozen=True)
 class Tasks:
-    """Each split is in an order that depends only on its ids."""
+    """An environment's tasks by split, each split in an order that depends only on its ids."""
 
     splits: dict[Split, list[Task]]
     version: str | None
     """The environment's `version`, if it has one."""
     can_idle: bool
-    """Whether it has an `idle_action`."""
+    """Whether the environment has an `idle_action`."""
     has_expert: bool = True
     side_effects: bool = False
     is_request: bool = False
@@ -44,7 +44,7 @@ class Tasks:
     repeats: Sequence[Task] = ()
     """Held-out tasks that are in no split, since another says the same. An older run may have tested them."""
     opener: Opener | None = field(default=None, compare=False)
-    """`None` where starting a task might change the outside world."""
+    """Gives a task's first observation. It is `None` where a reset might change the outside world."""
 
     def held_out(self, split: Split, count: int) -> list[Task]:
         """The same tasks for every seed and run; a smaller count gives the first of them."""
@@ -63,7 +63,7 @@ class Tasks:
                 )
 
     def validation(self, count: int) -> list[Task]:
-        """For choosing between texts, which cannot do without."""
+        """The validation tasks, for a search over prompts, which cannot do without them."""
         if not self.splits["validation"]:
             raise SaltusError("proposals are judged on validation tasks, and the environment has none")
         return self.held_out("validation", count)
@@ -72,7 +72,7 @@ class Tasks:
 def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
     if isinstance(make_env, Mix):
         tasks = _mixed(
-            make_env, {label: load_tasks(own, deadline) for label, own in make_env.members.items()}
+            make_env, {label: load_tasks(member, deadline) for label, member in make_env.members.items()}
         )
     else:
         tasks = _counted_once(_listed(make_env, deadline))
@@ -80,9 +80,12 @@ def load_tasks(make_env: Callable[[], Environment], deadline: float) -> Tasks:
 
 
 def _counted_once(tasks: Tasks) -> Tasks:
-    splits = {split: own if split == "train" else without_repeats(own) for split, own in tasks.splits.items()}
-    kept = {id(task) for own in splits.values() for task in own}
-    if repeats := [task for own in tasks.splits.values() for task in own if id(task) not in kept]:
+    splits = {
+        split: listed if split == "train" else without_repeats(listed)
+        for split, listed in tasks.splits.items()
+    }
+    kept = {id(task) for listed in splits.values() for task in listed}
+    if repeats := [task for listed in tasks.splits.values() for task in listed if id(task) not in kept]:
         log.info("%d held-out tasks repeat another, such as %r, and count once.", len(repeats), repeats[0].id)
     return replace(tasks, splits=splits, repeats=repeats)
 
@@ -126,21 +129,21 @@ def _mixed(mix: Mix, members: dict[str, Tasks]) -> Tasks:
     def blend(split: Split) -> list[Task]:
         placed = (
             ((count + 0.5) / mix.weights[label], labelled(label, task))
-            for label, own in members.items()
-            for count, task in enumerate(own.splits[split])
+            for label, member in members.items()
+            for count, task in enumerate(member.splits[split])
         )
         return [task for _, task in sorted(placed, key=lambda pair: (pair[0], pair[1].id))]
 
-    if any(own.is_request for own in members.values()):
+    if any(member.is_request for member in members.values()):
         raise SaltusError("a single request cannot be part of a mix; give it to its environment alone")
-    version = ", ".join(f"{label} {own.version}" for label, own in members.items() if own.version)
-    can_idle = all(own.can_idle for own in members.values())
+    version = ", ".join(f"{label} {member.version}" for label, member in members.items() if member.version)
+    can_idle = all(member.can_idle for member in members.values())
     traits = (
-        any(own.has_expert for own in members.values()),
-        any(own.side_effects for own in members.values()),
+        any(member.has_expert for member in members.values()),
+        any(member.side_effects for member in members.values()),
     )
     splits, only_seeds = {s: blend(s) for s in get_args(Split)}, any(t.only_seeds for t in members.values())
-    repeats = [labelled(label, task) for label, own in members.items() for task in own.repeats]
+    repeats = [labelled(label, task) for label, member in members.items() for task in member.repeats]
     return Tasks(splits, version or None, can_idle, *traits, only_seeds=only_seeds, repeats=repeats)
 
 
@@ -167,8 +170,8 @@ def _checked(given: Any, split: Split) -> list[Task]:
 
 def _check_disjoint(splits: dict[Split, list[Task]]) -> None:
     contents = {split: {content_of(task): task for task in tasks} for split, tasks in splits.items()}
-    for (one, ours), (other, theirs) in itertools.combinations(contents.items(), 2):
-        if twice := next((task for content, task in theirs.items() if content in ours), None):
+    for (one, first), (other, second) in itertools.combinations(contents.items(), 2):
+        if twice := next((task for content, task in second.items() if content in first), None):
             raise SaltusError(
                 f"the task {twice.id!r} is in both {one} and {other}; saltus.envs.split_of can part them"
             )

@@ -25,21 +25,21 @@ class Placed(Pooled):
 
     async def reserve(self) -> Callable[[], StandIn]:
         key = secrets.token_hex(8)
-        line, answer = await self._workers.call(next(self._turns), "make", key, self._kind)
+        client, answer = await self._workers.call(next(self._turns), "make", key, self._kind)
         made = read_answer(answer[wire.HEADER :])
-        return partial(StandIn, made, partial(_call, line, key), partial(_close, line, key))
+        return partial(StandIn, made, partial(_call, client, key), partial(_close, client, key))
 
     async def __call__(self) -> StandIn:
         return (await self.reserve())()
 
 
-async def _call(line: RpcClient, key: str, method: str, *arguments: Any) -> Answer:
+async def _call(client: RpcClient, key: str, method: str, *arguments: Any) -> Answer:
     try:
-        return read_answer((await line.call("call", key, method, *arguments))[wire.HEADER :])
+        return read_answer((await client.call("call", key, method, *arguments))[wire.HEADER :])
     except Lost:
         raise EnvironmentFailure("error", f"{WORKER_DIED} in {method}") from None
 
 
-async def _close(line: RpcClient, key: str) -> None:
+async def _close(client: RpcClient, key: str) -> None:
     with suppress(Lost):
-        await line.call("close", key)
+        await client.call("close", key)

@@ -99,8 +99,8 @@ class Cluster(ExitStack):
         """`last` is the last update of the source's stage."""
         if not self.settings.staleness:
             return source
-        self.callback((own := Ahead(source, self.settings.staleness, last)).close)
-        return own
+        self.callback((prefetching := Ahead(source, self.settings.staleness, last)).close)
+        return prefetching
 
     def _sharded(self, load: Callable[..., Engine]) -> Engine:
         from saltus.train.cluster import trainers
@@ -151,10 +151,10 @@ class Cluster(ExitStack):
         pool = self._pool(Claim, 1, (), num_gpus=1, num_cpus=0, scheduling_strategy=here)
         pool.wait()
         wanted = ray.get(pool.actors[0].gpu.remote())
-        ours = [str(torch.cuda.get_device_properties(at).uuid) for at in range(torch.cuda.device_count())]
-        if wanted not in ours:
+        visible = [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
+        if wanted not in visible:
             raise SaltusError("Ray gave this process a GPU that it cannot see; unset CUDA_VISIBLE_DEVICES")
-        torch.cuda.set_device(ours.index(wanted))
+        torch.cuda.set_device(visible.index(wanted))
 
 
 class Claim:

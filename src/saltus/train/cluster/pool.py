@@ -18,7 +18,7 @@ CALLS_AT_ONCE = 100_000
 
 
 class Pool:
-    """They are spread over the nodes. Ray starts one again if it dies."""
+    """The actors are spread over the nodes. Ray restarts one that dies."""
 
     def __init__(
         self, kind: type, count: int, arguments: tuple[Any, ...], settings: ClusterSettings, **options: Any
@@ -28,7 +28,7 @@ class Pool:
         # Ray places an actor that asks for nothing at random, whatever the strategy, so each asks for a byte.
         made: Any = ray.remote(**usual | {"num_cpus": settings.cpus, "memory": 1} | options)(kind)
         self.actors = [made.remote(*arguments) for _ in range(count)]
-        self._lines = [RpcClient(partial(_exchange, actor), RayActorError) for actor in self.actors]
+        self._clients = [RpcClient(partial(_exchange, actor), RayActorError) for actor in self.actors]
 
     def wait(self) -> None:
         try:
@@ -42,12 +42,12 @@ class Pool:
             raise SaltusError(f"a {self._name} could not start: {str(error).splitlines()[-1]}") from None
 
     async def call(self, place: int, method: str, *arguments: Any) -> tuple[RpcClient, Any]:
-        """The line to the actor that answered, which is the one at `place` if it lives, and its answer."""
+        """Call the actor at `place`, or another if it has died. Returns its client, and the result."""
         since = math.inf
         for turn in itertools.count(place):
-            line = self._lines[turn % len(self._lines)]
+            client = self._clients[turn % len(self._clients)]
             try:
-                return line, await line.call(method, *arguments)
+                return client, await client.call(method, *arguments)
             except Lost:
                 since = min(since, time.monotonic())
             if time.monotonic() - since > self._patience:

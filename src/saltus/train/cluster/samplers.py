@@ -62,16 +62,16 @@ class SamplerWorker(RpcServer):
         engine = self._engine
         async with self._updating:
             if engine.version < version:
-                found = await weights
-                await engine.compute(lambda: self._take(found, version))
+                tensors = await weights
+                await engine.compute(lambda: self._take(tensors, version))
         began = engine.version  # Newer weights may finish the reply. Each token's probability is still exact.
         with engine.stream() as stream:
             return replace(await engine.sample(replace(request, stream=stream)), version=began)
 
     @torch.no_grad()
     def _take(self, weights: Mapping[str, Any], version: int) -> None:
-        for name, own in self._engine.parameters.items():
-            own.copy_(torch.tensor(weights[name]))
+        for name, parameter in self._engine.parameters.items():
+            parameter.copy_(torch.tensor(weights[name]))
         self._engine.weights_changed()
         self._engine.version = version
 
@@ -83,7 +83,7 @@ class RaySamplers(Samplers):
 
     def publish(self) -> None:
         # Ray passes NumPy's arrays through shared memory.
-        weights = ray.put({name: own.numpy() for name, own in self.engine.trained().items()})
+        weights = ray.put({name: tensor.numpy() for name, tensor in self.engine.trained().items()})
         self._current = self.engine.version, weights
         self.version = self.engine.version
 

@@ -20,12 +20,12 @@ from saltus.train.cluster.starting import LOOPBACK
 from saltus.train.learner import Batch, Learner
 
 Load = Callable[..., Engine]
-"""From a class of engine. It is sent to the other ranks."""
+"""Loads an engine, given its class. It is sent to the other ranks."""
 
 
 @contextmanager
 def process_group(**place: Any) -> Iterator[None]:
-    """Without a `place`, torchrun's variables give it."""
+    """Join the process group at `place`, or else at the one that torchrun's variables give."""
     if torch.cuda.is_available() and not place:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
@@ -37,13 +37,13 @@ def process_group(**place: Any) -> Iterator[None]:
 
 
 def stay_on_loopback(host: str) -> None:
-    """If that is where Ray is. gloo would listen on the address of the machine's name."""
+    """Keep gloo on loopback if Ray is there. It would listen on the address of the machine's name."""
     if host == LOOPBACK:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def share(load: Load | None) -> Load | None:
-    """The leader's, on every rank. `None` if it has nothing to train."""
+    """Broadcast the leader's `load` to every rank. It is `None` if there is nothing to train."""
     distributed.broadcast_object_list(message := [load], 0, device=torch.device("cpu"))
     return message[0]
 
@@ -53,8 +53,8 @@ def join(load: Load) -> ShardedEngine:
     assert isinstance(engine, ShardedEngine)
 
     def begin(objective: BoundObjective, settings: TrainSettings) -> None:
-        own = _Shard(engine, objective.build(), settings)
-        engine.ranks.commands |= {"step": own.step, "save": own.save, "resume": own.restore}
+        shard = _Shard(engine, objective.build(), settings)
+        engine.ranks.commands |= {"step": shard.step, "save": shard.save, "resume": shard.restore}
 
     engine.ranks.commands["begin"] = begin
     return engine
@@ -85,7 +85,7 @@ class Trainer:
 
 
 class Leader(Learner):
-    """What the loop holds. Each step is taken by every rank, on its own shard; a critic stays here."""
+    """The learner on rank 0. Every rank takes each step, on its own shard."""
 
     engine: ShardedEngine
 
@@ -122,6 +122,6 @@ class _Shard(Learner):
 
     def _spread(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
-            key: self.engine.spread(key.partition("/")[2], own) if own.ndim else own
-            for key, own in state.items()
+            key: self.engine.spread(key.partition("/")[2], tensor) if tensor.ndim else tensor
+            for key, tensor in state.items()
         }

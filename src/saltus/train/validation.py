@@ -15,7 +15,7 @@ from saltus.train.held_out import idle_success, play_held_out, score
 from saltus.train.sources.base import Source
 
 
-class Examiner:
+class Evaluator:
     """Validation tasks pick the best checkpoint. Test tasks decide nothing, and are only reported."""
 
     def __init__(self, source: Source, settings: EvalSettings, folder: RunFolder, display: Display) -> None:
