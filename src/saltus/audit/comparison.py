@@ -20,11 +20,17 @@ from saltus.audit.costs import Spending, spending
 from saltus.audit.runs import Run, find_runs
 from saltus.credit.contract import Floats
 from saltus.errors import SaltusError
+from saltus.parts import flatten
 from saltus.recipe.schema import FORMAT, METHOD_TABLES
+from saltus.report.catalogue import method_tables
 from saltus.report.plot import Curve, plot
 
 _TABLE = re.compile(rb'{\n  "format": \d+,\n  "rows": ')
-_OF_A_RECIPE = (*(f"{table}." for table in METHOD_TABLES), "train.epochs", "train.minibatches")
+_METHOD_KEYS = (
+    *(f"{table}." for table in (*METHOD_TABLES, "agent", "rollout.roles", "stages")),
+    *("train.epochs", "train.minibatches"),
+)
+"""The beginnings of the keys that any whole method may set."""
 
 
 @dataclass(frozen=True)
@@ -131,13 +137,19 @@ def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
 
 
 def _name(run: Run, runs: Sequence[Run]) -> str:
-    """Its method, and what else sets it apart. A method's own settings count only against that method's."""
-    label = "about.method" if _are_recipes(runs) else "credit.method"
-    owned = _OF_A_RECIPE if _are_recipes(runs) else ("credit.", "signals.")
+    """The run's method or estimator, and the settings that set it apart.
+
+    A setting that belongs to a method is compared only with the runs of that method.
+    """
+    label, owned = "credit.method", ["credit.", "signals."]
+    if _are_whole_methods(runs):
+        label = "about.method"
+        methods = {str(other.settings[label]) for other in runs}
+        owned = [*_METHOD_KEYS, *(key for method in methods for key, _ in flatten(method_tables(method)))]
     method = run.settings[label]
     alike = [other for other in runs if other.settings[label] == method]
-    keys = sorted({key for other in runs for key in other.settings} - {label})
-    differing = [key for key in keys if _differ(alike if key.startswith(owned) else runs, key)]
+    keys = sorted({key for other in runs for key in other.settings} - {label, "about.method"})
+    differing = [key for key in keys if _differ(alike if key.startswith(tuple(owned)) else runs, key)]
     return " ".join([method, *(f"{key}={_written(run.settings.get(key))}" for key in differing)])
 
 
@@ -145,8 +157,11 @@ def _differ(runs: Sequence[Run], key: str, default: object = None) -> bool:
     return len({json.dumps(run.settings.get(key, default)) for run in runs}) > 1
 
 
-def _are_recipes(runs: Sequence[Run]) -> bool:
-    return all("about.method" in run.settings for run in runs)
+def _are_whole_methods(runs: Sequence[Run]) -> bool:
+    """Whether each run names a method, and no two runs of one method have different estimators."""
+    pairs = {(run.settings.get("about.method"), run.settings["credit.method"]) for run in runs}
+    methods = {method for method, _ in pairs}
+    return None not in methods and len(methods) == len(pairs)
 
 
 def _written(value: Any) -> str:
@@ -180,7 +195,7 @@ def _unfairness(runs: Sequence[Run]) -> Iterator[str]:
         yield "The runs were tested on different tasks."
     if len({max(run.episodes, default=0) for run in runs}) > 1:
         yield "The runs played different numbers of episodes."
-    if _differ(runs, "credit.method") and not _are_recipes(runs):
+    if _differ(runs, "credit.method") and not _are_whole_methods(runs):
         for key, default in (("credit.pool", "episodes"), ("credit.keys", []), ("objective.aggregation", "")):
             if _differ(runs, key, default):
                 yield f"The runs differ in {key} as well as in their method."

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Measurement:
-    """One method against the truth. docs/audit.md defines the measures."""
+    """How well one estimator agrees with the true advantage."""
 
     method: str
     gradient_cosine: float
@@ -65,7 +65,9 @@ class Audit:
     def recommendation(self) -> str:
         lines = [f"Not measured, {name}: {reason}." for name, reason in self.skipped.items()]
         if not self.recommended:
-            return "\n".join([*lines, "No method is shown to follow the true gradient; try more --groups."])
+            return "\n".join(
+                [*lines, "No estimator is shown to follow the true gradient; try more --groups."]
+            )
         rest = f" Within the noise of it: {', '.join(self.level)}." if self.level else ""
         verdict = f"Recommended: {self.recommended}, whose gradient is nearest the true one.{rest}"
         return "\n".join([*lines, verdict])
@@ -77,7 +79,7 @@ class Audit:
 
         forms = {"gradient_cosine": ".2f", "correlation": ".2f", "sign_agreement": ".0%", "matched": ".0%"}
         forms["length_bias"] = "+.2f"
-        rows = [["method", *(name.replace("_", " ") for name in forms)]]
+        rows = [["estimator", *(name.replace("_", " ") for name in forms)]]
         rows += [[f.method, *(cell(f, name, form) for name, form in forms.items())] for f in self.findings]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

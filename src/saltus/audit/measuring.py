@@ -1,4 +1,4 @@
-"""An audit: play some groups, find each step's true advantage, and hold every method against it."""
+"""An audit: play some groups, find each step's true advantage, and compare each estimator with it."""
 
 import logging
 import math
@@ -10,21 +10,25 @@ from typing import Any
 import numpy as np
 
 from saltus import parts, registry
-from saltus.arguments import by_key
+from saltus.arguments import by_key, several
 from saltus.audit import agreement, statistics
 from saltus.audit.evidence import Evidence, PolicyName, TruthName, gather
 from saltus.audit.findings import Audit, Measurement, TruthError
 from saltus.audit.variants import variants_of, without_settings
 from saltus.credit import Credit, Estimator, inputs_of
 from saltus.credit.contract import provenance_of
+from saltus.declarations import declaration_of, names_in
 from saltus.errors import MissingInput, SaltusError
-from saltus.recipe.layers import read_method
 from saltus.recipe.load import load_recipe
 from saltus.recipe.trust import check_trust
+from saltus.report.catalogue import estimator_only_note, method_tables
 from saltus.rollout.tally import tally
 from saltus.train.display import Display
 
 log = logging.getLogger("saltus")
+
+_PLAYED = {"environment", "groups", "rewards", "outcomes"}
+"""The capabilities that the episodes of every audit have."""
 
 
 def audit(
@@ -42,18 +46,22 @@ def audit(
     trust_code: bool = False,
     progress: bool = False,
 ) -> Audit:
-    """Measure methods of credit against the truth, on a recipe's training tasks.
+    """Measure advantage estimators against the true advantage, on a recipe's training tasks.
 
-    By default the methods are the recipe's own, and all that need no signal. `vary` tries their settings.
+    By default they are the recipe's, and all that need no signal, branch or role. `vary` tries settings.
     """
     if not trust_code:
         check_trust(run_or_recipe, changes)
     vary, changes = dict(by_key(vary, "vary")), dict(by_key(changes, "changes"))
     if stray := [key for key in vary if not key.startswith("credit.")]:
-        raise SaltusError(f"all methods meet the same episodes, so only credit.* can vary, not {stray[0]}")
+        raise SaltusError(f"all estimators meet the same episodes, so only credit.* can vary, not {stray[0]}")
     plain = without_settings(changes)
-    own = load_recipe(run_or_recipe, plain).credit["method"]
-    chosen = methods or list(dict.fromkeys([own, *filter(_needs_nothing, registry.provided("credit"))]))
+    chosen = several(methods, "methods")
+    for note in filter(None, map(estimator_only_note, [*chosen, *map(str, vary.get("credit.method", ()))])):
+        log.warning(note)
+    if not (chosen or "credit.method" in vary):
+        current = load_recipe(run_or_recipe, plain).credit["method"]
+        chosen = list(dict.fromkeys([current, *filter(_fits_plain_groups, registry.provided("credit"))]))
     recipes = {
         name: load_recipe(run_or_recipe, variant)
         for name, variant in variants_of(run_or_recipe, chosen, vary, changes).items()
@@ -66,16 +74,21 @@ def audit(
         return measure(evidence, {name: r.credit.estimator for name, r in recipes.items()}, display)
 
 
-def _needs_nothing(name: str) -> bool:
-    """An audit plays plain groups of one agent, with no signal."""
-    function, method = registry.load("credit", name), registry.entries().get(name)
-    tables = read_method(method.path, {}) if method else {}
-    if "agent" in tables or "source" in tables:
+def _fits_plain_groups(name: str) -> bool:
+    """Whether an estimator works with its defaults on what an audit plays: whole episodes of one agent.
+
+    One whose method brings a source or an agent is taken to need its branches, retries or roles.
+    """
+    function = registry.load("credit", name)
+    provenance, settings = provenance_of(function), parts.parameters(function, inputs_of(function))
+    if provenance.signals or provenance.role_settings or provenance.weighs:
         return False
-    declared, provenance = parts.parameters(function, inputs_of(function)), provenance_of(function)
-    return not (provenance and (provenance.signals or provenance.weighs)) and all(
-        p.default is not p.empty for p in declared.values()
-    )
+    if {"agent", "source"} & method_tables(name).keys() or any(
+        p.default is p.empty for p in settings.values()
+    ):
+        return False
+    defaults = {key: parameter.default for key, parameter in settings.items()}
+    return names_in(declaration_of(function).needs, defaults) <= _PLAYED
 
 
 def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Display) -> Audit:

@@ -78,6 +78,8 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             return None
         if not (isinstance(recipe["seed"], int) and isinstance(recipe["credit"]["method"], str)):
             raise TypeError("its seed should be a number, and its credit.method a name")
+        if not isinstance(recipe.get("about", {}).get("method", ""), str):
+            raise TypeError("its about.method should be a name")
         planned = recipe["warmup"]["updates"] + sum(
             own["train"]["updates"] for own in (recipe, *recipe.get("stages", {}).values())
         )

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from saltus.arguments import by_key
+from saltus.arguments import by_key, several
 from saltus.audit.comparison import Comparison, check_folder, comparison_of
 from saltus.audit.runs import find_runs
-from saltus.audit.variants import variants_of
+from saltus.audit.variants import check_estimators, variants_of
 from saltus.errors import SaltusError
-from saltus.recipe.load import code_of, load_recipe
+from saltus.recipe.load import code_of
 from saltus.recipe.schema import Recipe
 from saltus.recipe.trust import check_trust
 from saltus.seeds import derive
 from saltus.train import train
 from saltus.train.folder import RunFolder
+from saltus.train.loop import trainable
 from saltus.train.summary import read_summary
 
 log = logging.getLogger("saltus")
@@ -33,8 +34,9 @@ def compare(
     trust_code: bool = False,
     progress: bool = False,
 ) -> Comparison:
-    """Train each method with each combination of the values in `vary`, on `seeds` seeds from the recipe's.
+    """Train each estimator with each combination of the values in `vary`, on `seeds` seeds from the recipe's.
 
+    To compare whole methods, leave out `methods`, and give `vary={"method": [...]}`.
     Calling it again goes on where it stopped. `out` gets a folder for each run, and the table and the plot.
     """
     if not trust_code:
@@ -43,9 +45,11 @@ def compare(
         raise SaltusError("a comparison needs at least one seed")
     folder = Path(out or f"runs/{Path(recipe).stem}-compared")
     check_folder(folder)
+    methods = several(methods, "methods")
+    check_estimators(methods)
     variants = variants_of(recipe, methods, by_key(vary, "vary"), by_key(changes, "changes"))
     # Any fault shows now, before anything trains.
-    recipes = {name: load_recipe(recipe, variant) for name, variant in variants.items()}
+    recipes = {name: trainable(recipe, variant) for name, variant in variants.items()}
     first = min(resolved.seed for resolved in recipes.values())
     for name, resolved in recipes.items():
         for path in (folder / _folder_name(name)).glob("seed-*"):
@@ -76,7 +80,7 @@ def _check_same(run: RunFolder, recipe: Recipe, folder: Path) -> None:
 
 
 def _folder_name(variant: str) -> str:
-    """Readable, inside the comparison's folder, and different for different variants, whatever they hold."""
+    """A readable name that stays inside the comparison's folder, and that no other variant has."""
     name = variant.replace(" ", ",")
     safe = re.sub(r"[^a-z0-9_=,.-]+", "_", name.lower()).strip(".")[-100:]
     return name if safe == name and "," not in variant else f"{safe.lstrip('.')}-{derive(variant):08x}"

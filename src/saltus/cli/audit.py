@@ -3,11 +3,9 @@
 import dataclasses
 import json
 import logging
-from typing import Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
-
-from saltus.cli.options import Assignments, Flag, Repeated, TrustCode, names, variations
+from saltus.cli.options import AsJson, Assignments, Repeated, TrustCode, names, variations
 from saltus.credentials import scrub
 from saltus.parts import parse_assignments
 
@@ -26,18 +24,19 @@ def audit(
     groups: int | None = None,
     continuations: int = 16,
     trust_code: TrustCode = False,
-    as_json: Annotated[Flag, Parameter(name="--json")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Measure methods of credit against the true advantage, and recommend one.
+    """Measure advantage estimators against the true advantage, and recommend one.
 
     Parameters
     ----------
     run_or_recipe
         A recipe, or a run folder for its trained weights.
     methods
-        As in --methods grpo,salt,./mine.py:late. By default, the recipe's and all that need no signal.
+        Estimators, as in --methods grpo,rloo,./mine.py:late. By default, the recipe's and all that need no
+        signal, branch or role.
     vary
-        A setting of the methods and its values, as in --vary credit.history=1,3,5. May be repeated.
+        A setting of the estimators and its values, as in --vary credit.gamma=0.9,1. May be repeated.
     assignments
         Change a recipe key. May be repeated.
     policy

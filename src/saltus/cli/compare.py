@@ -27,9 +27,10 @@ def compare(
     recipe_or_runs
         A recipe; or, without --methods and --vary, folders of runs from any machine.
     methods
-        Methods of credit, as in --methods grpo,gigpo,salt.
+        Estimators alone, as in --methods grpo,rloo,./mine.py:late. All else stays as the recipe has it.
     vary
         A recipe key and its values, as in --vary train.learning_rate=1e-4,5e-4. May be repeated.
+        --vary method=a,b compares whole methods, each with its agent, roles, stages and losses.
     seeds
         How many seeds, counted from the recipe's. By default, 3.
     assignments

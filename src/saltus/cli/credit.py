@@ -39,7 +39,7 @@ def credit(
     logs
         Logs of any known format, folders of them, run folders, or - for standard input.
     method
-        One that `saltus methods` lists, or your own as ./file.py:name.
+        An estimator that `saltus methods` lists, or your own as ./file.py:name.
     assignments
         Change a setting of the method, as in --set history=2. May be repeated.
     out
@@ -47,7 +47,6 @@ def credit(
     compare_keys
         Write no episodes, but print how many steps merge and change under each of the built-in keys.
     """
-    from saltus import registry
     from saltus.credit import estimator
     from saltus.logs.batches import Store
     from saltus.logs.images import stored_once
@@ -55,6 +54,7 @@ def credit(
     from saltus.logs.spool import spool
     from saltus.logs.writing import as_line, check_replaceable, write_rows
     from saltus.parts import parse_assignments
+    from saltus.report.catalogue import estimator_only_note
 
     reading = reading or LogOptions()
     reading.check_output(out, logs)
@@ -64,8 +64,9 @@ def credit(
         raise SaltusError("choose the method with --method, not --set")
     if compare_keys and (out or "keys" in settings):
         raise SaltusError("--compare-keys writes nothing and tries all keys; leave out --out and --set keys")
-    if method in registry.recipes("train") and method not in registry.provided("credit"):
-        raise SaltusError(f"{method} is a recipe for `saltus train`; `saltus methods` lists the estimators")
+    logger, partial_method = logging.getLogger("saltus"), estimator_only_note(method)
+    if partial_method:
+        logger.warning(partial_method)
     estimate = estimator(method, **settings)
 
     with spool() as waiting:
@@ -94,7 +95,6 @@ def credit(
             sys.stdout.writelines(map(as_line, stored_once(store.rows())))
             sys.stdout.flush()
 
-    logger = logging.getLogger("saltus")
     logger.info(f"{method}: episodes {len(store):,}, steps {store.steps:,}, {totals.summary()}")
     for note in totals.notes():
         logger.warning(note)

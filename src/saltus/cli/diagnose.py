@@ -3,11 +3,11 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from cyclopts import Group, Parameter
 
-from saltus.cli.options import Flag, Repeated, conditions, names
+from saltus.cli.options import AsJson, Repeated, conditions, names
 from saltus.cli.reading import LogOptions, Logs
 from saltus.errors import SaltusError
 
@@ -83,7 +83,7 @@ def diagnose(
     *,
     top: int = 15,
     out: Path | None = None,
-    as_json: Annotated[Flag, Parameter(name="--json")] = False,
+    as_json: AsJson = False,
     reading: LogOptions | None = None,
     diagnosing: DiagnosisOptions | None = None,
 ) -> None:

@@ -1,71 +1,86 @@
 """`saltus methods`"""
 
 import json
-from collections.abc import Iterator
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
+from saltus.cli.options import AsJson, Repeated, names
+from saltus.errors import SaltusError
+from saltus.parts import near_miss
 
-from saltus.cli.options import Flag
+if TYPE_CHECKING:
+    from saltus.report.catalogue import Row
+
+HOW_TO_GO_ON = """\
+saltus methods NAME     one method's page, with a command that tries it
+saltus methods WORDS    search; or filter, as in --needs critic or --without expert"""
 
 
-def methods(*, as_json: Annotated[Flag, Parameter(name="--json")] = False) -> None:
-    """List the methods, with their sources and settings, and the other recipes, with what they need.
+def methods(*words: str, needs: Repeated = (), without: Repeated = (), as_json: AsJson = False) -> None:
+    """List the methods and bundled recipes, search them, or show one's page.
 
     Parameters
     ----------
+    words
+        A name, for its page. Other words are searched for in names, summaries, references and READMEs.
+    needs
+        Keep the methods that need this, such as critic, roles, forks, pairs or expert. May be repeated.
+    without
+        Keep the methods that do not need this, such as expert, rewards or groups. May be repeated.
     as_json
-        Print a JSON list, and not tables.
+        Print a JSON list. Each row's `try` holds the arguments of a `saltus` command that runs it.
     """
+    from saltus.report import catalogue
+
+    everything = catalogue.rows()
+    named = [row for row in everything if words == (row.name,) and not (needs or without)]
+    rows = named or (catalogue.search(everything, words) if words else everything)
+    if needs or without:
+        from saltus.cli.method_parts import filtered
+
+        rows = filtered(rows, names(",".join(needs)), names(",".join(without)))
     if as_json:
-        print(json.dumps(list(_entries()), indent=2))
-        return
+        print(json.dumps([row.as_json() for row in rows], indent=2, default=str))
+    elif named:
+        _print_page(named[0])
+    elif not rows:
+        nearest = None if needs or without else near_miss(" ".join(words), (row.name for row in everything))
+        advice = f"did you mean {nearest!r}?" if nearest else "try fewer words or filters"
+        raise SaltusError(f"no method matches; {advice}")
+    else:
+        print(*(_lines(rows) if words else _by_topic(rows)), "", HOW_TO_GO_ON, sep="\n")
+
+
+def _print_page(row: "Row") -> None:
+    """A terminal gets the page rendered, and a pipe or a file gets its Markdown."""
     from rich.console import Console
-    from rich.table import Column, Table
+    from rich.markdown import Markdown
 
-    for topic, entries in groupby(_entries(), lambda entry: entry["topic"]):
-        columns = Column(topic, width=18), Column("source", width=11), "what it is"
-        table = Table(*columns, box=None, pad_edge=False, leading=1)
-        for entry in entries:
-            table.add_row(entry["name"], entry["source"], _details(entry))
-        Console(markup=False).print(table, "")
+    from saltus.cli.method_page import page
 
-
-def _entries() -> Iterator[dict[str, Any]]:
-    """One for each name, which may be that of an estimator, of a recipe, or of both."""
-    import saltus.credit
-    from saltus import registry
-    from saltus.recipe.layers import read_tables
-
-    estimators = {method.name: method for method in saltus.credit.methods()}
-    described = [entry for entry in registry.entries().values() if "about" in entry.tables]
-    for entry in sorted(described, key=lambda entry: entry.tables["about"].get("topic", "")):
-        about, estimator = entry.tables["about"], estimators.get(entry.name)
-        evolves = "evolve" in read_tables(entry.path, {}, entry.command)[0]
-        is_variant = entry.path.with_name(registry.METHOD_FILE).exists()
-        yield {
-            "name": entry.name,
-            "kind": "method" if entry.is_method else "variant" if is_variant else "environment",
-            **{
-                key: about.get(key) for key in ("topic", "summary", "source", "reference", "needs", "not_run")
-            },
-            "page": "docs/methods.md",
-            "command": "evolve" if evolves else entry.command,
-            "estimator": estimator is not None,
-            "settings": estimator.settings if estimator else {},
-            "signals": estimator.signals if estimator else (),
-        }
+    if sys.stdout.isatty():
+        Console().print(Markdown(page(row), hyperlinks=False))
+    else:
+        print(page(row), end="")
 
 
-def _details(entry: dict[str, Any]) -> str:
-    settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in entry["settings"].items())
-    lines = {
-        "": entry["summary"],
-        "From: ": entry["reference"],
-        "Estimator: ": entry["estimator"] and (settings or "no settings"),
-        "Needs: ": entry["needs"],
-        "NOT RUN: ": entry["not_run"],
-        "See: ": entry["page"],
-    }
-    return "\n".join(label + text for label, text in lines.items() if text)
+def _by_topic(rows: Sequence["Row"]) -> Iterator[str]:
+    """A line for each method. Other recipes are only named."""
+    width = shutil.get_terminal_size().columns
+    for i, (topic, members) in enumerate(groupby(rows, lambda row: row.topic)):
+        group = list(members)
+        yield f"\n{topic}" if i else topic
+        yield from _lines([row for row in group if row.kind == "method"])
+        recipes = "  ".join(row.name for row in group if row.kind != "method")
+        yield from textwrap.wrap(recipes, max(width, 40), initial_indent="  ", subsequent_indent="  ")
+
+
+def _lines(rows: Sequence["Row"]) -> Iterator[str]:
+    """Each name with its summary. A terminal gets as much of that as fits on the line."""
+    room = max(shutil.get_terminal_size().columns - 21, 20) if sys.stdout.isatty() else sys.maxsize
+    for row in rows:
+        yield f"  {row.name:<18} {textwrap.shorten(row.summary or '', room, placeholder='...')}"

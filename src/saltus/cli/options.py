@@ -10,6 +10,7 @@ from saltus.parts import parse_value
 
 Assignments = Annotated[tuple[str, ...], Parameter(name="--set", negative=(), json_list=False)]
 Flag = Annotated[bool, Parameter(negative=())]
+AsJson = Annotated[Flag, Parameter(name="--json")]
 TrustCode = Annotated[
     Flag, Parameter(help="Let a run import or start code from outside Saltus and the current folder.")
 ]

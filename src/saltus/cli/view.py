@@ -28,10 +28,10 @@ def view(
     out
         The file to write. It replaces an earlier report, and nothing else.
     methods
-        The estimators to switch between, with commas; by default salt,gigpo,bellman,grpo.
+        The estimators to switch between, with commas. By default, GRPO and those whose arithmetic is shown.
     assignments
         Change a setting of each method that has it, as in --set gamma=0.9, or of one, as in
-        --set salt.history=2. May be repeated.
+        --set NAME.gamma=0.9. May be repeated.
     max_episodes
         Past this many, the page has a sample of whole groups.
     """

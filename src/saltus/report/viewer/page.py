@@ -3,21 +3,23 @@
 import base64
 import hashlib
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from saltus import files
+from saltus.report.viewer.method_scripts import method_scripts
 
 MARK = b'<!doctype html>\n<meta name="generator" content="Saltus report">'
-"""How every report begins."""
+"""Every report begins with these bytes."""
 
-# They are joined into one script, which `app` starts.
 SCRIPTS = (
-    "dom data colours table arithmetic bellman explanation tokens conversation layout graph tree group "
-    "curves tasks decisions diagnosis app"
+    "dom data colours table arithmetic explanation tokens conversation layout graph tree group "
+    "curves tasks decisions diagnosis"
 )
+"""The files that are joined into the first script. The methods' scripts follow, and `app` starts the page."""
 STYLES = "page charts group"
 
 
@@ -26,22 +28,34 @@ def check_output(path: Path) -> None:
 
 
 def as_json(value: Any) -> str:
-    """With no `<` in it, neither `</script>` nor `<!--` can change where its element ends."""
+    """JSON with no `<` in it, so that neither `</script>` nor `<!--` can change where its element ends."""
     return json.dumps(value, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def write_page(path: Path, data: dict[str, Any], groups: list[str]) -> None:
     """`groups` come as JSON already: as Python objects, all of them would take ten times the memory."""
-    script = "\n".join(_static(f"{name}.js") for name in SCRIPTS.split())
+    # Each method's script has an element and a scope of its own, so that a fault in it breaks no other.
+    scripts = [
+        "\n".join(_static(f"{name}.js") for name in SCRIPTS.split()),
+        *(f'"use strict";\n{{\n{_embeddable(text)}\n}}' for text in method_scripts().values()),
+        '"use strict";\n' + _static("app.js"),
+    ]
+    hashes = " ".join(f"'{_hash(script)}'" for script in scripts)
+    elements = "\n".join(f"<script>{script}</script>" for script in scripts)
     style = "\n".join(_static(f"{name}.css") for name in STYLES.split())
     inert = f'{{"groups":[{",".join(groups)}],{as_json(data).removeprefix("{")}'
     policy = (
-        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; img-src data:; "
+        f"default-src 'none'; script-src {hashes}; style-src '{_hash(style)}'; img-src data:; "
         "base-uri 'none'; form-action 'none'"
     )
-    page = Template(_static("page.html")).substitute(policy=policy, style=style, data=inert, script=script)
+    page = Template(_static("page.html")).substitute(policy=policy, style=style, data=inert, scripts=elements)
     check_output(path)  # Reading may have taken minutes.
     files.write_text(path, page)
+
+
+def _embeddable(script: str) -> str:
+    """The script, with nothing in its strings or comments that would change where its element ends."""
+    return re.sub("<(?=/script|!--)", r"\\x3c", script, flags=re.IGNORECASE)
 
 
 def _static(name: str) -> str:

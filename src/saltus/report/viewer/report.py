@@ -10,13 +10,15 @@ from typing import Any
 from saltus.arguments import by_key, episodes_in, several
 from saltus.errors import SaltusError
 from saltus.records import Episode
+from saltus.report.catalogue import estimator_only_note
 from saltus.report.diagnosis import Diagnoser, Diagnosis, Labeller
 from saltus.report.filters import matching
 from saltus.report.redaction import Redactor
+from saltus.report.viewer.columns import Column, chosen, columns, describe_column
 from saltus.report.viewer.curves import describe_run
 from saltus.report.viewer.decisions import Decisions, decisions
 from saltus.report.viewer.groups import Describer, Json
-from saltus.report.viewer.methods import DEFAULT, Column, chosen, columns, describe_column
+from saltus.report.viewer.method_scripts import default_estimators
 from saltus.report.viewer.page import as_json, check_output, write_page
 from saltus.report.viewer.runs import Run, read_runs
 from saltus.report.viewer.sample import MAX_EPISODES, Placed, Sample
@@ -60,7 +62,8 @@ def view(
         raise SaltusError("view takes the file to write first, and then the episodes")
     methods, settings = several(methods, "methods"), by_key(settings, "settings")
     check_output(Path(out))
-    asked, redactor, notes = chosen(methods or DEFAULT, settings), Redactor(redact), list[str]()
+    notes = list(filter(None, map(estimator_only_note, methods)))
+    asked, redactor = chosen(methods or default_estimators(), settings), Redactor(redact)
     folders = read_runs(list(map(Path, several(runs, "runs"))), notes)
 
     everything = itertools.chain(*(run.episodes() for run in folders), episodes_in(episodes))

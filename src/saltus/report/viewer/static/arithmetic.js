@@ -1,8 +1,10 @@
-// Each method's sums for one step, done again with the group's own numbers.
+// An estimator's arithmetic for one step, done again with the group's own numbers.
 // A rule gets the step, the group's credited steps and the settings. It returns `lines` of [what, sum], the
 // `value` that they arrive at, and optionally a `measure` that it took of each step compared.
+// The episode-level baselines are here. A method adds its rule with `RULES.set(name, rule)` in the `viewer.js`
+// of its folder, which may call any function of this file, dom.js and data.js.
 
-const GUARD = 1e-6;
+const EPSILON = 1e-6;
 const TIE = 4 * 2 ** -23;
 
 const operand = (value) => (value < 0 ? `(${number(value)})` : number(value));
@@ -23,15 +25,15 @@ function discounted(episode, from, gamma) {
   return { value: sum(terms), size: sum(terms.map(Math.abs)) };
 }
 
-function standardised(symbol, own, pool, divide) {
+function standardised(symbol, sample, pool, divide) {
   const values = pool.map((each) => each.value);
   const [centre, spread] = [mean(values), deviation(values)];
   const lines = [[`${symbol} of all ${count(pool.length)}`, listed(values, ", ")]];
   if (areTied(pool)) {
     return { value: 0, lines: [...lines, [pool.length > 1 ? "They tie" : "It is alone", "0"]] };
   }
-  const value = (own.value - centre) / (divide ? spread + GUARD : 1);
-  const difference = `${number(own.value)} − ${operand(centre)}`;
+  const value = (sample.value - centre) / (divide ? spread + EPSILON : 1);
+  const difference = `${number(sample.value)} − ${operand(centre)}`;
   const line = divide
     ? [`(${symbol} − mean) / sd`, `(${difference}) / ${number(spread)} = ${signed(value)}`]
     : [`${symbol} − mean`, `${difference} = ${signed(value)}`];
@@ -56,58 +58,21 @@ function rloo(step, steps, settings) {
   return { value, lines: [...centred.lines, line] };
 }
 
-function salt(step, steps, settings) {
-  const rule = RULES.get(settings.base);
-  const base = rule ? rule(step, steps, settings) : { value: step.base, lines: [] };
-  const bases = peersOf(step, steps).map((peer) => (peer === step ? base.value : peer.base));
-  const value = mean(bases);
-  const line =
-    bases.length > 1
-      ? ["Mean on this edge", `(${listed(bases, " + ")}) / ${bases.length} = ${signed(value)}`]
-      : ["Alone on its edge", `it keeps its base, ${signed(value)}`];
-  return { value, lines: [...base.lines, line], measure: { name: "base", of: (peer) => peer.base } };
-}
-
-function gigpo(step, steps, settings) {
-  const { gamma, step_weight, divide_by_std } = settings;
-  const returnOf = (peer) => discounted(peer.episode, peer.t, gamma);
-  const episodeTerm = grpo(step, steps, settings);
-  const stepTerm = standardised("G", returnOf(step), peersOf(step, steps).map(returnOf), divide_by_std);
-  const value = episodeTerm.value + step_weight * stepTerm.value;
-  const paid = step.episode.rewards.slice(step.t).map((reward, later) => ({ reward, later }));
-  const terms = paid
-    .filter((each) => each.reward)
-    .map((each) => `${operand(each.reward)} × ${gamma}^${each.later}`);
-  const lines = [
-    ...episodeTerm.lines,
-    [
-      "Return from here, G",
-      terms.length ? `${shorten(terms.join(" + "), 160)} = ${number(returnOf(step).value)}` : "0",
-    ],
-    ...stepTerm.lines,
-    [
-      "Episode + step term",
-      `${number(episodeTerm.value)} + ${step_weight} × ${operand(stepTerm.value)} = ${signed(value)}`,
-    ],
-  ];
-  return { value, lines, measure: { name: "G", of: (peer) => returnOf(peer).value } };
-}
-
-const RULES = new Map(Object.entries({ grpo, dr_grpo: drGrpo, rloo, salt, gigpo, bellman }));
+const RULES = new Map(Object.entries({ grpo, dr_grpo: drGrpo, rloo }));
 
 // From each step to what the estimator saw of it. A step that a key skipped has a negative id and is not seen;
 // its reward goes to the last step before it that stays, or else to the first.
 function asSeen(steps) {
   const seen = new Map();
-  for (const own of groupBy(steps, (step) => step.e).values()) {
-    const { episode } = own[0];
-    const staying = own.filter((step) => !(step.match < 0));
-    const kept = staying.length ? staying : own.slice(0, 1);
+  for (const played of groupBy(steps, (step) => step.e).values()) {
+    const { episode } = played[0];
+    const staying = played.filter((step) => !(step.match < 0));
+    const kept = staying.length ? staying : played.slice(0, 1);
     const shortened = {
       ...episode,
       actions: kept.map((step) => step.action),
       nodes: [...kept.map((step) => episode.nodes[step.t]), episode.nodes.at(-1)],
-      rewards: kept.map((step, at) => sum(episode.rewards.slice(at && step.t, kept[at + 1]?.t))),
+      rewards: kept.map((step, i) => sum(episode.rewards.slice(i && step.t, kept[i + 1]?.t))),
     };
     kept.forEach((step, t) => seen.set(step, { ...step, t, episode: shortened }));
   }

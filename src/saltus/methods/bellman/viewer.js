@@ -1,4 +1,5 @@
-// The sums of the `bellman` estimator, which needs the values of all the group's states for any one step.
+// The viewer's arithmetic for `bellman`, which needs the values of all the group's states for any one step.
+// Shown by default, in position 3.
 
 // For each step, the mean of `of` over the steps that have the same key.
 function meansBy(steps, keyOf, of) {
@@ -10,9 +11,9 @@ function meansBy(steps, keyOf, of) {
 function successors(steps) {
   const stateAt = new Map(steps.map((step) => [step.episode.nodes[step.t], step.match]));
   return new Map(
-    steps.map((step, at) => {
+    steps.map((step, i) => {
       const { episode, t } = step;
-      if (t + 1 < episode.actions.length) return [step, steps[at + 1].match];
+      if (t + 1 < episode.actions.length) return [step, steps[i + 1].match];
       return [step, episode.ending === "turn_limit" ? (stateAt.get(episode.nodes[t + 1]) ?? null) : null];
     }),
   );
@@ -28,21 +29,21 @@ function solveValues(steps, next, { gamma, prior }, meanReturn) {
   const equations = [...states].reverse().map(([state, taken]) => ({
     state,
     visits: taken.length + prior,
-    paid: sum(taken.map(reward)) + prior * meanReturn,
-    onward: [...groupBy(taken, (step) => next.get(step))].map(([to, own]) => [to, own.length]),
+    rewards: sum(taken.map(reward)) + prior * meanReturn,
+    onward: [...groupBy(taken, (step) => next.get(step))].map(([to, moves]) => [to, moves.length]),
   }));
   for (let sweep = 0, moved = Infinity; moved > 1e-13 && sweep < 2000; sweep++) {
     moved = 0;
-    for (const { state, visits, paid, onward } of equations) {
+    for (const { state, visits, rewards, onward } of equations) {
       const later = sum(onward.map(([to, times]) => times * (values.get(to) ?? 0)));
-      const value = (paid + gamma * later) / visits;
+      const value = (rewards + gamma * later) / visits;
       moved = Math.max(moved, Math.abs(value - values.get(state)));
       values.set(state, value);
     }
   }
   const q = meansBy(steps, (step) => `${step.match} ${step.action}`, target);
   const v = (step) => values.get(step.match);
-  return { q, v, target, gain: (step) => q(step) - v(step) };
+  return { q, v, target, advantage: (step) => q(step) - v(step) };
 }
 
 function unsharedShare(steps) {
@@ -58,9 +59,9 @@ function bellman(step, steps, settings) {
   const returns = steps.map((each) => discounted(each.episode, each.t, gamma));
   const meanReturn = mean(returns.map((each) => each.value));
   const solved = solveValues(steps, successors(steps), settings, meanReturn);
-  const tied = areTied(returns.filter((_, at) => steps[at].t === 0));
-  const rms = Math.sqrt(mean(steps.map((each) => solved.gain(each) ** 2)));
-  const scaled = tied ? 0 : solved.gain(step) / (rms + GUARD);
+  const tied = areTied(returns.filter((_, i) => steps[i].t === 0));
+  const rms = Math.sqrt(mean(steps.map((each) => solved.advantage(each) ** 2)));
+  const scaled = tied ? 0 : solved.advantage(step) / (rms + EPSILON);
   const base = grpo(step, steps, {});
   const doubt = unsharedShare(steps) ** 2;
   const value = (1 - doubt) * scaled + doubt * base.value;
@@ -87,3 +88,5 @@ function bellman(step, steps, settings) {
   ];
   return { value, lines, measure: { name: "r + γV′", of: solved.target } };
 }
+
+RULES.set("bellman", bellman);

@@ -3,29 +3,27 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from saltus import parts, registry
 from saltus.credit import Credit, Estimator, estimator, inputs_of
 from saltus.credit.calling import label
+from saltus.credit.contract import provenance_of
 from saltus.credit.keys import KEYS
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.report.viewer.runs import Run
 
-DEFAULT = ("salt", "gigpo", "bellman", "grpo")
-
-# Any other text in a recipe's settings could name a file, a module or a model.
-_WORDS = {"pool", "level", "inner_reward", "backup", "worker", "score", "process", "token_reward"}
-"""Settings that are a choice, a role or a signal, and are only ever compared."""
-_PARTS = {"base": registry.provided("credit"), "keys": KEYS.keys() - {"embeddings"}}
+_OFFLINE_KEYS = KEYS.keys() - {"embeddings"}
+"""The state keys that load no model."""
 
 
 @dataclass(frozen=True)
 class Column:
-    """One position of the switch."""
+    """One position of the page's switch: the credit of every episode, by one estimator or as stored."""
 
     name: str
     credits: list[Credit | None]
@@ -35,21 +33,21 @@ class Column:
 
 
 def chosen(names: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Estimator]:
-    """A setting goes to every method that has it, or as `salt.history` to one."""
+    """Build the named estimators. A setting goes to all that have it, or as `NAME.setting` to one."""
     estimators, unused = {}, dict.fromkeys(settings)
     for name in names:
         function = registry.load("credit", name)
-        own = {}
+        given = {}
         for key in ["keys", *parts.parameters(function, inputs_of(function))]:
             for spelling in (key, f"{name}.{key}"):
                 if spelling in settings:
-                    own[key] = settings[spelling]
+                    given[key] = settings[spelling]
                     unused.pop(spelling, None)
-        estimators[name] = estimator(name, **own)
+        estimators[name] = estimator(name, **given)
     if unused:
         raise SaltusError(
             f"none of {', '.join(names)} has the setting {next(iter(unused))!r}; "
-            "`saltus methods` lists each method's settings, and --methods chooses others"
+            "`saltus methods NAME` shows an estimator's settings, and --methods chooses others"
         )
     return estimators
 
@@ -62,26 +60,32 @@ def columns(
     *,
     insist: bool,
 ) -> list[Column]:
-    """What was stored, then each run's own method, then those asked for.
+    """The stored advantages, then each run's own estimator, then those asked for.
 
     Unless the user `insist`s on those, one that is a run's own method appears only with the run's settings.
     """
-    found = []
+    switch = []
     stored = [_stored(episode) for episode in episodes]
     if any(stored):
-        found.append(Column("as trained" if runs else "as logged", stored))
+        switch.append(Column("as trained" if runs else "as logged", stored))
     for run in runs:
         try:
-            own = _of_recipe(run.credit)
-            if all(_identity(own) != _identity(column.estimator) for column in found if column.estimator):
-                taken = [*(column.name for column in found), *(asked if insist else ())]
-                name = f"{own.name} ({run.name})" if own.name in taken else own.name
-                if not (insist and _identity(own) in map(_identity, asked.values())):
-                    found.append(_column(name, own, episodes))
+            trained_with = _of_recipe(run.credit)
+            if all(
+                _identity(trained_with) != _identity(column.estimator)
+                for column in switch
+                if column.estimator
+            ):
+                taken = [*(column.name for column in switch), *(asked if insist else ())]
+                name = (
+                    f"{trained_with.name} ({run.name})" if trained_with.name in taken else trained_with.name
+                )
+                if not (insist and _identity(trained_with) in map(_identity, asked.values())):
+                    switch.append(_column(name, trained_with, episodes))
         except SaltusError as error:
             notes.append(f"The method of {run.name} is shown only as trained: {error}.")
-    names = {column.name for column in found}
-    return found + [_column(name, each, episodes) for name, each in asked.items() if name not in names]
+    names = {column.name for column in switch}
+    return switch + [_column(name, method, episodes) for name, method in asked.items() if name not in names]
 
 
 def _identity(method: Estimator) -> object:
@@ -102,24 +106,40 @@ def _of_recipe(table: Mapping[str, Any]) -> Estimator:
     settings = dict(table)
     name = settings.pop("method", None)
     if not isinstance(name, str) or name not in registry.provided("credit"):
-        raise SaltusError(f"{name!r} is not built in, and the viewer runs no code that a run names")
+        raise SaltusError(f"{name!r} is not installed, and the viewer runs no code that a run names")
+    function = registry.load("credit", name)
     for key, value in settings.items():
-        if not _is_harmless(key, value):
+        if not _is_harmless(function, key, value):
             raise SaltusError(f"the viewer runs no code, model or pattern that a run names, as its {key} may")
     return estimator(name, **settings)
 
 
-def _is_harmless(key: str, value: Any) -> bool:
+def _is_harmless(function: parts.Part, key: str, value: Any) -> bool:
+    """Whether a setting from a stranger's run is known to name no file, module, model or pattern.
+
+    Text is harmless only as one of the setting's `Literal` choices, as the name of a signal or a role, which
+    is only ever compared, or as a registered estimator or state key.
+    """
     if isinstance(value, list):
-        return all(_is_harmless(key, item) for item in value)
-    if isinstance(value, str):
-        allowed = _PARTS.get(key, ())
-        return key in _WORDS or all(name.strip() in allowed for name in value.split(","))
-    return isinstance(value, int | float)
+        return all(_is_harmless(function, key, item) for item in value)
+    if not isinstance(value, str):
+        return isinstance(value, int | float)
+    if key == "keys":
+        return all(name.strip() in _OFFLINE_KEYS for name in value.split(","))
+    provenance = provenance_of(function)
+    if key in (*provenance.signal_settings, *provenance.role_settings):
+        return True
+    try:
+        annotation = get_type_hints(function).get(key)
+    except (NameError, TypeError):  # It uses a name that is imported only for a type checker.
+        return False
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    is_choice = any(get_origin(option) is Literal and value in get_args(option) for option in options)
+    return is_choice or (parts.Part in options and value in registry.provided("credit"))
 
 
 def describe_column(column: Column) -> dict[str, Any]:
-    """`rule` tells the page which arithmetic applies. Only a built-in method has one."""
+    """A column as the page reads it. `rule` picks the arithmetic, which only a registered estimator has."""
     if (method := column.estimator) is None:
         return {"name": column.name, "stored": True, "summary": "The advantages stored with the episodes."}
     summary, _, rest = (inspect.getdoc(method.function) or "").partition("\n\n")
