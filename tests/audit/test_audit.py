@@ -144,6 +144,7 @@ def test_the_command_on_the_lake(capsys):
     printed = capsys.readouterr()
     rows = {row["method"]: row for row in json.loads(printed.out)}
     assert next(iter(rows)) == "bellman" and "Recommended: bellman" in printed.err and "igpo" not in rows
+    assert rows.keys().isdisjoint(["at2po", "murphy", "m_grpo", "strategist"])  # They need branches or roles.
     assert (rows["grpo"]["discount"], rows["grpo"]["truth"], rows["grpo"]["matched"]) == (0.95, "exact", 0)
     # Averaging raises the correlation, and leaves the gradient as it was.
     assert rows["salt"]["gradient_cosine"] == pytest.approx(rows["grpo"]["gradient_cosine"], abs=1e-9)
@@ -189,6 +190,7 @@ def test_a_models_gradient_is_that_of_its_log_probabilities():
         (["house", "--truth", "exact"], "needs the environment's transitions()"),
         (["lake", "--discount", "1.5"], "--discount from 0 to 1"),
         (["lake", "--vary", "env.size=3,4"], "only credit.* can vary"),
+        (["lake", "--methods", "gspo"], "only an estimator applies here; its estimator is grpo"),
         (["lake", "--methods", "g_ra"], "credit.threshold has no default"),
         (["lake", "--set", f"env.name={__name__}:Misdescribed", "--groups", "2"], "does not list what"),
         (["lake", f"--set=env.name={__name__}:Hopeless", "--groups=2", "--continuations=2"], "no step made"),
@@ -228,3 +230,8 @@ def test_few_groups_seldom_give_a_winner():
 def test_bellman_holds_up_where_the_state_is_hidden():
     result = audit(Path(__file__).parents[2] / "examples/guess.toml", ["grpo", "bellman"], groups=32)
     assert (result.recommended, result.level) == ("bellman", [])
+
+
+def test_an_estimator_does_not_pass_for_its_whole_method(caplog):
+    audit("lake", ["grpo", "dapo"], groups=2)
+    assert "Only the estimator of dapo applies" in caplog.text and "of grpo" not in caplog.text

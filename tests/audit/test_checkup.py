@@ -9,7 +9,7 @@ import time
 import pytest
 from support.runs import refusal
 
-from saltus.audit import check_env, faults
+from saltus.audit import check_env, episode_checks
 from saltus.cli import main
 from saltus.envs import Observation, Outcome
 
@@ -102,7 +102,7 @@ def test_each_fault_is_found_and_only_faults_fail_the_command(name, capsys):
 
 
 def test_slow_and_stuck_steps(monkeypatch):
-    monkeypatch.setattr(faults, "SLOW_STEP", 0)
+    monkeypatch.setattr(episode_checks, "SLOW_STEP", 0)
     assert "advice  speed" in str(check_env(f"{__name__}:Walk", tasks=2, attempts=2))
     stuck = changed("Stuck", step=lambda self, action: time.sleep(30))
     [finding] = check_env(stuck, {"rollout.step_timeout": 1}).findings

@@ -127,6 +127,12 @@ def test_a_strangers_folder_is_not_imported_from_and_may_hold_anything(recipe, t
         (["--methods", "grpo,gigp"], "did you mean 'gigpo'"),
         (["--methods", "grpo,gigpo", "--set", "credit.gama=1"], "did you mean 'credit.gamma'"),
         (["--vary", "train.learning_rate=0.1,-1"], "will not do"),
+        (["--methods", "grpo,dapo"], "; use --vary method=grpo,dapo"),
+        (["--methods", "grpo,gspo"], "--vary method=grpo,gspo"),
+        (["--methods", "ppo"], "ppo also sets [critic]"),
+        (["--methods", "m_grpo"], "or --vary credit.method=m_grpo for its estimator alone"),
+        (["--methods", "grpo", "--vary", "method=ppo"], "give only one"),
+        (["--vary", "method=grpo,polca"], "run it with saltus evolve"),
         (["--vary", "seed=1,2"], "--seeds"),
         (["--vary", "seed"], "key=value"),
         (["--methods", "grpo", "--seeds", "0"], "at least one seed"),
@@ -222,3 +228,25 @@ def test_a_key_that_merging_ignores_can_still_vary(recipe, tmp_path):
         recipe, vary={"engine.share_prefixes": [True, False]}, seeds=1, changes=SHORT, out=tmp_path / "o"
     )
     assert len(result.rows) == 2
+
+
+def test_whole_methods_bring_their_agents_roles_and_stages(tmp_path):
+    changes = SHORT | {"model.name": "tiny", "rollout.tasks": 1, "rollout.group_size": 2, "eval.tasks": 2}
+    changes |= {"rollout.max_turns": 2, "rollout.reply_tokens": 4}
+    (staged := tmp_path / "two_stages.toml").write_text('[stages.first]\nmethod = "sft"\ntrain.updates = 1')
+    methods = ["grpo", "m_grpo", str(staged)]
+    result = compare("quiz", vary={"method": methods}, seeds=1, changes=changes, out=tmp_path / "out")
+    assert {row.variant for row in result.rows} == {"grpo", "m_grpo", "two_stages"}
+    recipes = [tomllib.loads(path.read_text()) for path in tmp_path.glob("out/*/seed-0/recipe.toml")]
+    ran = {recipe["about"]["method"]: recipe for recipe in recipes}
+    assert (ran["grpo"]["agent"]["name"], ran["m_grpo"]["agent"]["name"]) == ("chat", "delegating")
+    assert ran["m_grpo"]["rollout"]["roles"]["worker"]["adapter"] == "worker"
+    assert ran["two_stages"]["stages"]["first"]["source"]["name"] == "stored"
+
+
+def test_an_estimator_alone_does_not_train_under_the_name_of_a_method(tmp_path):
+    changes = SHORT | {"model.name": "tiny", "rollout.tasks": 1, "eval.tasks": 2}
+    result = compare("gigpo", vary={"credit.method": ["dapo"]}, seeds=1, changes=changes, out=tmp_path)
+    recipe = tomllib.loads((tmp_path / "dapo/seed-0/recipe.toml").read_text())
+    assert [row.variant for row in result.rows] == ["dapo"] and "method" not in recipe.get("about", {})
+    assert (recipe["credit"]["method"], recipe["source"]["name"]) == ("dapo", "rollouts")

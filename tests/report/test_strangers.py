@@ -77,12 +77,24 @@ def test_nothing_that_a_run_or_a_log_names_is_imported(run, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "table", [{"method": "m_grpo", "worker": "worker"}, {"method": "murphy", "backup": "max"}]
+    "table",
+    [
+        {"method": "m_grpo", "worker": "worker"},
+        {"method": "murphy", "backup": "max"},
+        {"method": "salt", "base": "rloo", "pool": "steps"},
+    ],
 )
 def test_a_setting_that_is_a_plain_word_is_not_taken_for_code(run, table):
     (run / "recipe.toml").write_text(tomli_w.dumps({"credit": table}))
     view("report.html", runs=[run])
-    assert data_of(run.parent / "report.html")["methods"][0]["name"] == table["method"]
+    data = data_of(run.parent / "report.html")
+    assert data["methods"][0]["name"] == table["method"] and "runs no code" not in str(data["notes"])
+
+
+def test_an_estimators_name_is_not_loaded_as_a_model(run):
+    table = {"method": "salt", "similarity": 0.9, "encoder": "grpo"}
+    (run / "recipe.toml").write_text(tomli_w.dumps({"credit": table}))
+    assert "as its encoder may" in str(view("report.html", runs=[run]).notes)
 
 
 @every_command

@@ -48,6 +48,11 @@ def test_the_page_has_each_estimators_own_credit(log, out):
             assert shown["credit"][at]["advantages"] == pytest.approx(credit.advantages, abs=1e-5)
 
 
+def test_the_page_says_when_an_estimator_is_only_part_of_its_method(log, out):
+    [note] = [note for note in command(log, out, "--methods", "grpo,dapo")["notes"] if "Only the" in note]
+    assert "estimator of dapo" in note and "[objective]" in note
+
+
 def test_advantages_in_a_log_come_first(out):
     view(out, assign(mazes(), "rloo"), methods=["grpo"])
     assert [method["name"] for method in data_of(out)["methods"]] == ["as logged", "grpo"]
@@ -58,6 +63,7 @@ def test_advantages_in_a_log_come_first(out):
     [
         (["--methods", "gigpoo"], "did you mean 'gigpo'"),
         (["--methods", "grpo", "--set", "gamma=0.5"], "none of grpo has the setting 'gamma'"),
+        (["--methods", "ppo"], "its estimator is gae"),
         (["--set", "gamma=7"], "gamma = 7 will not do"),
         (["--where", "task_id"], "--where takes key=value"),
         (["--where", "task_id=none"], "no episode has task_id"),
@@ -138,7 +144,7 @@ def test_memory_does_not_grow_with_the_log(out, monkeypatch):
 
 
 def test_a_huge_text_keeps_its_ends_and_says_what_is_missing(out):
-    view(out, [Episode("t", (Step("start" + "x" * texts.LONGEST + "end", "go", 1),))])
+    view(out, [Episode("t", (Step("start" + "x" * texts.MAX_LENGTH + "end", "go", 1),))])
     [text] = [text for text in data_of(out)["texts"] if text.startswith("start")]
     assert text.endswith("end") and "[8 characters are left out" in text
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support.plugins import installed
 from support.runs import QUICK
 from test_viewer_cases import mazes, path_of
 
@@ -26,7 +27,6 @@ FLAGS = (
     "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 )
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-# The worked example of docs/credit.md.
 SALT = [
     path_of("S a X c M e N g W", 1),
     path_of("S a X d Y", 0),
@@ -102,6 +102,15 @@ def test_the_arithmetic_arrives_at_the_estimators_value(show, name, settings):
     )
     credits = filter(None, estimator(name, **settings)(episodes).credits)
     assert worked == pytest.approx([value for own in credits for value in own.advantages], abs=1e-5)
+
+
+def test_a_plugins_arithmetic_is_shown_and_a_broken_script_breaks_nothing_else(browser, tmp_path):
+    with installed(tmp_path, "tenfold", script=True), installed(tmp_path, "garbled") as garbled:
+        (garbled / "viewer.js").write_text("function (")
+        view(out := tmp_path / "report.html", SALT, methods=["tenfold"])
+    page = browser.new_page()
+    page.goto(f"{out.as_uri()}#tab=group&step=0")
+    expect(page.locator(".sums dd")).to_have_text(["10 </script> 1"])
 
 
 def test_from_a_task_to_the_sums_of_one_step(show):

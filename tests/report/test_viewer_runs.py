@@ -77,7 +77,7 @@ def test_tokens_are_spelled_only_with_the_runs_own_tokenizer(run):
     vocabulary["left"], vocabulary["right"] = vocabulary["right"], vocabulary["left"]
     path.write_text(json.dumps(tokenizer))
     data = viewed(run)
-    assert "tokens" not in first_call(data) and "not spelled" in data["notes"][0]
+    assert "tokens" not in first_call(data) and "not decoded" in data["notes"][0]
 
 
 def test_redaction_covers_tokens_and_the_recipe(run):

@@ -1,4 +1,4 @@
-"""Telling which method is right, and which learns better."""
+"""Audits estimators against the true advantage, compares methods, and checks environments for faults."""
 
 from saltus.audit.checkup import Checkup, check_env
 from saltus.audit.comparison import Comparison, merge

@@ -10,7 +10,7 @@ from typing import Any
 
 from saltus import subprocesses
 from saltus.aio import run_sync
-from saltus.audit.faults import Finding, Record, advise, fault, review
+from saltus.audit.episode_checks import Finding, Observed, advise, fault, review
 from saltus.audit.tool_checks import made_up_calls, review_tools
 from saltus.envs import Environment
 from saltus.envs.contract import as_outcome
@@ -25,12 +25,14 @@ from saltus.seeds import derive
 from saltus.train.display import Display
 from saltus.train.tasks import load_tasks
 
-RUBBISH = ("", "I am not sure what to do.", "9" * 500, "caf\u00e9 \U0001f600\n{")
-"""What an untrained model may write."""
+MALFORMED = ("", "I am not sure what to do.", "9" * 500, "caf\u00e9 \U0001f600\n{")
+"""Actions like those that an untrained model writes."""
 
 
 @dataclass(frozen=True)
 class Checkup:
+    """What `check_env` found: passed checks, advice and faults."""
+
     findings: list[Finding]
 
     @property
@@ -59,29 +61,29 @@ def check_env(
         except SaltusError as error:
             return Checkup([fault("tasks", str(error))])
         display.doing("checking", "tasks")
-        examination = _Examination(make_env, settings)
+        checker = _Checker(make_env, settings)
         for done, task in enumerate(listed):
             display.played(done, len(listed))
-            run_sync(examination.examine(task, attempts))
-            if any(episode.ending == "timeout" for episode in examination.record.episodes):
+            run_sync(checker.check_task(task, attempts))
+            if any(episode.ending == "timeout" for episode in checker.record.episodes):
                 break  # Each one more would cost a whole deadline.
-    first = {finding.check: finding for finding in reversed(examination.findings)}
-    for finding in reversed(examination.findings):  # One task's fault outweighs another's pass.
+    first = {finding.check: finding for finding in reversed(checker.findings)}
+    for finding in reversed(checker.findings):  # One task's fault outweighs another's pass.
         first[finding.check] = finding if finding.level == "fault" else first[finding.check]
-    tools = review_tools(examination.record.episodes, examination.probes)
-    return Checkup([*reversed(first.values()), *review(examination.record), *tools])
+    tools = review_tools(checker.record.episodes, checker.probes)
+    return Checkup([*reversed(first.values()), *review(checker.record), *tools])
 
 
 @dataclass
-class _Examination:
+class _Checker:
     make_env: Callable[[], Environment]
     settings: RolloutSettings
-    record: Record = field(default_factory=Record)
+    record: Observed = field(default_factory=Observed)
     findings: list[Finding] = field(default_factory=list)
     probes: list[Episode] = field(default_factory=list)
     """Episodes of one made-up tool call each."""
 
-    async def examine(self, task: Task, count: int) -> None:
+    async def check_task(self, task: Task, count: int) -> None:
         group = [Attempt(task, derive("check", task.id), str(number)) for number in range(count)]
         record, played = self.record, []
         for attempt in group:
@@ -91,10 +93,11 @@ class _Examination:
         record.random += played
         if any(episode.broken for episode in played):
             return
-        record.rubbish.append(await self._play(replace(group[0], id="rubbish"), self._with_rubbish))
+        record.malformed.append(await self._play(replace(group[0], id="rubbish"), self._with_malformed))
         pairs = [*zip(group[:2], played, strict=False)]
         if record.has_expert:
-            record.expert.append(await self._play(attempt := replace(group[0], id="expert"), self._as_expert))
+            attempt = replace(group[0], id="expert")
+            record.expert.append(await self._play(attempt, self._as_expert))
             pairs += [] if record.expert[-1].broken else [(attempt, record.expert[-1])]
         if record.side_effects:
             self.findings.append(advise("replay", "not checked, since it says side_effects = True"))
@@ -106,44 +109,44 @@ class _Examination:
 
     async def _play(self, attempt: Attempt, act: Callable[[Game, Random], Any]) -> Episode:
         async def player(game: Game) -> None:
-            draw, record = Random(attempt.own_seed), self.record
+            rng, record = Random(attempt.own_seed), self.record
             game.system, record.has_expert = game.instructions, game.host.has("expert")
             record.instant = getattr(game.host.env, "instant", False)
             record.side_effects = getattr(game.host.env, "side_effects", False)
             while not game.done:
                 record.seen.append((attempt.task.id, game.observation))
-                action, start = await act(game, draw), time.perf_counter()
+                action, start = await act(game, rng), time.perf_counter()
                 await game.step(action)
                 record.seconds.append(time.perf_counter() - start)
 
         return await play_one(attempt, self.make_env, self.settings, player)
 
-    async def _at_random(self, game: Game, draw: Random) -> str:
-        """Free text has no random play, so the expert's moves, if there are any, are mixed with rubbish."""
+    async def _at_random(self, game: Game, rng: Random) -> str:
+        """A random choice; or for free text, a mix of malformed actions and the expert's, if there is one."""
         if choices := game.observation.choices:
-            return draw.choice(choices)
+            return rng.choice(choices)
         self.record.free_text = True
-        guided = game.host.has("expert") and draw.random() < 0.5
-        return await game.ask(str, "expert") if guided else draw.choice(RUBBISH)
+        guided = game.host.has("expert") and rng.random() < 0.5
+        return await game.ask(str, "expert") if guided else rng.choice(MALFORMED)
 
-    async def _with_rubbish(self, game: Game, draw: Random) -> str:
-        game.max_turns = len(RUBBISH)
-        return RUBBISH[len(game.steps)]
+    async def _with_malformed(self, game: Game, rng: Random) -> str:
+        game.max_turns = len(MALFORMED)
+        return MALFORMED[len(game.steps)]
 
-    async def _as_expert(self, game: Game, draw: Random) -> str:
+    async def _as_expert(self, game: Game, rng: Random) -> str:
         return await game.ask(str, "expert")
 
     async def _replays(self, pairs: Sequence[tuple[Attempt, Episode]]) -> AsyncIterator[Finding]:
-        alone = [await self._side_by_side([pair]) for pair in pairs]
+        alone = [await self._interleaved([pair]) for pair in pairs]
         if difference := next(filter(None, alone), None):
             yield fault(
                 "replay",
                 f"the same seed and actions gave different play: {difference}. "
-                "Draw all chance from the seed, and keep nothing between instances",
+                "Take all randomness from the seed, and keep nothing between instances",
             )
             return
         yield Finding("ok", "replay", "the same seed and actions give the same play")
-        if difference := await self._side_by_side(pairs):
+        if difference := await self._interleaved(pairs):
             yield fault(
                 "sharing",
                 f"instances disturb one another: {difference}. Look for class attributes and global random "
@@ -154,24 +157,24 @@ class _Examination:
         if finding := await self._fork(*pairs[-1]):
             yield finding
 
-    async def _side_by_side(self, pairs: Sequence[tuple[Attempt, Episode]]) -> str | None:
-        """Repeat episodes a step of each at a time. Gives the first difference."""
+    async def _interleaved(self, pairs: Sequence[tuple[Attempt, Episode]]) -> str | None:
+        """Replay episodes in turns, one step of each at a time, and return the first difference."""
         games = [(Game(self.make_env, attempt, self.settings), episode) for attempt, episode in pairs]
         async with AsyncExitStack() as stack:
             with suppress(EpisodeOver):
                 for game, _ in games:
                     await stack.enter_async_context(game.host)
                     await game.start()
-                for at in range(max(len(episode.steps) for _, episode in games)):
+                for t in range(max(len(episode.steps) for _, episode in games)):
                     for game, episode in games:
-                        if at < len(episode.steps) and not game.done:
-                            await game.step(episode.steps[at].action)
+                        if t < len(episode.steps) and not game.done:
+                            await game.step(episode.steps[t].action)
         return next(
             (difference for game, episode in games for difference in _differences(game, episode)), None
         )
 
     async def _fork(self, attempt: Attempt, episode: Episode) -> Finding | None:
-        """The copy plays on first, so that anything it shares with the original shows there."""
+        """Check `fork()`. The copy plays first, so that state shared with the original shows there."""
         game, middle = Game(self.make_env, attempt, self.settings), len(episode.steps) // 2
         later = [step.observation for step in episode.steps[middle + 1 :]] + [episode.final_observation]
         try:
@@ -184,16 +187,18 @@ class _Examination:
                 copy = await game.host.call("fork")
                 async with Host(lambda: copy, self.settings.step_timeout) as forked:
                     for who, host in ("a fork", forked), ("the original, after its fork played,", game.host):
-                        for step, then in zip(episode.steps[middle:], later, strict=True):
+                        for step, expected in zip(episode.steps[middle:], later, strict=True):
                             outcome: Any = as_outcome(await host.call("step", step.action))
-                            if (now := outcome.observation.content) != then or outcome.reward != step.reward:
-                                return fault("fork", f"{who} went another way: {now!r:.80}, not {then!r:.80}")
+                            actual = outcome.observation.content
+                            if actual != expected or outcome.reward != step.reward:
+                                difference = f"{actual!r:.80}, not {expected!r:.80}"
+                                return fault("fork", f"{who} went another way: {difference}")
         except (EnvironmentFailure, EpisodeOver, TypeError) as failure:
             return fault("fork", game.error or str(failure))
         return Finding("ok", "fork", "a fork and its original play alike, and apart")
 
 
-async def _only(action: str, game: Game, draw: Random) -> str:
+async def _only(action: str, game: Game, rng: Random) -> str:
     game.max_turns = 1
     return action
 
@@ -203,11 +208,13 @@ def _differences(game: Game, episode: Episode) -> Iterator[str]:
         yield game.error
     if game.instructions != episode.system:
         yield f"the instructions were {episode.system!r:.80}, and then {game.instructions!r:.80}"
-    for number, (now, then) in enumerate(zip(game.steps, episode.steps, strict=False), 1):
+    for number, (actual, expected) in enumerate(zip(game.steps, episode.steps, strict=False), 1):
         for name in ("observation", "state", "reward"):
-            if repr(new := getattr(now, name)) != repr(old := getattr(then, name)):
+            new, old = getattr(actual, name), getattr(expected, name)
+            if repr(new) != repr(old):
                 yield f"step {number}'s {name} was {old!r:.80}, and then {new!r:.80}"
     if len(game.steps) != len(episode.steps):
         yield f"it took {len(episode.steps)} steps, and then {len(game.steps)}"
-    if (new := game.observation.content) != (old := episode.final_observation):
+    new, old = game.observation.content, episode.final_observation
+    if new != old:
         yield f"it ended on {old!r:.80}, and then on {new!r:.80}"

@@ -37,18 +37,20 @@ _METHOD_KEYS = (
 class Row:
     variant: str
     success: float
-    """On the test tasks after training, averaged over the seeds."""
+    """Success on the test tasks after training, averaged over the seeds."""
     interval: tuple[float, float]
     by_seed: list[float]
     curve: Curve
     by_kind: dict[str, float]
-    """For each kind of task in `eval.by`, averaged over the seeds."""
+    """Success for each kind of task in `eval.by`, averaged over the seeds."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The success of several variants on the same seeds and tasks, and the winner if there is one."""
+
     rows: list[Row]
-    """The most successful first."""
+    """The variants, with the most successful first."""
     seeds: list[int]
     winner: str | None
     notes: list[str]
@@ -71,7 +73,7 @@ class Comparison:
             for kind in kinds:
                 cells = (f"  {r.by_kind.get(kind, math.nan):{max(6, len(r.variant))}.1%}" for r in self.rows)
                 lines.append(f"{kind:<{left}}" + "".join(cells))
-        lines += [f"\n{own}" for own in self.spending]
+        lines += [f"\n{table}" for table in self.spending]
         verdict = (
             f"{self.winner} is ahead of every other, beyond the noise."
             if self.winner
@@ -80,6 +82,7 @@ class Comparison:
         return "\n".join([*lines, verdict, *self.notes])
 
     def write(self, folder: Path) -> None:
+        """Write comparison.json and comparison.svg."""
         check_folder(folder)
         files.write_json(folder / "comparison.json", {"format": FORMAT, **dataclasses.asdict(self)})
         curves = {row.variant: row.curve for row in self.rows}
@@ -89,7 +92,7 @@ class Comparison:
 
 
 def check_folder(folder: Path) -> None:
-    """The table and the plot replace only those of an earlier comparison."""
+    """Refuse a folder in which the table or the plot would replace anything but an earlier comparison."""
     table = folder / "comparison.json"
     files.check_output(table, "a comparison", lambda file: bool(_TABLE.match(file.read(100))))
     files.check_output(folder / "comparison.svg", "the plot of a comparison", lambda _: table.exists())
@@ -109,9 +112,9 @@ def comparison_of(runs: Sequence[Run]) -> Comparison:
     wins = {name: _wins(repeats) for name, repeats in kept.items()}
     rows = sorted((_row(name, kept[name], wins[name]) for name in kept), key=lambda row: -row.success)
     compared = [run for repeats in kept.values() for run in repeats]
-    notes = list(_unfairness(compared))
+    notes = list(_confounders(compared))
     best, *others = (wins[row.variant] for row in rows)
-    level = statistics.LEVEL / max(1, len(others))  # The more variants, the likelier that one leads by luck.
+    level = statistics.LEVEL / max(1, len(others))  # Bonferroni's correction.
     clear = others and not notes and all(statistics.beats(best, other, level) for other in others)
     if spare := sorted({run.seed for run in runs} - set(seeds)):
         notes.append(f"Seeds that not every variant has are left out: {', '.join(map(str, spare))}.")
@@ -127,7 +130,8 @@ def comparison_of(runs: Sequence[Run]) -> Comparison:
 def _variants(runs: Sequence[Run]) -> dict[str, dict[int, Run]]:
     variants: dict[str, dict[int, Run]] = defaultdict(dict)
     for run in runs:
-        by_seed = variants[name := _name(run, runs)]
+        name = _name(run, runs)
+        by_seed = variants[name]
         if run.seed in by_seed:
             raise SaltusError(
                 f"{by_seed[run.seed].path} and {run.path} are both seed {run.seed} of {name}; leave one out"
@@ -170,10 +174,7 @@ def _written(value: Any) -> str:
 
 def _wins(repeats: Sequence[Run]) -> Floats:
     tasks = sorted({task for run in repeats for task in run.won})
-    return np.array(
-        [[math.nan if (won := run.won.get(task)) is None else won for task in tasks] for run in repeats],
-        float,
-    )
+    return np.array([[run.won.get(task, math.nan) for task in tasks] for run in repeats], float)
 
 
 def _row(name: str, repeats: Sequence[Run], wins: Floats) -> Row:
@@ -187,7 +188,7 @@ def _row(name: str, repeats: Sequence[Run], wins: Floats) -> Row:
     return Row(name, float(by_seed.mean()), statistics.interval(wins), by_seed.tolist(), curve, by_kind)
 
 
-def _unfairness(runs: Sequence[Run]) -> Iterator[str]:
+def _confounders(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
         if run.broken:
             yield f"In {run.path}, {run.broken} episodes broke on every try, and count as no success."

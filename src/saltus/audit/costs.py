@@ -9,19 +9,19 @@ import numpy as np
 from saltus.audit.runs import COSTS, Run
 
 WINDOW = 5
-"""Updates over which success is averaged."""
+"""The number of updates over which success is averaged."""
 SHARE_OF_BEST = 0.8
 
 
 @dataclass(frozen=True)
 class Spending:
-    """One kind of cost. Success is that of the training episodes that were neither branches nor retries."""
+    """Success against one kind of cost, on the training episodes that were neither branches nor retries."""
 
     cost: str
     budget: float
     """The most that every run spent."""
     success: dict[str, list[float]]
-    """For each variant and seed, at that budget."""
+    """The success of each variant and seed at that budget."""
     target: float
     needed: dict[str, float | None]
     """What a variant had spent when its mean over seeds first reached the target."""
@@ -34,7 +34,7 @@ class Spending:
         ]
         for name, seeds in self.success.items():
             needed = "never" if self.needed[name] is None else f"{self.needed[name]:,.0f}"
-            each = " ".join(f"{own:.0%}" for own in seeds)
+            each = " ".join(f"{success:.0%}" for success in seeds)
             lines.append(f"{name:<{width}}  {np.mean(seeds):7.1%}  {needed:>12}  {each}")
         return "\n".join(lines)
 
@@ -48,23 +48,26 @@ def spending(variants: Mapping[str, Sequence[Run]]) -> list[Spending]:
 
 def _spending(cost: str, variants: Mapping[str, Sequence[Run]]) -> Spending:
     def success(repeats: Sequence[Run], spent: float) -> list[float]:
-        return [float(np.mean(_seen(run, cost, spent)[-WINDOW:] or run.successes[:1])) for run in repeats]
+        return [
+            float(np.mean(_successes_until(run, cost, spent)[-WINDOW:] or run.successes[:1]))
+            for run in repeats
+        ]
 
     def needed(repeats: Sequence[Run]) -> float | None:
         end = min(run.costs[cost][-1] for run in repeats)
-        for spent in sorted(own for run in repeats for own in run.costs[cost] if own <= end):
-            settled = all(len(_seen(run, cost, spent)) >= WINDOW for run in repeats)
+        for spent in sorted(total for run in repeats for total in run.costs[cost] if total <= end):
+            settled = all(len(_successes_until(run, cost, spent)) >= WINDOW for run in repeats)
             if settled and np.mean(success(repeats, spent)) >= target:
                 return spent
         return None
 
     budget = min(run.costs[cost][-1] for repeats in variants.values() for run in repeats)
     at_budget = {name: success(repeats, budget) for name, repeats in variants.items()}
-    target = SHARE_OF_BEST * max(float(np.mean(own)) for own in at_budget.values())
-    return Spending(cost, budget, at_budget, target, {name: needed(own) for name, own in variants.items()})
+    target = SHARE_OF_BEST * max(float(np.mean(seeds)) for seeds in at_budget.values())
+    return Spending(cost, budget, at_budget, target, {name: needed(runs) for name, runs in variants.items()})
 
 
-def _seen(run: Run, cost: str, spent: float) -> list[float]:
+def _successes_until(run: Run, cost: str, spent: float) -> list[float]:
     """The successes of the updates so far that played fresh episodes."""
     done = bisect_right(run.costs[cost], spent)
-    return [own for at, own in enumerate(run.successes[:done]) if at not in run.only_branches]
+    return [success for i, success in enumerate(run.successes[:done]) if i not in run.only_branches]

@@ -1,4 +1,4 @@
-"""What an audit found."""
+"""The result of an audit, and its table."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,30 +15,32 @@ class Measurement:
     matched: float
     length_bias: float
     intervals: dict[str, tuple[float, float]]
-    """For each measure, 95%, over groups."""
+    """The 95% bootstrap interval of each measure, over groups."""
 
 
 @dataclass(frozen=True)
 class TruthError:
-    """What sampling costs. Exact credit would score the two ceilings, and not 1."""
+    """The error of a sampled truth. Exact credit would score the two ceilings, and not 1."""
 
     standard_error: float
     spread: float
-    """The root mean square of the advantages, to hold that error against."""
+    """The root mean square of the advantages, to compare that error with."""
     correlation_ceiling: float
     cosine_ceiling: float
 
 
 @dataclass(frozen=True)
 class Audit:
+    """How well each estimator agrees with the true advantage, and which one to use."""
+
     findings: list[Measurement]
-    """By gradient cosine, the best first."""
+    """The estimators by gradient cosine, the best first."""
     recommended: str | None
-    """The first, unless even its cosine is within the noise of 0."""
+    """The best estimator, unless even its cosine is within the noise of 0."""
     level: list[str]
-    """The methods that the first does not beat beyond the noise."""
+    """The estimators that tie with the best, which does not beat them significantly."""
     skipped: dict[str, str]
-    """Those that could not run, with the reason."""
+    """The estimators that could not run, with the reason."""
     policy: str
     success: float
     groups: int
@@ -65,9 +67,7 @@ class Audit:
     def recommendation(self) -> str:
         lines = [f"Not measured, {name}: {reason}." for name, reason in self.skipped.items()]
         if not self.recommended:
-            return "\n".join(
-                [*lines, "No estimator is shown to follow the true gradient; try more --groups."]
-            )
+            return "\n".join([*lines, "No estimator clearly follows the true gradient; try more --groups."])
         rest = f" Within the noise of it: {', '.join(self.level)}." if self.level else ""
         verdict = f"Recommended: {self.recommended}, whose gradient is nearest the true one.{rest}"
         return "\n".join([*lines, verdict])

@@ -92,6 +92,7 @@ def _fits_plain_groups(name: str) -> bool:
 
 
 def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Display) -> Audit:
+    """Compare each estimator with the truth on the same episodes, and rank them by gradient cosine."""
     episodes = [episode for group in evidence.groups for episode in group]
     credits, skipped = {}, {}
     for name, estimator in estimators.items():
@@ -102,9 +103,9 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
             continue
         for note in assignment.notes:
             log.warning("%s: %s", name, note)
-        # An episode that a method leaves out adds nothing to its gradient.
+        # An episode that an estimator leaves out adds nothing to its gradient.
         pairs = zip(episodes, assignment.credits, strict=True)
-        credits[name] = iter([own or Credit(np.zeros(len(episode.steps))) for episode, own in pairs])
+        credits[name] = iter([credit or Credit(np.zeros(len(episode.steps))) for episode, credit in pairs])
     if not credits:
         raise SaltusError(next(iter(skipped.values())))
 
@@ -112,20 +113,20 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
     display.doing("gradients", "groups")
     for done, (group, truth) in enumerate(zip(evidence.groups, evidence.truths, strict=True)):
         display.played(done, len(evidence.groups))
-        yardstick = agreement.Yardstick(group, truth, evidence.player.gradient(group))
+        group_truth = agreement.GroupTruth(group, truth, evidence.player.gradient(group))
         for name, remaining in credits.items():
-            sums[name].append(yardstick.sums([next(remaining) for _ in group]))
+            sums[name].append(group_truth.sums([next(remaining) for _ in group]))
         if truth.halves:
-            errors.append(agreement.sampling_error(yardstick))
+            errors.append(agreement.sampling_error(group_truth))
 
     measured = {name: agreement.measures(by_group) for name, by_group in sums.items()}
     findings = [
         Measurement(
             name,
-            **{key: float(values[0]) for key, values in own.items()},
-            intervals={key: statistics.middle(values[1:]) for key, values in own.items()},
+            **{key: float(values[0]) for key, values in by_measure.items()},
+            intervals={key: statistics.percentile_interval(values[1:]) for key, values in by_measure.items()},
         )
-        for name, own in measured.items()
+        for name, by_measure in measured.items()
     ]
     findings.sort(key=lambda finding: -round(finding.gradient_cosine, 9))
     cosines = {finding.method: measured[finding.method]["gradient_cosine"] for finding in findings}
@@ -133,7 +134,7 @@ def measure(evidence: Evidence, estimators: Mapping[str, Estimator], display: Di
     return Audit(
         findings,
         best if agreement.is_positive(cosines[best], count) else None,
-        list(agreement.level_with(best, cosines, count)),
+        list(agreement.tied_with(best, cosines, count)),
         skipped,
         evidence.policy,
         tally(episodes).success,

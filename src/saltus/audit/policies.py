@@ -1,4 +1,4 @@
-"""The policy under audit: a model, or a reference that needs none."""
+"""The policy under audit: a model, or a tabular reference policy."""
 
 import asyncio
 import random
@@ -22,24 +22,24 @@ from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import wide
 
-Chances = dict[str, float]
-"""Of each choice."""
+Distribution = dict[str, float]
+"""The probability of each choice."""
 Gradient = Callable[[Sequence[Credit]], Floats]
 """The sum of advantage * grad log p over a group's steps, as a flat vector, given their credit."""
 
 
-class Player(Protocol):
+class AuditedPolicy(Protocol):
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]: ...
 
-    def chances(self, situations: Sequence[Situation], group: Sequence[Episode]) -> list[Chances]:
-        """What it does in each situation, provided that it has no memory."""
+    def probabilities(self, situations: Sequence[Situation], group: Sequence[Episode]) -> list[Distribution]:
+        """The policy's distribution in each situation, provided that it has no memory."""
 
     def gradient(self, group: Sequence[Episode]) -> Gradient: ...
 
 
 @dataclass
-class Reference:
-    """Follows the environment's expert with the chance `skill`, and otherwise takes any choice.
+class ReferencePolicy:
+    """A policy that follows the environment's expert with probability `skill`, and otherwise acts at random.
 
     Its weights are a table of logits, one for each state and action.
     """
@@ -48,7 +48,7 @@ class Reference:
     settings: RolloutSettings
     skill: float
     on_progress: Callable[[int, int], None]
-    _offered: dict[str | None, list[Chances]] = field(default_factory=dict)
+    _distributions: dict[str | None, list[Distribution]] = field(default_factory=dict)
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         async def play(attempt: Attempt) -> Episode:
@@ -58,9 +58,9 @@ class Reference:
         return run_sync(play_all(attempts, play, self.settings.concurrency, self.on_progress))
 
     async def _act(self, game: Game) -> None:
-        draw, offered = random.Random(wide(game.attempt.seed, game.attempt.id)), list[Chances]()
+        rng, distributions = random.Random(wide(game.attempt.seed, game.attempt.id)), list[Distribution]()
         if not game.attempt.fork:
-            self._offered[game.attempt.id] = offered
+            self._distributions[game.attempt.id] = distributions
         while not game.done:
             if recorded := game.recorded:
                 await game.step(recorded.action)
@@ -68,40 +68,49 @@ class Reference:
             if not game.observation.choices:
                 game.abort("error", "the reference policy needs choices at every step; try --policy model")
             expert = await game.ask(str, "expert") if game.host.has("expert") else None
-            offered.append(chances := self._mixed(game.observation.choices, expert))
+            probabilities = self._mixture(game.observation.choices, expert)
+            distributions.append(probabilities)
             game.calls.append(_ONE_TOKEN)
-            await game.step(draw.choices(list(chances), list(chances.values()))[0])
+            await game.step(rng.choices(list(probabilities), list(probabilities.values()))[0])
 
-    def _mixed(self, choices: Sequence[str], expert: str | None) -> Chances:
+    def _mixture(self, choices: Sequence[str], expert: str | None) -> Distribution:
         skill, distinct = 0 if expert is None else self.skill, dict.fromkeys(choices)
-        chances = dict.fromkeys(distinct, (1 - skill) / len(distinct))
-        return chances if expert is None else chances | {expert: chances.get(expert, 0) + skill}
+        probabilities = dict.fromkeys(distinct, (1 - skill) / len(distinct))
+        return (
+            probabilities
+            if expert is None
+            else probabilities | {expert: probabilities.get(expert, 0) + skill}
+        )
 
-    def chances(self, situations: Sequence[Situation], group: Sequence[Episode]) -> list[Chances]:
-        chances = [self._mixed(list(situation.moves), situation.expert) for situation in situations]
-        by_state = {s.observation.state: own for s, own in zip(situations, chances, strict=True)}
+    def probabilities(self, situations: Sequence[Situation], group: Sequence[Episode]) -> list[Distribution]:
+        probabilities = [self._mixture(list(situation.moves), situation.expert) for situation in situations]
+        by_state = {s.observation.state: row for s, row in zip(situations, probabilities, strict=True)}
         for episode in group:
-            for step, offered in zip(episode.steps, self._offered[episode.id], strict=True):
-                if by_state.get(step.state, offered) != offered:
+            for step, played in zip(episode.steps, self._distributions[episode.id], strict=True):
+                if by_state.get(step.state, played) != played:
                     raise SaltusError(
                         f"in state {step.state!r}, transitions() gives other moves or another expert than "
                         "the environment's choices and expert() do; mend it, or use --truth sampled"
                     )
-        return chances
+        return probabilities
 
     def gradient(self, group: Sequence[Episode]) -> Gradient:
         logits: dict[tuple[str, str], int] = {}
-        pairs = [pair for e in group for pair in zip(e.steps, self._offered[e.id], strict=True)]
+        pairs = [pair for e in group for pair in zip(e.steps, self._distributions[e.id], strict=True)]
         entries = [
-            (row, logits.setdefault((step.state or as_text(step.observation), action), len(logits)), slope)
-            for row, (step, chances) in enumerate(pairs)
-            for action, chance in chances.items()
-            if (slope := (action == step.action) - chance)
+            (
+                row,
+                logits.setdefault((step.state or as_text(step.observation), action), len(logits)),
+                derivative,
+            )
+            for row, (step, probabilities) in enumerate(pairs)
+            for action, probability in probabilities.items()
+            if (derivative := (action == step.action) - probability)
         ]
         rows, columns = np.array([entry[:2] for entry in entries], np.intp).reshape(-1, 2).T
-        slopes = np.array([entry[2] for entry in entries])
+        derivatives = np.array([entry[2] for entry in entries])
         return lambda credits: np.bincount(
-            columns, slopes * np.concatenate(list(map(_weighted, credits)))[rows], len(logits)
+            columns, derivatives * np.concatenate(list(map(_weighted, credits)))[rows], len(logits)
         ).astype(np.float64)
 
 
@@ -113,29 +122,30 @@ def _weighted(credit: Credit) -> Floats:
 
 
 @dataclass
-class Model:
+class ModelPolicy:
+    """The recipe's language model as the policy under audit."""
+
     arena: Arena
-    _known: dict[object, float] = field(default_factory=dict)
+    _cache: dict[object, float] = field(default_factory=dict)
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         return self.arena.play(attempts)
 
-    def chances(self, situations: Sequence[Situation], group: Sequence[Episode]) -> list[Chances]:
+    def probabilities(self, situations: Sequence[Situation], group: Sequence[Episode]) -> list[Distribution]:
         asked = [
             {move: (group[0].system, s.observation.content, tuple(s.moves), move) for move in s.moves}
             for s in situations
         ]
-        if new := list(
-            dict.fromkeys(key for keys in asked for key in keys.values() if key not in self._known)
-        ):
+        new = list(dict.fromkeys(key for keys in asked for key in keys.values() if key not in self._cache))
+        if new:
             # Shown through the agent itself, so that the prompts are those of real play.
             arena = replace(self.arena, make_env=_OneMove, teacher=TEACHERS["expert"])
             shown = arena.play([Attempt(Task("", {"case": key}), 0, "") for key in new])
             calls = [episode.steps[0].calls[0] for episode in shown]
             with torch.no_grad():
                 logprobs = arena.engine.score(calls).logprobs.split([len(call.scored) for call in calls])
-            self._known.update((key, float(own.sum().exp())) for key, own in zip(new, logprobs, strict=True))
-        return [{move: self._known[key] for move, key in keys.items()} for keys in asked]
+            self._cache.update((key, float(row.sum().exp())) for key, row in zip(new, logprobs, strict=True))
+        return [{move: self._cache[key] for move, key in keys.items()} for keys in asked]
 
     def gradient(self, group: Sequence[Episode]) -> Gradient:
         engine, ascent = self.arena.engine, Objective([Term(imitation, -len(group))], "episode_sum")
@@ -151,6 +161,8 @@ class Model:
 
 
 class _OneMove:
+    """An environment of one step, whose expert takes the action that is to be scored."""
+
     instant = True
 
     def reset(self, task: Task, seed: int) -> Observation:

@@ -37,34 +37,35 @@ class Run:
     path: Path
     seed: int
     settings: dict[str, Any]
-    """By dotted key. Runs with equal settings are repeats of one variant."""
+    """The recipe by dotted key. Runs with equal settings are repeats of one variant."""
     won: dict[str, float]
-    """For each test task, the share of its attempts after training."""
+    """For each test task, the share of its attempts that succeeded after training."""
     by: dict[str, float]
     """Success for each kind of task in `eval.by`."""
     episodes: list[int]
     successes: list[float]
-    """For each update after the warm-up: the episodes played so far, and the success of its own."""
+    """For each update after the warm-up: the episodes played so far, and that update's success."""
     costs: dict[str, list[int]] = field(default_factory=dict)
-    """Likewise, each of `COSTS` so far."""
+    """For each update, the total of each of `COSTS` so far."""
     branched: bool = False
-    """Whether it played branches or retries, which do not count in `successes`."""
+    """Whether the run played branches or retries, which do not count in `successes`."""
     only_branches: Container[int] = ()
     """The updates that played nothing else, and repeat the success of the one before."""
     broken: int = 0
     """How many of its episodes broke on every try."""
     seen_in_training: int = 0
     only_seeds: bool = False
-    """These two are as in its last test's `Tally`."""
+    """The last two fields are those of the final test's `Tally`."""
 
 
 def find_runs(folders: Iterable[Path], varied: Container[str] = ()) -> list[Run]:
     """The finished runs in or below `folders`. A key that was `varied` is never incidental."""
     paths: dict[Path, Path] = {}
     for folder in folders:
-        if not (found := sorted(metrics.parent for metrics in folder.rglob("metrics.jsonl"))):
+        below = sorted(metrics.parent for metrics in folder.rglob("metrics.jsonl"))
+        if not below:
             raise SaltusError(f"there is no run in {folder}; to train a recipe, give --methods or --vary")
-        paths |= {path.resolve(): path for path in found}
+        paths |= {path.resolve(): path for path in below}
     return [run for path in paths.values() if (run := read_run(path, varied))]
 
 
@@ -73,7 +74,8 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
     try:
         recipe = tomllib.loads(folder.recipe.read_text(encoding="utf-8"))
         check_format(path, recipe.get("format"), FORMAT)
-        if command := "evolve" if recipe.get("evolve") else recipe.get("command"):
+        command = "evolve" if recipe.get("evolve") else recipe.get("command")
+        if command:
             log.warning("leaving out %s, which is a run of saltus %s", path, command)
             return None
         if not (isinstance(recipe["seed"], int) and isinstance(recipe["credit"]["method"], str)):
@@ -81,9 +83,10 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
         if not isinstance(recipe.get("about", {}).get("method", ""), str):
             raise TypeError("its about.method should be a name")
         planned = recipe["warmup"]["updates"] + sum(
-            own["train"]["updates"] for own in (recipe, *recipe.get("stages", {}).values())
+            stage["train"]["updates"] for stage in (recipe, *recipe.get("stages", {}).values())
         )
-        if not folder.summary.exists() or (summary := read_summary(folder.summary)).updates < planned:
+        summary = read_summary(folder.summary) if folder.summary.exists() else None
+        if summary is None or summary.updates < planned:
             log.warning("leaving out %s, which is not finished", path)
             return None
         rows = map(json.loads, folder.metrics.read_text(encoding="utf-8").splitlines())
@@ -106,13 +109,13 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
             path,
             recipe["seed"],
             settings | {f"{key}.digest": digest for key, digest in summary.code.items()},
-            {task: fmean(own) for task, own in wins.items()},
-            {kind: own["success"] for kind, own in summary.after.by.items()},
+            {task: fmean(outcomes) for task, outcomes in wins.items()},
+            {kind: result["success"] for kind, result in summary.after.by.items()},
             list(itertools.accumulate(played)),
             _fresh_successes(trained),
             {cost: list(itertools.accumulate(row.get(cost, 0) for row in trained)) for cost in COSTS},
             any("fresh_success" in row for row in trained),
-            {at for at, row in enumerate(trained) if "branches" in row and "fresh_success" not in row},
+            {i for i, row in enumerate(trained) if "branches" in row and "fresh_success" not in row},
             max(summary.broken, lost + sum(episode.broken for episode in tested)),
             summary.after.seen_in_training or 0,
             summary.after.only_seeds,
@@ -122,12 +125,14 @@ def read_run(path: Path, varied: Container[str]) -> Run | None:
 
 
 def _fresh_successes(rows: list[dict[str, Any]]) -> list[float]:
-    found: list[float] = []
+    successes: list[float] = []
     for row in rows:
-        found.append(row.get("fresh_success", found[-1] if found and "branches" in row else row["success"]))
-    return found
+        successes.append(
+            row.get("fresh_success", successes[-1] if successes and "branches" in row else row["success"])
+        )
+    return successes
 
 
 def _portable(value: Any) -> Any:
-    """A user's part goes by its file's name, since its folder is another on each machine."""
+    """A value without the folder of a user's file, which differs between machines."""
     return re.sub(r".*[/\\](?=[^/\\]*\.py:\w+$)", "", value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""How far results can be trusted. A table of wins has a row for each seed and a column for each test task."""
+"""Bootstrap intervals and paired tests. A table of wins is indexed by seed and by test task."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,37 +10,39 @@ RESAMPLES = 4000
 LEVEL = 0.05
 
 
-def redraws(count: int, draw: np.random.Generator) -> NDArray[np.int64]:
+def resamples(count: int, rng: np.random.Generator) -> NDArray[np.int64]:
     """For each resample, how often each of `count` items is drawn."""
-    return draw.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return rng.multinomial(count, np.full(count, 1 / count), RESAMPLES)
 
 
-def middle(values: Floats, level: float = LEVEL) -> tuple[float, float]:
+def percentile_interval(values: Floats, level: float = LEVEL) -> tuple[float, float]:
     low, high = np.quantile(values, [level / 2, 1 - level / 2])
     return float(low), float(high)
 
 
-def margin(error: float, count: int, level: float) -> float:
-    """Student's, for a mean of `count` with that standard error."""
+def t_margin(error: float, count: int, level: float) -> float:
+    """The half-width of Student's t interval, for a mean of `count` values with that standard error."""
     return float(stats.t.ppf(1 - level / 2, count - 1) * error)
 
 
 def interval(wins: Floats, level: float = LEVEL) -> tuple[float, float]:
-    """A bootstrap interval for the mean, drawing both seeds and tasks anew. NaN entries do not count."""
-    draw, known = np.random.default_rng(0), ~np.isnan(wins)
-    seeds, tasks = (redraws(count, draw) for count in wins.shape)
-    totals, counts = (((seeds @ own) * tasks).sum(1) for own in (np.nan_to_num(wins), known.astype(float)))
-    return middle(totals[counts > 0] / counts[counts > 0], level)
+    """A bootstrap interval for the mean, resampling both seeds and tasks. NaN entries do not count."""
+    rng, known = np.random.default_rng(0), ~np.isnan(wins)
+    seeds, tasks = (resamples(count, rng) for count in wins.shape)
+    totals, counts = (
+        ((seeds @ table) * tasks).sum(1) for table in (np.nan_to_num(wins), known.astype(float))
+    )
+    return percentile_interval(totals[counts > 0] / counts[counts > 0], level)
 
 
 def beats(wins: Floats, others: Floats, level: float) -> bool:
-    """Whether the first variant is ahead of the second beyond the noise, seed for seed and task for task.
+    """Whether the first variant is significantly ahead of the second, paired by seed and by task.
 
     A bootstrap over a handful of seeds is too confident, so Student's paired test must agree.
     """
-    leads = wins - others
-    if len(leads) < 2 or np.isnan(leads).all(1).any():
+    differences = wins - others
+    if len(differences) < 2 or np.isnan(differences).all(1).any():
         return False
-    by_seed = np.nanmean(leads, axis=1)
+    by_seed = np.nanmean(differences, axis=1)
     error = by_seed.std(ddof=1) / len(by_seed) ** 0.5
-    return bool(by_seed.mean() > margin(error, len(by_seed), level)) and interval(leads, level)[0] > 0
+    return bool(by_seed.mean() > t_margin(error, len(by_seed), level)) and interval(differences, level)[0] > 0

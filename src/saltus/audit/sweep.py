@@ -37,7 +37,7 @@ def compare(
     """Train each estimator with each combination of the values in `vary`, on `seeds` seeds from the recipe's.
 
     To compare whole methods, leave out `methods`, and give `vary={"method": [...]}`.
-    Calling it again goes on where it stopped. `out` gets a folder for each run, and the table and the plot.
+    Calling it again resumes where it stopped. `out` gets a folder for each run, and the table and the plot.
     """
     if not trust_code:
         check_trust(recipe, changes)
@@ -70,11 +70,11 @@ def compare(
 
 
 def _check_same(run: RunFolder, recipe: Recipe, folder: Path) -> None:
-    """A comparison goes on only with the recipe and the code that it began with."""
+    """Refuse to resume a comparison with another recipe or other code than it began with."""
     changed = [key for key in run.differences(recipe) if key != "seed"] if run.recipe.exists() else []
     if run.summary.exists():
-        then, now = read_summary(run.summary).code, code_of(recipe)
-        changed += [f"version of the file in {key}" for key in then if then[key] != now.get(key)]
+        stored, current = read_summary(run.summary).code, code_of(recipe)
+        changed += [f"version of the file in {key}" for key in stored if stored[key] != current.get(key)]
     if changed:
         raise SaltusError(f"{folder} holds runs with another {changed[0]}; choose another --out")
 

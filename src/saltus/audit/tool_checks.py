@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from saltus.audit.faults import Finding, advise, fault
+from saltus.audit.episode_checks import Finding, advise, fault
 from saltus.records import Episode, as_text
 from saltus.toolcalls import FAILURE, TOOL_ERROR, ToolCall, read_calls, read_results, write_calls
 
@@ -14,7 +14,7 @@ EXAMPLES: dict[str, tuple[Any, Any]] = {
     **{"array": ([], []), "object": ({}, {})},
 }
 _REFUSAL = re.compile(r"Error: (Value|Key|Index|Lookup|FileNotFound)Error|(?!Error: \w+(:|$))")
-"""How a sound tool turns down arguments that were made up."""
+"""The errors with which a working tool rejects made-up arguments."""
 
 
 def made_up_calls(tools: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -32,7 +32,7 @@ def made_up_calls(tools: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def review_tools(episodes: Sequence[Episode], probes: Sequence[Episode]) -> list[Finding]:
-    """`probes` hold made-up calls, which a sound tool may well turn down."""
+    """Find tools whose every call failed. `probes` hold made-up calls, which a working tool may reject."""
     errors: dict[str, list[str | None]] = defaultdict(list)
     broken = set()
     for call, error in _calls([*episodes, *probes]):

@@ -52,8 +52,9 @@ def variants_of(
     methods = list(map(str, vary.pop("credit.method", methods)))
     base = load_recipe(recipe, without_settings(changes))
     taken = {method: _settings_of(method) for method in methods or [base.credit["method"]]}
+    known = set().union(*taken.values())
     for key in filter(_is_setting, [*vary, *changes]):
-        if key not in (known := set().union(*taken.values())):
+        if key not in known:
             raise unknown("key", key, known)
     variants = {}
     for (method, keys), values in itertools.product(taken.items(), itertools.product(*vary.values())):
@@ -63,16 +64,16 @@ def variants_of(
         }
         name = " ".join([method, *(f"{key}={value}" for key, value in varied.items() if key in variant)])
         if parts.anchor(method, Path.cwd()) != base.credit["method"]:
-            afresh = (key for key in base.credit if not (key in SHARED and f"credit.{key}" in keys))
-            spare = [f"signals.{signal}" for signal in _spare_signals(method, base.signals)]
-            kept = {key: value for key, value in variant.items() if key.rpartition(".")[0] not in spare}
+            reset = (key for key in base.credit if not (key in SHARED and f"credit.{key}" in keys))
+            unused = [f"signals.{signal}" for signal in _unused_signals(method, base.signals)]
+            kept = {key: value for key, value in variant.items() if key.rpartition(".")[0] not in unused}
             # With another estimator, the run is no longer of the recipe's method.
-            variant = dict.fromkeys([*(f"credit.{key}" for key in afresh), *spare, "about.method"]) | kept
+            variant = dict.fromkeys([*(f"credit.{key}" for key in reset), *unused, "about.method"]) | kept
         variants[name] = variant | {"credit.method": method}
     return variants
 
 
-def _spare_signals(method: str, tables: Mapping[str, Any]) -> list[str]:
+def _unused_signals(method: str, tables: Mapping[str, Any]) -> list[str]:
     """The signals that a registered estimator does not read. One from a user's file may read any."""
     if method not in registry.provided("credit"):
         return []

@@ -58,36 +58,36 @@ app.command(methods)
 
 
 _SLOW_TO_START = ("train", "eval", "evolve", "audit", "compare", "check-env", "play", "serve", "unlearn")
-"""These first import torch, which takes seconds."""
+"""The commands that begin by importing torch, which takes seconds."""
 CLOSED_PIPE = 141
 """The exit status that a shell gives a program which SIGPIPE has ended."""
 
 
-class _Notes(logging.Handler):
-    """Prints to whatever standard error is at the time, which a progress bar may have taken over."""
+class _StderrHandler(logging.Handler):
+    """A log handler that prints to the current standard error, which a progress bar may have taken over."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        _print_error(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
-def _say(text: str) -> None:
+def _print_error(text: str) -> None:
     with suppress(BrokenPipeError):  # Or a line that nobody reads could keep a run from being saved.
         print(credentials.scrub_message(text), file=sys.stderr)
 
 
-def _say_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    _say("".join(traceback.format_exception(kind, error, trace)).rstrip())
+def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    _print_error("".join(traceback.format_exception(kind, error, trace)).rstrip())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake gives one line and exit status 2; SALTUS_DEBUG=1 adds the traceback."""
-    logger, notes = logging.getLogger("saltus"), _Notes()
+    logger, handler = logging.getLogger("saltus"), _StderrHandler()
     logger.setLevel(logging.INFO)
-    logger.addHandler(notes)
+    logger.addHandler(handler)
     arguments = sys.argv[1:] if arguments is None else arguments
     if sys.stderr.isatty() and arguments[1:] and arguments[0] in _SLOW_TO_START and "--help" not in arguments:
         print("Starting...", end="\r", file=sys.stderr)
-    sys.excepthook = _say_traceback
+    sys.excepthook = _print_traceback
     credentials.notice({})
     try:
         app(arguments, exit_on_error=False, print_error=False)
@@ -98,19 +98,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit as stop:
         if stop.code or isinstance(stop, RankFinished):
             raise
-        _say("saltus: the command did not finish, because code that it ran called sys.exit")
+        _print_error("saltus: the command did not finish, because code that it ran called sys.exit")
         sys.exit(2)
     except (SaltusError, CycloptsError, OSError) as error:
         if os.environ.get("SALTUS_DEBUG"):
             raise
-        said = explain(error) if isinstance(error, OSError) else str(error)
-        if isinstance(error, CycloptsError):  # It quotes the arguments.
+        message = explain(error) if isinstance(error, OSError) else str(error)
+        if isinstance(error, CycloptsError):  # Its message quotes the arguments, which may hold a secret.
             credentials.notice({"arguments": list(arguments)})
         if isinstance(error, UnknownOptionError) and arguments[0] in ("train", "eval", "evolve"):
-            said += " A recipe's key is changed by --set, as in --set train.updates=20."
-        _say("saltus: " + " ".join(said.splitlines()))
+            message += " A recipe's key is changed by --set, as in --set train.updates=20."
+        _print_error("saltus: " + " ".join(message.splitlines()))
         sys.exit(2)
     except KeyboardInterrupt as stop:
         sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
     finally:
-        logger.removeHandler(notes)
+        logger.removeHandler(handler)

@@ -40,17 +40,17 @@ def audit(
     assignments
         Change a recipe key. May be repeated.
     policy
-        Who plays. `auto` takes the model for a run or for free text, and else a reference that needs none.
+        `auto` takes the model for a run or for free text, and else a reference policy that needs no model.
     skill
-        How often the reference follows the environment's expert. Otherwise it plays at random.
+        How often the reference policy follows the environment's expert. Otherwise it plays at random.
     truth
-        `auto` is exact where it can be, and else sampled.
+        How the true advantage is found. `auto` is exact where it can be, and else a Monte Carlo estimate.
     discount
-        The truth's, for each step.
+        The discount factor of the true advantage.
     groups
-        By default from 8, for a model with a sampled truth, to 400.
+        How many groups to play. By default from 8, for a model with a sampled truth, to 400.
     continuations
-        From each step, for a sampled truth.
+        How many rollouts from each step give a sampled truth.
     as_json
         Print a JSON list, and not a table.
     """
@@ -73,7 +73,7 @@ def audit(
     if not as_json:
         print(scrub(str(result)))
         return
-    whole = dataclasses.asdict(result)
-    shared = {key: whole[key] for key in ("truth", "discount", "truth_error")}
-    print(json.dumps([finding | shared for finding in whole["findings"]], indent=2))
+    fields = dataclasses.asdict(result)
+    shared = {key: fields[key] for key in ("truth", "discount", "truth_error")}
+    print(json.dumps([finding | shared for finding in fields["findings"]], indent=2))
     logging.getLogger("saltus").info("%s\n%s", result.conditions, result.recommendation)

@@ -19,7 +19,7 @@ def check_env(env: str, /, *, assignments: Assignments = (), tasks: int = 8, att
     tasks
         How many training tasks to play.
     attempts
-        Random episodes of each.
+        How many random episodes to play on each task.
     """
     import saltus.audit
 

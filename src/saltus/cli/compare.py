@@ -36,7 +36,7 @@ def compare(
     assignments
         Change a recipe key for all variants. May be repeated.
     out
-        The folder for the runs, the table and the plot. The same command goes on where it stopped.
+        The folder for the runs, the table and the plot. The same command resumes where it stopped.
     """
     import saltus.audit
 

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from saltus.credit import Assignment, Estimator
     from saltus.logs.batches import Store
 
-_MOST_NOTES = 5
+log = logging.getLogger("saltus")
+
+_MAX_NOTES = 5
 _KEYS_TO_COMPARE = (
     *("", "arguments", "masks", "tools", "tools,arguments", "tools,arguments,masks"),
     *("embeddings", "tools,arguments,embeddings"),  # Last, since they download a model.
@@ -41,7 +43,7 @@ def credit(
     method
         An estimator that `saltus methods` lists, or your own as ./file.py:name.
     assignments
-        Change a setting of the method, as in --set history=2. May be repeated.
+        Change a setting of the estimator, as in --set pool=steps. May be repeated.
     out
         Write the episodes here, and not to standard output.
     compare_keys
@@ -60,17 +62,17 @@ def credit(
     reading.check_output(out, logs)
     if out:
         check_replaceable(out, credited=True)
-    if "method" in (settings := parse_assignments(assignments)):
+    settings = parse_assignments(assignments)
+    if "method" in settings:
         raise SaltusError("choose the method with --method, not --set")
     if compare_keys and (out or "keys" in settings):
         raise SaltusError("--compare-keys writes nothing and tries all keys; leave out --out and --set keys")
-    logger, partial_method = logging.getLogger("saltus"), estimator_only_note(method)
-    if partial_method:
-        logger.warning(partial_method)
+    if warning := estimator_only_note(method):
+        log.warning(warning)
     estimate = estimator(method, **settings)
 
-    with spool() as waiting:
-        store, rewarded = Store(waiting), False
+    with spool() as buffer:
+        store, rewarded = Store(buffer), False
         for entry in Reader(logs, reading).entries():
             store.add(entry)
             rewarded |= any(step.reward is not None for step in entry.episode.steps)
@@ -95,11 +97,11 @@ def credit(
             sys.stdout.writelines(map(as_line, stored_once(store.rows())))
             sys.stdout.flush()
 
-    logger.info(f"{method}: episodes {len(store):,}, steps {store.steps:,}, {totals.summary()}")
+    log.info(f"{method}: episodes {len(store):,}, steps {store.steps:,}, {totals.summary()}")
     for note in totals.notes():
-        logger.warning(note)
+        log.warning(note)
     if out:
-        logger.info(f"The episodes, with each step's advantage, are in {out}")
+        log.info(f"The episodes, with each step's advantage, are in {out}")
 
 
 @dataclass
@@ -111,11 +113,14 @@ class _Totals:
 
     def add(self, assignment: "Assignment") -> None:
         metrics = assignment.metrics
-        groups, steps = metrics["groups"], sum(len(own.advantages) for own in assignment.credits if own)
+        groups, steps = (
+            metrics["groups"],
+            sum(len(credited.advantages) for credited in assignment.credits if credited),
+        )
         self.counts.update(groups=round(groups), steps=steps, left_out=assignment.credits.count(None))
-        for share, whole in (("tied_groups", groups), ("merged", steps), ("changed", steps)):
+        for share, total in (("tied_groups", groups), ("merged", steps), ("changed", steps)):
             if share in metrics:
-                self.counts[share] += round(metrics[share] * whole)
+                self.counts[share] += round(metrics[share] * total)
         self.by_batch.append(assignment.notes)
 
     def shares(self) -> list[str]:
@@ -135,17 +140,19 @@ class _Totals:
     def notes(self) -> list[str]:
         if len(self.by_batch) == 1:
             return self.by_batch[0]
-        notes = [f"batch {at}: {note}" for at, own in enumerate(self.by_batch, start=1) for note in own]
-        if (more := len(notes) - _MOST_NOTES) > 0:
-            return [*notes[:_MOST_NOTES], f"further warnings of later batches: {more:,}"]
+        notes = [f"batch {i}: {note}" for i, batch in enumerate(self.by_batch, start=1) for note in batch]
+        more = len(notes) - _MAX_NOTES
+        if more > 0:
+            return [*notes[:_MAX_NOTES], f"further warnings of later batches: {more:,}"]
         return notes
 
 
 def _credit_batches(store: "Store", estimate: "Estimator") -> _Totals:
     totals = _Totals()
     for positions in store.batches():
-        totals.add(assignment := estimate(store.episodes(positions)))
-        for at, own in zip(positions, assignment.credits, strict=True):
-            if own:
-                store.credit(at, own.advantages)
+        assignment = estimate(store.episodes(positions))
+        totals.add(assignment)
+        for position, credited in zip(positions, assignment.credits, strict=True):
+            if credited:
+                store.credit(position, credited.advantages)
     return totals

@@ -49,11 +49,11 @@ def curate(
     rewrite
         The share of the kept questions to rewrite, of those that have evidence and name no page.
     seed
-        Picks the questions to rewrite.
+        The seed that picks the questions to rewrite.
     model
         Drop what this model answers without the document, and have it do the rewriting.
     model_url
-        An OpenAI-compatible endpoint for it. Without one, the model is a Hugging Face name or folder.
+        An OpenAI-compatible endpoint for that model. Without one, the model is a Hugging Face name or folder.
     model_key_variable
         The environment variable that holds its key.
     """
@@ -69,10 +69,10 @@ def curate(
         raise SaltusError("--model-url and --model-key-variable need --model, the model's name")
     with files.atomic(out) as scratch:
         scratch.touch()  # So that a folder that cannot be written shows before the work is done.
-        helper = _model(model, model_url, model_key_variable, seed) if model else None
-        given = read_questions(questions, Library(corpus, files.cache_folder("documents")))
-        result = curated(given, min_pages, top, rewrite, seed, helper)
-        counts = {"read": len(given), "kept": len(result.rows)}
+        ask = _model(model, model_url, model_key_variable, seed) if model else None
+        all_questions = read_questions(questions, Library(corpus, files.cache_folder("documents")))
+        result = curated(all_questions, min_pages, top, rewrite, seed, ask)
+        counts = {"read": len(all_questions), "kept": len(result.rows)}
         report = json.dumps(counts | {"dropped": result.dropped, "rewritten": result.rewritten})
         if not result.rows:
             raise SaltusError(f"no question is left, so nothing was written: {report}")
@@ -107,6 +107,6 @@ def _model(name: str, url: str | None, key_variable: str | None, seed: int) -> "
             raise SaltusError(
                 f"none of the {len(replies)} replies of {name} could be read; try another --model"
             )
-        return [own.model_dump()["text"] if own else None for own in replies]
+        return [parsed.model_dump()["text"] if parsed else None for parsed in replies]
 
     return ask

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @Parameter(name="*", negative=(), group=Group("Diagnosing", sort_key=2))
 @dataclasses.dataclass(frozen=True)
 class DiagnosisOptions:
-    """What `diagnose` and `view` share.
+    """The options that `diagnose` and `view` share.
 
     Parameters
     ----------
@@ -27,7 +27,7 @@ class DiagnosisOptions:
     redact
         A regular expression to take out before anything is shown, written or judged. May be repeated.
     success_at
-        The least reward that is a success. By default the log's own word, or else any positive reward.
+        The least reward that is a success. By default the log's flag decides, or else a positive reward.
     error_pattern
         A regular expression that marks a tool's result as an error, in place of the usual signs.
     judge
@@ -50,7 +50,7 @@ class DiagnosisOptions:
     labels: str = ""
 
     def keywords(self) -> dict[str, Any]:
-        """For the functions of those names."""
+        """The options as keyword arguments of `saltus.report.diagnose` and `view`."""
         return {
             "where": conditions(self.where),
             "redact": self.redact,

@@ -58,7 +58,7 @@ def evaluate(
             logging.getLogger("saltus").info("Of %d episodes: %s.", score.episodes, caveat)
     elif score.ending in ("context_length", "reply_length"):
         limit = "context_tokens" if score.ending == "context_length" else "reply_tokens"
-        moves = [step.action for step in score.steps]
-        raise SaltusError(f"no answer: the model ran out of room after {moves}; raise rollout.{limit}")
+        actions = [step.action for step in score.steps]
+        raise SaltusError(f"no answer: the model ran out of room after {actions}; raise rollout.{limit}")
     else:
         print(as_text(score.final_observation or ""))

@@ -16,13 +16,13 @@ def evolve(
     Parameters
     ----------
     recipe
-        A bundled recipe, such as ann or polca, or the path of a TOML file.
+        A name from `saltus methods`, or the path of a TOML file.
     out
         The run folder. By default, a new one under runs/.
     assignments
         Change a recipe key, as in --set budget.calls=500. May be repeated.
     resume
-        Go on with the run in the folder. No reply that it holds is asked for again.
+        Resume the run in the folder. Its cached replies are not requested again.
     """
     import saltus.train
 

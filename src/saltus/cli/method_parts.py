@@ -136,7 +136,7 @@ def needs_of(name: str) -> dict[str, str]:
 def filtered(catalogue: Sequence[Row], needs: Collection[str], without: Collection[str]) -> list[Row]:
     """The methods that need all of `needs` and none of `without`."""
     by_method = {name: needs_of(name) for name, entry in registry.entries().items() if entry.is_method}
-    known = set(BY_TABLE).union(*by_method.values())
+    known = {*BY_TABLE, *GIVEN}.union(*by_method.values())
     for word in (*needs, *without):
         if word not in known:
             raise unknown("need", word, known)

@@ -27,7 +27,7 @@ def play(env: str, /, *, assignments: Assignments = (), task: str | None = None,
     task
         The id of a task. By default, the seed picks a training task.
     seed
-        For the environment's reset.
+        The seed of the environment's reset.
     """
     from saltus.aio import run_sync
     from saltus.envs.host import EnvironmentFailure
@@ -38,10 +38,10 @@ def play(env: str, /, *, assignments: Assignments = (), task: str | None = None,
 
     make_env, settings = load_environment(env, parse_assignments(assignments))
     splits = load_tasks(make_env, settings.step_timeout).splits
-    every = {own.id: own for tasks in splits.values() for own in tasks}
-    if task is not None and task not in every:
-        raise unknown("task", task, list(every)[:20])
-    chosen = splits["train"][seed % len(splits["train"])] if task is None else every[task]
+    by_id = {listed.id: listed for tasks in splits.values() for listed in tasks}
+    if task is not None and task not in by_id:
+        raise unknown("task", task, list(by_id)[:20])
+    chosen = splits["train"][seed % len(splits["train"])] if task is None else by_id[task]
     game = Game(make_env, Attempt(chosen, seed, "by hand"), settings)
     try:
         run_sync(game.host.__aenter__())
@@ -64,10 +64,15 @@ def _converse(game: "Game") -> None:
         names = ", ".join(f'"{name}": ...' for name in function.get("parameters", {}).get("properties", ()))
         _show(f"  {function['name']}({{{names}}})  {function.get('description', '')}")
     while not game.done:
-        seen = game.observation
-        choices = {f"#{number}": choice for number, choice in enumerate(seen.choices or (), 1)}
-        _show("\n".join(["", as_text(seen.content), *(f"  {key} {own}" for key, own in choices.items())]))
-        if (typed := _read(f"{seen.actor or ''}> ")) == ":quit":
+        observation = game.observation
+        choices = {f"#{number}": choice for number, choice in enumerate(observation.choices or (), 1)}
+        _show(
+            "\n".join(
+                ["", as_text(observation.content), *(f"  {key} {choice}" for key, choice in choices.items())]
+            )
+        )
+        typed = _read(f"{observation.actor or ''}> ")
+        if typed == ":quit":
             return
         if typed == ":expert" and not game.host.has("expert"):
             _show("This environment has no expert.")
@@ -81,7 +86,7 @@ def _converse(game: "Game") -> None:
             f"reward {outcome.reward}",
             *(f"{name} {value:g}" for name, value in outcome.signals.items()),
         ]
-        if seen.choices and action not in seen.choices:
+        if observation.choices and action not in observation.choices:
             notes.append("not among the choices")
         _show(f"[{action}: {', '.join(notes if outcome.valid else ['invalid', *notes])}]")
     verdict = game.error or ("success" if game.success else "no success")
@@ -97,5 +102,5 @@ def _read(prompt: str) -> str:
 
 
 def _show(text: str) -> None:
-    """An environment's text must not drive the terminal."""
-    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text))
+    """Print with control characters escaped, so that an environment's text cannot drive the terminal."""
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text))

@@ -28,10 +28,10 @@ Logs = Annotated[list[str], Parameter(allow_leading_hyphen=True, negative=(), va
 @Parameter(name="*", negative=(), group=Group("Reading logs", sort_key=1))
 @dataclass(frozen=True)
 class LogOptions(Options):
-    __doc__ = Options.__doc__  # It is the help of the flags.
+    __doc__ = Options.__doc__  # The flags take their help from this.
 
     def episodes(self, logs: Sequence[str]) -> Iterator[Episode]:
-        """One at a time. After the last, what was understood is said on standard error."""
+        """Stream the logs' episodes. At the end, standard error says how the logs were read."""
         from saltus.logs.reading import Reader
 
         for episode, source, _ in Reader(logs, self).entries():
@@ -45,9 +45,9 @@ class LogOptions(Options):
         if out is None or not out.exists():
             return
         inputs = [source.path for source in find(logs) if not source.is_standard_input]
-        states = [path.stat() for path in [*inputs, self.rewards] if path and path.exists()]
+        stats = [path.stat() for path in [*inputs, self.rewards] if path and path.exists()]
         if STANDARD_INPUT in logs:
-            with suppress(OSError):  # It may be no file of the system's.
-                states.append(os.fstat(sys.stdin.fileno()))
-        if any(os.path.samestat(out.stat(), state) for state in states):
+            with suppress(OSError):  # Standard input may have no file descriptor.
+                stats.append(os.fstat(sys.stdin.fileno()))
+        if any(os.path.samestat(out.stat(), stat) for stat in stats):
             raise SaltusError(f"{out} is one of the inputs; give --out another file")

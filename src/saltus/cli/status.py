@@ -4,7 +4,7 @@ from saltus.errors import SaltusError
 
 
 def fail_if_broken(count: int) -> None:
-    """Call this after printing the result."""
+    """Fail the command if any episode broke. Call it after printing the result."""
     if count:
         raise SaltusError(
             f"{count} episodes broke or could not be scored on any try, so the figures are lower bounds; "

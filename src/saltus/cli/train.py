@@ -23,7 +23,7 @@ def train(
     Parameters
     ----------
     recipe
-        A bundled recipe, such as lake, or the path of a TOML file.
+        A name from `saltus methods`, a built-in task such as lake, or the path of a TOML file.
     data
         A log or a file of preferences, in place of the recipe's environment, agent and warm-up.
     out
@@ -31,7 +31,7 @@ def train(
     assignments
         Change a recipe key, as in --set train.updates=20. May be repeated.
     resume
-        Go on from the last checkpoint in the run folder.
+        Resume from the last checkpoint in the run folder.
     dry_run
         Check the recipe and estimate its memory, without loading any weights.
     """

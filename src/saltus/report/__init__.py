@@ -1,4 +1,4 @@
-"""Showing people what happened: the viewer, and the diagnosis. Nothing here needs torch."""
+"""Reports for people: the viewer, the diagnosis, and the catalogue of methods. Nothing here needs torch."""
 
 from saltus.report.diagnosis import Diagnosis, diagnose
 from saltus.report.viewer.report import view

@@ -1,4 +1,4 @@
-"""Ranking what goes wrong across tasks. It needs no groups, and no rewards either."""
+"""Ranks what goes wrong across tasks. This needs no groups, and no rewards either."""
 
 import itertools
 import math
@@ -20,8 +20,8 @@ from saltus.report.symptoms import Kind, Symptom, symptoms
 from saltus.toolcalls import FAILURE
 
 _Name = tuple[Kind, str]
-EXAMPLES = 3
-BATCH = 64
+MAX_EXAMPLES = 3
+JUDGE_BATCH = 64
 
 Labeller = Callable[[list[Episode]], Sequence[Sequence[str] | None]]
 """A judge: for each episode, the labels that apply, or `None` if its verdict could not be read."""
@@ -30,10 +30,10 @@ Labeller = Callable[[list[Episode]], Sequence[Sequence[str] | None]]
 @dataclass(frozen=True)
 class Example:
     episode: int
-    """Its place in the input, from 0."""
+    """The episode's index in the input."""
     task_id: str
     origin: str
-    """Its file and record, or its id; empty if neither is known."""
+    """The episode's file and record, or its id; empty if neither is known."""
     step: int | None
     excerpt: str
 
@@ -47,14 +47,16 @@ class Problem:
     failures: int
     success_with: float | None
     success_without: float | None
-    """These two are over the episodes whose outcome is known, and `None` if there are none."""
+    """The two success rates count the episodes whose outcome is known, and are `None` if there are none."""
     excess_failures: float
-    """Its failures, less those expected at the rate of the episodes without it. It shows no cause."""
+    """Failures beyond those expected at the rate of the episodes without the problem. It shows no cause."""
     examples: list[Example]
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The problems that `diagnose` found in a log."""
+
     problems: list[Problem]
     """The most excess failures first, and then the most episodes."""
     episodes: int
@@ -72,10 +74,10 @@ class _Count:
     tasks: set[str] = field(default_factory=set)
     examples: list[tuple[bool, Example]] = field(default_factory=list)
 
-    def add(self, episode: Episode, won: bool | None) -> None:
+    def add(self, episode: Episode, success: bool | None) -> None:
         self.episodes += 1
-        self.successes += won is True
-        self.failures += won is False
+        self.successes += success is True
+        self.failures += success is False
         self.tasks.add(episode.task_id)
 
 
@@ -100,6 +102,8 @@ def diagnose(
 
 
 class Diagnoser:
+    """Builds a diagnosis in one pass, in memory that does not grow with the episodes' text."""
+
     def __init__(
         self, redactor: Redactor, success_at: float | None, error_pattern: str | None, judge: Labeller | None
     ) -> None:
@@ -113,43 +117,47 @@ class Diagnoser:
         self.everything, self.judged = _Count(), _Count()
         self.counts: dict[_Name, _Count] = defaultdict(_Count)
         self.failures: Counter[frozenset[_Name]] = Counter()
-        """By all that was found in them."""
-        self.named: Counter[int] = Counter()
-        """The places of the episodes that are examples."""
+        """The number of failed episodes for each set of symptoms."""
+        self.example_counts: Counter[int] = Counter()
+        """For each episode's index, the number of problems that it is an example of."""
         self.lowest, self.highest = math.inf, -math.inf
-        """Of the rewards that were taken for successes just because they are positive."""
+        """The range of the rewards that count as successes only because they are positive."""
 
-    def watch(self, placed: Iterable[tuple[int, Episode]]) -> Iterator[Episode]:
-        """Count episodes as they pass, and hand them on redacted."""
-        remaining = iter(placed)
-        while batch := list(itertools.islice(remaining, BATCH if self.judge else 1)):
+    def watch(self, indexed: Iterable[tuple[int, Episode]]) -> Iterator[Episode]:
+        """Count episodes as they stream past, and yield them redacted."""
+        remaining = iter(indexed)
+        while batch := list(itertools.islice(remaining, JUDGE_BATCH if self.judge else 1)):
             redacted = [self.redactor(episode) for _, episode in batch]
             verdicts = self.judge(redacted) if self.judge else [None] * len(batch)
-            for (at, episode), shown, labels in zip(batch, redacted, verdicts, strict=True):
-                self._count(at, episode, shown, labels)
+            for (index, episode), cleaned, labels in zip(batch, redacted, verdicts, strict=True):
+                self._count(index, episode, cleaned, labels)
             yield from redacted
 
-    def _count(self, at: int, episode: Episode, shown: Episode, labels: Sequence[str] | None) -> None:
-        won, clean = succeeded(episode, self.success_at), self.redactor.clean
-        found = [*symptoms(episode, clean, self.failure), *differences(episode, clean)]
-        found += [Symptom("judge", label) for label in labels or ()]
-        first = {(symptom.kind, symptom.label): symptom for symptom in reversed(found)}
-        self.everything.add(shown, won)
+    def _count(self, index: int, episode: Episode, cleaned: Episode, labels: Sequence[str] | None) -> None:
+        success, clean = succeeded(episode, self.success_at), self.redactor.clean
+        observed = [*symptoms(episode, clean, self.failure), *differences(episode, clean)]
+        observed += [Symptom("judge", label) for label in labels or ()]
+        first = {(symptom.kind, symptom.label): symptom for symptom in reversed(observed)}
+        self.everything.add(cleaned, success)
         if labels is not None:
-            self.judged.add(shown, won)
-        if won is False:
+            self.judged.add(cleaned, success)
+        if success is False:
             self.failures[frozenset(first)] += 1
-        if won and episode.success is None and self.success_at is None and (reward := episode.reward):
-            self.lowest, self.highest = min(self.lowest, reward), max(self.highest, reward)
+        if success and episode.success is None and self.success_at is None and episode.reward:
+            self.lowest, self.highest = min(self.lowest, episode.reward), max(self.highest, episode.reward)
         for name, symptom in first.items():
-            (count := self.counts[name]).add(shown, won)
-            count.examples.append((bool(won), Example(at, shown.task_id, _origin(shown), *symptom[2:])))
+            count = self.counts[name]
+            count.add(cleaned, success)
+            count.examples.append(
+                (bool(success), Example(index, cleaned.task_id, _origin(cleaned), *symptom[2:]))
+            )
             count.examples.sort(key=lambda pair: pair[0])  # Failures make the better examples.
-            self.named[at] += 1
-            if len(count.examples) > EXAMPLES:
-                self.named[dropped := count.examples.pop()[1].episode] -= 1
-                if not self.named[dropped]:
-                    del self.named[dropped]
+            self.example_counts[index] += 1
+            if len(count.examples) > MAX_EXAMPLES:
+                dropped = count.examples.pop()[1].episode
+                self.example_counts[dropped] -= 1
+                if not self.example_counts[dropped]:
+                    del self.example_counts[dropped]
 
     def result(self) -> Diagnosis:
         everything = self.everything
@@ -187,7 +195,7 @@ class Diagnoser:
 
 
 def _origin(episode: Episode) -> str:
-    """Where in the user's files to find it."""
+    """Where the episode is in the user's files."""
     source = episode.metadata.get("source")
     if isinstance(source, Mapping) and {"file", "record"} <= source.keys():
         return f"{PurePath(str(source['file'])).name}, record {source['record']}"

@@ -11,24 +11,24 @@ from saltus.records import Episode
 
 
 def matching(episodes: Iterable[Episode], where: Mapping[str, Any]) -> Iterator[tuple[int, Episode]]:
-    """Those with these values, and their places. It is an error if there is none."""
-    known, found = {"task_id"}, False
-    for at, episode in enumerate(episodes):
+    """The episodes that have these values, with their indices. It is an error if there is none."""
+    known, any_matched = {"task_id"}, False
+    for index, episode in enumerate(episodes):
         facts = {"task_id": episode.task_id, **dict(flatten(episode.metadata))} if where else {}
         known.update(facts)
         if all(key in facts and _equal(facts[key], value) for key, value in where.items()):
-            found = True
-            yield at, episode
-    if where and not found:
-        if strange := [key for key in where if key not in known]:
-            raise unknown("metadata field", strange[0], known)
+            any_matched = True
+            yield index, episode
+    if where and not any_matched:
+        if unknown_keys := [key for key in where if key not in known]:
+            raise unknown("metadata field", unknown_keys[0], known)
         raise SaltusError(
             "no episode has " + " and ".join(f"{key} = {value!r}" for key, value in where.items())
         )
 
 
 def _equal(fact: Any, wanted: Any) -> bool:
-    """As text, since a command line gives nothing else; but a number is the same however it is written."""
+    """Compare as text, which is all that a command line gives, except that numbers compare by value."""
     if isinstance(fact, bool):
         return str(fact).lower() == str(wanted).lower()
     if isinstance(fact, int | float):

@@ -21,9 +21,10 @@ _BETWEEN_QUOTES = re.compile(r'(?:[^"\\]++|\\["\\/bfnrtu])++')
 
 
 def without_secrets(recipe: str) -> str:
-    """The text of a run's recipe. One that an earlier release wrote, or that was edited, may hold some."""
+    """A run's recipe with its secrets masked. An older or edited one may hold some."""
     tables = tomllib.loads(recipe)
-    return recipe if (clean := masked(tables)) == tables else tomli_w.dumps(clean)
+    clean = masked(tables)
+    return recipe if clean == tables else tomli_w.dumps(clean)
 
 
 def without_shown_keys(episode: Episode) -> Episode:
@@ -43,7 +44,7 @@ def _shows_key(episode: Episode) -> bool:
 
 
 @cache
-def _say_keys_are_hidden() -> None:
+def _warn_keys_are_hidden() -> None:
     logging.getLogger("saltus").warning(
         "some episodes show what looks like a key or a password; reports and a run's stored episodes have "
         "%s in its place, but logs are read, converted and trained on as they are",
@@ -69,15 +70,15 @@ class Redactor:
         if not self._patterns:
             if not _shows_key(episode):
                 return episode
-            _say_keys_are_hidden()
-            episode = replace(episode, tokenizer=None)  # Its blanked ids are not to be spelled.
+            _warn_keys_are_hidden()
+            episode = replace(episode, tokenizer=None)  # Its blanked token ids must not be decoded.
         texts = {
             name: self.clean(getattr(episode, name)) for name in ("final_observation", "error", "system")
         }
         names = {
-            name: self._name(getattr(episode, name)) for name in ("task_id", "id", "group", "final_state")
+            name: self._alias(getattr(episode, name)) for name in ("task_id", "id", "group", "final_state")
         }
-        parent = episode.parent and replace(episode.parent, episode=self._name(episode.parent.episode))
+        parent = episode.parent and replace(episode.parent, episode=self._alias(episode.parent.episode))
         steps = tuple(map(self._step, episode.steps))
         return replace(
             episode, **texts, **names, parent=parent, steps=steps, metadata=self.clean(episode.metadata)
@@ -88,52 +89,51 @@ class Redactor:
             name: self.clean(getattr(step, name))
             for name in ("observation", "action", "thought", "actor", "tools")
         }
-        calls, signals = tuple(map(self._call, step.calls)), self._renamed(step.signals)
-        return replace(step, **texts, state=self._name(step.state), calls=calls, signals=signals)
+        calls, signals = tuple(map(self._call, step.calls)), self._with_aliases(step.signals)
+        return replace(step, **texts, state=self._alias(step.state), calls=calls, signals=signals)
 
     def _call(self, call: Call) -> Call:
         texts = {name: self.clean(getattr(call, name)) for name in ("text", "role", "adapter")}
         # Token ids spell the text out again, so they go. Their number stays, which some methods need.
         blank = (0,) * len(call.reply)
         return replace(
-            call, **texts, prompt=(), reply=blank, choices=None, signals=self._renamed(call.signals)
+            call, **texts, prompt=(), reply=blank, choices=None, signals=self._with_aliases(call.signals)
         )
 
-    def _renamed(self, signals: Mapping[str, Any]) -> dict[str, Any]:
-        return {self._name(name): value for name, value in signals.items()}
+    def _with_aliases(self, signals: Mapping[str, Any]) -> dict[str, Any]:
+        return {self._alias(name): value for name, value in signals.items()}
 
     def clean(self, value: Any) -> Any:
-        """Text, or all the text in a JSON value."""
+        """Redact a text, or all the text in a JSON value."""
         if isinstance(value, str):
             if not (self._patterns or shows_key(value)):
                 return value
             # Inside JSON, a newline or an accent is written in a way that a pattern would not know.
             value = with_arguments(value, self.clean) or _BETWEEN_QUOTES.sub(self._unescaped, value)
             for pattern in self._patterns:
-                value = pattern.sub(lambda found: MARK if found[0] else "", value)
+                value = pattern.sub(lambda match: MARK if match[0] else "", value)
             return without_keys(value)
         if isinstance(value, Mapping):
-            return {self._name(key): self.clean(item) for key, item in value.items()}
+            return {self._alias(key): self.clean(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(map(self.clean, value))
-        if (
-            self._patterns
-            and type(value) in (int, float)
-            and (cleaned := self.clean(str(value))) != str(value)
-        ):
-            return cleaned
+        if self._patterns and type(value) in (int, float):
+            cleaned = self.clean(str(value))
+            return value if cleaned == str(value) else cleaned
         return value
 
-    def _unescaped(self, found: re.Match[str]) -> str:
-        if "\\" in found[0]:
+    def _unescaped(self, match: re.Match[str]) -> str:
+        if "\\" in match[0]:
             with suppress(ValueError):
-                plain = json.loads(f'"{found[0]}"', strict=False)
-                if (cleaned := self.clean(plain)) != plain:
+                plain = json.loads(f'"{match[0]}"', strict=False)
+                cleaned = self.clean(plain)
+                if cleaned != plain:
                     return json.dumps(cleaned, ensure_ascii=False)[1:-1]
-        return found[0]
+        return match[0]
 
-    def _name(self, name: Any) -> Any:
-        """Names that differed still differ, or redaction would merge tasks."""
-        if not isinstance(name, str) or (cleaned := self.clean(name)) == name:
+    def _alias(self, name: Any) -> Any:
+        """Redact a name. Names that differed still differ, or redaction would merge tasks."""
+        cleaned = self.clean(name) if isinstance(name, str) else name
+        if cleaned == name:
             return name
         return self._aliases.setdefault(name, f"{cleaned} #{len(self._aliases) + 1}")

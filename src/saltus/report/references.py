@@ -11,14 +11,14 @@ EXTRA = " is extra"
 
 
 def differences(episode: Episode, clean: Callable[[Any], Any]) -> Iterator[Symptom]:
-    """Order does not count, nor a lone call that failed: it changed nothing."""
+    """The calls that are missing, extra or different. Order is ignored, and so is a lone call that failed."""
     reference = episode.metadata.get("reference_actions")
     if not isinstance(reference, list | tuple):
         return
     read = read_calls if all(read_calls(str(action)) for action in reference) else _as_calls
     extra = [
-        (at, call)
-        for at, step in enumerate(episode.steps)
+        (t, call)
+        for t, step in enumerate(episode.steps)
         if len(calls := read(step.action)) > 1 or not step.signals.get(TOOL_ERROR)
         for call in calls
     ]
@@ -33,29 +33,31 @@ def differences(episode: Episode, clean: Callable[[Any], Any]) -> Iterator[Sympt
         return f"{clean(value)!r:.150}"
 
     for call in missing:
-        if near := [(len(_differing(ours, call)), at, ours) for at, ours in extra if ours.name == call.name]:
-            _, at, ours = min(near, key=lambda found: found[0])
-            for name in _differing(ours, call):
+        if near := [
+            (len(_differing(actual, call)), t, actual) for t, actual in extra if actual.name == call.name
+        ]:
+            _, t, actual = min(near, key=lambda candidate: candidate[0])
+            for name in _differing(actual, call):
                 excerpt = (
-                    f"{shown(_argument(ours, name))} where the reference has {shown(_argument(call, name))}"
+                    f"{shown(_argument(actual, name))} where the reference has {shown(_argument(call, name))}"
                 )
-                yield Symptom("reference", f"{clean(call.name)} with another {clean(name)}", at, excerpt)
+                yield Symptom("reference", f"{clean(call.name)} with another {clean(name)}", t, excerpt)
         else:
             yield Symptom("reference", f"{clean(call.name)} is missing", None, shown(call.arguments))
-    for at, call in extra:
-        if call.name not in {theirs.name for theirs in missing}:
-            yield Symptom("reference", clean(call.name) + EXTRA, at, shown(call.arguments))
+    for t, call in extra:
+        if call.name not in {expected.name for expected in missing}:
+            yield Symptom("reference", clean(call.name) + EXTRA, t, shown(call.arguments))
 
 
 def _as_calls(action: str) -> list[ToolCall]:
     return read_calls(action) or [ToolCall(verb(action), action)]
 
 
-def _differing(ours: ToolCall, theirs: ToolCall) -> list[str]:
-    if not (isinstance(ours.arguments, dict) and isinstance(theirs.arguments, dict)):
+def _differing(actual: ToolCall, expected: ToolCall) -> list[str]:
+    if not (isinstance(actual.arguments, dict) and isinstance(expected.arguments, dict)):
         return ["argument"]
-    names = theirs.arguments | ours.arguments
-    return [name for name in names if _argument(ours, name) != _argument(theirs, name)]
+    names = expected.arguments | actual.arguments
+    return [name for name in names if _argument(actual, name) != _argument(expected, name)]
 
 
 def _argument(call: ToolCall, name: str) -> object:

@@ -10,45 +10,45 @@ from saltus.toolcalls import TOOL_ERROR, read_calls
 
 Kind = Literal["tool error", "invalid action", "loop", "ending", "reference", "judge"]
 
-LOOP = 3
-"""How often the same action must get the same answer."""
+LOOP_REPEATS = 3
+"""An action that gets the same answer this often is a loop."""
 _USUAL_ENDINGS = {
     *("finished", "completed", "complete", "done", "success", "submitted"),
     *("stop", "end_turn", "stop_sequence", "user_stop", "agent_stop"),
 }
 _MESSAGE = re.compile(r'"(?:message|error|detail)"\s*:\s*"([^"]+)"')
-_PARTICULARS = re.compile(r"""[\w.:/@-]*\d[\w:/@-]*|(?<!\w)'[^']*'|"[^"]*"(?!:)""")
+_VARIABLE_PARTS = re.compile(r"""[\w.:/@-]*\d[\w:/@-]*|(?<!\w)'[^']*'|"[^"]*"(?!:)""")
 
 
 class Symptom(NamedTuple):
     kind: Kind
     label: str
-    """The same across tasks, so that it can be counted."""
+    """The label is the same across tasks, so that it can be counted."""
     step: int | None = None
     excerpt: str = ""
 
 
 def symptoms(episode: Episode, clean: Callable[[Any], Any], failure: re.Pattern[str]) -> Iterator[Symptom]:
-    """They are found in the episode as it is, and worded from what `clean` leaves of it."""
-    later = [step.observation for step in episode.steps[1:]] + [episode.final_observation or ""]
+    """Find symptoms in the unredacted episode, and word them from what `clean` leaves of it."""
+    answers = [step.observation for step in episode.steps[1:]] + [episode.final_observation or ""]
     # Where tools are called by name, the answer to any other turn is a person's.
     by_name = any(read_calls(step.action) for step in episode.steps)
     seen: Counter[tuple[str, str]] = Counter()
-    for at, (step, answer) in enumerate(zip(episode.steps, map(as_text, later), strict=False)):
+    for t, (step, answer) in enumerate(zip(episode.steps, map(as_text, answers), strict=False)):
         seen[step.action, answer] += 1
         from_tool = not by_name or read_calls(step.action)
         failed = step.signals.get(TOOL_ERROR) or (from_tool and failure.search(answer))
-        looped = seen[step.action, answer] == LOOP
+        looped = seen[step.action, answer] == LOOP_REPEATS
         if not (failed or looped or not step.valid):
             continue
         action, answer = clean([step.action, answer])
         excerpt = f"{action:.200} -> {answer:.200}"
         if failed:
-            yield Symptom("tool error", f"{verb(action)}: {_gist(answer)}", at, excerpt)
+            yield Symptom("tool error", f"{verb(action)}: {_gist(answer)}", t, excerpt)
         elif not step.valid:
-            yield Symptom("invalid action", verb(action), at, excerpt)
+            yield Symptom("invalid action", verb(action), t, excerpt)
         if looped:
-            yield Symptom("loop", verb(action), at, excerpt)
+            yield Symptom("loop", verb(action), t, excerpt)
     ending = episode.ending if episode.ending not in (None, "finished") else episode.metadata.get("ended")
     if ending and str(ending).casefold() not in _USUAL_ENDINGS:
         last = len(episode.steps) - 1 if episode.steps else None
@@ -56,6 +56,7 @@ def symptoms(episode: Episode, clean: Callable[[Any], Any], failure: re.Pattern[
 
 
 def verb(action: str) -> str:
+    """The tools that an action calls, or else its first word."""
     if calls := read_calls(action):
         return "+".join(dict.fromkeys(call.name for call in calls))
     return next(iter(action.split()), "(nothing)")[:30]
@@ -69,4 +70,4 @@ def _gist(message: str) -> str:
     lines = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", message, re.MULTILINE)[-1:]
     lines = lines or message.strip().splitlines() or [""]
     line = next((line for line in lines if re.search("error|exception", line, re.IGNORECASE)), lines[0])
-    return _PARTICULARS.sub("#", line[:300])[:100]
+    return _VARIABLE_PARTS.sub("#", line[:300])[:100]

@@ -20,7 +20,7 @@ _COLUMNS = (
 
 
 def printable(text: str) -> str:
-    """On one line, and with nothing in it that a terminal would obey."""
+    """The text on one line, with control characters escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
 
 
@@ -44,7 +44,8 @@ def as_text(diagnosis: Diagnosis, top: int) -> str:
             f"{problem.episodes:8,}  {problem.tasks:5,}  {rates}  {problem.kind}: {printable(problem.label)}"
         )
         lines.append(f"{'':10}{printable(_where(problem.examples[0])):.200}")
-    if (rest := len(diagnosis.problems) - top) > 0:
+    rest = len(diagnosis.problems) - top
+    if rest > 0:
         lines.append(f"and {rest:,} more; --top or --out shows them")
     return "\n".join([*lines, *map(printable, diagnosis.notes)])
 
@@ -53,21 +54,23 @@ def as_csv(diagnosis: Diagnosis) -> str:
     def row(problem: Problem) -> list[object]:
         values = [*(getattr(problem, name) for name in _COLUMNS), " | ".join(map(_where, problem.examples))]
         return [
-            _inert(v) if isinstance(v, str) else round(v, 4) if isinstance(v, float) else v for v in values
+            _without_formulas(v) if isinstance(v, str) else round(v, 4) if isinstance(v, float) else v
+            for v in values
         ]
 
-    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
         [[*_COLUMNS, "examples"], *map(row, diagnosis.problems)]
     )
-    return "\ufeff" + text.getvalue()  # Without the mark, Excel does not take it for UTF-8.
+    return "\ufeff" + text.getvalue()  # Without the byte-order mark, Excel does not take it for UTF-8.
 
 
 def is_diagnosis(file: IO[bytes]) -> bool:
-    """Also once a spreadsheet has saved it, without the quotes."""
+    """Whether a file is a diagnosis, even one that a spreadsheet has saved again without the quotes."""
     header = file.readline(200).decode("utf-8-sig", errors="replace")
     return header.replace('"', "").startswith(",".join(_COLUMNS))
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, also one that it has split off at a semicolon."""
+def _without_formulas(text: str) -> str:
+    """Escape what a spreadsheet would run as a formula, also in a cell that it splits at a semicolon."""
     return re.sub(r"(^|[;,])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])", r"\1'", printable(text))

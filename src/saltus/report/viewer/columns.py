@@ -28,11 +28,11 @@ class Column:
     name: str
     credits: list[Credit | None]
     estimator: Estimator | None = None
-    """None for the advantages that were stored with the episodes."""
+    """The estimator is None for the advantages that were stored with the episodes."""
     notes: Sequence[str] = ()
 
 
-def chosen(names: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Estimator]:
+def build_estimators(names: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Estimator]:
     """Build the named estimators. A setting goes to all that have it, or as `NAME.setting` to one."""
     estimators, unused = {}, dict.fromkeys(settings)
     for name in names:
@@ -58,11 +58,11 @@ def columns(
     runs: Sequence[Run],
     notes: list[str],
     *,
-    insist: bool,
+    explicit: bool,
 ) -> list[Column]:
     """The stored advantages, then each run's own estimator, then those asked for.
 
-    Unless the user `insist`s on those, one that is a run's own method appears only with the run's settings.
+    Unless the request is `explicit`, an estimator that a run used appears only with the run's settings.
     """
     switch = []
     stored = [_stored(episode) for episode in episodes]
@@ -70,18 +70,12 @@ def columns(
         switch.append(Column("as trained" if runs else "as logged", stored))
     for run in runs:
         try:
-            trained_with = _of_recipe(run.credit)
-            if all(
-                _identity(trained_with) != _identity(column.estimator)
-                for column in switch
-                if column.estimator
-            ):
-                taken = [*(column.name for column in switch), *(asked if insist else ())]
-                name = (
-                    f"{trained_with.name} ({run.name})" if trained_with.name in taken else trained_with.name
-                )
-                if not (insist and _identity(trained_with) in map(_identity, asked.values())):
-                    switch.append(_column(name, trained_with, episodes))
+            method = _of_recipe(run.credit)
+            others = [*(column.estimator for column in switch), *(asked.values() if explicit else ())]
+            if _identity(method) not in map(_identity, filter(None, others)):
+                taken = [*(column.name for column in switch), *(asked if explicit else ())]
+                name = f"{method.name} ({run.name})" if method.name in taken else method.name
+                switch.append(_column(name, method, episodes))
         except SaltusError as error:
             notes.append(f"The method of {run.name} is shown only as trained: {error}.")
     names = {column.name for column in switch}
@@ -140,7 +134,8 @@ def _is_harmless(function: parts.Part, key: str, value: Any) -> bool:
 
 def describe_column(column: Column) -> dict[str, Any]:
     """A column as the page reads it. `rule` picks the arithmetic, which only a registered estimator has."""
-    if (method := column.estimator) is None:
+    method = column.estimator
+    if method is None:
         return {"name": column.name, "stored": True, "summary": "The advantages stored with the episodes."}
     summary, _, rest = (inspect.getdoc(method.function) or "").partition("\n\n")
     keys = ", ".join(label(key.function) for key in method.keys)

@@ -19,7 +19,12 @@ def describe_run(run: Run, redactor: Redactor) -> Table:
     if validated := _curves(run.validations, Redactor()).get("success"):
         curves["validation success"] = validated
     warm_ups = [row["update"] for row in run.metrics if row.get("stage") == "warmup" and "update" in row]
-    chosen = update if _is_number(update := run.summary.get("weights_update")) else None
+    update = run.summary.get("weights_update")
+    best_update = update if _is_number(update) else None
+    tests = (
+        _test(name, run.summary.get(key), best_update if key == "after" else None)
+        for key, name in TESTS.items()
+    )
     facts = (run.summary.get(key) for key in ("model", "environment"))
     return {
         "name": redactor.clean(run.name),
@@ -27,16 +32,12 @@ def describe_run(run: Run, redactor: Redactor) -> Table:
         "recipe": redactor.clean(run.recipe),
         "curves": list(curves.items()),
         "warmup": max(filter(_is_number, warm_ups), default=0),
-        "tests": [
-            test
-            for key, name in TESTS.items()
-            if (test := _test(name, run.summary.get(key), chosen if key == "after" else None))
-        ],
+        "tests": list(filter(None, tests)),
     }
 
 
 def _curves(rows: list[Table], redactor: Redactor) -> dict[str, list[tuple[float, float | None]]]:
-    """A number that is not finite leaves a gap."""
+    """Each metric's points, as (update, value). A value that is not finite leaves a gap."""
     curves = defaultdict(list)
     for row in rows:
         if _is_number(row.get("update")):

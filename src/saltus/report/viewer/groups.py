@@ -22,6 +22,8 @@ PROMPT_END = 8
 
 
 class Describer:
+    """Turns groups of episodes into the page's JSON."""
+
     def __init__(
         self, texts: Texts, vocabularies: Vocabularies, success_at: float | None, keys: Sequence[Key]
     ) -> None:
@@ -31,13 +33,13 @@ class Describer:
     def group(self, members: Sequence[Episode], credits: Sequence[Sequence[Credit | None]]) -> Json:
         """`credits` has, for each member, its credit by each method."""
         episodes = [
-            self._episode(episode) | {"nodes": path, "credit": list(map(_credit, own))}
-            for episode, path, own in zip(members, paths(members, self.keys), credits, strict=True)
+            self._episode(episode) | {"nodes": path, "credit": list(map(_credit, by_method))}
+            for episode, path, by_method in zip(members, paths(members, self.keys), credits, strict=True)
         ]
-        places = {episode.id: at for at, episode in enumerate(members)}
+        indices = {episode.id: i for i, episode in enumerate(members)}
         for described, episode in zip(episodes, members, strict=True):
-            if (fork := episode.fork) and fork.episode in places:
-                described["fork"] = {"parent": places[fork.episode], "step": fork.place[0]}
+            if (fork := episode.fork) and fork.episode in indices:
+                described["fork"] = {"parent": indices[fork.episode], "step": fork.place[0]}
         return {"task": members[0].task_id, "name": members[0].group, "episodes": episodes}
 
     def _episode(self, episode: Episode) -> Json:
@@ -63,7 +65,7 @@ class Describer:
         return _without_none(described)
 
     def _more(self, step: Step, tokenizer: str | None) -> Json:
-        """What most steps lack."""
+        """The fields that most steps lack."""
         more = {
             "thought": self.text(step.thought or None),
             "actor": step.actor,
@@ -79,12 +81,12 @@ class Describer:
         if call.role != "policy":
             described["role"] = call.role
         if tokenizer in self.vocabularies:
-            spelled = [self.vocabularies.spell(tokenizer, token) for token in call.reply]
-            before = [self.vocabularies.spell(tokenizer, token) for token in call.prompt[-PROMPT_END:]]
+            reply = [self.vocabularies.decode(tokenizer, token) for token in call.reply]
+            before = [self.vocabularies.decode(tokenizer, token) for token in call.prompt[-PROMPT_END:]]
             described |= {
                 "prompt": len(call.prompt),
                 "before": list(map(self.text, before)),
-                "tokens": list(map(self.text, spelled)),
+                "tokens": list(map(self.text, reply)),
                 "logprobs": _rounded(call.logprobs, digits=3),
             }
         return described
@@ -99,7 +101,9 @@ def _credit(credit: Credit | None) -> Json | None:
     if credit.matches is not None:
         described["matches"] = credit.matches.tolist()
     if credit.token_advantages is not None:
-        described["tokens"] = [None if own is None else _rounded(own) for own in credit.token_advantages]
+        described["tokens"] = [
+            None if values is None else _rounded(values) for values in credit.token_advantages
+        ]
     return described
 
 

@@ -14,14 +14,14 @@ def paths(group: Sequence[Episode], keys: Sequence[Key] = ()) -> list[list[int]]
     A step that the keys skip stays where it is.
     """
     played = [episode for episode in group if episode.steps]
-    seen = iter(keyed(played, keys) if keys else ())
+    keyed_episodes = iter(keyed(played, keys) if keys else ())
     ids: dict[Hashable, int] = {}
 
     def visited(episode: Episode) -> list[Hashable]:
         if not (keys and episode.steps):
             return states(episode)
-        own = next(seen)
-        known = states(own.episode)
-        return [known[bisect_left(own.places, at)] for at in range(len(episode.steps) + 1)]
+        rewritten = next(keyed_episodes)
+        known = states(rewritten.episode)
+        return [known[bisect_left(rewritten.places, t)] for t in range(len(episode.steps) + 1)]
 
     return [[ids.setdefault(key, len(ids)) for key in visited(episode)] for episode in group]

@@ -1,4 +1,4 @@
-"""Putting the data, the scripts and the styles into one file."""
+"""Puts the data, the scripts and the styles into one file."""
 
 import base64
 import hashlib
@@ -33,7 +33,7 @@ def as_json(value: Any) -> str:
 
 
 def write_page(path: Path, data: dict[str, Any], groups: list[str]) -> None:
-    """`groups` come as JSON already: as Python objects, all of them would take ten times the memory."""
+    """Write the report. `groups` are JSON already: as objects they would take ten times the memory."""
     # Each method's script has an element and a scope of its own, so that a fault in it breaks no other.
     scripts = [
         "\n".join(_static(f"{name}.js") for name in SCRIPTS.split()),

@@ -14,14 +14,14 @@ from saltus.report.catalogue import estimator_only_note
 from saltus.report.diagnosis import Diagnoser, Diagnosis, Labeller
 from saltus.report.filters import matching
 from saltus.report.redaction import Redactor
-from saltus.report.viewer.columns import Column, chosen, columns, describe_column
+from saltus.report.viewer.columns import Column, build_estimators, columns, describe_column
 from saltus.report.viewer.curves import describe_run
 from saltus.report.viewer.decisions import Decisions, decisions
 from saltus.report.viewer.groups import Describer, Json
 from saltus.report.viewer.method_scripts import default_estimators
 from saltus.report.viewer.page import as_json, check_output, write_page
 from saltus.report.viewer.runs import Run, read_runs
-from saltus.report.viewer.sample import MAX_EPISODES, Placed, Sample
+from saltus.report.viewer.sample import MAX_EPISODES, Indexed, Sample
 from saltus.report.viewer.texts import Texts
 from saltus.report.viewer.tokens import Vocabularies
 from saltus.toolcalls import read_calls
@@ -34,7 +34,7 @@ class Report:
     episodes: int
     shown: int
     notes: list[str]
-    """One line each. The page has them too."""
+    """The warnings and remarks that the page shows, one line each."""
 
 
 def view(
@@ -53,7 +53,8 @@ def view(
 ) -> Report:
     """Write one HTML file that shows episodes, which are read once, and run folders.
 
-    `settings` go to each of the `methods` that has them. The next five arguments are as in
+    `methods` names estimators, and `settings` go to each that has them.
+    The next five arguments are as in
     `diagnose`. Past `max_episodes`, the page has a sample of whole groups.
     """
     if max_episodes < 1:
@@ -63,22 +64,23 @@ def view(
     methods, settings = several(methods, "methods"), by_key(settings, "settings")
     check_output(Path(out))
     notes = list(filter(None, map(estimator_only_note, methods)))
-    asked, redactor = chosen(methods or default_estimators(), settings), Redactor(redact)
+    asked, redactor = build_estimators(methods or default_estimators(), settings), Redactor(redact)
     folders = read_runs(list(map(Path, several(runs, "runs"))), notes)
 
     everything = itertools.chain(*(run.episodes() for run in folders), episodes_in(episodes))
     selected = enumerate(episode for _, episode in matching(everything, by_key(where, "where")))
     diagnoser = Diagnoser(redactor, success_at, error_pattern, judge)
-    (sample := Sample(max_episodes, diagnoser.named)).take(diagnoser.watch(selected))
+    sample = Sample(max_episodes, diagnoser.example_counts)
+    sample.take(diagnoser.watch(selected))
     diagnosis = diagnoser.result()
     if not (sample.seen or folders):
         raise SaltusError("there are no episodes to show; name a log that has some, or a run folder")
 
-    placed = [group.members for group in sample.groups.values()]
-    groups = [[episode for _, episode in members] for members in placed]
+    indexed = [group.members for group in sample.groups.values()]
+    groups = [[episode for _, episode in members] for members in indexed]
     shown = [episode for group in groups for episode in group]
-    switch = columns(shown, asked, folders, notes, insist=bool(methods or settings))
-    # Redaction has wiped the ids, since tokens would spell a secret out in pieces.
+    switch = columns(shown, asked, folders, notes, explicit=bool(methods or settings))
+    # Redaction has wiped the token ids, which would give a secret away.
     vocabularies = Vocabularies([] if redact else filter(None, map(Run.tokenizer, folders)), notes)
     texts = Texts()
     # There is one graph for all methods, so it follows their keys only if they agree on them.
@@ -91,7 +93,7 @@ def view(
         "runs": [describe_run(run, redactor) for run in folders],
         "methods": [_cleaned(describe_column(column), redactor) for column in switch],
         "decisions": _decisions(decisions(groups, success_at), texts),
-        "diagnosis": _diagnosis(diagnosis, [*placed, *([spare] for spare in spares)]),
+        "diagnosis": _diagnosis(diagnosis, [*indexed, *([spare] for spare in spares)]),
         "episodes": sample.seen,
         "shown": sample.kept,
     }
@@ -106,25 +108,25 @@ def view(
     if where:
         notes.append("Only episodes with " + " and ".join(f"{k} = {v}" for k, v in where.items()) + " count.")
     if redact:
-        notes.append("Text is redacted, and tokens are not spelled. Credit is computed on the redacted text.")
+        notes.append("Text is redacted, and tokens are not decoded. Credit is computed on the redacted text.")
         if texts.has_pictures():
             notes.append("Redaction does not reach into pictures, and this page has some.")
     elif folders and any(step.calls for e in shown if e.tokenizer not in vocabularies for step in e.steps):
-        notes.append("Some tokens are counted but not spelled, as no run has saved their tokenizer.json.")
+        notes.append("Some tokens are counted but not decoded, as no run has saved their tokenizer.json.")
     notes = redactor.clean(notes)
     write_page(Path(out), data | {"notes": notes, "texts": texts.listed()}, described)
     return Report(sample.seen, sample.kept, notes)
 
 
 def _cleaned(method: Json, redactor: Redactor) -> Json:
-    """Names and settings may hold a run's name or a path. The numbers must stay numbers."""
+    """Redact a column's name and text settings, which may hold a run's name or a path."""
     settings = method.get("settings", {}).items()
     cleaned = {key: redactor.clean(value) if isinstance(value, str) else value for key, value in settings}
     return method | {"name": redactor.clean(method["name"]), "settings": cleaned}
 
 
 def _groups(
-    groups: list[list[Episode]], spares: list[Placed], switch: list[Column], describer: Describer
+    groups: list[list[Episode]], spares: list[Indexed], switch: list[Column], describer: Describer
 ) -> Iterator[Json]:
     credits = zip(*(column.credits for column in switch), strict=True)
     for group in groups:
@@ -133,14 +135,14 @@ def _groups(
         yield describer.group([episode], [[None] * len(switch)]) | {"spare": True}
 
 
-def _decisions(found: Decisions, texts: Texts) -> Json:
-    listed = [vars(decision) | {"choice": list(map(texts, decision.choice))} for decision in found.listed]
-    return vars(found) | {"listed": listed}
+def _decisions(result: Decisions, texts: Texts) -> Json:
+    listed = [vars(decision) | {"choice": list(map(texts, decision.choice))} for decision in result.listed]
+    return vars(result) | {"listed": listed}
 
 
-def _diagnosis(diagnosis: Diagnosis, groups: list[list[Placed]]) -> Json:
-    """Each example gains its `place` on the page: a group, and an episode in it."""
-    places = {own.at: (g, e) for g, members in enumerate(groups) for e, own in enumerate(members)}
+def _diagnosis(diagnosis: Diagnosis, groups: list[list[Indexed]]) -> Json:
+    """The diagnosis as JSON, with each example's `place` on the page: a group, and an episode in it."""
+    places = {member.position: (g, e) for g, members in enumerate(groups) for e, member in enumerate(members)}
     described = asdict(diagnosis)
     for problem in described["problems"]:
         for example in problem["examples"]:

@@ -25,27 +25,27 @@ class Run:
     name: str
     recipe: str
     credit: Table
-    """The recipe's table of that name."""
+    """The recipe's `[credit]` table."""
     metrics: list[Table]
     validations: list[Table]
     summary: Table
-    """Empty until the run has finished."""
+    """The summary is empty until the run has finished."""
 
     def episodes(self) -> Iterator[Episode]:
-        """A task that recurs was credited anew in each update, so each update has groups of its own."""
+        """The stored episodes. Each update has its own groups, since a recurring task was credited anew."""
         for path in sorted(self.path.glob(EPISODES)):
             update = f"{self.name}, update {path.stem.removeprefix('update-').lstrip('0')}"
             for episode in logs.read(path):
                 yield replace(episode, group=f"{update}, group {episode.group}" if episode.group else update)
 
     def tokenizer(self) -> Path | None:
-        """An unfinished run has one only in its checkpoints."""
+        """The saved tokenizer, which an unfinished run has only in its checkpoints."""
         saved = [*self.path.glob("*/tokenizer.json"), *self.path.glob("checkpoints/*/tokenizer.json")]
         return saved[0] if saved else None
 
 
 def read_runs(paths: list[Path], notes: list[str]) -> list[Run]:
-    """Each is named by as little of the end of its path as tells it from the others."""
+    """Read run folders. Each is named by the shortest end of its path that tells it from the others."""
     folders = list({path.resolve(): path for path in paths}.items())
     depth = 1
     while len({folder.parts[-depth:] for folder, _ in folders}) < len(folders):
@@ -64,14 +64,19 @@ def _read_run(path: Path, name: str, notes: list[str]) -> Run:
             whole.append(rest)
         elif rest:
             notes.append(f"The last line of {file.name} in {name} is cut short, and was left out.")
-        return [_table(json.loads, line, f"{file}, line {at},") for at, line in enumerate(whole, 1) if line]
+        return [
+            _table(json.loads, line, f"{file}, line {number},")
+            for number, line in enumerate(whole, 1)
+            if line
+        ]
 
     recipe, summary = _text(path / "recipe.toml"), _text(path / "summary.json")
     credit = _table(lambda text: tomllib.loads(text).get("credit", {}), recipe, path / "recipe.toml")
     if not summary:
         notes.append(f"{name} has not finished, so it has no results on the test tasks.")
     metrics = rows(path / "metrics.jsonl")
-    if (stored := len(list(path.glob(EPISODES)))) < len(metrics):
+    stored = len(list(path.glob(EPISODES)))
+    if stored < len(metrics):
         notes.append(f"{name} kept the episodes of its last {stored:,} updates, of {len(metrics):,}.")
     return Run(
         path,

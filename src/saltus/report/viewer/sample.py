@@ -1,4 +1,4 @@
-"""Keeping as many whole groups as a page can hold, in one pass and in bounded memory."""
+"""Samples as many whole groups as a page can hold, in one pass and in bounded memory."""
 
 import heapq
 import math
@@ -11,90 +11,91 @@ from saltus.seeds import derive
 
 MAX_EPISODES = 10_000
 MAX_SIZE = 60_000_000
-"""In characters of text, and what else `_size` counts as such."""
+"""The size of a page, in characters as `_size` counts them."""
 STEP_SIZE, TOKEN_SIZE = 200, 2
 
 
-class Placed(NamedTuple):
-    at: int
-    """The place in the input, as the diagnosis counts it."""
+class Indexed(NamedTuple):
+    position: int
+    """The episode's index in the input, as the diagnosis counts it."""
     episode: Episode
 
 
 @dataclass
 class Group:
-    members: list[Placed] = field(default_factory=list)
+    members: list[Indexed] = field(default_factory=list)
     size: int = 0
     cut: bool = False
-    """Whether it alone was too much for the page."""
+    """Whether the group alone was too much for the page."""
 
 
 class Sample:
-    """Each group has a rank, a hash of its name, and the highest ranks give way.
+    """A bottom-k sample: each group's rank is a hash of its name, and the highest ranks are evicted.
 
-    A group that gave way stays out, so those that remain are whole wherever their episodes lie in the input.
+    An evicted group stays out, so the others are whole wherever their episodes lie in the input.
     """
 
     def __init__(self, max_episodes: int, examples: Container[int]) -> None:
-        """`examples` has the places of the episodes that the diagnosis names so far."""
+        """`examples` has the indices of the episodes that the diagnosis names so far."""
         self.groups: dict[Hashable, Group] = {}
         self.seen = self.kept = 0
         self._max_episodes, self._examples = max_episodes, examples
         self._size = 0
         self._ranks: list[tuple[int, int, Hashable]] = []
-        self._bar = math.inf
+        self._rank_limit = math.inf
         self._spares: dict[int, Episode] = {}
         self._spare_size = 0
 
     def take(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
-            self._add(Placed(self.seen, episode))
+            self._add(Indexed(self.seen, episode))
             self.seen += 1
 
-    def spares(self, wanted: set[int]) -> list[Placed]:
-        """Those of the diagnosis's examples that are in no group of the sample."""
-        return [Placed(at, self._spares[at]) for at in sorted(wanted & self._spares.keys())]
+    def spares(self, wanted: set[int]) -> list[Indexed]:
+        """The diagnosis's examples that are in no group of the sample."""
+        return [Indexed(i, self._spares[i]) for i in sorted(wanted & self._spares.keys())]
 
-    def _add(self, placed: Placed) -> None:
-        key = placed.episode.group_key
+    def _add(self, member: Indexed) -> None:
+        key = member.episode.group_key
         if key not in self.groups:
-            if (rank := derive(ascii(key))) >= self._bar:
-                self._let_go(placed)
+            rank = derive(ascii(key))
+            if rank >= self._rank_limit:
+                self._discard(member)
                 return
             self.groups[key] = Group()
-            heapq.heappush(self._ranks, (-rank, placed.at, key))
-        group, size = self.groups[key], _size(placed.episode)
+            heapq.heappush(self._ranks, (-rank, member.position, key))
+        group, size = self.groups[key], _size(member.episode)
         if group.members and (group.cut or self._too_much(len(group.members) + 1, group.size + size)):
             group.cut = True
-            self._let_go(placed)
+            self._discard(member)
             return
-        group.members.append(placed)
+        group.members.append(member)
         group.size += size
         self.kept += 1
         self._size += size
         while len(self.groups) > 1 and self._too_much(self.kept, self._size):
-            self._drop_a_group()
+            self._evict_group()
 
     def _too_much(self, episodes: int, size: int) -> bool:
         return episodes > self._max_episodes or size > MAX_SIZE
 
-    def _drop_a_group(self) -> None:
+    def _evict_group(self) -> None:
         negated, _, key = heapq.heappop(self._ranks)
-        group, self._bar = self.groups.pop(key), -negated
+        group, self._rank_limit = self.groups.pop(key), -negated
         self.kept -= len(group.members)
         self._size -= group.size
-        for placed in group.members:
-            self._let_go(placed)
+        for member in group.members:
+            self._discard(member)
 
-    def _let_go(self, placed: Placed) -> None:
-        """Hold on to it only while the diagnosis names it."""
-        if placed.at not in self._examples:
+    def _discard(self, member: Indexed) -> None:
+        """Drop an episode from the sample, but keep it while the diagnosis has it as an example."""
+        if member.position not in self._examples:
             return
-        for at in [at for at in self._spares if at not in self._examples]:
-            self._spare_size -= _size(self._spares.pop(at))
+        for i in [i for i in self._spares if i not in self._examples]:
+            self._spare_size -= _size(self._spares.pop(i))
         if self._spare_size < MAX_SIZE / 4:
-            self._spares[placed.at] = placed.episode
-            self._spare_size += _size(placed.episode)
+            self._spares[member.position] = member.episode
+            self._spare_size += _size(member.episode)
 
 
 def _size(episode: Episode) -> int:

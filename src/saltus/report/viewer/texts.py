@@ -4,7 +4,7 @@ import base64
 
 from saltus.records import Content, Image
 
-LONGEST = 100_000
+MAX_LENGTH = 100_000
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 Part = str | dict[str, str | int]
@@ -23,9 +23,12 @@ class Texts:
         return any(isinstance(part, Image) for content in mixed for part in content)
 
     def listed(self) -> list[Part | list[Part]]:
-        """A picture is spelled out where it first occurs. Later it is `same` as the nth of those."""
+        """All contents in order. A picture's data is where it first occurs, and `same` refers to that."""
         self._pictures = {}
-        return [_cut(own) if isinstance(own, str) else list(map(self._part, own)) for own in self._numbers]
+        return [
+            _cut(content) if isinstance(content, str) else list(map(self._part, content))
+            for content in self._numbers
+        ]
 
     def _part(self, part: str | Image) -> Part:
         if isinstance(part, str):
@@ -39,7 +42,7 @@ class Texts:
 
 
 def _cut(part: str) -> str:
-    if len(part) > LONGEST:
-        gap = f"\n[{len(part) - LONGEST:,} characters are left out of this page]\n"
-        return part[: LONGEST // 2] + gap + part[-LONGEST // 2 :]
+    if len(part) > MAX_LENGTH:
+        gap = f"\n[{len(part) - MAX_LENGTH:,} characters are left out of this page]\n"
+        return part[: MAX_LENGTH // 2] + gap + part[-MAX_LENGTH // 2 :]
     return part

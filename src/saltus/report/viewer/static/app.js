@@ -14,8 +14,8 @@ function header(place) {
   const item = (name, changes, current, title) =>
     html("a", { href: linkTo(changes), "aria-current": current, title }, name);
   const tabs = TABS.map((tab) => item(tab.name, { tab: tab.id }, tab === tabAt(place)));
-  const methods = DATA.methods.map((method, at) =>
-    item(method.name, { method: at }, at === place.method, method.summary),
+  const methods = DATA.methods.map((method, i) =>
+    item(method.name, { method: i }, i === place.method, method.summary),
   );
   const size = DATA.shown < DATA.episodes ? `a sample of ${count(DATA.shown)} of ` : "";
   return [

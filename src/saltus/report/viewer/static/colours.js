@@ -12,7 +12,7 @@ function colourScale(steps) {
 
   function colour(value, opacity = 1) {
     const end = value < 0 ? WORSE : BETTER;
-    const mixed = NEUTRAL.map((grey, at) => Math.round(grey + (end[at] - grey) * strength(value)));
+    const mixed = NEUTRAL.map((grey, i) => Math.round(grey + (end[i] - grey) * strength(value)));
     return `rgb(${mixed.join(" ")} / ${opacity})`;
   }
 
@@ -23,7 +23,7 @@ function colourScale(steps) {
   }
 
   function legend() {
-    const stops = [-1, -0.5, -0.15, 0, 0.15, 0.5, 1].map((at) => `${colour(at * limit)} ${50 + 50 * at}%`);
+    const stops = [-1, -0.5, -0.15, 0, 0.15, 0.5, 1].map((x) => `${colour(x * limit)} ${50 + 50 * x}%`);
     const ramp = html("i", { style: { background: `linear-gradient(to right, ${stops.join(", ")})` } });
     return (
       limit > 0 && html("span", { class: "ramp" }, "advantage ", signed(-limit, 2), ramp, signed(limit, 2))

@@ -33,7 +33,7 @@ const CURVE_NAMES = new Map(
   }),
 );
 
-const runColour = (at) => RUN_COLOURS[at % RUN_COLOURS.length];
+const runColour = (i) => RUN_COLOURS[i % RUN_COLOURS.length];
 
 function ticks(low, high, least = 0) {
   const rough = Math.max((high - low || Math.abs(high) || 1) / 4, least);
@@ -41,7 +41,7 @@ function ticks(low, high, least = 0) {
   const pitch = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.floor(low / pitch);
   const length = Math.max(Math.ceil(high / pitch) - first, 1) + 1;
-  return Array.from({ length }, (_, at) => (first + at) * pitch);
+  return Array.from({ length }, (_, i) => (first + i) * pitch);
 }
 
 function chart(name) {
@@ -60,15 +60,15 @@ function chart(name) {
   const y = (value) =>
     top + ((levels.at(-1) - value) / (levels.at(-1) - levels[0])) * (height - top - bottom);
 
-  function line(points, at) {
-    const moves = points.map(([update, value], i) =>
-      value == null ? "" : `${points[i - 1]?.[1] == null ? "M" : "L"}${x(update)},${y(value)}`,
+  function line(points, i) {
+    const moves = points.map(([update, value], j) =>
+      value == null ? "" : `${points[j - 1]?.[1] == null ? "M" : "L"}${x(update)},${y(value)}`,
     );
     const dots = points.length < 16 ? points.filter(([, value]) => value != null) : [];
     return [
-      svg("path", { class: "curve", d: moves.join(""), stroke: runColour(at) }),
+      svg("path", { class: "curve", d: moves.join(""), stroke: runColour(i) }),
       dots.map(([update, value]) =>
-        svg("circle", { cx: x(update), cy: y(value), r: 3, fill: runColour(at) }),
+        svg("circle", { cx: x(update), cy: y(value), r: 3, fill: runColour(i) }),
       ),
     ];
   }
@@ -77,10 +77,10 @@ function chart(name) {
   function read(update) {
     const nearest = (points) =>
       points.reduce((a, b) => (Math.abs(b[0] - update) < Math.abs(a[0] - update) ? b : a));
-    const reading = ([when, value], at) =>
-      html("span", { style: { color: runColour(at) } }, `${write(value)} at update ${when}`);
+    const reading = ([when, value], i) =>
+      html("span", { style: { color: runColour(i) } }, `${write(value)} at update ${when}`);
     readout.replaceChildren(
-      ...series.map((points, at) => (points.length ? reading(nearest(points), at) : "")),
+      ...series.map((points, i) => (points.length ? reading(nearest(points), i) : "")),
     );
   }
   function onmousemove(event) {
@@ -118,7 +118,7 @@ function chart(name) {
   );
 }
 
-function runCard(run, at) {
+function runCard(run, i) {
   const result = ({ name, success, episodes, interval, notes }) =>
     figure(percent(success), [
       name,
@@ -132,7 +132,7 @@ function runCard(run, at) {
     html(
       "h3",
       {},
-      html("i", { class: "swatch", style: { background: runColour(at) } }),
+      html("i", { class: "swatch", style: { background: runColour(i) } }),
       `${run.name} `,
       html("small", {}, run.about),
     ),

@@ -25,7 +25,7 @@ function decisionColumns() {
       `${chance <= CHANCE_LEVEL ? "beyond" : "may be"} chance, p = ${number(chance)}`,
     );
   const examples = (row) =>
-    row.examples.map((place, at) => html("a", { class: "button", href: linkToStep(...place) }, at + 1));
+    row.examples.map((place, i) => html("a", { class: "button", href: linkToStep(...place) }, i + 1));
   return [
     { name: "Seeing", text: true, show: where },
     { name: "The agent chose", text: true, value: (row) => textOf(row.choice[1]), show: what },

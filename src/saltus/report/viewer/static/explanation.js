@@ -4,10 +4,10 @@
 function explainingMethod(group, method) {
   if (!DATA.methods[method].stored) return method;
   const stored = stepsOf(group, method);
-  const same = (step, at) =>
-    step.advantage === stored[at].advantage || agree(step.advantage, stored[at].advantage);
-  const found = DATA.methods.findIndex((other, at) => !other.stored && stepsOf(group, at).every(same));
-  return found < 0 ? method : found;
+  const same = (step, i) =>
+    step.advantage === stored[i].advantage || agree(step.advantage, stored[i].advantage);
+  const index = DATA.methods.findIndex((other, i) => !other.stored && stepsOf(group, i).every(same));
+  return index < 0 ? method : index;
 }
 
 function whyNoCredit(group, episode) {
@@ -41,8 +41,8 @@ function comparison(view, step, steps, measure) {
 }
 
 function otherMethods({ group, scale }, { episode, t }) {
-  const entry = (method, at) =>
-    html("a", { href: linkTo({ method: at }) }, method.name, scale.badge(episode.credit[at]?.advantages[t]));
+  const entry = (method, i) =>
+    html("a", { href: linkTo({ method: i }) }, method.name, scale.badge(episode.credit[i]?.advantages[t]));
   return !group.spare && html("div", { class: "by-method" }, DATA.methods.map(entry));
 }
 

@@ -73,8 +73,8 @@ function buildGraph(steps) {
     (t ? [t + 1] : [0, 1]).map((turn) => ({ episode, e, t: turn })),
   );
   const byNode = groupBy(visits, ({ episode, t }) => episode.nodes[t]);
-  const nodes = new Map([...byNode].map(([id, own]) => [id, makeNode(own)]));
-  const edges = [...groupBy(steps, edgeKey).values()].map((own) => makeEdge(own, nodes));
+  const nodes = new Map([...byNode].map(([id, here]) => [id, makeNode(here)]));
+  const edges = [...groupBy(steps, edgeKey).values()].map((taken) => makeEdge(taken, nodes));
   for (const node of nodes.values()) {
     const others = edges.filter((edge) => edge.from !== edge.to);
     node.merges = others.filter((edge) => edge.to === node).length > 1;
@@ -101,16 +101,16 @@ function curve(from, to) {
 
 function edgeShapes({ from, to, label, points }) {
   const down = label.row > from.row ? 1 : -1;
-  let at = portOf(from, label);
-  let line = `M${at.x},${at.y}`;
-  if (from === to) return { line: line + curve(at, { x: label.x, y: label.y - label.height / 2 }) };
+  let pen = portOf(from, label);
+  let line = `M${pen.x},${pen.y}`;
+  if (from === to) return { line: line + curve(pen, { x: label.x, y: label.y - label.height / 2 }) };
   for (const point of points.slice(1, -1)) {
-    line += curve(at, { x: point.x, y: point.y - (down * point.rowHeight) / 2 });
-    at = { x: point.x, y: point.y + (down * point.rowHeight) / 2 };
-    line += `V${at.y}`;
+    line += curve(pen, { x: point.x, y: point.y - (down * point.rowHeight) / 2 });
+    pen = { x: point.x, y: point.y + (down * point.rowHeight) / 2 };
+    line += `V${pen.y}`;
   }
   const tip = portOf(to, points.at(-2));
-  line += curve(at, { x: tip.x, y: tip.y - 6 * down });
+  line += curve(pen, { x: tip.x, y: tip.y - 6 * down });
   return { line, arrow: `M${tip.x},${tip.y} l-5,${-7 * down} h10 z` };
 }
 
@@ -118,16 +118,16 @@ const rectangle = ({ x, y, width, height }, more) =>
   svg("rect", { x: x - width / 2, y: y - height / 2, width, height, ...more });
 
 function drawEdge(view, edge) {
-  const own = edge.steps.find((step) => step.e === view.episode);
+  const inEpisode = edge.steps.find((step) => step.e === view.episode);
   const chosen = edge.steps.find((step) => step.e === view.episode && step.t === view.step);
-  const target = chosen ?? own ?? edge.steps[0];
+  const target = chosen ?? inEpisode ?? edge.steps[0];
   const colour = view.scale.colour(edge.advantage);
   const { line, arrow } = edgeShapes(edge);
   const width = Math.min(1 + 1.1 * Math.sqrt(edge.steps.length), 6);
   return svg(
     "a",
     {
-      class: ["edge", own && "own", own?.t === 0 && "first", chosen && "chosen"],
+      class: ["edge", inEpisode && "own", inEpisode?.t === 0 && "first", chosen && "chosen"],
       href: linkToStep(view.group.index, target.e, target.t),
     },
     svg("title", {}, edge.title),
@@ -144,8 +144,8 @@ function drawNode(view, node) {
   const step = Math.min(visit.t, visit.episode.actions.length - 1);
   const top = node.y - node.height / 2;
   const lines = node.caption ? [node.caption, ...node.lines] : node.lines;
-  const write = (line, at) =>
-    svg("text", { x: node.x, y: top + 16 + 13 * at, class: node.caption && !at && "caption" }, line);
+  const write = (line, i) =>
+    svg("text", { x: node.x, y: top + 16 + 13 * i, class: node.caption && !i && "caption" }, line);
   return svg(
     "a",
     {

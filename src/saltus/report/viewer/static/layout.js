@@ -68,8 +68,8 @@ function layOut(nodes, edges) {
   const boxes = [...new Set([...nodes, ...edges.flatMap((edge) => edge.points)])];
   for (const box of boxes) Object.assign(box, { above: [], below: [] });
   for (const { points } of edges) {
-    for (let at = 1; at < points.length; at++) {
-      const [upper, lower] = points.slice(at - 1, at + 1).sort((a, b) => a.row - b.row);
+    for (let i = 1; i < points.length; i++) {
+      const [upper, lower] = points.slice(i - 1, i + 1).sort((a, b) => a.row - b.row);
       upper.below.push(lower);
       lower.above.push(upper);
     }

@@ -16,10 +16,10 @@ function sortableTable(columns, rows, order) {
     return known.concat(rows.filter((row) => value(row) == null));
   }
 
-  function heading(column, at) {
-    const active = at === order.column;
+  function heading(column, i) {
+    const active = i === order.column;
     function onclick() {
-      Object.assign(order, { column: at, descending: active ? !order.descending : !column.text });
+      Object.assign(order, { column: i, descending: active ? !order.descending : !column.text });
       draw(PAGE_ROWS);
     }
     const direction = active && (order.descending ? "descending" : "ascending");

@@ -80,11 +80,11 @@ function tasksTab(place) {
   const holder = html("div");
   function draw() {
     const wanted = taskView.search.toLowerCase();
-    const found = rows.filter(({ group }) =>
+    const matching = rows.filter(({ group }) =>
       `${group.task} ${group.name ?? ""}`.toLowerCase().includes(wanted),
     );
     holder.replaceChildren(
-      found.length ? sortableTable(taskColumns(rows), found, taskView) : hint("No task matches."),
+      matching.length ? sortableTable(taskColumns(rows), matching, taskView) : hint("No task matches."),
     );
   }
   function oninput(event) {

@@ -1,8 +1,8 @@
-// Which of a step's tokens carried a loss.
+// The loss mask: which of a step's tokens were trained on.
 
 const ORIGINS = { s: "sampled", d: "demonstrated", f: "forced", c: "copied from the parent episode" };
 const isScored = (origin) => origin === "s" || origin === "d";
-const spelled = (id) => textOf(id).replaceAll("\n", "↵");
+const decoded = (id) => textOf(id).replaceAll("\n", "↵");
 
 function tokenRows({ method, scale }, step) {
   const { episode, t } = step;
@@ -12,11 +12,11 @@ function tokenRows({ method, scale }, step) {
   const byToken = episode.credit[method]?.tokens?.[t];
   let scoredSoFar = 0;
 
-  function token(call, id, at) {
-    const origin = call.origins[at];
+  function token(call, id, i) {
+    const origin = call.origins[i];
     const advantage = isScored(origin) ? (byToken?.[scoredSoFar++] ?? step.advantage) : null;
     const trained = used && isScored(origin);
-    const logprob = call.logprobs[at];
+    const logprob = call.logprobs[i];
     const facts = [
       ORIGINS[origin],
       trained ? `advantage ${signed(advantage)}` : "no loss",
@@ -29,7 +29,7 @@ function tokenRows({ method, scale }, step) {
     return html(
       "span",
       { class: ["token", trained && "trained"], style, title: facts.filter(Boolean).join(", ") },
-      spelled(id),
+      decoded(id),
     );
   }
 
@@ -41,8 +41,8 @@ function tokenRows({ method, scale }, step) {
     return html(
       "div",
       { class: "tokens" },
-      html("span", { class: "prompt", title: "The end of the prompt" }, "…", call.before.map(spelled)),
-      call.tokens.map((id, at) => token(call, id, at)),
+      html("span", { class: "prompt", title: "The end of the prompt" }, "…", call.before.map(decoded)),
+      call.tokens.map((id, i) => token(call, id, i)),
       html("small", {}, `${summary}, none of ${count(call.prompt)} in the prompt`),
     );
   }

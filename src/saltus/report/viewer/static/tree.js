@@ -27,13 +27,13 @@ function tree({ group, steps, episode: chosen }, name, cell) {
   };
   const placed = (element, left, e) =>
     fill(element, { style: { left: `${left}px`, top: `${y(e) - TREE.cell / 2}px` } }, []);
-  const own = steps.filter(({ episode, t }) => t >= (episode.fork?.step ?? 0));
+  const unshared = steps.filter(({ episode, t }) => t >= (episode.fork?.step ?? 0));
   const size = { width: x(highest(steps.map((step) => step.t)) + 1), height: TREE.row * order.length };
   return html(
     "div",
     { class: "tree", "data-scroll": `tree ${group.index}` },
     svg("svg", size, order.map(line)),
     order.map((e) => fill(placed(name(e), 0, e), { "aria-current": e === chosen }, [])),
-    own.map((step) => placed(cell(step), x(step.t) - TREE.cell / 2, step.e)),
+    unshared.map((step) => placed(cell(step), x(step.t) - TREE.cell / 2, step.e)),
   );
 }
