@@ -67,8 +67,7 @@ def credit(
         raise SaltusError("choose the method with --method, not --set")
     if compare_keys and (out or "keys" in settings):
         raise SaltusError("--compare-keys writes nothing and tries all keys; leave out --out and --set keys")
-    if warning := estimator_only_note(method):
-        log.warning(warning)
+    scope_warning = estimator_only_note(method)
     estimate = estimator(method, **settings)
 
     with spool() as buffer:
@@ -86,6 +85,8 @@ def credit(
         totals = _credit_batches(store, estimate)
         if not totals.counts["groups"]:
             raise SaltusError(f"no episode can be credited; {totals.notes()[0]}")
+        if scope_warning:
+            log.warning(scope_warning)
         if compare_keys:
             for keys in _KEYS_TO_COMPARE:
                 keyed = _credit_batches(store, estimator(method, keys, **settings)) if keys else totals

@@ -81,7 +81,7 @@ def parts_of(name: str) -> list[PartUse]:
     """Every part of a method, stage by stage. A method outside `train` and `evolve` has none."""
     if registry.entries()[name].command != "train":
         return []
-    tables, uses = tables_of(name), []
+    tables, uses = tables_of(name), list[PartUse]()
     for stage, written in tables.get("stages", {}).items():
         inherited = tables_of(written["method"]) if written.get("method") in registry.entries() else {}
         uses += _parts_of_stage(laid_over(inherited, written), f"stages.{stage}.")

@@ -1,8 +1,8 @@
 // An estimator's arithmetic for one step, done again with the group's own numbers.
 // A rule gets the step, the group's credited steps and the settings. It returns `lines` of [what, sum], the
 // `value` that they arrive at, and optionally a `measure` that it took of each step compared.
-// The episode-level baselines are here. A method adds its rule with `RULES.set(name, rule)` in the `viewer.js`
-// of its folder, which may call any function of this file, dom.js and data.js.
+// The episode-level baselines are here. A method adds its rule with `RULES.set(name, rule)` in the
+// `viewer.js` of its folder, which may call any function of this file, dom.js and data.js.
 
 const EPSILON = 1e-6;
 const TIE = 4 * 2 ** -23;
