@@ -81,7 +81,7 @@ def parts_of(name: str) -> list[PartUse]:
     """Every part of a method, stage by stage. A method outside `train` and `evolve` has none."""
     if registry.entries()[name].command != "train":
         return []
-    tables, uses = tables_of(name), list[PartUse]()
+    tables, uses = tables_of(name), []
     for stage, written in tables.get("stages", {}).items():
         inherited = tables_of(written["method"]) if written.get("method") in registry.entries() else {}
         uses += _parts_of_stage(laid_over(inherited, written), f"stages.{stage}.")
@@ -91,7 +91,7 @@ def parts_of(name: str) -> list[PartUse]:
 def _parts_of_stage(tables: Tables, prefix: str) -> list[PartUse]:
     if "evolve" not in tables and tables.get("train", {}).get("updates") != 0:
         tables = parts.overlaid(_TRAINING_DEFAULTS, tables)
-    uses = []
+    uses: list[PartUse] = []
     for kind in filter(tables.__contains__, _BINDERS):
         if kind not in ("signals", "objective"):
             uses += _uses(kind, prefix + kind, tables[kind])
