@@ -1,4 +1,4 @@
-"""Episodes in, advantages out. Nothing here needs torch."""
+"""Credit assignment: estimators turn the rewards of episodes into advantages. Nothing here needs torch."""
 
 from saltus.credit.calling import inputs_of as inputs_of
 from saltus.credit.catalogue import Listing, methods

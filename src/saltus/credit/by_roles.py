@@ -1,4 +1,4 @@
-"""Credit for agents with several roles."""
+"""Credit for steps that consist of several model calls, as those of an agent with roles do."""
 
 from collections.abc import Sequence
 
@@ -9,15 +9,19 @@ from saltus.records import Episode, Step
 
 
 def _by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: float) -> Credit:
-    """From an advantage for each call of each step. A step shows that of its last call, which acted."""
+    """Build a `Credit` from an advantage for each call of each step.
+
+    A step's own advantage is that of its last call, which wrote the action, or `otherwise` if it has no call.
+    """
     tokens = [
-        np.repeat(np.array(own, np.float64), np.array([len(call.scored) for call in step.calls], np.intp))
-        for step, own in zip(episode.steps, values, strict=True)
+        np.repeat(np.array(per_call, np.float64), np.array([len(c.scored) for c in step.calls], np.intp))
+        for step, per_call in zip(episode.steps, values, strict=True)
     ]
-    return Credit(np.array([own[-1] if own else otherwise for own in values]), token_advantages=tokens)
+    advantages = [per_call[-1] if per_call else otherwise for per_call in values]
+    return Credit(np.array(advantages), token_advantages=tokens)
 
 
 def _faults(step: Step) -> list[bool]:
-    """For each call, whether it was cut off, or wrote an action that was not valid."""
+    """Say of each call whether it was truncated or wrote an invalid action."""
     last = len(step.calls) - 1
-    return [call.cut_off or (at == last and not step.valid) for at, call in enumerate(step.calls)]
+    return [call.cut_off or (i == last and not step.valid) for i, call in enumerate(step.calls)]

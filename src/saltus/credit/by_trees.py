@@ -1,4 +1,4 @@
-"""Methods for groups whose episodes branch from one another. On a plain group, the tree has one fork."""
+"""Helpers for groups whose episodes branch from one another."""
 
 import numpy as np
 
@@ -7,36 +7,43 @@ from saltus.credit.contract import Credit, Floats, Ints
 from saltus.credit.pooling import normalise
 from saltus.records import Episode, Place
 
-SPLIT, RETRY = "suffix_from", "retry"
-"""Keys of `Episode.metadata`: the step where its suffix begins, and how many rounds failed before it."""
+SPLIT = "suffix_from"
+"""The key in `Episode.metadata` for the step at which the episode's suffix begins."""
+RETRY = "retry"
+"""The key in `Episode.metadata` for the number of rounds that failed before the episode."""
 
 
 def _standard(group: list[Episode], sets: Ints | None = None, population: bool = False) -> Floats:
-    """Z(R), within each set of episodes."""
+    """Standardise each episode's total reward among the episodes that have the same label in `sets`."""
     rewards, magnitudes = steps.totals(group)
     sets = None if sets is None else np.unique(sets, return_inverse=True)[1]
     return normalise(rewards, sets, magnitudes, population=population)
 
 
 def _branches(group: list[Episode], parent: Episode) -> list[tuple[Place, int]]:
-    """Where the parent was forked, and which members came of it."""
-    return [(e.fork.place, at) for at, e in enumerate(group) if e.fork and e.fork.episode == parent.id]
+    """Return the fork point, and the index in the group, of each branch of `parent`."""
+    return [(e.fork.place, i) for i, e in enumerate(group) if e.fork and e.fork.episode == parent.id]
 
 
-def _by_place(episode: Episode, stretches: dict[Place, float], last: float) -> Credit:
-    """Each token gets the value of the first place after it, or else `last`."""
-    ordered = sorted(stretches.items())
+def _by_place(episode: Episode, segments: dict[Place, float], last: float) -> Credit:
+    """Build a `Credit` from an advantage for each segment of tokens, keyed by where the segment ends.
 
-    def value(place: Place) -> float:
-        return next((own for end, own in ordered if place < end), last)
+    The tokens after the last segment get `last`. A step's own advantage is the mean over its tokens.
+    """
+    ordered = sorted(segments.items())
+
+    def advantage(place: Place) -> float:
+        return next((value for end, value in ordered if place < end), last)
 
     tokens = [
-        np.array([value((t, c, at)) for c, call in enumerate(step.calls) for at in call.scored])
+        np.array([advantage((t, c, i)) for c, call in enumerate(step.calls) for i in call.scored])
         for t, step in enumerate(episode.steps)
     ]
-    means = [own.mean() if len(own) else value((t, 0, 0)) for t, own in enumerate(tokens)]
-    return Credit(np.array(means), token_advantages=tokens if stretches else None)
+    means = [values.mean() if len(values) else advantage((t, 0, 0)) for t, values in enumerate(tokens)]
+    return Credit(np.array(means), token_advantages=tokens if segments else None)
 
 
 def _whole_number(episode: Episode, key: str, default: int) -> int:
-    return value if type(value := episode.metadata.get(key)) is int else default
+    """Read an integer from the episode's metadata, where a log may hold any type."""
+    value = episode.metadata.get(key)
+    return value if type(value) is int else default

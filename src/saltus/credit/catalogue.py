@@ -1,4 +1,4 @@
-"""Describing the registered estimators."""
+"""Listing the registered estimators."""
 
 import inspect
 from dataclasses import dataclass
@@ -11,20 +11,22 @@ from saltus.credit.contract import provenance_of
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """The description of one estimator."""
+
     name: str
     source: str
     """How closely it follows its authors: `vectors`, `code`, `paper`, `description`, or `original`."""
     summary: str
     reference: str
     settings: dict[str, Any]
-    """The defaults; None where there is none."""
+    """The default of each setting, or None where it has no default."""
     signals: tuple[str, ...]
-    """Those that it needs on each step."""
+    """The names of the signals that the estimator reads on each step."""
 
 
 def methods() -> list[Listing]:
-    """Describe each built-in method."""
-    found = []
+    """Describe each registered estimator."""
+    listings = []
     for name in registry.provided("credit"):
         function = registry.load("credit", name)
         provenance = provenance_of(function)
@@ -32,5 +34,5 @@ def methods() -> list[Listing]:
         declared = parts.parameters(function, inputs_of(function))
         defaults = {key: None if p.default is p.empty else p.default for key, p in declared.items()}
         signals = tuple(provenance.signals)
-        found.append(Listing(name, provenance.source, summary, provenance.reference, defaults, signals))
-    return found
+        listings.append(Listing(name, provenance.source, summary, provenance.reference, defaults, signals))
+    return listings

@@ -15,8 +15,8 @@ from pydantic import Field
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
-# Settings that several methods share.
 Pool = Literal["episodes", "steps"]
+"""Whether an episode's reward counts in its group's mean and deviation once, or once for each step."""
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -26,21 +26,21 @@ Source = Literal["vectors", "code", "paper", "description", "original"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Credit:
-    """What one episode earned. Every field has one entry a step."""
+    """The advantages of one episode, and what goes with them. Every field has one entry for each step."""
 
     advantages: Floats
     base: Floats | None = None
-    """What the episode-level method alone gives."""
+    """The episode-level advantages alone, from which the metric `changed` is computed."""
     matches: Ints | None = None
     """Steps of one group that have the same id were compared or merged."""
     token_advantages: Sequence[Floats | None] | None = None
     """Where not None, an advantage for each of the step's scored tokens, in call order."""
     value_targets: Sequence[Floats] | None = None
-    """What a critic should have said at the step's scored tokens, or at the first few of them."""
+    """The critic's regression targets at the step's scored tokens, or at the first few of them."""
     weights: Floats | None = None
-    """How much the step counts in the loss."""
+    """The step's weight in the loss."""
     clip_scales: Floats | None = None
-    """What the widths of the objective's clip are multiplied by."""
+    """A factor on the width of the objective's clip range."""
 
 
 @dataclass(slots=True)
@@ -48,17 +48,17 @@ class Context:
     """What an estimator may know beyond the batch."""
 
     progress: float = 0.0
-    """From 0 at the start of training to 1 at its end."""
+    """The fraction of training that is done, from 0 to 1."""
     state: dict[str, Any] = field(default_factory=dict)
-    """The estimator's own memory, as JSON values. It is saved with each checkpoint."""
+    """The estimator's persistent state, as JSON values. It is saved with each checkpoint."""
 
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
-    """The credit for a batch."""
+    """An estimator's result for a batch."""
 
     credits: list[Credit | None]
-    """In the order of the episodes; None for one that is broken or has no usable reward."""
+    """The credit of each episode in order, or None for one that broke or has no usable reward."""
     metrics: dict[str, float]
     notes: list[str]
     """Warnings for the user, one line each."""
@@ -72,22 +72,22 @@ class method:
     """A decorator that says where an estimator comes from, and what it needs."""
 
     source: Source = "original"
-    """docs/credit.md explains each."""
+    """What it follows: test vectors from the authors' code, that code, the paper, a summary, or no one."""
     reference: str = ""
     check: Callable[..., object] | None = None
-    """Given the settings, it refuses what no single annotation can, before any episode is played."""
+    """A function of the settings, which may raise `SaltusError` before any episode is played."""
     signals: Sequence[str] = ()
-    """Those that it reads. Training computes them, and an episode with a NaN in one is left out."""
+    """The signals that the estimator reads. Training computes them, and a NaN excludes its episode."""
     signal_settings: Sequence[str] = ()
-    """Those of its settings that may name one more."""
+    """The settings whose value, if given, names another signal."""
     role_settings: Sequence[str] = ()
-    """Those that name a role. A warning says if no call has it."""
+    """The settings whose value names a role. A warning says if no call has that role."""
     reads_end: bool = False
-    """A warning counts the episodes that lack a final observation."""
+    """Whether the estimator reads the final observation. A warning counts the episodes that lack it."""
     needs_reward: bool = True
-    """If not, it gets episodes that have none too."""
+    """If false, the estimator also gets episodes that have no reward."""
     weighs: bool = False
-    """It gives weights for imitation, which an audit cannot judge as advantages."""
+    """Whether the results are weights for imitation, which an audit cannot judge as advantages."""
 
     def __call__(self, function: Function) -> Function:
         vars(function)["provenance"] = self
@@ -95,6 +95,6 @@ class method:
 
 
 def provenance_of(function: Callable[..., Any]) -> method:
-    """What its decorator says, or else the defaults."""
-    found = getattr(function, "provenance", None)
-    return found if isinstance(found, method) else method()
+    """Return the function's `method` decorator, or the defaults if it has none."""
+    declared = getattr(function, "provenance", None)
+    return declared if isinstance(declared, method) else method()

@@ -1,4 +1,4 @@
-"""Matching texts by the cosine of their embeddings."""
+"""Matching texts by the cosine similarity of their embeddings."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +15,17 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def load_encoder(encoder: str | Encoder) -> Encoder:
-    """A function from texts to vectors, given itself, its `module:name`, or the name of a model."""
+    """Return a function from texts to vectors, given that function, its `module:name`, or a model's name."""
     if not isinstance(encoder, str):
         return encoder
     if ":" in encoder or encoder.endswith(".py"):
         return parts.load(encoder, {}, "encoder")
-    # Found by name, so that torch is imported only for those who ask for a model.
+    # Loaded by name, so that torch is imported only when a model is asked for.
     return parts.load("saltus.engine.embedding:encoder", {}, "encoder")(encoder)
 
 
 def embed(texts: list[str], encoder: Encoder) -> Floats:
-    """A vector of length 1 for each text, or of length 0 where the encoder gives that."""
+    """Return a unit vector for each text. A zero vector from the encoder stays zero."""
     try:
         vectors = np.asarray(encoder(texts), dtype=np.float64)
     except SaltusError:
@@ -42,6 +42,6 @@ def embed(texts: list[str], encoder: Encoder) -> Floats:
 
 
 def by_cosine(texts: list[str], encoder: Encoder, threshold: float) -> Similar:
-    """Two of these texts are similar if their cosine reaches the threshold."""
+    """Embed the texts, and return a test of whether two of them have a cosine of at least `threshold`."""
     unit = dict(zip(texts, embed(texts, encoder), strict=True))
-    return lambda text, founder: bool(unit[text] @ unit[founder] >= threshold - 1e-12)
+    return lambda text, other: bool(unit[text] @ unit[other] >= threshold - 1e-12)

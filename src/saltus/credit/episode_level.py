@@ -1,4 +1,4 @@
-"""Methods that give every step of an episode the same advantage."""
+"""Estimators that give every step of an episode the same advantage."""
 
 from typing import Literal
 
@@ -7,12 +7,11 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.contract import Floats, Ints, Pool, method
 from saltus.credit.pooling import normalise
-from saltus.parts import Part
 from saltus.records import Episode
 
 
-def _copies(group: list[Episode], pool: Pool) -> Ints:
-    """How many times each episode's reward counts in the statistics."""
+def _pool_counts(group: list[Episode], pool: Pool) -> Ints:
+    """Return how many times each episode's reward counts in the statistics."""
     return steps.lengths(group) if pool == "steps" else np.ones(len(group), dtype=np.intp)
 
 
@@ -21,12 +20,14 @@ def grpo(group: list[Episode], pool: Pool = "episodes", divide_by_std: bool = Tr
     """The episode's reward, standardised within its group.
 
     A = (R - mean R) / (sd R + 1e-6)
+
+    `pool="steps"` counts each R once for each of its steps in the mean and deviation, as verl-agent does.
     """
     rewards, magnitudes = steps.totals(group)
-    copies = _copies(group, pool)
-    rows = np.arange(len(group)).repeat(copies)
+    counts = _pool_counts(group, pool)
+    rows = np.arange(len(group)).repeat(counts)
     scores = normalise(rewards[rows], None, magnitudes[rows], divide_by_std=divide_by_std)
-    return scores[copies.cumsum() - 1]
+    return scores[counts.cumsum() - 1]
 
 
 @method(source="vectors", reference="arXiv:2503.20783")
@@ -44,13 +45,10 @@ def rloo(group: list[Episode], pool: Pool = "episodes") -> Floats:
 
     A = n / (n - 1) * (R - mean R), for a pool of n
     """
-    n = int(_copies(group, pool).sum())
+    n = int(_pool_counts(group, pool).sum())
     return n / max(n - 1, 1) * dr_grpo(group, pool)
 
 
 def episode_term(group: list[Episode], pool: Pool = "episodes", divide_by_std: bool = True) -> Floats:
-    """GRPO's advantage, for each step."""
+    """Return the `grpo` advantage of each step's episode, as a flat array."""
     return grpo(group, pool, divide_by_std).repeat(steps.lengths(group))
-
-
-EPISODE_LEVEL: dict[str, Part] = {function.__name__: function for function in (grpo, dr_grpo, rloo)}

@@ -17,7 +17,7 @@ from saltus.records import Episode
 
 @dataclass(frozen=True, slots=True)
 class Estimator:
-    """Made by `estimator`."""
+    """An advantage estimator with checked settings. `estimator` makes one, and calling it credits a batch."""
 
     name: str
     function: parts.Part
@@ -34,22 +34,21 @@ class Estimator:
         return provenance_of(self.function).needs_reward
 
     def __call__(self, episodes: Iterable[Episode], context: Context | None = None) -> Assignment:
-        """Credit a batch. The function never sees an episode that broke, or lacks a reward or verdict."""
+        """Credit a batch. The function never sees an episode that broke, or lacks a reward or signal."""
         batch, signals = list(episodes_in(episodes)), self.signals
         provenance = provenance_of(self.function)
         compares = self.needs_reward and "value" not in signals  # A critic is a baseline that needs no group.
-        causes = [
-            diagnostics.why_excluded(episode, signals, self.name, self.needs_reward) for episode in batch
-        ]
+        causes = [diagnostics.why_excluded(e, signals, self.name, self.needs_reward) for e in batch]
         usable = [episode for episode, cause in zip(batch, causes, strict=True) if not cause]
-        seen = keyed(usable, self.keys) if self.keys else []
-        shown = [own.episode for own in seen] or usable
-        credits = call(self.function, shown, context or Context(), self.settings) if usable else []
-        credits = restored(usable, seen, credits) if seen else credits
+        views = keyed(usable, self.keys) if self.keys else []
+        inputs = [view.episode for view in views] or usable
+        credits = call(self.function, inputs, context or Context(), self.settings) if usable else []
+        if views:
+            credits = restored(usable, views, credits)
         metrics = diagnostics.measure(usable, credits) if compares else {"groups": float(len(groups(usable)))}
         metrics["excluded"] = len(batch) - len(usable)
-        notes = list(diagnostics.notes(shown, Counter(filter(None, causes)), metrics))
-        if seen and not any(own.places for own in seen):
+        notes = list(diagnostics.notes(inputs, Counter(filter(None, causes)), metrics))
+        if views and not any(view.places for view in views):
             notes.append("the keys skipped every step, so none was matched; `tools` needs tool calls")
         if provenance.reads_end:
             notes += diagnostics.missing_ends(usable, self.name)
@@ -60,7 +59,7 @@ class Estimator:
 
 
 def estimator(method: str | parts.Part, keys: Keys = (), **settings: Any) -> Estimator:
-    """Check the settings of a method: a built-in name, `./file.py:name`, `module:name` or a function.
+    """Build an estimator from a registered name, `./file.py:name`, `module:name` or a function.
 
     `keys` say what counts as the same state, for any method.
     """
@@ -70,14 +69,15 @@ def estimator(method: str | parts.Part, keys: Keys = (), **settings: Any) -> Est
 
 
 def checked_estimator(name: str, function: parts.Part, settings: dict[str, Any], keys: Keys) -> Estimator:
-    """An estimator from settings that already fit the function's signature."""
-    if check := provenance_of(function).check:
+    """Build an estimator from settings that already fit the function's signature."""
+    check = provenance_of(function).check
+    if check:
         check(**settings)
     return Estimator(name, function, settings, load_keys(keys))
 
 
 def assign(episodes: Iterable[Episode], method: str | parts.Part = "salt", **settings: Any) -> list[Episode]:
-    """Copies of the episodes with `advantage` on each step; it is None in an episode that was left out."""
+    """Return copies of the episodes with `advantage` on each step, which is None in an excluded episode."""
     batch = list(episodes_in(episodes))
     assignment = estimator(method, **settings)(batch)
     for note in assignment.notes:
@@ -86,7 +86,7 @@ def assign(episodes: Iterable[Episode], method: str | parts.Part = "salt", **set
 
 
 def with_advantages(episodes: Iterable[Episode], credits: Iterable[Credit | None]) -> list[Episode]:
-    """Copies of the episodes, with their credit written on their steps."""
+    """Return copies of the episodes, with their credit written on their steps."""
     credited = []
     for episode, credit in zip(episodes, credits, strict=True):
         values = credit.advantages.tolist() if credit else [None] * len(episode.steps)

@@ -1,4 +1,4 @@
-"""Applying keys to a batch, and giving credit to the steps that they skipped."""
+"""Applying state keys, which rewrite a group so that more of its steps match, and undoing their skips."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +15,13 @@ from saltus.errors import SaltusError, locate
 from saltus.records import Episode, Step
 
 Keys = str | parts.Part | Mapping[str, Any] | Sequence[str | parts.Part | Mapping[str, Any]]
-"""Names, perhaps joined by commas; functions; or tables of a `name` and its settings."""
+"""Keys are given as names, perhaps joined by commas; as functions; or as tables of a `name` and settings."""
 
 
 @dataclass(frozen=True, slots=True)
 class Key:
+    """A key function with its checked settings."""
+
     function: parts.Part
     settings: dict[str, Any]
 
@@ -36,82 +38,81 @@ class Key:
 
 
 def load_keys(keys: Keys) -> list[Key]:
+    """Import each key function, and check its settings."""
     if isinstance(keys, str) and ":" not in keys:
         keys = [name.strip() for name in keys.split(",") if name.strip()]
     loaded = []
     for key in keys if isinstance(keys, list | tuple) else [keys]:
-        given = dict(key) if isinstance(key, Mapping) else {"name": key}
-        name = given.pop("name", "")
+        table = dict(key) if isinstance(key, Mapping) else {"name": key}
+        name = table.pop("name", "")
         function = name if callable(name) else parts.load(str(name), KEYS, "key")
-        loaded.append(
-            Key(function, parts.settings(function, given, inputs=1, prefix=f"keys.{label(function)}."))
-        )
+        settings = parts.settings(function, table, inputs=1, prefix=f"keys.{label(function)}.")
+        loaded.append(Key(function, settings))
     return loaded
 
 
 @dataclass(frozen=True, slots=True)
 class Keyed:
-    """An episode as a method sees it."""
+    """An episode as the estimator sees it, after the keys have rewritten it."""
 
     episode: Episode
     places: Sequence[int]
-    """Where its steps stand in the original. If all were skipped it has one all the same, to hold R."""
+    """Each step's index in the original. If all were skipped this is empty, and a dummy step holds R."""
 
 
 def keyed(episodes: Sequence[Episode], keys: Sequence[Key]) -> list[Keyed]:
+    """Apply the keys in order to each group of a batch."""
+
     def apply(members: list[int]) -> list[Keyed]:
-        group = [Keyed(episodes[at], range(len(episodes[at].steps))) for at in members]
+        group = [Keyed(episodes[i], range(len(episodes[i].steps))) for i in members]
         for key in keys:
-            group = list(map(_without_skipped, group, key([own.episode for own in group])))
+            group = list(map(_without_skipped, group, key([view.episode for view in group])))
         return group
 
     return by_group(episodes, apply)
 
 
 def _without_skipped(before: Keyed, episode: Episode) -> Keyed:
-    """A skipped step's reward goes to the last step before it that stays, or else to the first."""
-    kept = [at for at, step in enumerate(episode.steps) if step is not SKIPPED]
+    """Drop the skipped steps. The reward of each goes to the last kept step before it, or to the first."""
+    kept = [t for t, step in enumerate(episode.steps) if step is not SKIPPED]
     if len(kept) == len(episode.steps):
         return Keyed(episode, before.places)
-    paid = np.add.reduceat([step.reward or 0.0 for step in before.episode.steps], [0, *kept[1:]]).tolist()
-    steps: list[Step] = [episode.steps[at] for at in kept]
+    rewards = np.add.reduceat([step.reward or 0.0 for step in before.episode.steps], [0, *kept[1:]]).tolist()
+    steps: list[Step] = [episode.steps[t] for t in kept]
     steps = steps or [replace(before.episode.steps[-1], observation="", action="", state=None)]
-    rewarded = tuple(replace(step, reward=reward) for step, reward in zip(steps, paid, strict=True))
+    rewarded = tuple(replace(step, reward=reward) for step, reward in zip(steps, rewards, strict=True))
     if fork := episode.fork:
-        episode = replace(episode, parent=replace(fork, step=sum(at < fork.place[0] for at in kept)))
-    return Keyed(replace(episode, steps=rewarded), [before.places[at] for at in kept if before.places])
+        episode = replace(episode, parent=replace(fork, step=sum(t < fork.place[0] for t in kept)))
+    return Keyed(replace(episode, steps=rewarded), [before.places[t] for t in kept if before.places])
 
 
-def restored(episodes: Sequence[Episode], seen: Sequence[Keyed], credits: Sequence[Credit]) -> list[Credit]:
-    """Credit for the original steps. A skipped one gets its episode's advantage, and matches no other."""
+def restored(episodes: Sequence[Episode], views: Sequence[Keyed], credits: Sequence[Credit]) -> list[Credit]:
+    """Map credit back to the original steps. A skipped one gets its episode's advantage, and no match."""
     unused_ids = itertools.count(-1, -1)
     return [
         credit
-        if len(own.places) == len(episode.steps)
-        else _spread(credit, own.places, len(episode.steps), unused_ids)
-        for episode, own, credit in zip(episodes, seen, credits, strict=True)
+        if len(view.places) == len(episode.steps)
+        else _with_skipped(credit, view.places, len(episode.steps), unused_ids)
+        for episode, view, credit in zip(episodes, views, credits, strict=True)
     ]
 
 
-def _spread(credit: Credit, places: Sequence[int], count: int, unused_ids: Iterator[int]) -> Credit:
+def _with_skipped(credit: Credit, places: Sequence[int], count: int, unused_ids: Iterator[int]) -> Credit:
     if credit.value_targets is not None:
         raise SaltusError("a method that gives value targets cannot be used with a key that skips steps")
 
-    def among(values: Any, others: Sequence[Any]) -> Any:
+    def scatter(values: Any, defaults: Sequence[Any], container: Any = np.array) -> Any:
         if values is None:
             return None
-        by_place = dict(zip(places, values, strict=False))
-        return [by_place.get(at, other) for at, other in enumerate(others)]
+        by_step = dict(zip(places, values, strict=False))
+        return container([by_step.get(t, default) for t, default in enumerate(defaults)])
 
-    def array(values: Any, others: Sequence[Any]) -> Any:
-        return None if values is None else np.array(among(values, others))
-
-    level = [float(np.mean(credit.advantages if credit.base is None else credit.base))] * count
+    episode_level = [float(np.mean(credit.advantages if credit.base is None else credit.base))] * count
     return Credit(
-        array(credit.advantages, level),
-        array(credit.base, level),
-        array(credit.matches, list(itertools.islice(unused_ids, count))),
-        among(credit.token_advantages, [None] * count),
-        weights=array(credit.weights, [1.0] * count),
-        clip_scales=array(credit.clip_scales, [1.0] * count),
+        scatter(credit.advantages, episode_level),
+        scatter(credit.base, episode_level),
+        scatter(credit.matches, list(itertools.islice(unused_ids, count))),
+        scatter(credit.token_advantages, [None] * count, list),
+        weights=scatter(credit.weights, [1.0] * count),
+        clip_scales=scatter(credit.clip_scales, [1.0] * count),
     )

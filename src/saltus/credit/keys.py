@@ -1,4 +1,4 @@
-"""Keys decide what counts as the same state or action. Each rewrites a group before a method sees it."""
+"""The built-in state keys. Each rewrites a group, to loosen what counts as the same state or action."""
 
 import re
 from collections.abc import Callable
@@ -25,17 +25,20 @@ MASKED = re.compile(
 )
 
 
-def _rewritten(episode: Episode, seen: Callable[[str], str], done: Callable[[str], str]) -> Episode:
-    """With new text for observations and actions. State keys would hide the former, so they go."""
+Rewrite = Callable[[str], str]
+
+
+def _rewritten(episode: Episode, observations: Rewrite, actions: Rewrite) -> Episode:
+    """Rewrite an episode's texts. The environment's `state` keys would override them, so they are dropped."""
 
     def content(parts: Content) -> Content:
         if isinstance(parts, str):
-            return seen(parts)
-        return tuple(seen(part) if isinstance(part, str) else part for part in parts)
+            return observations(parts)
+        return tuple(observations(part) if isinstance(part, str) else part for part in parts)
 
     steps = (
-        replace(s, observation=content(s.observation), action=done(s.action), state=None)
-        for s in episode.steps
+        replace(step, observation=content(step.observation), action=actions(step.action), state=None)
+        for step in episode.steps
     )
     last = episode.final_observation
     return replace(episode, steps=tuple(steps), final_observation=last and content(last), final_state=None)
@@ -50,15 +53,16 @@ def tools(group: list[Episode]) -> list[Episode]:
     """Skip the turns that call no tool. A state is then the last tool's result, whatever was said since."""
 
     def rewrite(episode: Episode) -> Episode:
-        results = [(step.observation, step.state) for step in episode.steps[1:]]
-        steps, (seen, state) = [], ("", None)
-        for step, result in zip(
-            episode.steps, [*results, (episode.final_observation, episode.final_state)], strict=True
-        ):
-            steps.append(replace(step, observation=seen, state=state) if read_calls(step.action) else SKIPPED)
-            if steps[-1] is not SKIPPED:
-                seen, state = result  # type: ignore[assignment]
-        return replace(episode, steps=tuple(steps), final_observation=seen, final_state=state)
+        results: list[tuple[Any, str | None]] = [(step.observation, step.state) for step in episode.steps[1:]]
+        results.append((episode.final_observation, episode.final_state))
+        steps, last_result, state = [], "", None
+        for step, result in zip(episode.steps, results, strict=True):
+            if read_calls(step.action):
+                steps.append(replace(step, observation=last_result, state=state))
+                last_result, state = result
+            else:
+                steps.append(SKIPPED)
+        return replace(episode, steps=tuple(steps), final_observation=last_result, final_state=state)
 
     return list(map(rewrite, group))
 
@@ -67,18 +71,18 @@ def arguments(group: list[Episode]) -> list[Episode]:
     """Match tool calls whatever their order and that of their arguments, their case and their spacing."""
 
     def canonical(step: Step) -> Step:
-        calls = [ToolCall(name, _plain(given)) for name, given in read_calls(step.action)]
+        calls = [ToolCall(name, _canonical_value(values)) for name, values in read_calls(step.action)]
         lines = sorted(write_calls(calls, sort_keys=True).split("\n"))
         return replace(step, action="\n".join(lines)) if calls else step
 
     return [replace(episode, steps=tuple(map(canonical, episode.steps))) for episode in group]
 
 
-def _plain(value: Any) -> Any:
+def _canonical_value(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: _canonical_value(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_canonical_value, value))
     if isinstance(value, str) and "\n" not in value:  # In code and files, spacing and case matter.
         return " ".join(value.split()).casefold()
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -96,8 +100,8 @@ def masks(group: list[Episode], pattern: re.Pattern[str] = MASKED) -> list[Episo
         return list(map(mask_values, value)) if isinstance(value, list) else mask(str(value))
 
     def mask_action(action: str) -> str:
-        """The names of tools and of arguments stay."""
-        calls = [ToolCall(name, mask_values(given)) for name, given in read_calls(action)]
+        """Mask an action, but not the names of tools and of their arguments."""
+        calls = [ToolCall(name, mask_values(values)) for name, values in read_calls(action)]
         return write_calls(calls) or mask(action)
 
     return [_rewritten(episode, mask, mask_action) for episode in group]
@@ -106,20 +110,20 @@ def masks(group: list[Episode], pattern: re.Pattern[str] = MASKED) -> list[Episo
 def embeddings(
     group: list[Episode], similarity: Fraction = 0.9, encoder: str | Encoder = ENCODER
 ) -> list[Episode]:
-    """Replace each observation, and each action that is no tool call, by the first that is like it."""
+    """Replace each observation, and each action that is no tool call, by the group's first similar one."""
 
-    def founders(found: list[Any]) -> Callable[[str], str]:
-        texts = list(dict.fromkeys(text for text in found if isinstance(text, str)))
-        sets = match(texts, by_cosine(texts, load_encoder(encoder), similarity) if texts else None)
+    def to_representative(contents: list[Any]) -> Rewrite:
+        texts = list(dict.fromkeys(text for text in contents if isinstance(text, str)))
+        clusters = match(texts, by_cosine(texts, load_encoder(encoder), similarity) if texts else None)
         first: dict[int, str] = {}
-        replaced = {text: first.setdefault(number, text) for text, number in zip(texts, sets, strict=True)}
+        replaced = {text: first.setdefault(i, text) for text, i in zip(texts, clusters, strict=True)}
         return lambda text: replaced.get(text, text)
 
-    seen = founders(
-        [x for e in group for x in (*(step.observation for step in e.steps), e.final_observation)]
+    observations = to_representative(
+        [content for e in group for content in (*(step.observation for step in e.steps), e.final_observation)]
     )
-    said = founders([step.action for e in group for step in e.steps if not read_calls(step.action)])
-    return [_rewritten(episode, seen, said) for episode in group]
+    actions = to_representative([s.action for e in group for s in e.steps if not read_calls(s.action)])
+    return [_rewritten(episode, observations, actions) for episode in group]
 
 
 KEYS: dict[str, Part] = {key.__name__: key for key in (observation, tools, arguments, masks, embeddings)}

@@ -13,18 +13,19 @@ Similar = Callable[[str, str], bool]
 
 
 def states(episode: Episode, *, as_seen: bool = False) -> list[Hashable]:
-    """A key for the state before each step, and one more for the state after the last.
+    """Return a key for the state before each step, and one more for the state after the last.
 
-    It is the environment's key, or else the observation. `as_seen` always takes the observation, with its
-    pictures apart from its text: soft matching needs that, as two keys that look alike need not be alike.
+    The key is the environment's `state`, or else the observation. `as_seen` always takes the observation,
+    with its images apart from its text. Matching by similarity needs that, since two `state` keys that look
+    alike need not name similar states.
     """
-    seen = [step.observation for step in episode.steps] + [episode.final_observation]
-    named = [step.state for step in episode.steps] + [episode.final_state]
+    observations = [step.observation for step in episode.steps] + [episode.final_observation]
+    names = [step.state for step in episode.steps] + [episode.final_state]
     valid = [True] + [step.valid for step in episode.steps]
     keys: list[Hashable] = []
     key: Hashable
     situation: Hashable = None
-    for observation, name, reached in zip(seen, named, valid, strict=True):
+    for observation, name, reached in zip(observations, names, valid, strict=True):
         if name is not None and not as_seen:
             key = situation = name
         elif observation is None:
@@ -40,37 +41,38 @@ def states(episode: Episode, *, as_seen: bool = False) -> list[Hashable]:
 
 
 def match(keys: Iterable[Hashable], similar: Similar | None = None) -> Ints:
-    """An id for each key, counted from 0, and shared by keys that match.
+    """Number the keys from 0, giving the same id to those that match.
 
-    Keys match if they are equal. Given `similar`, a key joins the first set whose founder it is like.
+    Keys match if they are equal. Given `similar`, a key joins the first cluster whose first key is similar.
     """
     distinct: dict[Hashable, int] = {}
     ids = np.array([distinct.setdefault(key, len(distinct)) for key in keys], dtype=np.intp)
     if similar is None:
         return ids
     similar = cache(similar)
-    founders: list[Hashable] = []
-    joined = []
+    representatives: list[Hashable] = []
+    clusters = []
     for key in distinct:
-        home = next((at for at, first in enumerate(founders) if _alike(key, first, similar)), len(founders))
-        if home == len(founders):
-            founders.append(key)
-        joined.append(home)
-    return np.array(joined, dtype=np.intp)[ids]
+        candidates = (i for i, other in enumerate(representatives) if _alike(key, other, similar))
+        cluster = next(candidates, len(representatives))
+        if cluster == len(representatives):
+            representatives.append(key)
+        clusters.append(cluster)
+    return np.array(clusters, dtype=np.intp)[ids]
 
 
-def _alike(key: Hashable, founder: Hashable, similar: Similar) -> bool:
-    """Part for part, texts are similar and everything else is equal."""
-    if isinstance(key, tuple) and isinstance(founder, tuple) and len(key) == len(founder):
-        return all(_alike(ours, theirs, similar) for ours, theirs in zip(key, founder, strict=True))
-    return key == founder or (isinstance(key, str) and isinstance(founder, str) and similar(key, founder))
+def _alike(key: Hashable, other: Hashable, similar: Similar) -> bool:
+    """Compare two keys element by element: texts must be similar, and everything else equal."""
+    if isinstance(key, tuple) and isinstance(other, tuple) and len(key) == len(other):
+        return all(_alike(a, b, similar) for a, b in zip(key, other, strict=True))
+    return key == other or (isinstance(key, str) and isinstance(other, str) and similar(key, other))
 
 
 def by_characters(threshold: float) -> Similar:
-    """Texts are similar if difflib's ratio reaches the threshold."""
+    """Return a test of whether difflib's ratio for two texts is at least `threshold`."""
 
-    def similar(text: str, founder: str) -> bool:
-        matcher = SequenceMatcher(None, text, founder)
+    def similar(text: str, other: str) -> bool:
+        matcher = SequenceMatcher(None, text, other)
         return matcher.quick_ratio() >= threshold and matcher.ratio() >= threshold
 
     return similar

@@ -1,7 +1,8 @@
-"""Statistics over sets of values. `sets` gives each value the id of its set, counted from 0.
+"""Normalising values within sets, and the statistics behind that.
 
-One call handles all the sets at once, so that a method costs no NumPy call per set. Values that share an id
-in `copies` are of one step that several branches hold: they count once, with their mean.
+`sets` gives each value the id of its set, counted from 0. One call handles all the sets, and returns an entry
+for each value. Values that share an id in `copies` belong to one step that several branches hold: they count
+once, with their mean.
 """
 
 import numpy as np
@@ -16,30 +17,30 @@ ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 def shares(values: Floats | Ints, copies: Ints | None) -> Floats:
-    """What each value counts for."""
+    """Return each value's weight, which is 1 / n if it is one of n copies."""
     return np.ones(len(values)) if copies is None else 1 / np.bincount(copies)[copies]
 
 
 def mean(values: Floats, sets: Ints, copies: Ints | None = None) -> Floats:
-    """For each value, the mean of its set."""
+    """Return the mean of each value's set."""
     weights = shares(values, copies)
     return np.bincount(sets, values * weights)[sets] / np.bincount(sets, weights)[sets]
 
 
 def highest(values: Floats, sets: Ints) -> Floats:
-    """For each value, the highest of its set."""
-    found = np.full(sets.max(initial=0) + 1, -np.inf)
-    np.maximum.at(found, sets, values)
-    return found[sets]
+    """Return the maximum of each value's set."""
+    maxima = np.full(sets.max(initial=0) + 1, -np.inf)
+    np.maximum.at(maxima, sets, values)
+    return maxima[sets]
 
 
 def spread(values: Floats, sets: Ints) -> Floats:
-    """For each value, the range of its set."""
+    """Return the range of each value's set."""
     return highest(values, sets) + highest(-values, sets)
 
 
 def tied(values: Floats, sets: Ints, magnitudes: Floats) -> NDArray[np.bool_]:
-    """For each value, whether its set differs by no more than rounding.
+    """Say of each value whether its set differs by no more than rounding error.
 
     A value's magnitude is the sum of the absolute terms that made it. That bounds its rounding error,
     which the value itself does not when terms cancel, as in 0.1 + 0.2 - 0.3.
@@ -54,14 +55,14 @@ def normalise(
     *,
     divide_by_std: bool = True,
     population: bool = False,
-    guard: float = GUARD,
+    eps: float = GUARD,
     floor: float = 0.0,
     copies: Ints | None = None,
 ) -> Floats:
-    """(x - mean) / (deviation + guard) within each set. Ties and lone values get exactly 0.
+    """Compute (x - mean) / (sd + eps) within each set. Ties and lone values get exactly 0.
 
-    By default all values are one set, and each is its own magnitude. The deviation is the sample's, with
-    n - 1, unless `population`. `floor` is added to its variance.
+    By default all values are one set, and each is its own magnitude (see `tied`). The standard deviation
+    divides by n - 1, or with `population` by n. `floor` is added to the variance.
     """
     sets = np.zeros(len(values), np.intp) if sets is None else sets
     magnitudes = np.abs(values) if magnitudes is None else magnitudes
@@ -72,4 +73,9 @@ def normalise(
         return centred
     counts = np.maximum(np.bincount(sets, weights) - (not population), 1)
     variance = np.bincount(sets, weights * centred**2) / counts
-    return centred / (np.sqrt(variance + floor)[sets] + guard)
+    return centred / (np.sqrt(variance + floor)[sets] + eps)
+
+
+def sigmoid(values: Floats) -> Floats:
+    """Squash scores into (0, 1). This form cannot overflow."""
+    return (1 + np.tanh(values / 2)) / 2

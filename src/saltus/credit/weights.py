@@ -6,5 +6,5 @@ from saltus.records import Episode
 
 @method(needs_reward=False, weighs=True)
 def uniform(group: list[Episode]) -> list[float]:
-    """1 for every step, with or without a reward: for plain imitation, and for losses over pairs."""
+    """A weight of 1 for every step, with or without a reward: for imitation, and for losses over pairs."""
     return [1.0] * len(group)

@@ -1,11 +1,11 @@
-"""The advantage estimator of the method `a2tgpo`."""
+"""A²TGPO: information gains are normalised turn by turn, and scale the clip range."""
 
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.by_signals import _sigmoid
 from saltus.credit.contract import Credit, Fraction, Weight, method
-from saltus.methods.igpo.credit import _gains_then_outcome, _z
+from saltus.credit.pooling import sigmoid
+from saltus.methods.igpo.credit import standardise, turn_rewards
 from saltus.records import Episode
 
 
@@ -18,10 +18,12 @@ def a2tgpo(
     A_t = Z(R) + alpha * sum_u gamma^(u - t) * z_u / sqrt(T - t), with z = Z(gain; the same turn) and z_T = 0
     Step t's clip widths are multiplied by 1 + clip_range * (2 sigmoid(z_t) - 1).
     """
-    lengths, later = steps.lengths(group), steps.left(group) - 1
-    same_turn = np.where(later > 0, steps.turns(group) + 1, 0)
-    scores = _z(_gains_then_outcome(group), same_turn)
-    outcome, gains = scores[later == 0].repeat(lengths), np.where(later > 0, scores, 0)
-    ahead = steps.discount(gains, lengths, gamma) / np.sqrt(np.maximum(later, 1))
-    widths = 1 + clip_range * (2 * _sigmoid(gains) - 1)
-    return steps.split(group, outcome + alpha * ahead, base=outcome, matches=same_turn, clip_scales=widths)
+    lengths, steps_after = steps.lengths(group), steps.left(group) - 1
+    same_turn = np.where(steps_after > 0, steps.turns(group) + 1, 0)
+    scores = standardise(turn_rewards(group), same_turn)
+    outcome, gains = scores[steps_after == 0].repeat(lengths), np.where(steps_after > 0, scores, 0)
+    future_gains = steps.discount(gains, lengths, gamma) / np.sqrt(np.maximum(steps_after, 1))
+    clip_scales = 1 + clip_range * (2 * sigmoid(gains) - 1)
+    return steps.split(
+        group, outcome + alpha * future_gains, base=outcome, matches=same_turn, clip_scales=clip_scales
+    )

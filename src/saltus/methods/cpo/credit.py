@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `cpo`."""
+"""CPO: GRPO on a judge's comparative scores in place of the rewards."""
 
 import numpy as np
 
@@ -14,6 +14,8 @@ def cpo(group: list[Episode], reward_weight: Weight = 0.0) -> list[Credit]:
     """GRPO on the scores of a judge who saw the group's episodes side by side.
 
     A = Z(verdict + reward_weight * R)
+
+    At the default `reward_weight` of 0, the environment's rewards play no part.
     """
     lengths, (rewards, magnitudes) = steps.lengths(group), steps.totals(group)
     verdicts = steps.signal(group, "verdict")[lengths.cumsum() - 1]

@@ -12,17 +12,19 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from saltus.credit import steps
-from saltus.credit.by_refinement import code_spans
+from saltus.credit.code_blocks import code_spans
 from saltus.credit.contract import Credit, Floats, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.matching import Similar, by_characters
 from saltus.credit.pooling import normalise
 from saltus.records import Episode, Step
 
+LINE = re.compile(r".*\S")
+
 Edit = tuple[str, ...]
 """The lines of code that a step wrote."""
 Anchor = dict[int, range]
-"""For each step that has it, which of its lines."""
+"""A block of lines that several edits share: for each step that has it, the range of lines."""
 
 
 @method(source="description", reference="github.com/xuc865/verl-code", signals=("offsets",))
@@ -39,10 +41,13 @@ def didpo(
     """GRPO, plus for each token of an edit the return against other steps that wrote the same lines.
 
     A_token = Z(R) + diff_weight * Z(G_t; the steps that have the anchor covering the token)
+
+    An anchor is a block of lines that several edits share; at most `anchors` are used. They are found by
+    diffing at most `pairs` pairs of edits. Blocks match if difflib's ratio reaches `similarity`.
     """
-    flat = [step for episode in group for step in episode.steps]
-    lines = [_lines(step) for step in flat]
-    edits = [tuple(line[0] for line in own) for own in lines]
+    all_steps = [step for episode in group for step in episode.steps]
+    lines = [_lines(step) for step in all_steps]
+    edits = [tuple(line[0] for line in step_lines) for step_lines in lines]
     returns, magnitudes = steps.returns(group, gamma)
     by_line = [np.zeros(len(edit)) for edit in edits]
     for anchor in _choose(_candidates(edits, pairs, by_characters(similarity)), anchors):
@@ -53,93 +58,90 @@ def didpo(
         for row, score in zip(anchor, scores, strict=True):
             by_line[row][anchor[row]] = diff_weight * score
     base = episode_term(group, pool, divide_by_std)
-    by_token = [base[at] + _spread(step, lines[at], by_line[at]) for at, step in enumerate(flat)]
-    means = np.array(
-        [tokens.mean() if len(tokens) else own for tokens, own in zip(by_token, base, strict=True)]
-    )
+    by_token = [base[i] + _token_scores(step, lines[i], by_line[i]) for i, step in enumerate(all_steps)]
+    means = np.array([tokens.mean() if len(tokens) else base[i] for i, tokens in enumerate(by_token)])
     return steps.split(group, means, base=base, token_advantages=by_token)
 
 
 def _lines(step: Step) -> list[re.Match[str]]:
-    """The lines of the action's code, as they stand in the reply that it was read from."""
+    """Locate the lines of the action's code in the reply that the action was parsed from."""
     text = step.calls[-1].text if step.calls else ""
-    if (at := text.rfind(step.action)) < 0:
+    offset = text.rfind(step.action)
+    if offset < 0:
         return []
-    line = re.compile(r".*\S")
-    return [
-        found for start, end in code_spans(step.action) for found in line.finditer(text, at + start, at + end)
-    ]
+    spans = [(offset + start, offset + end) for start, end in code_spans(step.action)]
+    return [line for start, end in spans for line in LINE.finditer(text, start, end)]
 
 
-def _spread(step: Step, lines: list[re.Match[str]], scores: Floats) -> Floats:
-    """A line's score for each scored token that overlaps it, and 0 for the others."""
-    spread = [np.zeros(len(call.scored)) for call in step.calls] or [np.zeros(0)]
+def _token_scores(step: Step, lines: list[re.Match[str]], scores: Floats) -> Floats:
+    """Give each scored token the score of the line that it overlaps, or 0."""
+    by_call = [np.zeros(len(call.scored)) for call in step.calls] or [np.zeros(0)]
     if lines:
         ends = np.array(step.calls[-1].signals["offsets"])
         starts = np.append(0, ends[:-1])
         for line, score in zip(lines, scores, strict=True):
-            spread[-1][((line.start() < ends) & (starts < line.end()))[step.calls[-1].scored]] = score
-    return np.concatenate(spread)
+            by_call[-1][((line.start() < ends) & (starts < line.end()))[step.calls[-1].scored]] = score
+    return np.concatenate(by_call)
 
 
 def _candidates(edits: list[Edit], pairs: int, similar: Similar) -> list[Anchor]:
-    """Whole edits, and blocks that a diff of two aligns. Sorted, so that the order of episodes is nothing."""
+    """Find repeated edits, and blocks that a diff aligns. Sorting makes the order of episodes irrelevant."""
     counts = Counter(filter(None, edits))
     distinct = sorted(counts, key=lambda edit: (-counts[edit], edit))
     blocks = {edit for edit in distinct if counts[edit] > 1}
     for first, second in itertools.islice(itertools.combinations(distinct, 2), pairs):
         blocks.update(_aligned(first, second, similar))
-    alike: dict[str, list[Edit]] = defaultdict(list)
+    clusters: dict[str, list[Edit]] = defaultdict(list)
     for block in sorted(blocks):
         text = "\n".join(block)
-        alike[next((founder for founder in alike if similar(text, founder)), text)].append(block)
-    found = (
-        {row: place for row, edit in enumerate(edits) if (place := _find(forms, edit))}
-        for forms in alike.values()
+        clusters[next((other for other in clusters if similar(text, other)), text)].append(block)
+    anchors = (
+        {row: span for row, edit in enumerate(edits) if (span := _find(variants, edit))}
+        for variants in clusters.values()
     )
-    return [anchor for anchor in found if len(anchor) > 1]
+    return [anchor for anchor in anchors if len(anchor) > 1]
 
 
 def _aligned(first: Edit, second: Edit, similar: Similar) -> Iterator[Edit]:
     for _, start, end, other_start, other_end in SequenceMatcher(None, first, second, False).get_opcodes():
-        ours, theirs = first[start:end], second[other_start:other_end]
-        if ours and theirs and similar("\n".join(ours), "\n".join(theirs)):
-            yield from (ours, theirs)
+        block, other = first[start:end], second[other_start:other_end]
+        if block and other and similar("\n".join(block), "\n".join(other)):
+            yield from (block, other)
 
 
-def _find(forms: list[Edit], edit: Edit) -> range | None:
-    places = ((range(at, at + len(form)), form) for at in range(len(edit)) for form in forms)
-    return next((place for place, form in places if edit[place.start : place.stop] == form), None)
+def _find(variants: list[Edit], edit: Edit) -> range | None:
+    """Return the first range of the edit's lines that equals one of the variants."""
+    spans = ((range(i, i + len(variant)), variant) for i in range(len(edit)) for variant in variants)
+    return next((span for span, variant in spans if edit[span.start : span.stop] == variant), None)
 
 
 def _groupability(anchor: Anchor) -> float:
+    """Score an anchor. The score rises with its mean length and with its number of occurrences."""
     length = sum(map(len, anchor.values())) / len(anchor)
     return (1 - math.exp(-length / 8)) * (1 - math.exp(-(len(anchor) - 1) / 8))
 
 
-def _choose(candidates: list[Anchor], most: int) -> list[Anchor]:
-    """Greedily raise the best groupability that covers each line; then the better anchor keeps an overlap."""
+def _choose(candidates: list[Anchor], limit: int) -> list[Anchor]:
+    """Greedily maximise the best groupability that covers each line. An overlap goes to the better anchor."""
     scores = list(map(_groupability, candidates))
-    cells = [[(row, line) for row, place in anchor.items() for line in place] for anchor in candidates]
+    cells = [[(row, line) for row, span in anchor.items() for line in span] for anchor in candidates]
     best: dict[tuple[int, int], float] = defaultdict(float)
-    # A gain can only fall as others are chosen, so one that is still the highest when refreshed is the best.
+    # Lazy greedy: a gain can only fall, so one that is still the highest when recomputed is the best.
     chosen: list[int] = []
-    waiting = [(-math.inf, at) for at in range(len(candidates))]
-    while waiting and len(chosen) < most:
-        at = heapq.heappop(waiting)[1]
-        gain = math.fsum(max(scores[at] - best[cell], 0) for cell in cells[at])
-        if waiting and (-gain, at) > waiting[0]:
-            heapq.heappush(waiting, (-gain, at))
+    heap = [(-math.inf, i) for i in range(len(candidates))]
+    while heap and len(chosen) < limit:
+        i = heapq.heappop(heap)[1]
+        gain = math.fsum(max(scores[i] - best[cell], 0) for cell in cells[i])
+        if heap and (-gain, i) > heap[0]:
+            heapq.heappush(heap, (-gain, i))
         elif gain:
-            chosen.append(at)
-            best.update({cell: max(best[cell], scores[at]) for cell in cells[at]})
+            chosen.append(i)
+            best.update({cell: max(best[cell], scores[i]) for cell in cells[i]})
     taken: set[tuple[int, int]] = set()
     kept = []
-    for at in sorted(chosen, key=lambda at: -scores[at]):
-        free = {
-            row: place for row, place in candidates[at].items() if not any((row, n) in taken for n in place)
-        }
+    for i in sorted(chosen, key=lambda i: -scores[i]):
+        free = {row: span for row, span in candidates[i].items() if not any((row, n) in taken for n in span)}
         if len(free) > 1:
             kept.append(free)
-            taken.update((row, line) for row, place in free.items() for line in place)
+            taken.update((row, line) for row, span in free.items() for line in span)
     return kept

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `g2po`."""
+"""G2PO: a step is credited with the value of the state that it next_values, on the group's graph."""
 
 import numpy as np
 
@@ -19,19 +19,21 @@ def g2po(
     pool: Pool = "episodes",
     divide_by_std: bool = True,
 ) -> list[Credit]:
-    """GRPO, plus the value of the next state, against the same state's other steps and all steps' gains.
+    """GRPO, plus the value of the next state, against the same state's steps and all value changes.
 
     A_t = Z(R) + step_weight * (Z(W_t; the steps taken in the same state) + Z(W_t - V(s_t); all steps))
     V(s) = the mean of gamma^(steps left) * R over the visits to s; W_t = V(s_{t+1}), or at the end R if won
+
+    With `success_reward`, only an episode whose R equals it counts as won; by default, any success does.
     """
     graph, lengths = graph_of(group), steps.lengths(group)
     rewards, magnitudes = steps.totals(group)
     won = steps.won(group) if success_reward is None else rewards == success_reward
     values = graph.node_means(gamma ** steps.left(group) * rewards.repeat(lengths))
-    reached = np.where(graph.is_last, (rewards * won).repeat(lengths), values[graph.targets])
-    scale, copies = np.full(len(reached), magnitudes.max()), tree.copies(group)
-    node_term = normalise(reached, graph.sources, scale, divide_by_std=divide_by_std, copies=copies)
-    gains = reached - values[graph.sources]
-    edge_term = normalise(gains, None, scale, divide_by_std=divide_by_std, copies=copies)
+    next_values = np.where(graph.is_last, (rewards * won).repeat(lengths), values[graph.targets])
+    scale, copies = np.full(len(next_values), magnitudes.max()), tree.copies(group)
+    node_term = normalise(next_values, graph.sources, scale, divide_by_std=divide_by_std, copies=copies)
+    value_changes = next_values - values[graph.sources]
+    edge_term = normalise(value_changes, None, scale, divide_by_std=divide_by_std, copies=copies)
     base = episode_term(group, pool, divide_by_std)
     return steps.split(group, base + step_weight * (node_term + edge_term), base=base, matches=graph.sources)

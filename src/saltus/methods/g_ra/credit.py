@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `g_ra`."""
+"""G-RA: step rewards are gated by the outcome before another estimator sees them."""
 
 from dataclasses import replace
 
@@ -16,9 +16,11 @@ def _load_base(base: str | parts.Part, threshold: float) -> parts.Part:
 def g_ra(
     episodes: list[Episode], context: Context, threshold: float, base: str | parts.Part = "grpo"
 ) -> list[Credit]:
-    """Another method, on rewards in which those on the way count only if the outcome is good enough.
+    """The estimator `base`, with step rewards that count only if the outcome is good enough.
 
     r'_t = r_t if t is the last step or the last step's reward is at least `threshold`, and otherwise 0
+
+    `base` runs with its default settings.
     """
 
     def gated(episode: Episode) -> Episode:

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `gagpo`."""
+"""GAGPO: generalised advantage estimation with tabular values from the group."""
 
 import numpy as np
 
@@ -21,9 +21,9 @@ def gagpo(
     graph = graph_of(group)
     returns, magnitudes = steps.returns(group, gamma)
     values = graph.node_means(returns)
-    onward = gamma * np.where(graph.is_last, 0, values[graph.targets])
-    surprises = steps.rewards(group) + onward - values[graph.sources]
-    estimates = steps.discount(surprises, steps.lengths(group), gamma * lam)
+    discounted_next = gamma * np.where(graph.is_last, 0, values[graph.targets])
+    td_errors = steps.rewards(group) + discounted_next - values[graph.sources]
+    estimates = steps.discount(td_errors, steps.lengths(group), gamma * lam)
     scores = normalise(estimates, None, magnitudes, divide_by_std=divide_by_std, copies=tree.copies(group))
     base = episode_term(group, "episodes", divide_by_std)
     return steps.split(group, scores, base=base, matches=graph.sources)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `gigpo`."""
+"""GiGPO: an episode-level advantage, plus a step-level one among steps from the same state."""
 
 from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
@@ -20,6 +20,8 @@ def gigpo(
     """GRPO, plus the step's return against others from the same state.
 
     A_t = Z(R; the group) + step_weight * Z(G_t; the steps taken in the same state)
+
+    States match exactly, or with `similarity`, if difflib's ratio for their observations reaches it.
     """
     similar = None if similarity is None else by_characters(similarity)
     keys = [key for episode in group for key in states(episode, as_seen=similar is not None)[:-1]]

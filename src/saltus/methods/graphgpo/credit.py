@@ -1,11 +1,13 @@
-"""The advantage estimator of the method `graphgpo`."""
+"""GraphGPO: a step is credited by its next state's shortest path to a success."""
+
+from collections import defaultdict, deque
 
 import numpy as np
 
 from saltus.credit import steps, tree
-from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
+from saltus.credit.contract import Credit, Floats, Fraction, Ints, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.graph import distances_to, graph_of
+from saltus.credit.graph import graph_of
 from saltus.credit.pooling import normalise
 from saltus.records import Episode
 
@@ -28,7 +30,24 @@ def graphgpo(
     graph = graph_of(group)
     goal = graph.nodes
     targets = np.where(graph.is_last & steps.won(group).repeat(steps.lengths(group)), goal, graph.targets)
-    nearness = goal_reward * gamma ** distances_to(goal, graph.sources, targets)[targets]
+    proximity = goal_reward * gamma ** _distances_to(goal, graph.sources, targets)[targets]
     base = episode_weight * episode_term(group, pool, divide_by_std)
-    step_term = normalise(nearness, graph.sources, divide_by_std=divide_by_std, copies=tree.copies(group))
+    step_term = normalise(proximity, graph.sources, divide_by_std=divide_by_std, copies=tree.copies(group))
     return steps.split(group, base + step_weight * step_term, base=base, matches=graph.sources)
+
+
+def _distances_to(goal: int, sources: Ints, targets: Ints) -> Floats:
+    """Search breadth-first from `goal`, the last node. A node with no path gets the largest distance + 1."""
+    predecessors = defaultdict(list)
+    for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+        predecessors[target].append(source)
+    reached, frontier = {goal: 0}, deque([goal])
+    while frontier:
+        node = frontier.popleft()
+        for source in predecessors[node]:
+            if source not in reached:
+                reached[source] = reached[node] + 1
+                frontier.append(source)
+    distances = np.full(goal + 1, max(reached.values()) + 1.0)
+    distances[list(reached)] = list(reached.values())
+    return distances

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `gtpo`."""
+"""GTPO: turn-level returns, with partial reward for failures whose code resembles that of a success."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.by_refinement import code_spans
+from saltus.credit.code_blocks import code_spans
 from saltus.credit.contract import Credit, Floats, Fraction, Weight, method
 from saltus.credit.embeddings import Encoder, embed, load_encoder
 from saltus.credit.episode_level import episode_term
@@ -37,10 +37,12 @@ def gtpo(
     format_penalty: Weight = 0.1,
     encoder: str | Encoder | None = None,
 ) -> list[Credit]:
-    """Returns against all steps, where a failure earns a part for code like that of the successes.
+    """Returns against all steps, with partial reward for a failure whose code is like that of the successes.
 
     A_t = Z(G_t; all steps), on rewards of -format_penalty for an invalid step, and at the end 1 for a
     success, or else alpha * the mean cosine between the episode's code and that of each success
+
+    `encoder` is a Hugging Face model or a function from texts to vectors. By default, bags of words are used.
     """
     won, lengths = steps.won(group), steps.lengths(group)
     accuracy = won.astype(np.float64)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `hgpo`."""
+"""HGPO: steps are compared within a hierarchy of groups, which share ever more of their history."""
 
 import numpy as np
 from pydantic import NonNegativeInt
@@ -25,6 +25,8 @@ def hgpo(
 
     A_t = the mean of z_k, weighted by (k + 1)^alpha, over the k in 1..history + 1 where z_k is not 0
     z_k = Z(G_t; the steps whose last k states are this step's), with the population deviation
+
+    `with_episode_term` adds Z(R) as level k = 0, so that a step in an unshared state still gets an advantage.
     """
     returns, magnitudes = steps.returns(group, gamma)
     if (copies := tree.copies(group)) is not None:
@@ -42,7 +44,7 @@ def hgpo(
         levels[k] = normalise(
             returns, sets, magnitudes, divide_by_std=divide_by_std, population=True, copies=copies
         )
-        # Whether a level counts at all must not hang on rounding.
+        # Whether a level counts at all must not depend on rounding.
         levels[k][np.abs(returns - mean(returns, sets, copies)) <= ROUNDING * magnitudes] = 0
     scores = np.array(list(levels.values()))
     weights = (np.array(list(levels))[:, None] + 1.0) ** alpha * (scores != 0)

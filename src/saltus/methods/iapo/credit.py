@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `iapo`."""
+"""IAPO: an episode's advantage is redistributed over its steps by a judge's influence labels."""
 
 import numpy as np
 
@@ -18,12 +18,14 @@ def iapo(group: list[Episode], clip: Weight = 0.25, beta: Weight = 0.05) -> list
     A_t = Z(R) * w_t. For a loss w = m(bad), and for a gain w ~ m(good) * exp(-beta * bad), where
     good = ln(1 + informed + sources), bad = ln(1 + error * (1 + misled + sources)), m(x) ~ exp(clip(Z(x)))
     Statistics are over the episode's tokens, and ~ scales to a mean of 1.
+
+    `clip` bounds each step's z-score, and `beta` is how much an error lowers a step's share of a gain.
     """
     informed, misled, sources, error = (steps.signal(group, name) for name in INFLUENCE)
-    tokens, owners = steps.tokens(group, "iapo"), steps.owners(group)
+    tokens, episodes = steps.tokens(group, "iapo"), steps.owners(group)
 
     def mean(values: Floats) -> Floats:
-        return (np.bincount(owners, tokens * values) / np.bincount(owners, tokens))[owners]
+        return (np.bincount(episodes, tokens * values) / np.bincount(episodes, tokens))[episodes]
 
     def bounded(values: Floats) -> Floats:
         centred = values - mean(values)

@@ -1,4 +1,4 @@
-"""The step signal of the method `iapo`."""
+"""The signal `influence`: a judge labels which actions depend on which."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from saltus.signals.stage import Means
 
 
 def influence(episodes: list[Episode], means: Means) -> list[list[dict[str, float]]]:
-    """For each action: how many later ones it `informed` or `misled`, its `sources`, and its `error`."""
+    """Count the later actions that each one `informed` or `misled`, its `sources`, and its `error`."""
     request = (
         "For each action, say whether it is visibly an error; what it uses, of the opening (0) and the "
         "results of earlier actions; and whose errors it inherits."
@@ -42,10 +42,10 @@ def _counts(answers: Answers | None, count: int) -> list[dict[str, float]]:
     errors, uses, inherits = answers[0::3], answers[1::3], answers[2::3]
     return [
         {
-            "informed": sum(str(at + 1) in used for used in uses),
-            "misled": sum(str(at + 1) in inherited for inherited in inherits),
-            "sources": len(uses[at]),
-            "error": errors[at] == ["yes"],
+            "informed": sum(str(t + 1) in used for used in uses),
+            "misled": sum(str(t + 1) in inherited for inherited in inherits),
+            "sources": len(uses[t]),
+            "error": errors[t] == ["yes"],
         }
-        for at in range(count)
+        for t in range(count)
     ]

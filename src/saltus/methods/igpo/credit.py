@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `igpo`."""
+"""IGPO: each turn is rewarded with its information gain about the right answer."""
 
 import numpy as np
 
@@ -9,12 +9,13 @@ from saltus.credit.pooling import normalise
 from saltus.records import Episode
 
 
-def _z(values: Floats, sets: Ints | None) -> Floats:
-    """Z as IGPO's code has it."""
+def standardise(values: Floats, sets: Ints | None) -> Floats:
+    """Standardise as IGPO's code does: with the population variance, plus 1e-8."""
     return normalise(values, sets, population=True, floor=1e-8)
 
 
-def _gains_then_outcome(group: list[Episode]) -> Floats:
+def turn_rewards(group: list[Episode]) -> Floats:
+    """Return each step's information gain, or at an episode's last step its total reward."""
     outcomes = steps.totals(group)[0].repeat(steps.lengths(group))
     return np.where(steps.left(group) == 1, outcomes, steps.signal(group, "gain"))
 
@@ -24,8 +25,9 @@ def igpo(group: list[Episode], gamma: Fraction = 1.0, together: bool = True) -> 
     """How much likelier this step and the later ones made the right answer, plus the outcome.
 
     A_t = sum_u gamma^(u - t) * Z(x_u), where x is the gain, and at the last step R
-    Gains and outcomes are normalised `together`, or each kind alone.
+
+    With `together`, gains and outcomes are normalised in one pool; without it, each kind has its own.
     """
     kinds = None if together else (steps.left(group) > 1).astype(np.intp)
-    scores = _z(_gains_then_outcome(group), kinds)
+    scores = standardise(turn_rewards(group), kinds)
     return steps.split(group, steps.discount(scores, steps.lengths(group), gamma), base=episode_term(group))

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `kevin`."""
+"""Kevin: discounted returns, normalised over all turns of a group."""
 
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Fraction, method

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `mapo`."""
+"""MAPO: a mix of turn-level returns and immediate rewards."""
 
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Fraction, method
@@ -14,6 +14,7 @@ def mapo(group: list[Episode], alpha: Fraction = 0.5, gamma: Fraction = 1.0) -> 
     A_t = alpha * Z(G_t; the steps at turn t) + (1 - alpha) * Z(r_t; all steps), with population deviations
     """
     (returns, magnitudes), turns = steps.returns(group, gamma), steps.turns(group)
-    later = normalise(returns, turns, magnitudes, population=True)
-    now = normalise(steps.rewards(group), population=True)
-    return steps.split(group, alpha * later + (1 - alpha) * now, base=episode_term(group), matches=turns)
+    return_term = normalise(returns, turns, magnitudes, population=True)
+    reward_term = normalise(steps.rewards(group), population=True)
+    advantages = alpha * return_term + (1 - alpha) * reward_term
+    return steps.split(group, advantages, base=episode_term(group), matches=turns)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `planpo`."""
+"""PlanPO: successes are ranked by their length in turns and in tokens."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def planpo(
     last_weight: Weight = 0.05,
     divide_by_std: bool = True,
 ) -> list[Credit]:
-    """Prefers the successes that took fewer turns, and at each turn the one with fewer tokens.
+    """The reward per turn among the episodes, plus the reward per token among the steps of the same turn.
 
     A_t = Z(u R / T) + w * Z(u R / L_t; the steps at turn t), where u is 1 for a success and L_t counts tokens
     w falls linearly from first_weight to last_weight over training
@@ -29,12 +29,12 @@ def planpo(
     weight = first_weight + context.progress * (last_weight - first_weight)
 
     def credit(members: list[int]) -> list[Credit]:
-        group = [episodes[at] for at in members]
+        group = [episodes[i] for i in members]
         tokens, lengths, turns = steps.tokens(group, "planpo"), steps.lengths(group), steps.turns(group)
-        earned, magnitudes = np.array(steps.totals(group)) * [episode.success for episode in group]
-        by_turns = normalise(earned / lengths, None, magnitudes / lengths, divide_by_std=divide_by_std)
-        earned, magnitudes = earned.repeat(lengths) / tokens, magnitudes.repeat(lengths) / tokens
-        by_tokens = normalise(earned, turns, magnitudes, divide_by_std=divide_by_std)
+        rewards, magnitudes = np.array(steps.totals(group)) * [episode.success for episode in group]
+        by_turns = normalise(rewards / lengths, None, magnitudes / lengths, divide_by_std=divide_by_std)
+        rewards, magnitudes = rewards.repeat(lengths) / tokens, magnitudes.repeat(lengths) / tokens
+        by_tokens = normalise(rewards, turns, magnitudes, divide_by_std=divide_by_std)
         base = episode_term(group, "episodes", divide_by_std)
         return steps.split(group, by_turns.repeat(lengths) + weight * by_tokens, base=base, matches=turns)
 

@@ -11,16 +11,18 @@ from saltus.credit import steps, tree
 from saltus.credit.calling import by_group, call, inputs_of
 from saltus.credit.contract import Context, Credit, Fraction, Pool, method
 from saltus.credit.embeddings import Encoder, by_cosine, load_encoder
-from saltus.credit.episode_level import EPISODE_LEVEL
+from saltus.credit.episode_level import dr_grpo, grpo, rloo
 from saltus.credit.matching import match, states
 from saltus.credit.pooling import mean
 from saltus.errors import SaltusError
 from saltus.parts import Part
 from saltus.records import Episode
 
+BASES: dict[str, Part] = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo}
+
 
 def edges(episode: Episode, history: int, *, as_seen: bool = False) -> list[Hashable]:
-    """Each step's key: its pair (action, next state), after the `history` pairs before it.
+    """Return each step's key: its pair (action, next state), after the `history` pairs before it.
 
     The first pair of an episode has no action, so a window that reaches the start says so.
     """
@@ -38,20 +40,20 @@ def _texts(episodes: list[Episode]) -> Iterator[str]:
             yield from (piece for piece in pieces if isinstance(piece, str))
 
 
-def _load_base(base: str | Part, **passed: Any) -> tuple[Part, dict[str, Any]]:
-    function = parts.load(base, EPISODE_LEVEL, "base") if isinstance(base, str) else base
+def _load_base(base: str | Part, **forwarded: Any) -> tuple[Part, dict[str, Any]]:
+    function = parts.load(base, BASES, "base") if isinstance(base, str) else base
     inputs = inputs_of(function)
-    given = {key: value for key, value in passed.items() if value is not None}
-    for key in given:
+    settings = {key: value for key, value in forwarded.items() if value is not None}
+    for key in settings:
         if key not in parts.parameters(function, inputs):
             raise SaltusError(
                 f"salt passes {key} to its base, but {base!r} has no such setting; leave it out"
             )
-    return function, parts.settings(function, given, inputs=inputs)
+    return function, parts.settings(function, settings, inputs=inputs)
 
 
-def _check(base: str | Part, history: int, similarity: float | None, encoder: Any, **passed: Any) -> None:
-    _load_base(base, **passed)
+def _check(base: str | Part, history: int, similarity: float | None, encoder: Any, **forwarded: Any) -> None:
+    _load_base(base, **forwarded)
     if (similarity is None) != (encoder is None):
         raise SaltusError(
             "salt matches by embeddings only with both settings, as in similarity=0.9 and "
@@ -76,13 +78,14 @@ def salt(
 
     A_t = the mean of the base advantage over the group's steps that have the same edge as step t
 
-    It takes the whole batch so that its base may, and so that a text is embedded once for all groups.
+    An edge is the step's action and next state, with the `history` such pairs before it. `base` is `grpo`,
+    `dr_grpo`, `rloo` or your own estimator, and gets `pool` and `divide_by_std`. Texts match exactly, or
+    with `similarity` and `encoder`, if the cosine of their embeddings reaches `similarity`.
     """
+    # It takes the whole batch so that its base may, and so that a text is embedded once for all groups.
     function, settings = _load_base(base, pool=pool, divide_by_std=divide_by_std)
     bases = call(function, episodes, context, settings)
-    extras = (
-        x for own in bases for x in (own.token_advantages, own.weights, own.value_targets, own.clip_scales)
-    )
+    extras = (x for c in bases for x in (c.token_advantages, c.weights, c.value_targets, c.clip_scales))
     if any(extra is not None for extra in extras):
         raise SaltusError(f"salt needs a base that gives advantages alone, and {base!r} gives more")
     similar = None
@@ -90,12 +93,12 @@ def salt(
         similar = by_cosine(list(dict.fromkeys(_texts(episodes))), load_encoder(encoder), similarity)
 
     def merge(members: list[int]) -> list[Credit]:
-        group = [episodes[at] for at in members]
+        group = [episodes[i] for i in members]
         keys = [key for episode in group for key in edges(episode, history, as_seen=similar is not None)]
         same_edge = match(keys, similar)
-        before = np.concatenate([bases[at].advantages for at in members])
-        after = mean(before, same_edge, tree.copies(group))
-        after[np.abs(after) < 1e-12 * np.abs(before)] = 0  # Advantages that cancel leave no crumbs.
-        return steps.split(group, after, base=before, matches=same_edge)
+        unmerged = np.concatenate([bases[i].advantages for i in members])
+        merged = mean(unmerged, same_edge, tree.copies(group))
+        merged[np.abs(merged) < 1e-12 * np.abs(unmerged)] = 0  # Advantages that cancel give exactly 0.
+        return steps.split(group, merged, base=unmerged, matches=same_edge)
 
     return by_group(episodes, merge)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `stepo`."""
+"""STEPO: an episode's advantage is divided by its number of steps."""
 
 from saltus.credit import steps
 from saltus.credit.contract import Credit, method

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `tcpo`."""
+"""TCPO: turn-level credit from a verifier's score at every turn."""
 
 import numpy as np
 
@@ -16,16 +16,19 @@ def tcpo(group: list[Episode], solved: float = 1.0, stay_bonus: Weight = 0.1) ->
     A_t = Z(retrospective + hindsight + counterfactual; the steps at turn t), with m the best score before t
     retrospective = max(v - m, 0), and once m is `solved`, + stay_bonus while v is too, or else - (m - v)
     hindsight, where v <= m: the best later score, less its mean over the other episodes at turn t
+
+    v is the step's signal `score`, and `solved` is the score from which a task counts as solved.
     """
     scores, turns, lengths = steps.signal(group, "score"), steps.turns(group), steps.lengths(group)
     by_episode = np.split(scores, lengths.cumsum()[:-1])
-    before = np.concatenate([np.append(0, np.maximum.accumulate(own)[:-1]) for own in by_episode])
-    after = np.concatenate([np.append(np.maximum.accumulate(own[::-1])[-2::-1], 0) for own in by_episode])
-    keeping = np.where(scores >= solved, stay_bonus, scores - before) * (before >= solved)
-    goes_on = steps.left(group) > 1
-    others = np.bincount(turns, goes_on)[turns] - 1
-    usual = (np.bincount(turns, after)[turns] - after) / np.maximum(others, 1)
-    hindsight = (after - usual) * (goes_on & (others > 0) & (scores <= before))
-    credit = np.maximum(scores - before, 0) + keeping + hindsight + steps.signal(group, "counterfactual")
+    best_before = np.concatenate([np.append(0, np.maximum.accumulate(v)[:-1]) for v in by_episode])
+    best_after = np.concatenate([np.append(np.maximum.accumulate(v[::-1])[-2::-1], 0) for v in by_episode])
+    staying_solved = np.where(scores >= solved, stay_bonus, scores - best_before) * (best_before >= solved)
+    retrospective = np.maximum(scores - best_before, 0) + staying_solved
+    continues = steps.left(group) > 1
+    others = np.bincount(turns, continues)[turns] - 1
+    baseline = (np.bincount(turns, best_after)[turns] - best_after) / np.maximum(others, 1)
+    hindsight = (best_after - baseline) * (continues & (others > 0) & (scores <= best_before))
+    credit = retrospective + hindsight + steps.signal(group, "counterfactual")
     advantages = normalise(credit, turns, np.abs(credit) + np.abs(scores))
     return steps.split(group, advantages, base=episode_term(group), matches=turns)
