@@ -25,7 +25,7 @@ def log(tmp_path):
     rows[0]["mine"] = {"kept": [1]}
     rows[0]["steps"][0]["plan"] = "go north"
     path = tmp_path / "log.jsonl"
-    path.write_text("".join(json.dumps(own) + "\n" for own in rows))
+    path.write_text("".join(json.dumps(record) + "\n" for record in rows))
     return path
 
 
@@ -33,7 +33,7 @@ def test_credit_adds_advantages_and_loses_nothing(log, capsys):
     main(["credit", str(log), "--set", "divide_by_std=false"])
     out, err = capsys.readouterr()
     rows = [json.loads(line, parse_constant=pytest.fail) for line in out.splitlines()]
-    assert [own["steps"][0].pop("advantage") for own in rows] == [-0.5, 0, -0.5, None, 1]
+    assert [record["steps"][0].pop("advantage") for record in rows] == [-0.5, 0, -0.5, None, 1]
     assert rows[0] == {"format_version": 1, **json.loads(log.read_text().splitlines()[0])}
     assert (
         "salt: episodes 5, steps 5, groups 2, tied groups 50.0%, merged steps 50.0%, changed steps 50" in err
@@ -106,7 +106,7 @@ def test_another_format_is_credited_and_described(tmp_path, capsys):
     ]
     (log := tmp_path / "log.json").write_text(json.dumps(records))
     main(["credit", str(log), "--method", "dr_grpo", "--out", str(tmp_path / "out.jsonl")])
-    assert [own.steps[0].advantage for own in read(tmp_path / "out.jsonl")] == [0.5, 0, -0.5, 0]
+    assert [episode.steps[0].advantage for episode in read(tmp_path / "out.jsonl")] == [0.5, 0, -0.5, 0]
     assert capsys.readouterr().err.splitlines()[:3] == [
         "format messages (1 file): messages from messages; task from task_id; reward from won",
         "tasks 2, episodes 4 (2 a group), steps 4 (1 an episode)",
@@ -124,8 +124,8 @@ def test_a_log_without_outcomes_is_told_how_to_supply_them(tmp_path, capsys):
 
 def test_keys_reach_the_estimator(tmp_path, capsys):
     rows = [row(1, "n", reward) for reward in (0, 1)]
-    for at, own in enumerate(rows):
-        own["steps"][0]["state"] = str(at)
+    for i, record in enumerate(rows):
+        record["steps"][0]["state"] = str(i)
     (log := tmp_path / "log.json").write_text(json.dumps(rows))
     for arguments, share in (([], "0.0%"), (["--set", "keys=observation"], "100.0%")):
         main(["credit", str(log), *arguments])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from credit_cases import advantages, flat, scored, walk
+from support.credit_cases import advantages, flat, scored
 
 from saltus import Call, Episode, Step
 from saltus.credit import estimator
@@ -31,8 +31,8 @@ TWO_TURNS = Episode("t", (step(1.0, [1, None], [2]), step(8.0, [4, 6])))
 def gae(*episodes, **settings):
     """The advantages of all tokens, or of all steps, and the targets."""
     credits = estimator("gae", **{"whiten": False, **settings})(episodes).credits
-    found = [np.concatenate(own.token_advantages or [own.advantages]) for own in credits]
-    return np.concatenate(found).tolist(), flat(np.concatenate(own.value_targets) for own in credits)
+    result = [np.concatenate(credit.token_advantages or [credit.advantages]) for credit in credits]
+    return np.concatenate(result).tolist(), flat(np.concatenate(credit.value_targets) for credit in credits)
 
 
 @pytest.mark.parametrize(
@@ -53,10 +53,10 @@ def test_gae(settings, expected, targets):
 
 def test_whitening_is_over_the_batch_and_comes_after_the_targets():
     other = Episode("another task", (step(0.0, [3]),))
-    found, targets = gae(TWO_TURNS, other, level="turn", whiten=True)
-    assert found == pytest.approx(np.array([5, 1, -6]) / math.sqrt(31)) and targets == [9, 8, 0]
-    found, targets = gae(TWO_TURNS, other, whiten=True)  # 8, 7, 4, 2 and -3.
-    assert found == pytest.approx(np.array([4.4, 3.4, 0.4, -1.6, -6.6]) / math.sqrt(19.3))
+    result, targets = gae(TWO_TURNS, other, level="turn", whiten=True)
+    assert result == pytest.approx(np.array([5, 1, -6]) / math.sqrt(31)) and targets == [9, 8, 0]
+    result, targets = gae(TWO_TURNS, other, whiten=True)  # 8, 7, 4, 2 and -3.
+    assert result == pytest.approx(np.array([4.4, 3.4, 0.4, -1.6, -6.6]) / math.sqrt(19.3))
     assert targets == [9, 9, 8, 8, 0]
     assert gae(other, whiten=True) == ([-3], [0])
 
@@ -72,7 +72,8 @@ def test_a_step_without_a_decision_pays_the_decision_before(level, calls):
         step(8.0, *calls),
     )
     [credit], [plain] = (
-        estimator("gae", level=level, gamma=0.5)([own]).credits for own in (Episode("t", steps), TWO_TURNS)
+        estimator("gae", level=level, gamma=0.5)([episode]).credits
+        for episode in (Episode("t", steps), TWO_TURNS)
     )
     assert credit.advantages.tolist() == [0, plain.advantages[0], 0, plain.advantages[1], 0]
     first, second = map(list, plain.value_targets)
@@ -89,34 +90,15 @@ def test_critic_lead_and_uniform_need_no_reward():
 def test_dapo_charges_for_length_up_to_its_cost():
     group = [scored([0, 1], tokens=[4, second]) for second in (2, 3, 6, 20)]
     shaped = np.array([1, 0.875, 0.5, 0.5])
-    found = advantages(group, "dapo", longest=10, buffer=4, cost=0.5)
-    assert flat(found) == pytest.approx(((shaped - shaped.mean()) / (shaped.std(ddof=1) + 1e-6)).repeat(2))
-
-
-def test_drift():
-    def said(episode, valid=True):
-        calls = (Call((1,), (2, 3, 4, 5), "ssss"),)
-        return replace(episode, steps=tuple(replace(own, calls=calls, valid=valid) for own in episode.steps))
-
-    group = [said(walk("S a", 1)), said(walk("S a X b Y a", 1)), said(walk("S a X b", 0), valid=False)]
-    tilted = np.exp(np.array([1, 0.81 - 0.5 / 3, -0.2]) / 0.5)
-    a, b, c = 3 * tilted / tilted.sum()
-
-    def by_token(**settings):
-        credits = estimator("drift", beta=0.5, **settings)(group).credits
-        return flat(credit.advantages * credit.weights for credit in credits)
-
-    assert by_token() == pytest.approx([a / 4, 0, 0, b / 4, 0, c / 4])
-    assert by_token(every_turn=True) == pytest.approx([a / 4, *[b / 12] * 3, *[c / 8] * 2])
-    assert advantages([walk("S a", 0), walk("S b", 0)], "drift") == [[1], [1]]
-    assert advantages([walk("S a", 1e4), walk("S b", 0)], "drift") == [[2], [0]]
+    result = advantages(group, "dapo", longest=10, buffer=4, cost=0.5)
+    assert flat(result) == pytest.approx(((shaped - shaped.mean()) / (shaped.std(ddof=1) + 1e-6)).repeat(2))
 
 
 def with_token_rewards(episode, *rewards):
     given = iter(rewards)
     calls = [[replace(c, signals={**c.signals, "own": next(given)}) for c in s.calls] for s in episode.steps]
     return Episode(
-        "t", tuple(replace(s, calls=tuple(own)) for s, own in zip(episode.steps, calls, strict=True))
+        "t", tuple(replace(s, calls=tuple(calls)) for s, calls in zip(episode.steps, calls, strict=True))
     )
 
 
@@ -141,3 +123,8 @@ def test_two_levels_give_turns_their_returns_whatever_the_values():
 
 def test_a_critic_needs_no_groups():
     assert not estimator("gae")([TWO_TURNS]).notes and estimator("grpo")([TWO_TURNS]).notes
+
+
+def test_sage_pays_no_code_in_place_of_the_reward():
+    group = [scored([1]), scored([1], no_code=[1])]
+    assert advantages(group, "sage", no_code=-3) == [[2], [-2]]

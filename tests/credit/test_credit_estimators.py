@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from credit_cases import advantages, flat, walk
+from support.credit_cases import advantages, flat, walk
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Context, Credit, assign, estimator, methods
@@ -28,7 +28,7 @@ def test_a_result_is_a_number_a_sequence_or_a_credit():
         yield from (2, (1, 3), Credit([4], weights=[0.5], value_targets=[7]))
 
     first, second, third = estimator(mixed)([PAIR[0], *PAIR]).credits
-    assert flat(own.advantages for own in (first, second, third)) == [2, 2, 1, 3, 4]
+    assert flat(credit.advantages for credit in (first, second, third)) == [2, 2, 1, 3, 4]
     assert (third.weights.tolist(), third.value_targets[0].tolist()) == ([0.5], [7])
 
 
@@ -38,9 +38,9 @@ def test_a_batch_function_gets_all_usable_episodes_and_keeps_state():
         return [scale * context.progress] * len(episodes)
 
     count, context = estimator(counting, scale=4), Context(0.5, {"seen": 10})
-    found = count([*PAIR, walk("S a X", None), walk("S a X", 1, "u")], context)
+    result = count([*PAIR, walk("S a X", None), walk("S a X", 1, "u")], context)
     assert (count.name, count.settings, context.state) == ("counting", {"scale": 4}, {"seen": 13})
-    assert found.credits[3].advantages.tolist() == [2]
+    assert result.credits[3].advantages.tolist() == [2]
 
 
 def test_token_advantages_cover_the_scored_tokens():
@@ -102,9 +102,9 @@ def test_defaults_survive_a_recipe_file():
 
 
 def test_an_empty_batch():
-    found = estimator("salt")([])
-    assert (found.credits, found.notes) == ([], [])
-    assert found.metrics == {"groups": 0, "excluded": 0, "tied_groups": 1, "single_groups": 0}
+    result = estimator("salt")([])
+    assert (result.credits, result.notes) == ([], [])
+    assert result.metrics == {"groups": 0, "excluded": 0, "tied_groups": 1, "single_groups": 0}
 
 
 def test_assign_clears_and_reports_what_it_leaves_out(caplog):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from credit_cases import advantages, flat, scored
+from support.credit_cases import advantages, flat, scored
 
 from saltus import Episode, Step
 from saltus.credit import methods

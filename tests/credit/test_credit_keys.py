@@ -1,5 +1,7 @@
+from dataclasses import replace
+
 import pytest
-from credit_cases import advantages, flat
+from support.credit_cases import advantages, flat, scored
 
 from saltus import Episode, SaltusError, Step, logs
 from saltus.cli import main
@@ -36,7 +38,11 @@ def test_tools_looks_past_the_conversation_which_keeps_its_episodes_credit():
     ]
     assert merged(group, ()) == 0
     result = estimator("salt", keys="tools", base="dr_grpo")(group)
-    assert [own.advantages.tolist() for own in result.credits] == [[0.5, 0, 0.5, 0.5, 0.5], [0, -0.5], [0]]
+    assert [credit.advantages.tolist() for credit in result.credits] == [
+        [0.5, 0, 0.5, 0.5, 0.5],
+        [0, -0.5],
+        [0],
+    ]
     assert result.metrics["merged"] == result.metrics["changed"] == 2 / 8
     # The reward of the last, skipped turn reaches `pay` undiscounted.
     lead = advantages(group, "gigpo", keys="tools", gamma=0.5, divide_by_std=False)[0]
@@ -111,3 +117,13 @@ def test_the_command_compares_all_keys(tmp_path, capsys):
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert rows["exact"] == rows["embeddings"] == "merged steps 0.0%, changed steps 0.0%"
     assert rows["tools"] == rows["tools,arguments,embeddings"] == "merged steps 50.0%, changed steps 50.0%"
+
+
+def test_keys_apply_to_any_method():
+    group = [scored([reward]) for reward in (0, 1)]
+    keyed = [replace(e, steps=(replace(e.steps[0], state=str(i)),)) for i, e in enumerate(group)]
+    assert [estimator("gigpo", keys=keys)(keyed).metrics["merged"] for keys in ((), "observation")] == [0, 1]
+    with pytest.raises(SaltusError, match="did you mean 'observation'"):
+        estimator("gigpo", keys=["observations"])
+    with pytest.raises(SaltusError, match="as many steps"):
+        estimator("gigpo", keys=lambda group: group[1:])(keyed)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from credit_cases import advantages, flat, walk, wander
+from support.credit_cases import advantages, flat, walk, wander
 
 from saltus import Episode, Step
 from saltus.credit import assign, estimator, steps
@@ -25,9 +25,9 @@ def test_groups_do_not_affect_each_other(method):
     batch = wander(1)
     before = advantages(batch, method)
     order = random.Random(0).sample(range(1, len(batch)), len(batch) - 1)  # The first is removed.
-    after = dict(zip(order, advantages([batch[at] for at in order], method), strict=True))
-    unchanged = {at for at in order if after[at] == pytest.approx(before[at])}
-    assert unchanged == {at for at in order if batch[at].task_id != "t0"}
+    after = dict(zip(order, advantages([batch[i] for i in order], method), strict=True))
+    unchanged = {i for i in order if after[i] == pytest.approx(before[i])}
+    assert unchanged == {i for i in order if batch[i].task_id != "t0"}
 
 
 @pytest.mark.pitfall(21)
@@ -50,10 +50,10 @@ def test_equal_rewards_give_exactly_zero(method, pool):
 @both_pools
 def test_a_group_of_one_gets_zero_and_a_note(method, pool):
     lone = [walk("S a X b Y", 3, "t"), walk("S a X", -1, "u")]
-    found = estimator(method, pool=pool)(lone)
-    assert set(flat(credit.advantages for credit in found.credits)) == {0}
-    assert (found.metrics["single_groups"], found.metrics["tied_groups"]) == (1, 1)
-    assert "every group has one member" in found.notes[0]
+    result = estimator(method, pool=pool)(lone)
+    assert set(flat(credit.advantages for credit in result.credits)) == {0}
+    assert (result.metrics["single_groups"], result.metrics["tied_groups"]) == (1, 1)
+    assert "every group has one member" in result.notes[0]
     assert estimator(method)([*lone, walk("S b Y", 0, "u")]).notes == []
 
 
@@ -66,10 +66,10 @@ def test_unusable_episodes_are_counted_and_change_nothing(method):
     bad += [walk("S a X", 0, ending="timeout"), walk("S a X", 0, ending="error")]
     first, second = advantages(good, method)
     assert advantages([good[0], *bad, good[1]], method) == [first, *[None] * 7, second]
-    found = estimator(method)(good + bad)
-    assert found.metrics["excluded"] == 7
+    result = estimator(method)(good + bad)
+    assert result.metrics["excluded"] == 7
     for cause in ("7 of 9", "2 had a step with no reward", "2 had a reward that is not", "1 timed out"):
-        assert cause in found.notes[0]
+        assert cause in result.notes[0]
 
 
 @pytest.mark.pitfall(25)
@@ -84,7 +84,7 @@ def test_unusable_episodes_are_counted_and_change_nothing(method):
     ],
 )
 def test_rounding_is_no_difference(method, rewards):
-    group = [walk(f"S {action} X c Y d Z", own) for action, own in zip("ab", rewards, strict=True)]
+    group = [walk(f"S {action} X c Y d Z", values) for action, values in zip("ab", rewards, strict=True)]
     assert group[0].reward != group[1].reward
     assert set(flat(advantages(group, method))) == {0}
     assert estimator(method)(group).metrics["tied_groups"] == 1
@@ -94,8 +94,8 @@ def test_rounding_is_no_difference(method, rewards):
 @pytest.mark.parametrize("rewards", [(1, 1.00001), (0, 1e-9), (1e6, 1e6 + 1)])
 def test_a_small_real_difference_survives(rewards):
     gap = rewards[1] - rewards[0]
-    found = advantages([walk("S a X", reward) for reward in rewards], "rloo")
-    assert flat(found) == pytest.approx([-gap, gap], abs=0)
+    result = advantages([walk("S a X", reward) for reward in rewards], "rloo")
+    assert flat(result) == pytest.approx([-gap, gap], abs=0)
 
 
 @pytest.mark.pitfall(26)
@@ -219,7 +219,9 @@ def stumble(room, blunder="x", **flag):
 )
 def test_the_answer_to_an_invalid_action_does_not_join_situations(method, settings):
     group = [stumble(room, valid=False) for room in ("hall", "cellar", "hall")]
-    hall, cellar, hall_again = (set(own.matches) for own in estimator(method, **settings)(group).credits)
+    hall, cellar, hall_again = (
+        set(credit.matches) for credit in estimator(method, **settings)(group).credits
+    )
     assert hall == hall_again and not hall & cellar
 
 

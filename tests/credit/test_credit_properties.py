@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from credit_cases import advantages, flat, wander
+from support.credit_cases import advantages, flat, wander
 from support.registered import loaded
 
 from saltus import Call
@@ -21,18 +21,18 @@ WEIGHTS = {name for name, function in BUILT_IN.items() if provenance_of(function
 WITHOUT_REWARDS = {"uniform", "critic_lead"}
 
 
-def filled(episode, draw, worth):
+def filled(episode, rng, worth):
     """With rewards on the way, and all that any method asks for."""
 
     def fill(step):
-        action = "\n".join([step.action, *draw.sample(["x = 1", "x = 2", "return x"], draw.randint(0, 2))])
+        action = "\n".join([step.action, *rng.sample(["x = 1", "x = 2", "return x"], rng.randint(0, 2))])
         ids, ends = tuple(action.encode()), tuple(range(1, len(action) + 1))
-        by_token = {"offsets": ends, "value": tuple(worth * draw.random() for _ in ids)}
+        by_token = {"offsets": ends, "value": tuple(worth * rng.random() for _ in ids)}
         return replace(
             step,
             action=action,
-            reward=step.reward or draw.choice([0, 0, 0.25]),
-            signals={name: draw.choice([0, 0.5, 1]) for name in sorted(SIGNALS)},
+            reward=step.reward or rng.choice([0, 0, 0.25]),
+            signals={name: rng.choice([0, 0.5, 1]) for name in sorted(SIGNALS)},
             calls=(Call((1,), ids, "s" * len(ids), text=action, signals=by_token),),
         )
 
@@ -40,8 +40,8 @@ def filled(episode, draw, worth):
 
 
 def batch_of(seed, worth=1, **shape):
-    draw = random.Random(seed)
-    return [filled(episode, draw, worth) for episode in wander(seed, **shape)]
+    rng = random.Random(seed)
+    return [filled(episode, rng, worth) for episode in wander(seed, **shape)]
 
 
 def credit(batch, method, **settings):
@@ -51,9 +51,9 @@ def credit(batch, method, **settings):
 @pytest.mark.parametrize("size", [1, 2, 6])
 def test_every_step_gets_a_finite_number(method, size):
     for seed in range(10):
-        found = credit(batch := batch_of(seed, size=size), method)
-        assert list(map(len, found)) == [len(episode.steps) for episode in batch]
-        assert all(map(math.isfinite, flat(found))) and (size < 6 or any(flat(found)))
+        result = credit(batch := batch_of(seed, size=size), method)
+        assert list(map(len, result)) == [len(episode.steps) for episode in batch]
+        assert all(map(math.isfinite, flat(result))) and (size < 6 or any(flat(result)))
 
 
 @pytest.mark.pitfall(21)
@@ -62,8 +62,8 @@ def test_neither_order_nor_other_groups_matter(method):
     for seed in range(10):
         whole = credit(batch := batch_of(seed), method, **settings)
         kept = random.Random(seed).sample(range(6, 18), 12)
-        assert flat(credit([batch[at] for at in kept], method, **settings)) == pytest.approx(
-            flat(whole[at] for at in kept), abs=1e-6
+        assert flat(credit([batch[i] for i in kept], method, **settings)) == pytest.approx(
+            flat(whole[i] for i in kept), abs=1e-6
         )
 
 
@@ -74,9 +74,9 @@ def test_a_group_that_earned_nothing_teaches_nothing(method):
         replace(e, steps=tuple(replace(step, **nothing) for step in e.steps), success=False)
         for e in batch_of(0, worth=0)
     ]
-    found = flat(credit(batch, method))
+    result = flat(credit(batch, method))
     # Weights for imitation have a mean of 1 whatever was earned.
-    assert min(found) >= 0 and max(found) >= 1 if method in WEIGHTS else set(found) == {0}
+    assert min(result) >= 0 and max(result) >= 1 if method in WEIGHTS else set(result) == {0}
 
 
 @pytest.mark.pitfall(24, 28)

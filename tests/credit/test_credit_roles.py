@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import mean, stdev
 
 import pytest
-from credit_cases import advantages, flat, scored
+from support.credit_cases import advantages, flat, scored
 
 from saltus import Call, Episode, Step
 from saltus.credit import estimator
@@ -21,17 +21,17 @@ def team(reward, *turns):
         Step(
             "seen",
             "act",
-            reward * (at == len(turns) - 1),
+            reward * (i == len(turns) - 1),
             valid="!" not in turn,
             calls=tuple(Call((1,), (2,), "s", role=role) for role in turn.strip("!").split()),
         )
-        for at, turn in enumerate(turns)
+        for i, turn in enumerate(turns)
     )
     return Episode("t", tuple(steps))
 
 
 def by_token(group, method, **settings):
-    return flat(flat(own.token_advantages) for own in estimator(method, **settings)(group).credits)
+    return flat(flat(credit.token_advantages) for credit in estimator(method, **settings)(group).credits)
 
 
 def test_m_grpo_compares_planners_with_planners_and_workers_with_workers():
@@ -87,8 +87,8 @@ def test_magrpo_backs_up_means_and_compares_siblings():
 def test_the_strategist_is_paid_for_what_follows_its_advice():
     group = [scored([0, 1], key=[0, 0]), scored([0, 0], key=[1, 0]), scored([0.25], key=[0])]
     (a, b, c), (d, e) = z(0.5, 2, 0.25), z(1, 0)
-    found = advantages(group, "strategist", gamma=0.5, process="key", process_weight=2)
-    assert flat(found) == pytest.approx([a, d, b, e, c]) and b > 0 > advantages(group, "grpo")[1][0]
+    result = advantages(group, "strategist", gamma=0.5, process="key", process_weight=2)
+    assert flat(result) == pytest.approx([a, d, b, e, c]) and b > 0 > advantages(group, "grpo")[1][0]
 
 
 def test_a_role_that_no_call_has_is_named():

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from credit_cases import advantages, flat, walk, wander
+from support.credit_cases import advantages, flat, walk, wander
+from support.shipped import shipped
 
 from saltus import Episode, Image, SaltusError, Step
 from saltus.credit import Context, Credit, estimator
@@ -24,10 +25,16 @@ def matches(episodes, **settings):
     return flat(credit.matches.tolist() for credit in estimator("salt", **settings)(episodes).credits)
 
 
+def test_as_it_ships_it_merges_grpos_advantages_over_four_moves():
+    # GRPO gives every step +-sqrt(3) / 2, and the mean alone gives +-1 / 2.
+    expected = np.array(flat(IN_SIXTHS[3])) / 6 * 3**0.5
+    assert flat(advantages(EXAMPLE, shipped("salt").credit.estimator)) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("history", IN_SIXTHS)
 def test_worked_example(history):
-    found = advantages(EXAMPLE, "salt", history=history, base="dr_grpo")
-    assert flat(found) == pytest.approx(np.array(flat(IN_SIXTHS[history])) / 6)
+    result = advantages(EXAMPLE, "salt", history=history, base="dr_grpo")
+    assert flat(result) == pytest.approx(np.array(flat(IN_SIXTHS[history])) / 6)
 
 
 def test_shares_merged_and_changed():
@@ -54,7 +61,7 @@ def test_more_history_only_splits(history):
 
 def test_a_step_that_every_episode_takes_gets_zero():
     group = [walk(f"S a X {action} Y", reward) for action, reward in zip("bcd", [0.1, 0.7, 0.3], strict=True)]
-    assert [own[0] for own in advantages(group, "salt")] == [0, 0, 0]
+    assert [values[0] for values in advantages(group, "salt")] == [0, 0, 0]
 
 
 def test_a_repeated_edge_counts_each_time():
@@ -132,7 +139,7 @@ def test_soft_matching_needs_source_action_and_target():
     assert matches([walk(path, 0) for path in paths], **SOFT) == [0, 0, 1, 2, 3]
 
 
-def test_soft_matching_compares_with_the_first_founder_only():
+def test_soft_matching_compares_with_the_first_of_a_cluster_only():
     assert matches([walk(f"0 {action} 0", 0) for action in (0, 10, 20, 12)], **SOFT) == [0, 0, 1, 0]
 
 

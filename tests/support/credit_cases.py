@@ -1,9 +1,14 @@
-"""Short ways to write episodes."""
+"""Short ways to write episodes, and to compare their advantages with numbers worked by hand."""
 
 import random
+from statistics import mean, stdev
+
+import pytest
 
 from saltus import Call, Episode, Step
-from saltus.credit import estimator
+from saltus.credit import Estimator, estimator
+
+HALF = 0.5**0.5  # The z-score of the larger of two values, with the sample deviation.
 
 
 def walk(path, reward, task="t", **fields):
@@ -41,10 +46,28 @@ def wander(seed, tasks=3, size=6):
     return [walk(path, rng.uniform(-1, 2), f"t{task}") for task, path in paths]
 
 
+def credits_of(episodes, method, **settings):
+    """`method` is a name, a function, or an estimator that is ready, such as a recipe's."""
+    return (method if isinstance(method, Estimator) else estimator(method, **settings))(episodes).credits
+
+
 def advantages(episodes, method, **settings):
-    credits = estimator(method, **settings)(episodes).credits
+    credits = credits_of(episodes, method, **settings)
     return [credit and credit.advantages.tolist() for credit in credits]
 
 
 def flat(nested):
     return [value for values in nested for value in values]
+
+
+def z(values):
+    return [(value - mean(values)) / stdev(values) for value in values]
+
+
+def near(values):
+    return pytest.approx(values, abs=1e-4)
+
+
+def close(*episodes):
+    """The values of each episode's steps, to compare with a flat list."""
+    return pytest.approx(flat(episodes), abs=2e-4)

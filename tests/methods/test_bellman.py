@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from credit_cases import advantages, flat, walk, wander
+from support.credit_cases import advantages, flat, walk, wander
+from support.shipped import shipped
 
 from saltus.credit import Context, estimator
 
@@ -13,6 +14,16 @@ PLAIN = {"gamma": 1.0, "prior": 1e-9}
 
 def standardised(values):
     return pytest.approx(np.array(values) / math.sqrt(np.mean(np.square(values))), abs=1e-4)
+
+
+def test_as_it_ships_a_good_move_is_credited_in_an_episode_that_was_lost():
+    group = [walk("S a X c W", 1), walk("S a X d L", 0), walk("S b Y c L", 0), walk("S b Y d L", 0)]
+    prior = 0.7 * (0.9 + 1) / 8  # 0.7 pseudo-visits at the mean return of the eight steps.
+    x, y = (1 + prior) / 2.7, prior / 2.7
+    s = (2 * 0.9 * x + 2 * 0.9 * y + prior) / 4.7
+    to_x, to_y = 0.9 * x - s, 0.9 * y - s
+    result = advantages(group, shipped("bellman").credit.estimator)
+    assert flat(result) == standardised([to_x, 1 - x, to_x, -x, to_y, -y, to_y, -y]) and result[1][0] > 0
 
 
 def test_a_step_is_credited_by_where_it_led_and_not_by_what_followed():
@@ -84,10 +95,10 @@ def test_memory_carries_a_tasks_values_to_its_next_group():
     earlier = [walk("S a X c W", 1)] * 4 + [walk("S b Y c L", 0)] * 4
     later = [walk("S a X c W", 1), walk("S a X c L", 0), walk("S b Y c W", 1), walk("S b Y c L", 0)]
 
-    def lead(memory, task):
+    def difference(memory, task):
         estimate, context = estimator("bellman", memory=memory), Context()
         estimate([replace(episode, task_id=task) for episode in earlier], context)
         credits = estimate(later, Context(state=json.loads(json.dumps(context.state)))).credits
         return credits[0].advantages[0] - credits[2].advantages[0]
 
-    assert lead(0.5, "t") > 1 and lead(0, "t") == pytest.approx(0) == lead(0.5, "another")
+    assert difference(0.5, "t") > 1 and difference(0, "t") == pytest.approx(0) == difference(0.5, "another")
