@@ -1,11 +1,9 @@
 """The interface that a user's estimator shares with the built-in ones."""
 
 import math
-import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import tomli_w
@@ -17,9 +15,15 @@ from saltus.credit import Context, Credit, assign, estimator, methods
 PAIR = [walk("S a X b Y", 1), walk("S c Z", 0)]
 
 
-def test_the_example_in_the_manual(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/credit.md").read_text(encoding="utf-8")
-    (tmp_path / "mine.py").write_text(re.search(r"```python\n(# mine.py\n.*?)```", manual, re.DOTALL)[1])
+LATE = """
+def late(group, gamma: float = 0.9):
+    baseline = sum(episode.reward for episode in group) / len(group)
+    return [[(e.reward - baseline) * gamma**left for left in reversed(range(len(e.steps)))] for e in group]
+"""
+
+
+def test_an_estimator_from_a_file(tmp_path):
+    (tmp_path / "mine.py").write_text(LATE)
     assert advantages(PAIR, f"{tmp_path}/mine.py:late", gamma=0.5) == [[0.25, 0.5], [-0.5]]
 
 

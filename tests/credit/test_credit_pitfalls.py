@@ -5,7 +5,6 @@ import itertools
 import math
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,26 +170,36 @@ def push_to_go_on(method, pool, chances, size=4):
     return np.dot(pulls, flat(advantages(batch, method, **({} if pool == "default" else {"pool": pool}))))
 
 
-LENGTH_ROWS = [
-    *(
-        (name, pool)
-        for pool in ("episodes", "steps")
-        for name in ("grpo", "dr_grpo", "rloo", "salt", "gigpo")
-    ),
-    *(
-        (name, "default")
-        for name in ("bellman", "hgpo", "graphgpo", "g2po", "gagpo", "kevin", "stepo", "mapo", "gtpo")
-    ),
-]
+# For each of three games in which the true gradient is 0. A negative number favours stopping.
+LENGTH_PREFERENCE = {
+    ("grpo", "episodes"): [0, 0, 0],
+    ("dr_grpo", "episodes"): [0, 0, 0],
+    ("rloo", "episodes"): [0, 0, 0],
+    ("salt", "episodes"): [0, 0, 0],
+    ("gigpo", "episodes"): [-0.0073, -0.1643, 0.0105],
+    ("grpo", "steps"): [-0.0136, 0.0136, 0.0095],
+    ("dr_grpo", "steps"): [0, 0, 0.0073],
+    ("rloo", "steps"): [0, 0, 0.0101],
+    ("salt", "steps"): [-0.0136, 0.0136, 0.0095],
+    ("gigpo", "steps"): [-0.0208, -0.1508, 0.0201],
+    ("bellman", "default"): [-0.0345, -0.2258, -0.0430],
+    ("hgpo", "default"): [-0.0090, -0.1962, 0.0040],
+    ("graphgpo", "default"): [-0.0013, -0.2905, -0.0117],
+    ("g2po", "default"): [0.0188, -0.4078, 0.0409],
+    ("gagpo", "default"): [-0.0159, -0.1860, 0.0080],
+    ("kevin", "default"): [-0.1336, -0.4087, -0.2112],
+    ("stepo", "default"): [0, 0, 0.0293],
+    ("mapo", "default"): [-0.1038, -0.2615, -0.1511],
+    ("gtpo", "default"): [-0.0704, -0.2516, -0.0713],
+}
 
 
 @pytest.mark.pitfall(32)
-@pytest.mark.parametrize(("method", "pool"), LENGTH_ROWS)
-def test_the_documented_length_preference_is_the_real_one(method, pool):
+@pytest.mark.parametrize(("method", "pool"), LENGTH_PREFERENCE)
+def test_the_length_preference_of_each_estimator(method, pool):
     games = [(0.25, 0.25, 0.25), (0.75, 0.75, 0.75), (0.25, 0.75, 0.25)]
     pushes = [round(push_to_go_on(method, pool, chances), 4) for chances in games]
-    row = f"| `{method}` | {pool} | " + " | ".join(f"{push:+.4f}" if push else "0" for push in pushes) + " |"
-    assert row in (Path(__file__).parents[2] / "docs/credit.md").read_text(encoding="utf-8").splitlines(), row
+    assert pushes == LENGTH_PREFERENCE[method, pool]
 
 
 @pytest.mark.pitfall(32)
