@@ -186,18 +186,22 @@ def test_a_resolved_recipe_reads_back_equal(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("ppo", {"critic": None}, "needs a critic that gives a value"),
-        ("quiz", {"critic.name": "values"}, "nothing reads the critic"),
+        ("ppo", {"critic": None}, 'needs a critic.s estimate .* add critic.name = "values"'),
+        ("quiz", {"critic.name": "values"}, 'no part uses that; add credit.method = "gae"'),
         ("dpo", {"select": None}, "needs pairs"),
-        ("quiz", {"select.name": "contrast"}, "no term takes them"),
+        ("quiz", {"select.name": "contrast"}, r"no part uses that; add .*\[objective.preference]"),
         ("ivo", {CLIP + "weight": 1}, "needs a frozen policy"),
         ("dapo", {"select": None}, "refill goes with"),
         ("dpo", {CLIP + "weight": 1}, "the rejected side too"),
         ("dpo", {"rollout.group_size": 1}, "raise rollout.group_size"),
-        ("dpo", {"source.player": "expert"}, "which has one"),
-        ("archer", {"credit.method": "grpo"}, "earn no reward"),
+        ("dpo", {"source.player": "expert"}, "the expert plays each once"),
+        (
+            "archer",
+            {"credit.method": "grpo"},
+            "needs rewards, which the selection replayed does not",
+        ),
         ("sweet_rl", {"critic.head_start": 0}, "would never learn"),
-        ("refuel", {"source.name": "one_step"}, "plays the games again"),
+        ("refuel", {"source.name": "one_step"}, "played again .* the source one_step does not allow"),
         ("sft", {"source.options.format": "react"}, "are for source.file"),
         ("sft", {"source.file": "./absent.jsonl"}, "there is no log"),
         ("sft", {"env.name": "support.runs:Doors"}, "with an expert"),
@@ -205,7 +209,7 @@ def test_a_resolved_recipe_reads_back_equal(tmp_path, name):
         ("staged", {"stages.prefer.select.name": "successes"}, "in the stage prefer: .* needs pairs"),
         ("quiz", {"stages.first.method": "ivo"}, "belongs in the last stage"),
         ("quiz", {"stages.warmup.method": "sft"}, "cannot be called"),
-        ("quiz", {"method": "staged"}, "a recipe with stages"),
+        ("quiz", {"stages.first.method": "staged"}, "is more than one stage"),
     ],
 )
 def test_what_cannot_work_is_refused_before_a_model_loads(tmp_path, monkeypatch, name, changes, words):

@@ -1,13 +1,12 @@
 """`method = X` brings the whole method and none of its demo, and a user's parts are checked as ours are."""
 
-import importlib
 import pickle
-import sys
 
 import pytest
+from support.plugins import installed
 from support.runs import metrics_of
 
-from saltus import SaltusError, declare, registry
+from saltus import SaltusError, declare
 from saltus.recipe.load import load_recipe
 from saltus.train import Source, train
 
@@ -79,70 +78,20 @@ def test_a_bound_recipe_goes_to_another_process(tmp_path):
     assert pickle.loads(pickle.dumps(recipe)).model_dump() == recipe.model_dump()
 
 
-METHOD = """
-[about]
-summary = "Only the last step"
-source = "original"
-[provides]
-credit.last_step = "credit:last_step"
-[credit]
-method = "last_step"
-[demo]
-extends = "quiz"
-credit.scale = 2
-"""
-ESTIMATOR = """
-def last_step(group, scale: float = 1.0):
-    return [[0.0] * (len(e.steps) - 1) + [scale * (e.reward - 0.5)] for e in group]
-"""
+def test_another_package_adds_a_method(tmp_path):
+    with installed(tmp_path, "tenfold"):
+        assert load_recipe("quiz", {"method": "tenfold"}).credit["factor"] == 10
+        train("tenfold", {"model.name": "tiny", "train.updates": 1}, out=tmp_path / "run")
+        assert load_recipe(tmp_path / "run").about.method == "tenfold" and metrics_of(tmp_path / "run")
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def forget():
-        importlib.invalidate_caches()
-        registry.entries.cache_clear()
-        registry.provided.cache_clear()
-
-    def install(name, target=None):
-        (folder := tmp_path / "their_package" / name).mkdir(parents=True)
-        (folder / "method.toml").write_text(METHOD)
-        (folder / "credit.py").write_text(ESTIMATOR)
-        (info := tmp_path / "theirs-1.0.dist-info").mkdir()
-        (info / "METADATA").write_text("Name: theirs\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[saltus.methods]\n{name} = their_package.{target or name}\n")
-        monkeypatch.syspath_prepend(tmp_path)
-        forget()
-
-    yield install
-    monkeypatch.undo()
-    for module in [name for name in sys.modules if name.startswith("their_package")]:
-        del sys.modules[module]
-    forget()
-
-
-def test_another_package_adds_a_method(install, tmp_path):
-    install("last_step")
-    assert load_recipe("lake", {"method": "last_step"}).credit["scale"] == 1
-    short = {
-        "model.name": "tiny",
-        "warmup.updates": 0,
-        "train.updates": 1,
-        "rollout.tasks": 1,
-        "eval.tasks": 1,
-    }
-    train("last_step", short, out=tmp_path / "run")
-    assert load_recipe(tmp_path / "run").credit["scale"] == 2 and metrics_of(tmp_path / "run")[0]["grad_norm"]
-
-
-@pytest.mark.parametrize(
-    ("name", "target", "message"),
-    [("salt", None, "both have the name 'salt'"), ("mine", "absent", "must name a package that holds")],
-)
-def test_a_faulty_plugin_is_named(install, name, target, message):
-    install(name, target)
-    with pytest.raises(SaltusError, match=message):
+def test_a_faulty_plugin_is_named(tmp_path):
+    with installed(tmp_path, "salt"), pytest.raises(SaltusError, match="both have the name 'salt'"):
         load_recipe("lake")
+    with installed(tmp_path, "tenfold") as folder:
+        (folder / "method.toml").unlink()
+        with pytest.raises(SaltusError, match="must name a package that holds a method"):
+            load_recipe("lake")
 
 
 def test_a_stored_run_finds_a_bundled_file_that_has_moved(tmp_path):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from saltus import registry
+from saltus.credit.contract import provenance_of
 from saltus.declarations import declaration_of, names_in
 from saltus.engine.loading import choose_device
 from saltus.errors import SaltusError
@@ -43,8 +44,8 @@ PROVIDED = {
 """What Saltus provides unless something rules it out, and how a message describes each."""
 GIVEN = {
     "pairs": "pairs of a chosen and a rejected episode",
-    "value": "a critic that estimates the value of a state",
-    "lead": "a critic that estimates the advantage of an action",
+    "value": "a critic's estimate of each state's value",
+    "lead": "a critic's estimate of each action's advantage",
 }
 """What only a part can give. It would be wasted, so some other part must need it."""
 GUIDANCE = "guidance"
@@ -159,9 +160,11 @@ def _suggestion(field: str, capability: str) -> str:
     for kind in ("select", "critic", "credit", "objective", "source", "agent"):
         for name in registry.provided(kind):
             with suppress(SaltusError, KeyError):  # Its declaration may depend on settings.
-                if capability in names_in(getattr(declaration_of(registry.load(kind, name)), field), {}):
+                part = registry.load(kind, name)
+                reads = provenance_of(part).signals if field == "needs" else ()
+                if capability in (*reads, *names_in(getattr(declaration_of(part), field), {})):
                     options.append(keys[kind].format(name))
-    return f"; add one of {', '.join(options)}" if options else ""
+    return f"; add {' or '.join(options)}" if options else ""
 
 
 def _check_settings(recipe: Recipe) -> None:

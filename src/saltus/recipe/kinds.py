@@ -80,6 +80,9 @@ class BoundEstimator(Bound):
         super().__init__(table, folders, place)
         self.estimator = checked_estimator(self.name, self.part, self.settings, table.get("keys", ()))
 
+    def __str__(self) -> str:
+        return f"the estimator {self.name}"
+
     @cached_property
     def needs(self) -> frozenset[str]:
         return self._declared("needs") | ({"rewards"} if self.estimator.needs_reward else set())

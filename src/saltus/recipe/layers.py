@@ -78,7 +78,9 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = (),
 
     A `method.toml` gives the method on its demo task, or without `demo`, the method alone.
     """
-    data = _anchored(parts.read_toml(path), path.parent)
+    written = parts.read_toml(path)
+    on_demo = written.pop("demo", {}) if path.name == registry.METHOD_FILE else {}
+    data = _anchored(written, path.parent)
     check_format(path, data.get("format"), FORMAT)
     migrate(data)
     if path.resolve() in children:
@@ -89,7 +91,7 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = (),
     if path.name != registry.METHOD_FILE:
         return _extended(data, path, folders, children)
     data.pop("provides", None)
-    on_demo = _anchored(parts.check(data.pop("demo", {}), dict[str, Any], "demo"), path.parent)
+    on_demo = _anchored(parts.check(on_demo, dict[str, Any], "demo"), path.parent)
     method = _extended(data, path, folders, children, demo=False)
     method = parts.overlaid(method, {"about": {"method": path.resolve().parent.name}})
     if not demo:
