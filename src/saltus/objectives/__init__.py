@@ -1,4 +1,4 @@
-"""Losses: a sum of small terms over scored tokens."""
+"""The policy's loss, which is a weighted sum of terms over the tokens that the loss mask keeps."""
 
 from saltus.objectives.tokens import Tokens, needs
 

@@ -1,5 +1,7 @@
-"""From episodes and their credit to the steps that an optimiser step trains on."""
+"""Turns episodes and their credit into training examples, each with its weight in the aggregated loss."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,14 +17,14 @@ Aggregation = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One step, with a value for each of its scored tokens."""
+    """An example is one step of an episode. Its lists have an entry for each scored token."""
 
     calls: list[Call]
     advantages: list[float]
     old_logprobs: list[float]
-    """NaN for a token that was not sampled."""
+    """The sampler's log-probabilities, or NaN for a token that was not sampled."""
     weight: float
-    """What each of its tokens counts for in the loss, denominator included."""
+    """The weight of each token in the loss, with the aggregation's denominator included."""
     clip_scale: float
     episode: int
     turn: int
@@ -31,61 +33,53 @@ class Example:
 def examples_of(
     batch: Sequence[tuple[Episode, Credit]], aggregation: Aggregation, invalid_penalty: float, length: int = 1
 ) -> list[Example]:
-    """Denominators come from all of `batch`, so that no later split can change the gradient.
+    """Make an example of each step that has a scored token.
 
-    Demonstrations and the policy's own episodes are each averaged among themselves.
+    Denominators come from the whole batch, so that no split into micro-batches can change the gradient.
+    Demonstrations and sampled episodes are each averaged among themselves.
     """
     sizes = [[sum(len(call.scored) for call in step.calls) for step in episode.steps] for episode, _ in batch]
-    kinds = [any(DEMONSTRATED in call.origins for step in e.steps for call in step.calls) for e, _ in batch]
-    totals = {}
-    for kind in set(kinds):
-        own = [steps for steps, other in zip(sizes, kinds, strict=True) if other == kind]
-        totals[kind] = (
-            sum(map(sum, own)),
-            sum(size > 0 for steps in own for size in steps),
-            sum(map(any, own)),
-        )
+    demonstrations, sampled = Counter[str](), Counter[str]()
+    totals = [demonstrations if _is_demonstration(episode) else sampled for episode, _ in batch]
+    for total, step_sizes in zip(totals, sizes, strict=True):
+        total.update(tokens=sum(step_sizes), steps=sum(map(bool, step_sizes)), episodes=int(any(step_sizes)))
     examples = []
-    for number, ((episode, credit), steps) in enumerate(zip(batch, sizes, strict=True)):
-        all_tokens, all_steps, all_episodes = totals[kinds[number]]
-        tokens, turns = sum(steps), len(steps) - steps.count(0)
-        for at, (step, size) in enumerate(zip(episode.steps, steps, strict=True)):
+    for i, (episode, credit) in enumerate(batch):
+        total, tokens, turns = totals[i], sum(sizes[i]), sum(map(bool, sizes[i]))
+        for turn, (step, size) in enumerate(zip(episode.steps, sizes[i], strict=True)):
             if not size:
                 continue
             denominator = {
-                "token_mean": all_tokens,
-                "step_mean": all_steps * size,
-                "episode_mean": all_episodes * tokens,
-                "turn_mean": all_episodes * turns * size,
-                "episode_sum": all_episodes,
-                "episode_constant": all_episodes * length,
+                "token_mean": total["tokens"],
+                "step_mean": total["steps"] * size,
+                "episode_mean": total["episodes"] * tokens,
+                "turn_mean": total["episodes"] * turns * size,
+                "episode_sum": total["episodes"],
+                "episode_constant": total["episodes"] * length,
                 "constant": length,
             }[aggregation]
             penalty = 0.0 if step.valid else invalid_penalty
+            advantages = [advantage - penalty for advantage in _token_advantages(credit, turn, size)]
             calls = [call for call in step.calls if call.scored]
-            examples.append(
-                Example(
-                    calls,
-                    [advantage - penalty for advantage in _token_advantages(credit, at, size)],
-                    [
-                        call.logprobs[i] if call.logprobs else float("nan")
-                        for call in calls
-                        for i in call.scored
-                    ],
-                    (1.0 if credit.weights is None else float(credit.weights[at])) / denominator,
-                    1.0 if credit.clip_scales is None else float(credit.clip_scales[at]),
-                    number,
-                    at,
-                )
-            )
+            logprobs = [
+                call.logprobs[t] if call.logprobs else math.nan for call in calls for t in call.scored
+            ]
+            weight = 1.0 if credit.weights is None else float(credit.weights[turn])
+            clip_scale = 1.0 if credit.clip_scales is None else float(credit.clip_scales[turn])
+            examples.append(Example(calls, advantages, logprobs, weight / denominator, clip_scale, i, turn))
     return examples
 
 
-def _token_advantages(credit: Credit, at: int, size: int) -> list[float]:
-    if credit.token_advantages is None or (given := credit.token_advantages[at]) is None:
-        return [float(credit.advantages[at])] * size
-    if len(given) != size:
+def _is_demonstration(episode: Episode) -> bool:
+    return any(DEMONSTRATED in call.origins for step in episode.steps for call in step.calls)
+
+
+def _token_advantages(credit: Credit, turn: int, size: int) -> list[float]:
+    advantages = None if credit.token_advantages is None else credit.token_advantages[turn]
+    if advantages is None:
+        return [float(credit.advantages[turn])] * size
+    if len(advantages) != size:
         raise SaltusError(
-            f"the estimator gave {len(given)} token advantages for a step of {size} scored tokens"
+            f"the estimator gave {len(advantages)} token advantages for a step of {size} scored tokens"
         )
-    return given.tolist()
+    return advantages.tolist()

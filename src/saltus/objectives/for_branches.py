@@ -1,4 +1,4 @@
-"""The losses that came with methods of branching. Each scales the advantage, and then clips as PPO does."""
+"""The type of a dual clip."""
 
 from typing import Annotated
 

@@ -1,10 +1,9 @@
-"""A weighted sum of terms, and its gradient over a batch."""
+"""An objective is a weighted sum of loss terms. This module computes its gradient over a minibatch."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,15 +14,18 @@ from saltus.declarations import declaration_of, names_in
 from saltus.engine import Engine, Scores
 from saltus.engine.scoring import places_of
 from saltus.errors import SaltusError, locate
-from saltus.objectives import whole
+from saltus.objectives import two_pass
 from saltus.objectives.examples import Aggregation, Example, examples_of
 from saltus.objectives.observed import OBSERVED, observed_examples
+from saltus.objectives.table import TokenTable
 from saltus.objectives.tokens import SIGNAL, Tokens
-from saltus.records import DEMONSTRATED, Call, Episode
+from saltus.records import Call, Episode
 
 
 @dataclass(frozen=True)
 class Term:
+    """A term is a loss function with its weight and its settings."""
+
     function: Callable[..., Tensor]
     weight: float = 1.0
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -34,7 +36,7 @@ class Term:
 
     @cached_property
     def observes(self) -> str | None:
-        """Which tokens of prompts it is about; `None` if it is about replies."""
+        """The kind of observation token that the term is given, or `None` if it is given replies."""
         return next((need.removeprefix(OBSERVED) for need in self.needs if need.startswith(OBSERVED)), None)
 
     def __call__(self, tokens: Tokens, weights: Tensor) -> Tensor:
@@ -57,122 +59,78 @@ class Objective:
     terms: Sequence[Term]
     aggregation: Aggregation = "token_mean"
     invalid_penalty: float = 0.0
-    """Taken off the advantage of a step whose action was not valid. Rewards stay as they are."""
+    """This is subtracted from the advantage of an invalid action. Rewards stay as they are."""
     length: int = 1
-    """The constant of the aggregations that divide by one."""
+    """The aggregations `constant` and `episode_constant` divide by this."""
 
     def needs(self, need: str) -> bool:
         return any(need in term.needs for term in self.terms)
 
     @cached_property
     def signals(self) -> list[str]:
-        wanted = {need for term in self.terms for need in term.needs}
-        return sorted(need.removeprefix(SIGNAL) for need in wanted if need.startswith(SIGNAL))
+        needs = {need for term in self.terms for need in term.needs}
+        return sorted(need.removeprefix(SIGNAL) for need in needs if need.startswith(SIGNAL))
 
     def backward(
         self, engine: Engine, batch: Sequence[tuple[Episode, Credit]], progress: float = 0.0
     ) -> dict[str, float]:
-        """Add the batch's gradient to the weights, and return metrics; none if no token is scored."""
-        examples = examples_of(batch, self.aggregation, self.invalid_penalty, self.length)
-        scored = sum(len(example.advantages) for example in examples)
-        if not scored or not self.terms:
+        """Accumulate the batch's gradient, and return metrics. There are none if no token is scored."""
+        replies = examples_of(batch, self.aggregation, self.invalid_penalty, self.length)
+        scored_tokens = _token_count(replies)
+        if not scored_tokens or not self.terms:
             return {}
-        if all("advantage" in term.needs for term in self.terms if not term.observes):
-            moving = {example.episode for example in examples if any(example.advantages)}
-            at_once = self.needs("batch")  # A span's ratio takes in its tokens that have no advantage.
-            examples = [e for e in examples if (e.episode in moving if at_once else any(e.advantages))]
-        episodes = [episode for episode, _ in batch]
-        # Observations are scored in the same passes as replies, whose prompts they are part of.
-        stretches: dict[str | None, range] = {}
-        together: list[Example] = []
+        replies, episodes = self._with_a_loss(replies), [episode for episode, _ in batch]
+        # Observations are part of the replies' prompts, so the same forward passes score both.
+        examples: list[Example] = []
+        rows_by_kind: dict[str | None, range] = {}
         for kind in dict.fromkeys([None, *(term.observes for term in self.terms)]):
-            start = sum(len(example.advantages) for example in together)
-            together += observed_examples(episodes, kind) if kind else examples
-            stretches[kind] = range(start, sum(len(example.advantages) for example in together))
-        calls = [call for example in together for call in example.calls]
-        table, places = self._table(engine, episodes, together, calls), places_of(calls)
-        metrics: dict[str, float] = defaultdict(float, loss=0.0)
-        for indices, scores in self._passes(engine, calls):
-            rows = engine.network.tensor([place for index in indices for place in places[index]])
-            part = 0 * scores.logprobs.sum()
-            for kind, stretch in stretches.items():
-                if not (own := (stretch.start <= rows) & (rows < stretch.stop)).any():
+            start = _token_count(examples)
+            examples += observed_examples(episodes, kind) if kind else replies
+            rows_by_kind[kind] = range(start, _token_count(examples))
+        calls = [call for example in examples for call in example.calls]
+        table = TokenTable(engine, episodes, examples, self.signals, self.needs("reference_logprobs"))
+        positions, metrics = places_of(calls), defaultdict[str, float](float, loss=0.0)
+        for indices, scores in self._forward_passes(engine, calls):
+            rows = engine.network.tensor([row for index in indices for row in positions[index]])
+            loss = 0 * scores.logprobs.sum()
+            for kind, kind_rows in rows_by_kind.items():
+                mask = (kind_rows.start <= rows) & (rows < kind_rows.stop)
+                if not mask.any():
                     continue
-                tokens, weights = self._tokens(table[rows[own]], scores, own)
-                tokens.batch, tokens.progress, tokens.rounding = episodes, progress, engine.rounding
+                entropies = None if scores.entropies is None else scores.entropies[mask]
+                tokens, weights = table.select(rows[mask], scores.logprobs[mask], entropies)
+                tokens.progress, tokens.rounding = progress, engine.rounding
                 if self.needs("gradients"):
-                    tokens.gradient_norm = _norm_of(engine, calls, scores.logprobs, weights)
-                part = sum((term(tokens, weights) for term in self.terms if term.observes == kind), part)
+                    tokens.gradient_norm = partial(two_pass.gradient_norm, engine, calls, scores, weights)
+                loss = sum((term(tokens, weights) for term in self.terms if term.observes == kind), loss)
                 if not kind:
                     tokens.metrics["logprob_gap"] = (tokens.logprobs - tokens.old_logprobs).abs()
                 for name, values in tokens.metrics.items():
-                    metrics[f"observed_{name}" if kind else name] += values.sum().item() / len(stretch)
-            part.backward()
-            metrics["loss"] += part.item()
+                    metrics[f"observed_{name}" if kind else name] += values.sum().item() / len(kind_rows)
+            loss.backward()
+            metrics["loss"] += loss.item()
         totals = dict(metrics) if self.needs("batch") else engine.summed(metrics)
-        sampled = [call for example in examples for call in example.calls if call.logprobs]
+        sampled = [call for example in replies for call in example.calls if call.logprobs]
         if sampled and all(map(engine.differs_only_by_rounding, sampled)):
             engine.rounding = totals["logprob_gap"]
-        return totals | {"scored_tokens": scored}
+        return totals | {"scored_tokens": scored_tokens}
 
-    def _passes(self, engine: Engine, calls: Sequence[Call]) -> Iterator[tuple[list[int], Scores]]:
+    def _with_a_loss(self, examples: list[Example]) -> list[Example]:
+        """Skip the examples that have no advantage, if every term is 0 on those."""
+        if not all("advantage" in term.needs for term in self.terms if not term.observes):
+            return examples
+        nonzero = [example for example in examples if any(example.advantages)]
+        if not self.needs("batch"):
+            return nonzero
+        episodes = {example.episode for example in nonzero}  # A ratio may span all of an episode's tokens.
+        return [example for example in examples if example.episode in episodes]
+
+    def _forward_passes(self, engine: Engine, calls: Sequence[Call]) -> Iterator[tuple[list[int], Scores]]:
         if calls and self.needs("batch"):
-            yield from whole.as_one(engine, calls, self.needs("entropies"), self.needs("gradients"))
+            yield from two_pass.whole_batch(engine, calls, self.needs("entropies"), self.needs("gradients"))
         elif calls:
             yield from engine.micro_batches(calls, entropy=self.needs("entropies"))
 
-    def _table(
-        self, engine: Engine, episodes: Sequence[Episode], examples: Sequence[Example], calls: Sequence[Call]
-    ) -> Tensor:
-        """A row for each scored token, as `_tokens` reads it."""
-        rows, number = [], 0
-        for example in examples:
-            own = (example.weight, example.clip_scale, example.episode, example.turn)
-            values = iter(zip(example.advantages, example.old_logprobs, strict=True))
-            of_step = episodes[example.episode].steps[example.turn].signals
-            for call in example.calls:
-                number += 1
-                on_policy = engine.differs_only_by_rounding(call)
-                for at in call.scored:
-                    row: tuple[float, ...] = (
-                        math.nan,
-                        *next(values),
-                        *own,
-                        number,
-                        call.origins[at] == DEMONSTRATED,
-                        on_policy,
-                    )
-                    for name in self.signals:
-                        row += (
-                            call.signals[name][at] if name in call.signals else of_step.get(name, math.nan),
-                        )
-                    rows.append(row)
-        table = torch.tensor(rows, device=engine.network.device).view(len(rows), 10 + len(self.signals))
-        if self.needs("reference_logprobs"):
-            with engine.reference():
-                table[:, 0] = engine.score(calls).logprobs
-        return table
 
-    def _tokens(self, rows: Tensor, scores: Scores, own: Tensor) -> tuple[Tokens, Tensor]:
-        reference, advantages, old, weights, widths, episodes, turns, calls, *others = rows.T
-        demonstrated, on_policy, *signals = others
-        return Tokens(
-            logprobs := scores.logprobs[own],
-            torch.where(old.isnan(), logprobs.detach(), old),
-            advantages,
-            calls.long(),
-            torch.full_like(old, torch.nan) if scores.entropies is None else scores.entropies[own],
-            reference,
-            widths,
-            episodes.long(),
-            turns.long(),
-            demonstrated.bool(),
-            dict(zip(self.signals, signals, strict=True)),
-            on_policy=on_policy.bool(),
-        ), weights
-
-
-def _norm_of(
-    engine: Engine, calls: Sequence[Call], logprobs: Tensor, weights: Tensor
-) -> Callable[[Tensor], float]:
-    return lambda losses: whole.gradient_norm(engine, calls, logprobs, weights @ losses)
+def _token_count(examples: Sequence[Example]) -> int:
+    return sum(len(example.advantages) for example in examples)

@@ -1,6 +1,6 @@
-"""From the episodes that a source gave to those that are trained on: filters, pairs and replays.
+"""A selection turns the episodes of a source into those that are trained on, by filtering or pairing them.
 
-A selection is a function `f(episodes, means, **settings)` that returns episodes. None that it gets is broken.
+It is a function `f(episodes, means, **settings)` that returns episodes. It is never given a broken episode.
 """
 
 from saltus.selection.building import gives, paired

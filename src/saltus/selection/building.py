@@ -1,4 +1,4 @@
-"""What selections share."""
+"""The functions that selections are built from."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,11 +11,11 @@ from saltus.signals import Means
 from saltus.signals.for_objectives import rescored
 
 Pair = tuple[Episode, Episode, float]
-"""The chosen, the rejected, and how much better the first is."""
+"""A pair is the chosen episode, the rejected one, and the gap by which the first is better."""
 
 
 def gives(what: Literal["episodes", "pairs"], *, needs: Sequence[str] = ()) -> Callable[[Declared], Declared]:
-    """`saltus.declare` for a selection: whether it returns pairs, and the capabilities that it needs.
+    """Decorate a selection to declare whether it returns preference pairs, and what it needs.
 
     With the need "critic", a critic scores the selected actions in place of the environment's rewards.
     """
@@ -27,30 +27,34 @@ def gives(what: Literal["episodes", "pairs"], *, needs: Sequence[str] = ()) -> C
 
 
 def paired(pairs: Iterable[Pair], means: Means | None = None) -> list[Episode]:
-    """Each pair as a group of its own. One is left out if a side has no decision, or both are alike."""
+    """Make each (chosen, rejected, gap) a group of two episodes, for a loss over pairs.
+
+    A pair is dropped if its sides are identical or one has no scored token. With `means`, those are counted.
+    """
     episodes = []
-    for number, (chosen, rejected, gap) in enumerate(pairs):
-        ours, theirs = ([(c.prompt, c.reply) for c in calls_of(e) if c.scored] for e in (chosen, rejected))
-        if ours and theirs and ours != theirs:
-            group = f"{chosen.group} pair {number}"
-            for side, own in {"chosen": chosen, "rejected": rejected}.items():
-                own = replace(own, task_id=chosen.task_id, id=f"{group} {side}", group=group)
-                episodes.append(noted(own, {"pair": {"side": side, "gap": gap}}))
+    for i, (chosen, rejected, gap) in enumerate(pairs):
+        sides = {"chosen": chosen, "rejected": rejected}
+        tokens = [[(c.prompt, c.reply) for c in calls_of(episode) if c.scored] for episode in sides.values()]
+        if all(tokens) and tokens[0] != tokens[1]:
+            group = f"{chosen.group} pair {i}"
+            for side, episode in sides.items():
+                member = replace(episode, task_id=chosen.task_id, id=f"{group} {side}", group=group)
+                episodes.append(noted(member, {"pair": {"side": side, "gap": gap}}))
         elif means:
-            means.dropped.note("pairs", 1, "pairs whose sides are alike, or of which one has no decision")
+            means.dropped.note("pairs", 1, "pairs whose sides are identical, or have no token to train on")
     return episodes
 
 
-def part_of(episode: Episode, steps: Iterable[Step]) -> Episode:
-    """A call holds its whole prompt, so steps can be trained on without those before them."""
+def with_steps(episode: Episode, steps: Iterable[Step]) -> Episode:
+    """Return the episode with only these steps. A call holds its whole prompt, so no history is lost."""
     return replace(episode, steps=tuple(steps), final_observation=None, final_state=None)
 
 
 def as_if_fresh(episodes: list[Episode], means: Means) -> list[Episode]:
-    """With the present policy's log-probabilities, under the prompts that they now have."""
-    found = (value for episode in rescored(episodes, means) for step in episode for value in step)
+    """Replace the sampler's log-probabilities by the current policy's, so that importance ratios are 1."""
+    logprobs = (value for episode in rescored(episodes, means) for step in episode for value in step)
 
-    def anchor(call: Call) -> Call:
-        return replace(call, logprobs=tuple(next(found) for _ in call.reply))
+    def with_logprobs(call: Call) -> Call:
+        return replace(call, logprobs=tuple(next(logprobs) for _ in call.reply))
 
-    return [edited(episode, anchor) for episode in episodes]
+    return [edited(episode, with_logprobs) for episode in episodes]

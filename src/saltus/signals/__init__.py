@@ -1,4 +1,4 @@
-"""What a model says of each step, for the estimators that need it."""
+"""A signal is a named number that a model gives each step or token, for an estimator or a loss to read."""
 
 from saltus.signals.judges import Judge, Question
 from saltus.signals.stage import Means

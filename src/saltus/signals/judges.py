@@ -1,4 +1,4 @@
-"""A judge reads a text and fills in a form: the policy itself, another local model, or an endpoint."""
+"""An LLM judge answers multiple-choice questions about a text. It is the policy, or any other model."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class JudgeSettings(EndpointSettings):
     """The `[judge]` table of a recipe."""
 
     model: str = POLICY
-    """`policy`, or a Hugging Face name or folder; with `base_url`, the endpoint's name for its model."""
+    """This is `policy`, a Hugging Face name or folder, or with `base_url`, the endpoint's model."""
     reply_tokens: PositiveInt = 2048
 
     def check(self, table: str) -> None:
@@ -34,43 +34,48 @@ class JudgeSettings(EndpointSettings):
 
 @dataclass(frozen=True)
 class Question:
-    """One line of a form."""
+    """A multiple-choice question, which the judge answers on a line that begins with `label`."""
 
     label: str
     options: Sequence[str]
     many: bool = False
-    """Whether any number of options may be picked, and not just one."""
+    """If this is set, the judge may pick any number of options, and not just one."""
 
 
 Form = tuple[str, Sequence[Question]]
+"""A form is a text, and the questions about it."""
 Answers = list[list[str]]
-"""The options picked, for each question."""
+"""The answers list the options that were picked, for each question."""
 
 
 @dataclass(frozen=True)
 class Judge:
+    """An LLM judge: the policy, another local model, or a model at an endpoint."""
+
     settings: JudgeSettings
     policy: Engine | None = None
 
     def fill(self, forms: Sequence[Form]) -> list[Answers | None]:
-        """Each form's answers, or `None` where they cannot be read. If none can be, that is an error."""
+        """Answer each (text, questions). An unreadable verdict is `None`, and all of several is an error."""
         if self.settings.base_url:
             results = run_sync(self._ask_endpoint(forms))
         else:
-            results = self._engine.run(gather(_fill_in(self._engine, form) for form in forms))
+            results = self._engine.run(gather(_ask_local(self._engine, form) for form in forms))
         if len(results) > 1 and all(isinstance(result, str) for result in results):
             raise SaltusError(f"none of the judge's {len(results)} verdicts could be read; {results[0]}")
         return [None if isinstance(result, str) else result for result in results]
 
     @cached_property
     def _engine(self) -> Engine:
-        if self.settings.model == POLICY:
-            if self.policy is None:
-                raise SaltusError("there is no policy here to be the judge; name a model or an endpoint")
-            return self.policy
-        return Engine.load_frozen(self.settings.model, self.policy.settings if self.policy else None)
+        if self.settings.model != POLICY:
+            return Engine.load_frozen(self.settings.model, self.policy.settings if self.policy else None)
+        if self.policy is None:
+            raise SaltusError("there is no policy here to be the judge; name a model or an endpoint")
+        return self.policy
 
     async def _ask_endpoint(self, forms: Sequence[Form]) -> list[Answers | str]:
+        """Return each form's answers, or the reason that there are none."""
+
         async def ask(form: Form) -> Answers | str:
             try:
                 reply = await endpoint.chat(
@@ -97,7 +102,7 @@ def _messages(form: Form) -> list[Message]:
 
 
 def read_answers(reply: str, questions: Sequence[Question]) -> Answers | None:
-    """From the last line with each label. Anything but the options on such a line makes it all unreadable."""
+    """Parse the last line with each label. Return `None` if such a line has anything but the options."""
     text = re.sub(r"[*`]", "", split_reasoning(reply)[1])
     answers: Answers = []
     for question in questions:
@@ -113,8 +118,8 @@ def read_answers(reply: str, questions: Sequence[Question]) -> Answers | None:
     return answers
 
 
-async def _fill_in(engine: Engine, form: Form) -> Answers | str:
-    """A local model is given each label and confined to its options, so even a small one can be read."""
+async def _ask_local(engine: Engine, form: Form) -> Answers | str:
+    """Prefill each label and constrain decoding to its options, so that even a small model is readable."""
     template = engine.template
     answers: Answers = []
     text = template.render(_messages(form))
@@ -125,7 +130,7 @@ async def _fill_in(engine: Engine, form: Form) -> Answers | str:
             picked: list[str] = []
             ending = ","
             while ending == ",":
-                choices = _next_picks(engine, question, picked)
+                choices = _continuations(engine, question, picked)
                 request = Request(ids, 0, temperature=0, choices=tuple(choices), stream=stream)
                 if len(ids) + request.longest_reply > engine.context_length:
                     return f"the first does not fit in the judge's context of {engine.context_length} tokens"
@@ -136,11 +141,13 @@ async def _fill_in(engine: Engine, form: Form) -> Answers | str:
     return answers
 
 
-def _next_picks(engine: Engine, question: Question, picked: list[str]) -> dict[Ids, tuple[str | None, str]]:
-    """Each way to go on: an option, and a comma if more are to come."""
-    left = [option for option in question.options if option not in picked]
-    endings = (",", "\n") if question.many and len(left) > 1 else ("\n",)
-    ways: list[tuple[str | None, str]] = [(option, ending) for option in left for ending in endings]
-    ways += [(None, "\n")] if question.many and not picked else []
+def _continuations(
+    engine: Engine, question: Question, picked: list[str]
+) -> dict[Ids, tuple[str | None, str]]:
+    """Map the tokens of each allowed continuation to its option and its ending: a comma if more follow."""
+    remaining = [option for option in question.options if option not in picked]
+    endings = (",", "\n") if question.many and len(remaining) > 1 else ("\n",)
+    allowed: list[tuple[str | None, str]] = [(option, ending) for option in remaining for ending in endings]
+    allowed += [(None, "\n")] if question.many and not picked else []
     encode, escape = engine.template.encode, engine.template.escape
-    return {encode(escape(f" {option or NONE}{ending}")): (option, ending) for option, ending in ways}
+    return {encode(escape(f" {option or NONE}{ending}")): (option, ending) for option, ending in allowed}

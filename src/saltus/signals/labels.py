@@ -1,4 +1,4 @@
-"""A judge's labels for whole episodes, for a diagnosis."""
+"""Has a judge label the mistakes in whole episodes, for `saltus diagnose`."""
 
 from collections.abc import Sequence
 
@@ -18,20 +18,17 @@ LABELS = (
 
 
 def labeller(judge: Judge, labels: Sequence[str] = LABELS) -> Labeller:
-    """Asks which of the labels are true of the agent."""
-    if odd := [
-        label for label in labels if set(label) & set(",\n*`") or label.strip(" .").lower() in ("", NONE)
-    ]:
-        raise SaltusError(
-            f"the label {odd[0]!r} could not be told from the rest of a judge's answer; reword it"
-        )
+    """Return a function that asks the judge which of the labels apply to each episode."""
+    for label in labels:
+        if set(label) & set(",\n*`") or label.strip(" .").lower() in ("", NONE):
+            raise SaltusError(f"the label {label!r} could not be parsed out of a judge's answer; reword it")
     questions = [Question("The agent", [label.strip(" .") for label in labels], many=True)]
 
-    def label(episodes: list[Episode]) -> list[list[str] | None]:
+    def label_episodes(episodes: list[Episode]) -> list[list[str] | None]:
         forms = [
             (f"{transcript(episode)}\n\nSay what the agent did wrong, if anything.", questions)
             for episode in episodes
         ]
         return [None if answers is None else answers[0] for answers in judge.fill(forms)]
 
-    return label
+    return label_episodes

@@ -1,4 +1,4 @@
-"""Signals from scoring text on the token tree, under a context that the policy met, or nearly met."""
+"""Scores replies by teacher forcing, and holds the general signals that have a number for each token."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,17 +14,18 @@ from saltus.signals.stage import Means
 
 
 def mean_logprobs(engine: Engine, replies: Sequence[Sequence[Call]]) -> Floats:
-    """For each list of calls, the mean over its scored tokens; 0 if it has none."""
+    """Give each list of calls the mean log-probability of its scored tokens, or 0 if it has none."""
     calls = list(itertools.chain(*replies))
-    if (longest := max((len(call.prompt + call.reply) for call in calls), default=0)) > engine.context_length:
+    longest = max((len(call.prompt + call.reply) for call in calls), default=0)
+    if longest > engine.context_length:
         raise SaltusError(f"{longest} tokens do not fit in the context; lower rollout.context_tokens")
     with torch.no_grad():
         logprobs = engine.score(calls).logprobs.cpu().numpy()
-    counts = np.array([sum(len(call.scored) for call in own) for own in replies], dtype=np.intp)
+    counts = np.array([sum(len(call.scored) for call in reply) for reply in replies], dtype=np.intp)
     return np.bincount(np.arange(len(counts)).repeat(counts), logprobs, len(counts)) / np.maximum(counts, 1)
 
 
 def offsets(episodes: list[Episode], means: Means) -> list[list[list[int]]]:
-    """Where in its call's text each reply token ends."""
+    """Each reply token gets the character offset at which it ends in its call's text."""
     ends = means.arena.engine.template.offsets
     return [[[end for call in step.calls for end in ends(call)] for step in e.steps] for e in episodes]

@@ -1,4 +1,4 @@
-"""Computing signals for a batch, and writing them on its steps.
+"""Computes the signals of a batch, and writes them on its steps.
 
 A signal is a function `f(episodes, means, **settings)`. For each episode it returns a list with an entry for
 each step: a number, a dictionary of numbers, or a list with a number for each token of the step's replies.
@@ -24,17 +24,19 @@ from saltus.signals.judges import Answers, Form, Judge
 
 
 class Dropped:
-    """Each kind is a warning the first time, and a metric in every update that has it."""
+    """Counts the data that is left out of training. Each reason warns once, and is a metric every time."""
 
     def __init__(self) -> None:
-        self._counts, self._said = Counter[str](), set[str]()
+        self._counts, self._warned = Counter[str](), set[str]()
 
-    def note(self, kind: str, count: int, why: str) -> None:
+    def note(self, kind: str, count: int, reason: str) -> None:
         if count:
             self._counts[f"dropped_{kind}"] += count
-            if why not in self._said:
-                self._said.add(why)
-                logging.getLogger("saltus").warning("leaving out %s (dropped_%s in the metrics)", why, kind)
+            if reason not in self._warned:
+                self._warned.add(reason)
+                logging.getLogger("saltus").warning(
+                    "leaving out %s (dropped_%s in the metrics)", reason, kind
+                )
 
     def take(self) -> dict[str, float]:
         counts, self._counts = self._counts, Counter()
@@ -42,50 +44,52 @@ class Dropped:
 
 
 class Scorer(Protocol):
-    """A critic, as signals and selections see it."""
+    """Signals and selections see this much of a critic."""
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Sequence[Any]]: ...
 
 
 class _NoCritic:
     def score(self, episodes: Sequence[Episode]) -> NoReturn:
-        raise SaltusError("only a critic gives this, and there is one only in training")
+        raise SaltusError("this needs a critic, and a critic exists only during training")
 
 
 @dataclass(frozen=True)
 class Means:
-    """What a signal or a selection may use."""
+    """The context of a signal or a selection: the policy, the judge, the tasks, an rng, and saved state."""
 
     arena: Arena
-    """Its `engine` is the policy, as it was when it played the batch."""
+    """The arena runs rollouts. Its `engine` is the policy, as it was when it played the batch."""
     judge: Judge
     tasks: Mapping[str, Task]
     update: int = 1
-    """Counted within the stage."""
+    """The number of the update, counted from 1 within the stage."""
     progress: float = 0.0
     memory: dict[str, Any] = field(default_factory=dict)
-    """JSON values, which checkpoints keep."""
+    """State that lasts between updates, as JSON values. Checkpoints keep it."""
     draw: Random = field(default_factory=lambda: Random(0))
+    """A random number generator, which is seeded anew for each update."""
     critic: Scorer = field(default_factory=_NoCritic)
     logged: bool = False
-    """Whether the episodes come from a log, so that their games cannot be played."""
+    """If this is true, the episodes come from a log, so their tasks cannot be played."""
     dropped: Dropped = field(default_factory=Dropped)
 
     def verdicts(self, forms: Sequence[Form]) -> list[Answers | None]:
-        found = self.judge.fill(forms)
-        self.dropped.note("verdicts", found.count(None), "verdicts of the judge that could not be read")
-        return found
+        """Ask the judge, and count the verdicts that cannot be read."""
+        verdicts = self.judge.fill(forms)
+        self.dropped.note("verdicts", verdicts.count(None), "verdicts of the judge that could not be read")
+        return verdicts
 
     def fits(self, episode: Episode) -> bool:
-        """Whether it is still within the context, now that it has a hint."""
-        longest = max((len(c.prompt + c.reply) for c in calls_of(episode)), default=0)
+        """Say whether an episode with a hint in its prompts still fits the context, and count it if not."""
+        longest = max((len(call.prompt + call.reply) for call in calls_of(episode)), default=0)
         too_long = longest > self.arena.engine.context_length
         self.dropped.note("hints", too_long, "hints that do not fit in the context")
         return not too_long
 
 
 def counting(means: Means, metrics: dict[str, float]) -> Means:
-    """Episodes that are played besides the source's are part of a method's budget."""
+    """Return means that count the episodes they play in `metrics["replays"]`, as part of a method's cost."""
 
     def count(done: int, total: int) -> None:
         metrics["replays"] = metrics.get("replays", 0) + bool(done)
@@ -103,49 +107,48 @@ class Signals:
     means: Means
 
     def __call__(self, batch: Sequence[Episode]) -> tuple[list[Episode], dict[str, float]]:
-        """Copies of the episodes, with their signals; and metrics. One that a step already has is kept."""
+        """Return the episodes with their signals, and metrics. A signal that a step already has is kept."""
         episodes = list(batch)
         metrics: dict[str, float] = {}
         means = counting(self.means, metrics)
         for name, function in self.functions.items():
-            wanted = [
-                at for at, episode in enumerate(episodes) if not episode.broken and _lacks(episode, name)
-            ]
+            missing = [i for i, episode in enumerate(episodes) if _lacks(episode, name)]
             try:
-                results = function([episodes[at] for at in wanted], means) if wanted else []
-                for at, values in zip(wanted, _as_many(results, len(wanted), "episodes"), strict=True):
-                    steps = episodes[at].steps
-                    pairs = zip(steps, _as_many(values, len(steps), "steps"), strict=True)
-                    episodes[at] = replace(episodes[at], steps=tuple(_marked(s, name, v) for s, v in pairs))
+                results = function([episodes[i] for i in missing], means) if missing else []
+                for i, values in zip(missing, _exactly(results, len(missing), "episodes"), strict=True):
+                    steps = episodes[i].steps
+                    pairs = zip(steps, _exactly(values, len(steps), "steps"), strict=True)
+                    annotated = tuple(_with_signal(step, name, value) for step, value in pairs)
+                    episodes[i] = replace(episodes[i], steps=annotated)
             except SaltusError as error:
                 raise SaltusError(f"signals.{name}: {error}") from error
             except Exception as error:
                 raise SaltusError(f"signals.{name} raised {locate(error)}") from error
-            metrics |= _measure(episodes, name)
+            metrics |= _metrics(episodes, name)
         return episodes, metrics
 
 
-def _named(step: Step, name: str) -> dict[str, float]:
+def _values_of(step: Step, name: str) -> dict[str, float]:
     return {key: value for key, value in step.signals.items() if key.partition(".")[0] == name}
 
 
 def _lacks(episode: Episode, name: str) -> bool:
-    return not all(_named(step, name) for step in episode.steps)
+    return not episode.broken and not all(_values_of(step, name) for step in episode.steps)
 
 
-def _as_many(values: Any, count: int, what: str) -> list[Any]:
+def _exactly(values: Any, count: int, what: str) -> list[Any]:
     listed = list(values) if np.iterable(values) else None
     if listed is None or len(listed) != count:
         raise SaltusError(f"it must return an entry for each of {count} {what}, not {values!r:.60}")
     return listed
 
 
-def _marked(step: Step, name: str, value: Any) -> Step:
+def _with_signal(step: Step, name: str, value: Any) -> Step:
     if isinstance(value, Mapping):
         return replace(step, signals={f"{name}.{key}": float(value[key]) for key in value} | {**step.signals})
     if not np.iterable(value):
         return replace(step, signals={name: math.nan if value is None else float(value), **step.signals})
-    tokens = map(float, _as_many(value, sum(len(call.reply) for call in step.calls), "tokens"))
+    tokens = map(float, _exactly(value, sum(len(call.reply) for call in step.calls), "tokens"))
     calls = (
         replace(call, signals={**call.signals, name: tuple(itertools.islice(tokens, len(call.reply)))})
         for call in step.calls
@@ -153,13 +156,12 @@ def _marked(step: Step, name: str, value: Any) -> Step:
     return replace(step, calls=tuple(calls))
 
 
-def _measure(episodes: Sequence[Episode], name: str) -> dict[str, float]:
-    by_episode = [[pair for step in e.steps for pair in _named(step, name).items()] for e in episodes]
-    known: dict[str, list[float]] = {}
+def _metrics(episodes: Sequence[Episode], name: str) -> dict[str, float]:
+    by_episode = [[pair for step in e.steps for pair in _values_of(step, name).items()] for e in episodes]
+    finite: dict[str, list[float]] = {}
     for key, value in itertools.chain(*by_episode):
         if math.isfinite(value):
-            known.setdefault(key, []).append(value)
+            finite.setdefault(key, []).append(value)
     unreadable = sum(not all(math.isfinite(value) for _, value in pairs) for pairs in by_episode)
-    return {f"signal_{key}": fmean(values) for key, values in known.items()} | {
-        f"unreadable_{name}": unreadable
-    }
+    averages = {f"signal_{key}": fmean(values) for key, values in finite.items()}
+    return averages | {f"unreadable_{name}": unreadable}

@@ -1,4 +1,4 @@
-"""The base class of critics, and the regression loss that they share."""
+"""The base class of critics, and how a recipe's critic is made."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,15 +18,16 @@ from saltus.recipe.schema import Recipe, TrainSettings
 from saltus.records import Call, Episode
 from saltus.seeds import derive
 from saltus.signals import Means
+from saltus.signals.for_objectives import by_token
 from saltus.train.learner import Batch, Learner
 
 CRITIC = "critic"
-"""The folder of a critic's state, within a checkpoint."""
+"""A checkpoint keeps the critic's state in a folder of this name."""
 
 
 @dataclass(frozen=True)
 class CriticContext:
-    """What a critic is made from."""
+    """A critic is made from this: the policy's engine, a seed, and the recipe's tables."""
 
     policy: Engine
     model: ModelSettings
@@ -36,65 +37,107 @@ class CriticContext:
     before_step: Callable[[], None] = lambda: None
 
 
-class Critic:
-    """A second model, or a second adapter, that learns what states and actions are worth.
+def squared_error(values: Tensor, targets: Tensor) -> Tensor:
+    return (values[:, 0] - targets) ** 2
 
-    It lasts for one stage. A subclass declares that it gives "value", "lead" or "guidance", and its
-    parameters after the context are its settings. In each update, `update`, `score` and `fit` run in turn.
+
+class Critic:
+    """A critic is a second adapter, or a second model, that learns to value states or actions for one stage.
+
+    A subclass declares that it gives "value" (of the state before each token), "lead" (the advantage of each
+    step) or "guidance". Its parameters after the context are its settings. Each update calls `update`,
+    `score` and `fit` in turn. A critic of state values need only define `backward`, with `regress`.
     """
 
     outputs: ClassVar[int] = 1
-    """How many numbers its value head gives at each token. With none, it is a language model."""
+    """The value head gives this many numbers at each token. With 0, the critic is a plain language model."""
 
     def __init__(self, context: CriticContext) -> None:
-        self.head_start, name = context.settings.head_start, context.settings.model
-        if name == SHARED:
-            self.engine = context.policy.sibling(context.seed)
-        else:
-            model = context.model.model_copy(update={"name": name})
-            tokenizer = context.policy.template.tokenizer
-            self.engine = Engine.load(
-                model,
-                context.policy.settings,
-                seed=context.seed,
-                deterministic=context.policy.deterministic,
-                tiny_tokenizer=lambda: tokenizer,
-            )
-            if self.engine.template.digest != context.policy.template.digest:
-                raise SaltusError(f"critic.model = {name!r} must have the same vocabulary as the policy")
+        self.head_start = context.settings.head_start
+        self.engine = _make_engine(context)
         if self.outputs:
             self.engine.add_value_head(self.outputs, context.seed)
-        rate = context.settings.learning_rate or context.train.learning_rate
-        settings = context.train.model_copy(update={"learning_rate": rate})
+        learning_rate = context.settings.learning_rate or context.train.learning_rate
+        settings = context.train.model_copy(update={"learning_rate": learning_rate})
         self.learner = Learner(self.engine, self, settings, context.before_step)
 
     def update(self, played: list[Episode], means: Means) -> dict[str, float]:
-        """Learn from episodes as they were played, before anything is judged. Gives metrics."""
+        """Learn from the rollouts before they are selected or scored, and return metrics."""
         return {}
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Sequence[Any]]:
-        """For each episode, a number for each step, or a list with one for each token of its replies."""
-        raise NotImplementedError
+        """Give each step of each episode a number, or a list with a number for each token of its replies.
+
+        By default, each token gets the value head's first output.
+        """
+        return by_token(episodes, lambda calls: self.values(calls)[:, 0])
 
     def fit(self, batch: Batch, progress: float, seed: int) -> dict[str, float]:
-        """Learn from episodes with their credit, before the policy does. Gives metrics."""
-        return {}
+        """Learn from (episode, credit) pairs just before the policy does, and return metrics.
+
+        By default, this takes an optimiser step on `backward` for each of the recipe's minibatches.
+        """
+        return self.learner.learn(batch, progress, seed)
 
     def backward(self, engine: Engine, batch: Batch, progress: float = 0.0) -> dict[str, float]:
-        """Add the gradient of the critic's loss, when `self.learner` asks. Gives `loss` among its metrics."""
-        raise NotImplementedError
+        """Accumulate the gradient on a minibatch of (episode, credit) pairs.
+
+        Return the metrics `loss` and `scored_tokens`, as `regress` does, or none to skip the optimiser step.
+        """
+        return {}
+
+    @torch.no_grad()
+    def values(self, calls: Sequence[Call]) -> Tensor:
+        """Return a row of `outputs` numbers for the state before each scored token, without a gradient."""
+        return self.engine.values(calls)
+
+    def regress(
+        self,
+        calls: Sequence[Call],
+        targets: Sequence[Any] | Tensor,
+        loss: Callable[[Tensor, Tensor], Tensor] = squared_error,
+    ) -> dict[str, float]:
+        """Accumulate the gradient of the mean `loss` over the calls' scored tokens, and return metrics.
+
+        `targets` has a number or a row for each scored token. `loss` gets rows of values and their targets.
+        """
+        count = sum(len(call.scored) for call in calls)
+        if len(targets) != count:
+            raise SaltusError(f"regress needs a target for each of {count} scored tokens, not {len(targets)}")
+        table = as_tensor(self.engine, targets)
+        scored = [call for call in calls if call.scored]
+        return regress(self.engine, scored, lambda values, rows: loss(values, table[rows]))
 
     def needs(self, need: str) -> bool:
+        """The learner asks this whether the loss needs "pairs", which minibatches must not split."""
         return False
 
     def save(self, folder: Path) -> None:
+        """Make the folder, and write the weights and the optimiser's state to it."""
         folder.mkdir()
         save_file(self.engine.trained(), folder / "weights.safetensors")
         self.learner.save(folder)
 
     def restore(self, folder: Path) -> None:
+        """Read back what `save` wrote."""
         self.engine.take(load_file(folder / "weights.safetensors"))
         self.learner.restore(folder)
+
+
+def _make_engine(context: CriticContext) -> Engine:
+    policy, name = context.policy, context.settings.model
+    if name == SHARED:
+        return policy.sibling(context.seed)
+    engine = Engine.load(
+        context.model.model_copy(update={"name": name}),
+        policy.settings,
+        seed=context.seed,
+        deterministic=policy.deterministic,
+        tiny_tokenizer=lambda: policy.template.tokenizer,
+    )
+    if engine.template.digest != policy.template.digest:
+        raise SaltusError(f"critic.model = {name!r} must have the same vocabulary as the policy")
+    return engine
 
 
 def make_critic(
@@ -103,9 +146,8 @@ def make_critic(
     if not recipe.critic:
         return None
     seed = derive(recipe.seed, "critic")
-    critic = recipe.critic(
-        CriticContext(policy, recipe.model, recipe.train, recipe.critic.common, seed, before_step)
-    )
+    context = CriticContext(policy, recipe.model, recipe.train, recipe.critic.common, seed, before_step)
+    critic = recipe.critic(context)
     if not isinstance(critic, Critic):
         raise SaltusError(f"{recipe.critic} must be a subclass of saltus.train.Critic")
     return critic
@@ -114,18 +156,18 @@ def make_critic(
 def regress(
     engine: Engine, calls: Sequence[Call], losses: Callable[[Tensor, list[int]], Tensor]
 ) -> dict[str, float]:
-    """Add the gradient of the mean loss of the calls' scored tokens, given their values and places."""
-    places, total = places_of(calls), 0.0
-    for indices, scores in engine.micro_batches(calls) if calls else ():
+    """Accumulate the gradient of a mean loss. `losses` gets a micro-batch's values, and its tokens' rows."""
+    if not calls:
+        return {}
+    positions, total = places_of(calls), 0.0
+    count = positions[-1].stop
+    for indices, scores in engine.micro_batches(calls):
         assert scores.values is not None
-        part = (
-            losses(scores.values, [place for index in indices for place in places[index]]).sum()
-            / places[-1].stop
-        )
-        part.backward()
-        total += part.item()
-    return {"loss": total, "scored_tokens": places[-1].stop} if calls else {}
+        loss = losses(scores.values, [row for index in indices for row in positions[index]]).sum() / count
+        loss.backward()
+        total += loss.item()
+    return {"loss": total, "scored_tokens": count}
 
 
 def as_tensor(engine: Engine, numbers: Any) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.float32, device=engine.network.device)
+    return torch.as_tensor(numbers, dtype=torch.float32, device=engine.network.device)

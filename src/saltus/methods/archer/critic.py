@@ -1,8 +1,9 @@
-"""ArCHer's critic: twin Q and V heads over whole turns, trained from a replay buffer against slow copies."""
+"""ArCHer's critic has twin Q and V heads over turns, and learns by TD from a replay buffer."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from pydantic import PositiveInt
@@ -14,19 +15,27 @@ from saltus.declarations import declare
 from saltus.engine import Engine, image_tokens
 from saltus.engine.scoring import after
 from saltus.records import Call, Episode
-from saltus.selection.sampling import again
+from saltus.selection.resampling import resample_calls
 from saltus.signals import Means
-from saltus.train.critic import Critic, CriticContext, as_tensor, regress
+from saltus.train.critic import Critic, CriticContext
 from saltus.train.learner import Batch
 
 Q, V = slice(0, 2), slice(2, 4)
-Turn = tuple[Call, float, Call | None]
-"""An action with its state, its reward, and the next action, if the episode went on."""
+
+
+class Transition(NamedTuple):
+    call: Call
+    """The prompt is the state, and the reply is the action."""
+    reward: float
+    next_call: Call | None
 
 
 @declare(gives=["lead"])
 class ArcherCritic(Critic):
-    """An update has `steps` optimiser steps, each on `turns` from the newest `capacity`."""
+    """Each update takes `steps` optimiser steps, each on `turns` transitions from the replay buffer.
+
+    The buffer keeps the newest `capacity` steps. After each step, the target network moves by `tau`.
+    """
 
     outputs = 4
 
@@ -41,23 +50,27 @@ class ArcherCritic(Critic):
     ) -> None:
         super().__init__(context)
         self.gamma, self.tau, self.steps, self.turns, self.capacity = gamma, tau, steps, turns, capacity
-        self.engine.keep_reference()
+        self.engine.keep_reference()  # The reference is the target network.
         self.replay_buffer: Sequence[Episode] = ()
-        self._committed: Sequence[Episode] = ()  # As of the last whole update, for checkpoints.
+        self._committed: Sequence[Episode] = ()  # The buffer after the last whole update, for checkpoints.
 
     def update(self, played: list[Episode], means: Means) -> dict[str, float]:
-        kept = [*self._committed, *(episode for episode in played if episode.reward is not None)]
-        excess, start = sum(len(episode.steps) for episode in kept) - self.capacity, 0
-        while excess > 0 and start < len(kept) - 1:
-            excess, start = excess - len(kept[start].steps), start + 1
-        self.replay_buffer = kept[start:]
-        known, losses = [turn for episode in self.replay_buffer for turn in _turns(episode)], []
-        for _ in range(self.steps * bool(known)):
-            self._drawn = means.draw.choices(known, k=self.turns)
-            self._fresh = again(means.arena, [call for call, _, _ in self._drawn], means.draw)
+        episodes = [*self._committed, *(episode for episode in played if episode.reward is not None)]
+        excess, start = sum(len(episode.steps) for episode in episodes) - self.capacity, 0
+        while excess > 0 and start < len(episodes) - 1:
+            excess -= len(episodes[start].steps)
+            start += 1
+        self.replay_buffer = episodes[start:]
+        transitions = [transition for episode in self.replay_buffer for transition in _transitions(episode)]
+        if not transitions:
+            return {}
+        losses = []
+        for _ in range(self.steps):
+            self._minibatch = means.draw.choices(transitions, k=self.turns)
+            self._fresh = resample_calls(means.arena, [call for call, _, _ in self._minibatch], means.draw)
             losses.append(self.learner.step([], means.progress)["loss"])
             self.engine.move_reference(self.tau)
-        return {"loss": fmean(losses), "turns": len(known)} if losses else {}
+        return {"loss": fmean(losses), "turns": len(transitions)}
 
     def fit(self, batch: Batch, progress: float, seed: int) -> dict[str, float]:
         self.learner.before_step()
@@ -65,33 +78,23 @@ class ArcherCritic(Critic):
         return {}
 
     def backward(self, engine: Engine, batch: Batch, progress: float = 0.0) -> dict[str, float]:
-        drawn, count = self._drawn, len(self._drawn)
+        """Regress Q on r + gamma V'(s'), and V on Q'(s, a fresh action), where ' marks the target network."""
+        minibatch, count = self._minibatch, len(self._minibatch)
+        next_states = [after((next_call or call).prompt) for call, _, next_call in minibatch]
         with engine.reference():
-            ahead = [after((following or call).prompt) for call, _, following in drawn]
-            slow = engine.values([*ahead, *(after(call.prompt + call.reply) for call in self._fresh)])
-        rewards, going = as_tensor(engine, [(reward, bool(following)) for _, reward, following in drawn]).T
-        targets = torch.cat(
-            [rewards[:, None] + self.gamma * going[:, None] * slow[:count, V], slow[count:, Q]]
-        )
-        calls = [after(call.prompt + call.reply) for call, _, _ in drawn] + [
-            after(call.prompt) for call, _, _ in drawn
-        ]
+            target = self.values([*next_states, *(after(call.prompt + call.reply) for call in self._fresh)])
+        rewards = target.new_tensor([[reward] for _, reward, _ in minibatch])
+        not_done = target.new_tensor([[next_call is not None] for _, _, next_call in minibatch])
+        targets = target.new_full((2 * count, self.outputs), torch.nan)
+        targets[:count, Q] = rewards + self.gamma * not_done * target[:count, V]
+        targets[count:, V] = target[count:, Q]
+        return self.regress(_actions_then_states([call for call, _, _ in minibatch]), targets, _twin_loss)
 
-        def losses(values: Tensor, rows: list[int]) -> Tensor:
-            is_action = as_tensor(engine, rows)[:, None] < count
-            # Twice, since the mean is over a row for Q and a row for V of each turn.
-            return 2 * (torch.where(is_action, values[:, Q], values[:, V]) - targets[rows]) ** 2
-
-        return regress(engine, calls, losses)
-
-    @torch.no_grad()
     def score(self, episodes: Sequence[Episode]) -> list[list[float]]:
         calls = [step.calls[-1] for episode in episodes for step in episode.steps if step.calls]
-        values = self.engine.values(
-            [after(c.prompt + c.reply) for c in calls] + [after(c.prompt) for c in calls]
-        )
-        leads = iter((values[: len(calls), Q].amin(1) - values[len(calls) :, V].amin(1)).tolist())
-        return [[next(leads) if step.calls else 0.0 for step in episode.steps] for episode in episodes]
+        values = self.values(_actions_then_states(calls))
+        advantages = iter((values[: len(calls), Q].amin(1) - values[len(calls) :, V].amin(1)).tolist())
+        return [[next(advantages) if step.calls else 0.0 for step in episode.steps] for episode in episodes]
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -103,13 +106,24 @@ class ArcherCritic(Critic):
         image_tokens.add_all(self.replay_buffer)
 
 
-def _turns(episode: Episode) -> list[Turn]:
-    """A step without a call passes its reward to the action before."""
-    turns: list[Turn] = []
-    paid, following = 0.0, None
+def _actions_then_states(calls: Sequence[Call]) -> list[Call]:
+    """Q is read after a call's reply, and V after its prompt."""
+    return [after(call.prompt + call.reply) for call in calls] + [after(call.prompt) for call in calls]
+
+
+def _twin_loss(values: Tensor, targets: Tensor) -> Tensor:
+    """A row has targets for Q or for V, and NaN for the other. A transition has two rows, hence the 2."""
+    has_target = ~targets.isnan()
+    return 2 * (values[has_target] - targets[has_target]) ** 2
+
+
+def _transitions(episode: Episode) -> list[Transition]:
+    """A step's last call stands for it. A step without a call passes its reward to the action before."""
+    transitions = []
+    reward, next_call = 0.0, None
     for step in reversed(episode.steps):
-        paid += step.reward or 0.0
+        reward += step.reward or 0.0
         if step.calls:
-            turns.append((step.calls[-1], paid, following))
-            paid, following = 0.0, step.calls[-1]
-    return turns[::-1]
+            transitions.append(Transition(step.calls[-1], reward, next_call))
+            reward, next_call = 0.0, step.calls[-1]
+    return transitions[::-1]

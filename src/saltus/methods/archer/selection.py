@@ -1,14 +1,14 @@
-"""The data selection of the method `archer`."""
+"""ArCHer's actor trains on fresh actions at states from the critic's replay buffer."""
 
 from pydantic import PositiveInt
 
 from saltus.records import Episode
-from saltus.selection.building import gives
-from saltus.selection.sampling import _tries
+from saltus.selection import gives
+from saltus.selection.resampling import resample_actions
 from saltus.signals import Means
 
 
 @gives("episodes", needs=["critic"])
 def replayed(episodes: list[Episode], means: Means, states: PositiveInt = 256) -> list[Episode]:
-    """ArCHer: an action at each of some states from all that the critic remembers."""
-    return _tries(getattr(means.critic, "replay_buffer", ()) or episodes, means, states, 1)
+    """Sample one action at each of `states` states from the replay buffer, or without one, from the batch."""
+    return resample_actions(getattr(means.critic, "replay_buffer", ()) or episodes, means, states, tries=1)

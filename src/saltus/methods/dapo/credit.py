@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `dapo`."""
+"""DAPO's advantage estimator: GRPO with a soft penalty on overlong episodes."""
 
 import numpy as np
 from pydantic import PositiveInt
@@ -20,12 +20,12 @@ def _check_buffer(longest: int, buffer: int, **others: object) -> None:
 def dapo(
     group: list[Episode], longest: PositiveInt = 20480, buffer: PositiveInt = 4096, cost: Weight = 1.0
 ) -> list[Credit]:
-    """GRPO, with a cost for an episode whose replies come near the longest length allowed.
+    """GRPO, with a penalty that rises to `cost` over the last `buffer` tokens before the length `longest`.
 
-    A = Z(R - cost * min(1, max(0, n - (longest - buffer)) / buffer)), for n tokens of replies
+    A = Z(R - cost * min(1, max(0, n - (longest - buffer)) / buffer)), for n tokens in all the replies
     """
-    written = np.array([sum(len(call.reply) for step in own.steps for call in step.calls) for own in group])
+    tokens = np.array([sum(len(call.reply) for step in e.steps for call in step.calls) for e in group])
     rewards, magnitudes = steps.totals(group)
-    shaped = rewards - cost * np.clip((written - longest + buffer) / buffer, 0, 1)
-    scores = normalise(shaped, None, magnitudes)
-    return steps.split(group, scores.repeat(steps.lengths(group)), base=episode_term(group))
+    shaped = rewards - cost * np.clip((tokens - longest + buffer) / buffer, 0, 1)
+    advantages = normalise(shaped, None, magnitudes)
+    return steps.split(group, advantages.repeat(steps.lengths(group)), base=episode_term(group))

@@ -1,4 +1,4 @@
-"""The data selection of the method `diatool_dpo`."""
+"""DiaTool-DPO's preference pairs: a correct tool dialogue against one that takes the wrong flow."""
 
 import itertools
 from dataclasses import replace
@@ -7,7 +7,7 @@ from saltus.credit.steps import succeeded
 from saltus.engine.choices import origins_of
 from saltus.engine.template import Template
 from saltus.records import DEMONSTRATED, Call, Episode, Step
-from saltus.selection.building import gives, paired, part_of
+from saltus.selection.building import gives, paired, with_steps
 from saltus.signals import Means
 from saltus.toolcalls import read_calls
 
@@ -19,31 +19,33 @@ def flows(
     ask: str = "Could you tell me more?",
     decline: str = "I cannot help with that.",
 ) -> list[Episode]:
-    """DiaTool-DPO: a right dialogue, with one that goes wrong at its first turn in a way that suits its kind.
+    """Pair each dialogue that did not fail with a wrong first turn.
 
-    For a call at once, it asks needlessly or declines. For asking first, it calls too early or declines.
-    For declining, it makes another dialogue's call, or asks needlessly.
+    In place of an immediate tool call, the wrong turn asks or declines. In place of asking first, it calls
+    too early or declines. In place of declining, it makes another dialogue's call or asks. `ask` and `decline`
+    are the words of those wrong replies.
     """
-    right = [episode for episode in episodes if succeeded(episode) is not False and episode.steps[0].calls]
-    calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in right]
-    if not any(calls):
-        means.dropped.note("pairs", len(right), "batches of dialogues in none of which a tool is called")
+    correct = [episode for episode in episodes if succeeded(episode) is not False and episode.steps[0].calls]
+    tool_calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in correct]
+    if not any(tool_calls):
+        means.dropped.note("pairs", len(correct), "batches of dialogues in none of which a tool is called")
         return []
     pairs = []
-    for episode, own in zip(right, calls, strict=True):
-        if not own:
-            wrong = [means.draw.choice(list(itertools.chain(*calls))), ask]
+    for episode, its_calls in zip(correct, tool_calls, strict=True):
+        first = episode.steps[0]
+        if its_calls:
+            mistakes = [ask if read_calls(first.action) else its_calls[0], decline]
         else:
-            wrong = [ask if read_calls(episode.steps[0].action) else own[0], decline]
-        wrong = [action for action in wrong if action != episode.steps[0].action] or wrong
-        said = _saying(means.arena.engine.template, episode.steps[0], means.draw.choice(wrong))
-        pairs.append((episode, replace(part_of(episode, [said]), success=False), 1.0))
+            mistakes = [means.draw.choice(list(itertools.chain(*tool_calls))), ask]
+        mistakes = [action for action in mistakes if action != first.action] or mistakes
+        wrong_step = _with_action(means.arena.engine.template, first, means.draw.choice(mistakes))
+        pairs.append((episode, replace(with_steps(episode, [wrong_step]), success=False), 1.0))
     return paired(pairs, means)
 
 
-def _saying(template: Template, step: Step, action: str) -> Step:
-    asked, reply = step.calls[-1], template.encode_reply(action, bool(step.tools))
-    choices = asked.choices if reply in (asked.choices or ()) else None
+def _with_action(template: Template, step: Step, action: str) -> Step:
+    original, reply = step.calls[-1], template.encode_reply(action, bool(step.tools))
+    choices = original.choices if reply in (original.choices or ()) else None
     origins = origins_of(reply, choices, DEMONSTRATED)
-    call = Call(asked.prompt, reply, origins, (), action, asked.temperature, choices)
+    call = Call(original.prompt, reply, origins, (), action, original.temperature, choices)
     return Step(step.observation, action, state=step.state, calls=(call,), tools=step.tools)

@@ -1,4 +1,4 @@
-"""The data selection of the method `dpo`."""
+"""Preference pairs from the rewards within each group."""
 
 from collections.abc import Sequence
 
@@ -10,18 +10,21 @@ from saltus.selection.building import Pair, gives, paired
 from saltus.signals import Means
 
 
-def extremes(episodes: Sequence[Episode], count: int) -> list[Pair]:
-    """In each group the best with the worst, the second best with the second worst, and so on."""
+def extreme_pairs(episodes: Sequence[Episode], count: int) -> list[Pair]:
+    """In each group, pair the best with the worst, the second best with the second worst, and so on."""
     pairs = []
     for group in in_groups(rewarded(episodes)):
         ranked = sorted(group, key=reward_of)
-        pairs += [
-            (a, b, reward_of(a) - reward_of(b)) for a, b in zip(ranked[::-1][:count], ranked, strict=False)
-        ]
-    return [pair for pair in pairs if pair[2] > 0]
+        for better, worse in zip(ranked[::-1][:count], ranked, strict=False):
+            if reward_of(better) > reward_of(worse):
+                pairs.append((better, worse, reward_of(better) - reward_of(worse)))
+    return pairs
 
 
 @gives("pairs", needs=["groups", "rewards"])
 def best_and_worst(episodes: list[Episode], means: Means, pairs: PositiveInt = 1) -> list[Episode]:
-    """By reward. A file of preferences pays 1 to the chosen and 0 to the rejected."""
-    return paired(extremes(episodes, pairs), means)
+    """Make up to `pairs` pairs in each group by reward, from the extremes inwards. Ties make no pair.
+
+    A file of preferences gives the chosen reply a reward of 1, and the rejected one 0.
+    """
+    return paired(extreme_pairs(episodes, pairs), means)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `gae`."""
+"""Generalised advantage estimation (GAE) over tokens, over turns, or over both."""
 
 from typing import Literal
 
@@ -13,9 +13,9 @@ Level = Literal["token", "turn", "both"]
 
 
 def estimate(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
-    """Generalised advantage estimation along one sequence, with nothing after its end."""
-    surprises = rewards + gamma * np.append(values[1:], 0) - values
-    return steps.discount(surprises, np.array([len(values)]), gamma * lam)
+    """Compute the advantages along one sequence. The value after its end is 0."""
+    td_errors = rewards + gamma * np.append(values[1:], 0) - values
+    return steps.discount(td_errors, np.array([len(values)]), gamma * lam)
 
 
 @method(
@@ -37,64 +37,74 @@ def gae(
 ) -> list[Credit]:
     """Generalised advantage estimation from a critic's values: over tokens, over turns, or over both in turn.
 
-    With both, each turn's return or advantage is paid at the end of an estimate over its own tokens.
-    `token_reward` names a signal with a further reward for each token.
+    A_t = sum_k (gamma lam)^k (r_(t+k) + gamma V_(t+k+1) - V_(t+k))
+
+    With the level "both", GAE first runs over turns with `turn_gamma`. Each turn's return or advantage, as
+    `inner_reward` says, is then the last reward of GAE over its tokens. `whiten` standardises the advantages
+    over the batch. `token_reward` names a signal with a further reward for each token.
     """
-    found = []
+    estimates = []
     for episode in episodes:
-        values = [_by_token(step, "value") for step in episode.steps]
-        extra = [
-            _by_token(step, token_reward) if token_reward else np.zeros(len(own))
-            for step, own in zip(episode.steps, values, strict=True)
-            if len(own)
+        turns = [step for step in episode.steps if _token_count(step)]
+        values = [_token_signal(step, "value") for step in turns]
+        bonuses = [
+            _token_signal(step, token_reward) if token_reward else np.zeros(_token_count(step))
+            for step in turns
         ]
-        # A step with no decision in it passes its reward to the decision before.
-        owners = np.cumsum([len(own) > 0 for own in values]) - 1
-        values = [own for own in values if len(own)]
-        paid = np.bincount(owners[owners >= 0], steps.rewards([episode])[owners >= 0]).astype(np.float64)
-        if not values:
+        rewards = _turn_rewards(episode)
+        if not turns:
             advantages = []
         elif level == "turn":
-            values = [own[:1] for own in values]
-            paid += [own.sum() for own in extra]
-            advantages = list(estimate(paid, np.concatenate(values), gamma, lam)[:, None])
+            values = [turn[:1] for turn in values]
+            rewards += [turn.sum() for turn in bonuses]
+            advantages = list(estimate(rewards, np.concatenate(values), gamma, lam)[:, None])
         elif level == "token":
-            rewards = np.concatenate([_at_end(own, reward) for own, reward in zip(extra, paid, strict=True)])
-            ends = np.cumsum([len(own) for own in values])[:-1]
-            advantages = np.split(estimate(rewards, np.concatenate(values), gamma, lam), ends)
+            token_rewards = np.concatenate(list(map(_add_to_last, bonuses, rewards)))
+            ends = np.cumsum([len(turn) for turn in values])[:-1]
+            advantages = np.split(estimate(token_rewards, np.concatenate(values), gamma, lam), ends)
         else:
-            last = np.array([own[-1] for own in values])
-            turns = estimate(paid, last, turn_gamma, lam) + last * (inner_reward == "return")
+            last_values = np.array([turn[-1] for turn in values])
+            outer = estimate(rewards, last_values, turn_gamma, lam) + last_values * (inner_reward == "return")
             advantages = [
-                estimate(_at_end(own, turn), value, gamma, lam)
-                for own, turn, value in zip(extra, turns, values, strict=True)
+                estimate(_add_to_last(bonus, reward), turn, gamma, lam)
+                for bonus, reward, turn in zip(bonuses, outer, values, strict=True)
             ]
-        found.append((advantages, [a + v for a, v in zip(advantages, values, strict=True)]))
-    every = np.concatenate([np.zeros(0), *(own for advantages, _ in found for own in advantages)])
-    mean, deviation = (every.mean(), every.std(ddof=1) + 1e-8) if whiten and len(every) > 1 else (0.0, 1.0)
+        estimates.append((advantages, [a + v for a, v in zip(advantages, values, strict=True)]))
+    flat = np.concatenate([np.zeros(0), *(turn for advantages, _ in estimates for turn in advantages)])
+    mean, std = (flat.mean(), flat.std(ddof=1) + 1e-8) if whiten and len(flat) > 1 else (0.0, 1.0)
     return [
-        _credit(episode, [(own - mean) / deviation for own in advantages], targets, level)
-        for episode, (advantages, targets) in zip(episodes, found, strict=True)
+        _credit(episode, [(turn - mean) / std for turn in advantages], targets, level)
+        for episode, (advantages, targets) in zip(episodes, estimates, strict=True)
     ]
 
 
-def _by_token(step: Step, signal: str) -> Floats:
+def _token_count(step: Step) -> int:
+    return sum(len(call.scored) for call in step.calls)
+
+
+def _turn_rewards(episode: Episode) -> Floats:
+    """A step with no scored token passes its reward to the last step before it that has one."""
+    turn = np.cumsum([_token_count(step) > 0 for step in episode.steps]) - 1
+    return np.bincount(turn[turn >= 0], steps.rewards([episode])[turn >= 0]).astype(np.float64)
+
+
+def _token_signal(step: Step, signal: str) -> Floats:
     if any(call.scored and signal not in call.signals for call in step.calls):
         raise SaltusError(
             f"gae needs a number for each token from the signal {signal}, not one for each step"
         )
-    return np.array([call.signals[signal][at] for call in step.calls for at in call.scored])
+    return np.array([call.signals[signal][t] for call in step.calls for t in call.scored])
 
 
-def _at_end(rewards: Floats, reward: float) -> Floats:
+def _add_to_last(rewards: Floats, reward: float) -> Floats:
     return np.append(rewards[:-1], rewards[-1] + reward)
 
 
 def _credit(episode: Episode, advantages: list[Floats], targets: list[Floats], level: Level) -> Credit:
-    decided, none = iter(zip(advantages, targets, strict=True)), (np.zeros(0), np.zeros(0))
-    own = [next(decided) if any(call.scored for call in step.calls) else none for step in episode.steps]
+    turns, empty = iter(zip(advantages, targets, strict=True)), (np.zeros(0), np.zeros(0))
+    by_step = [next(turns) if _token_count(step) else empty for step in episode.steps]
     return Credit(
-        np.array([tokens.mean() if len(tokens) else 0.0 for tokens, _ in own]),
-        token_advantages=None if level == "turn" else [tokens for tokens, _ in own],
-        value_targets=[wanted for _, wanted in own],
+        np.array([tokens.mean() if len(tokens) else 0.0 for tokens, _ in by_step]),
+        token_advantages=None if level == "turn" else [tokens for tokens, _ in by_step],
+        value_targets=[step_targets for _, step_targets in by_step],
     )

@@ -1,6 +1,6 @@
-"""PPO's critic: the value of the state before each token."""
+"""The state-value critic, which regresses on the estimator's value targets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pydantic import PositiveFloat
@@ -8,44 +8,44 @@ from torch import Tensor
 
 from saltus.declarations import declare
 from saltus.engine import Engine
-from saltus.records import FORCED, Call, Episode
-from saltus.signals.for_objectives import ByToken, by_token
-from saltus.train.critic import Critic, CriticContext, as_tensor, regress
+from saltus.records import FORCED, Call
+from saltus.train.critic import Critic, CriticContext
 from saltus.train.learner import Batch
 
 
 @declare(gives=["value"])
 class ValueCritic(Critic):
-    """Its loss is half the squared error, or if greater, that of the value held within `clip` of before."""
+    """The critic values the state before each token, and learns by PPO's clipped value loss.
+
+    That is half the squared error of the value, or if greater, of the value within `clip` of its old one.
+    """
 
     def __init__(self, context: CriticContext, clip: PositiveFloat = 0.5) -> None:
         super().__init__(context)
         self.clip = clip
 
-    def score(self, episodes: Sequence[Episode]) -> ByToken:
-        return by_token(episodes, lambda calls: self.engine.values(calls)[:, 0])
-
-    def fit(self, batch: Batch, progress: float, seed: int) -> dict[str, float]:
-        return self.learner.learn(batch, progress, seed)
-
     def backward(self, engine: Engine, batch: Batch, progress: float = 0.0) -> dict[str, float]:
-        wanted = list(_targets(batch))
-        targets = as_tensor(engine, [target for _, own in wanted for target in own])
-        old = as_tensor(engine, [call.signals["value"][at] for call, _ in wanted for at in call.scored])
+        calls, rows = [], []
+        for call, targets in _calls_with_targets(batch):
+            calls.append(call)
+            rows += [
+                (target, call.signals["value"][t]) for t, target in zip(call.scored, targets, strict=True)
+            ]
+        return self.regress(calls, rows, self._loss)
 
-        def losses(values: Tensor, rows: list[int]) -> Tensor:
-            held = values[:, 0].clamp(old[rows] - self.clip, old[rows] + self.clip)
-            return ((values[:, 0] - targets[rows]) ** 2).maximum((held - targets[rows]) ** 2) / 2
+    def _loss(self, values: Tensor, rows: Tensor) -> Tensor:
+        targets, old_values = rows.T
+        clipped = values[:, 0].clamp(old_values - self.clip, old_values + self.clip)
+        return ((values[:, 0] - targets) ** 2).maximum((clipped - targets) ** 2) / 2
 
-        return regress(engine, [call for call, _ in wanted], losses)
 
-
-def _targets(batch: Batch) -> Iterator[tuple[Call, list[float]]]:
-    """Each call, with only its tokens that have a target left scored."""
+def _calls_with_targets(batch: Batch) -> Iterator[tuple[Call, list[float]]]:
+    """A step may have targets for only its first few tokens. The others are masked."""
     for episode, credit in batch:
-        for step, given in zip(episode.steps, credit.value_targets or (), strict=False):
-            left = given.tolist()
+        for step, step_targets in zip(episode.steps, credit.value_targets or (), strict=False):
+            remaining = step_targets.tolist()
             for call in step.calls:
-                if own := left[: len(call.scored)]:
-                    end, left = call.scored[len(own) - 1] + 1, left[len(own) :]
-                    yield replace(call, origins=call.origins[:end].ljust(len(call.reply), FORCED)), own
+                targets, remaining = remaining[: len(call.scored)], remaining[len(call.scored) :]
+                if targets:
+                    origins = call.origins[: call.scored[len(targets) - 1] + 1].ljust(len(call.reply), FORCED)
+                    yield replace(call, origins=origins), targets

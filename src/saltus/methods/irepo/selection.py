@@ -1,4 +1,4 @@
-"""The data selection of the method `irepo`."""
+"""iREPO's preference pairs, from a Bradley-Terry fit to votes on every two episodes of a group."""
 
 import itertools
 import math
@@ -11,9 +11,9 @@ from saltus.credit.contract import Floats
 from saltus.declarations import declare
 from saltus.records import Episode
 from saltus.rollout.played import in_groups, reward_of, rewarded
-from saltus.selection.building import paired
+from saltus.selection import paired
 from saltus.signals import Means, Question
-from saltus.signals.for_objectives import numbered
+from saltus.signals.annotations import numbered_steps
 
 CRITERIA = ("gets the task done", "makes fewer mistakes", "wastes fewer steps")
 
@@ -25,44 +25,42 @@ def voted(
     by: Literal["judge", "reward"] = "judge",
     criteria: tuple[str, ...] = CRITERIA,
 ) -> list[Episode]:
-    """iREPO: the strongest with the weakest, by votes on every pair. Their gap is the log of the odds.
+    """Pair each group's strongest episode with its weakest. Their gap is the log-odds of the one winning.
 
-    The judge votes on each criterion, in both orders. By "reward", those votes all go to the better paid.
+    The judge votes on every two episodes, in both orders, on each of `criteria`. With `by = "reward"`, those
+    votes all go to the episode with the higher reward.
     """
-    grouped = in_groups(episodes if by == "judge" else rewarded(episodes))
-    meetings = [
-        (at, *pair) for at, own in enumerate(grouped) for pair in itertools.permutations(range(len(own)), 2)
+    groups = in_groups(episodes if by == "judge" else rewarded(episodes))
+    votes = [np.zeros((len(group), len(group))) for group in groups]
+    matches = [
+        (g, a, b) for g, group in enumerate(groups) for a, b in itertools.permutations(range(len(group)), 2)
     ]
-    votes = [np.zeros((len(group), len(group))) for group in grouped]
     if by == "reward":
-        for at, one, other in meetings:
-            lead = np.sign(reward_of(grouped[at][one]) - reward_of(grouped[at][other]))
-            votes[at][one, other] += len(criteria) * (1 + lead)
+        for g, a, b in matches:
+            votes[g][a, b] += len(criteria) * (1 + np.sign(reward_of(groups[g][a]) - reward_of(groups[g][b])))
     else:
         questions = [Question(f"Which {criterion}", ("A", "B")) for criterion in criteria]
-        forms = [
-            (
-                f"Attempt A\n{numbered(grouped[at][one])}\n\nAttempt B\n{numbered(grouped[at][other])}",
-                questions,
-            )
-            for at, one, other in meetings
-        ]
-        for (at, one, other), answers in zip(meetings, means.verdicts(forms), strict=True):
+        texts = [list(map(numbered_steps, group)) for group in groups]
+        forms = [(f"Attempt A\n{texts[g][a]}\n\nAttempt B\n{texts[g][b]}", questions) for g, a, b in matches]
+        for (g, a, b), answers in zip(matches, means.verdicts(forms), strict=True):
             for [answer] in answers or ():
-                votes[at][(one, other) if answer == "A" else (other, one)] += 1
+                votes[g][(a, b) if answer == "A" else (b, a)] += 1
     pairs = []
-    for group, found in zip(grouped, map(strengths, votes), strict=True):
-        if (gap := math.log(found.max() / found.min())) > 1e-6:
-            pairs.append((group[found.argmax()], group[found.argmin()], gap))
+    for group, strengths in zip(groups, map(fit_strengths, votes), strict=True):
+        log_odds = math.log(strengths.max() / strengths.min())
+        if log_odds > 1e-6:
+            pairs.append((group[strengths.argmax()], group[strengths.argmin()], log_odds))
     return paired(pairs, means)
 
 
-def strengths(votes: Floats) -> Floats:
-    """Zermelo's fit of the Bradley-Terry model. Half a vote each way keeps unanimous votes finite."""
-    votes, found = votes + 0.5 * (1 - np.eye(len(votes))), np.ones(len(votes))
-    for _ in range(1000 * (len(votes) > 1)):
-        before, found = found, votes.sum(1) / ((votes + votes.T) / (found[:, None] + found)).sum(1)
-        found /= fmean(found)
-        if np.abs(found - before).max() < 1e-8:
+def fit_strengths(votes: Floats) -> Floats:
+    """Fit a Bradley-Terry model by Zermelo's algorithm. `votes[i, j]` counts the votes for i over j."""
+    strengths = np.ones(len(votes))
+    wins = votes + 0.5 * (1 - np.eye(len(votes)))  # Half a vote each way keeps a unanimous vote finite.
+    for _ in range(1000 if len(votes) > 1 else 0):
+        previous = strengths
+        strengths = wins.sum(1) / ((wins + wins.T) / (previous[:, None] + previous)).sum(1)
+        strengths /= fmean(strengths)
+        if np.abs(strengths - previous).max() < 1e-8:
             break
-    return found
+    return strengths

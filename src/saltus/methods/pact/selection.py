@@ -1,4 +1,4 @@
-"""The data selection of the method `pact`."""
+"""PACT's batch: episodes scored with the expert's trace in their prompts, and the expert's episodes."""
 
 import math
 import re
@@ -11,37 +11,43 @@ from saltus.engine.template import CLOSE, Template
 from saltus.records import FORCED, Call, Episode
 from saltus.rollout.played import calls_of, edited
 from saltus.selection.building import as_if_fresh, gives
-from saltus.selection.privileged import _with_experts
+from saltus.selection.experts import groups_with_experts
 from saltus.signals import Means
+
+SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|$)", re.MULTILINE)
 
 
 @gives("episodes", needs=["environment", "expert"])
 def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> list[Episode]:
-    """PACT: all but a share `anchored` of groups are told the expert's trace. Its episodes join them."""
-    template, plain, told, experts = means.arena.engine.template, list[Episode](), list[Episode](), []
-    for group, expert in _with_experts(episodes, means):
+    """Put the expert's trace into the prompts of a group, and add the expert's episode to the batch.
+
+    A share `anchored` of the groups keep their plain prompts, as does one for which the trace is too long.
+    """
+    template, plain, hinted, experts = means.arena.engine.template, list[Episode](), list[Episode](), []
+    for group, expert in groups_with_experts(episodes, means):
         if not expert.broken:
-            experts.append(edited(expert, partial(_annealed, template, 1 - means.progress)))
+            experts.append(edited(expert, partial(_mask_late_reasoning, template, 1 - means.progress)))
         if expert.broken or means.draw.random() < anchored:
             plain += group
+            continue
+        trace = "\n".join(["An expert did this:", *(call.text for call in calls_of(expert))])
+        with_trace = [edited(episode, partial(with_hint, template, hint=trace)) for episode in group]
+        if all(map(means.fits, with_trace)):
+            hinted += with_trace
         else:
-            trace = "\n".join(["An expert did this:", *(call.text for call in calls_of(expert))])
-            hinted = [edited(own, partial(with_hint, template, hint=trace)) for own in group]
-            if all(map(means.fits, hinted)):
-                told += hinted
-            else:
-                plain += group
-    # The ratio has the trace on both of its sides.
-    return [*plain, *as_if_fresh(told, means), *experts]
+            plain += group
+    # Rescoring puts the trace into the ratio's denominator too.
+    return [*plain, *as_if_fresh(hinted, means), *experts]
 
 
-def _annealed(template: Template, share: float, call: Call) -> Call:
-    """Of the reasoning, only the first `share` of the sentences and lines is still imitated."""
+def _mask_late_reasoning(template: Template, share: float, call: Call) -> Call:
+    """Mask all but the first `share` of the reasoning's sentences, and mark which tokens are reasoning."""
     thought = call.text.partition(CLOSE)[0] if CLOSE in call.text else ""
-    ends = [0, *(found.end() for found in re.finditer(r"\S.*?(?:[.!?](?=\s)|$)", thought, re.MULTILINE))]
-    kept, starts = ends[math.ceil(share * (len(ends) - 1))], [0, *template.offsets(call)[:-1]]
-    origins = (
-        FORCED if kept <= at < len(thought) else own for at, own in zip(starts, call.origins, strict=True)
+    ends = [0, *(sentence.end() for sentence in SENTENCE.finditer(thought))]
+    cut, starts = ends[math.ceil(share * (len(ends) - 1))], [0, *template.offsets(call)[:-1]]
+    origins = "".join(
+        FORCED if cut <= start < len(thought) else origin
+        for start, origin in zip(starts, call.origins, strict=True)
     )
-    reasoning = tuple(float(at < len(thought)) for at in starts)
-    return replace(call, origins="".join(origins), signals={**call.signals, "reasoning": reasoning})
+    reasoning = tuple(float(start < len(thought)) for start in starts)
+    return replace(call, origins=origins, signals={**call.signals, "reasoning": reasoning})

@@ -1,14 +1,14 @@
-"""The loss term of the method `pivot`."""
+"""PIVOT's gated self-distillation."""
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from saltus.objectives.tokens import Tokens, needs
+from saltus.objectives import Tokens, needs
 
 
 @needs("signals.hindsight")
 def distil(tokens: Tokens, beta: NonNegativeFloat = 5.0) -> Tensor:
-    """PIVOT: in failed episodes, the lead of the model with hindsight, times a constant sigmoid of it."""
-    known = ~tokens.signals["hindsight"].isnan()
-    lead = tokens.signals["hindsight"].nan_to_num() - tokens.logprobs
-    return known * (beta * lead).sigmoid().detach() * lead
+    """A failure's loss is g d, with d = log p_hindsight - log p and a constant gate g = sigmoid(beta d)."""
+    teacher_logprobs = tokens.signals["hindsight"]
+    log_ratio = teacher_logprobs.nan_to_num() - tokens.logprobs
+    return ~teacher_logprobs.isnan() * (beta * log_ratio).sigmoid().detach() * log_ratio

@@ -1,4 +1,4 @@
-"""The step signal of the method `pivot`."""
+"""PIVOT's teacher, which is the policy once a judge has told it where and how an episode failed."""
 
 import math
 from functools import partial
@@ -7,39 +7,40 @@ from saltus.credit.steps import succeeded
 from saltus.engine.prompt_hints import with_hint
 from saltus.records import Episode, as_text
 from saltus.rollout.played import edited
-from saltus.signals.for_objectives import ByToken, by_token, numbered, step_numbers
-from saltus.signals.judges import Question
-from saltus.signals.stage import Means
+from saltus.signals import Means, Question
+from saltus.signals.annotations import numbered_steps, step_numbers
+from saltus.signals.for_objectives import ByToken, rescored
 
 FAILURES = ("wrong move", "invalid action", "going in circles", "stopped early", "misread the task")
 
 
 def hindsight(episodes: list[Episode], means: Means) -> ByToken:
-    """In a failed episode, each token's log-probability once the judge has said where and how it failed."""
-    engine, failed = (
-        means.arena.engine,
-        [at for at, episode in enumerate(episodes) if succeeded(episode) is False],
-    )
+    """Each token of a failed episode gets its log-probability given the judge's verdict. Others get NaN."""
+    failed = {i: episode for i, episode in enumerate(episodes) if succeeded(episode) is False}
     forms = [
         (
-            f"{numbered(episodes[at])}\nThis failed. Find the first step that could not be made good.",
-            [Question("Step", step_numbers(episodes[at])), Question("Failure", FAILURES)],
+            f"{numbered_steps(episode)}\nThis failed. Find the first step that could not be made good.",
+            [Question("Step", step_numbers(episode)), Question("Failure", FAILURES)],
         )
-        for at in failed
+        for episode in failed.values()
     ]
-    hints = {}
-    for at, answers in zip(failed, means.verdicts(forms), strict=True):
+    hinted = {}
+    for (i, episode), answers in zip(failed.items(), means.verdicts(forms), strict=True):
         if answers:
-            [[number], [failure]], episode = answers, episodes[at]
-            seen = [*(step.observation for step in episode.steps), episode.final_observation or ""]
-            around = "\n".join(map(as_text, seen[max(0, int(number) - 2) : int(number) + 1]))
-            hints[at] = f"An earlier try failed at step {number}: {failure}. Around it was seen:\n{around}"
-    told = {at: edited(episodes[at], partial(with_hint, engine.template, hint=hints[at])) for at in hints}
-    told = {at: episode for at, episode in told.items() if means.fits(episode)}
-    found = dict(
-        zip(told, by_token(list(told.values()), lambda calls: engine.score(calls).logprobs), strict=True)
-    )
+            [[number], [failure]] = answers
+            hint = _hint(episode, int(number), failure)
+            with_verdict = edited(episode, partial(with_hint, means.arena.engine.template, hint=hint))
+            if means.fits(with_verdict):
+                hinted[i] = with_verdict
+    logprobs = dict(zip(hinted, rescored(list(hinted.values()), means), strict=True))
     return [
-        found.get(at) or [[math.nan] * sum(len(call.reply) for call in step.calls) for step in episode.steps]
-        for at, episode in enumerate(episodes)
+        logprobs.get(i)
+        or [[math.nan] * sum(len(call.reply) for call in step.calls) for step in episode.steps]
+        for i, episode in enumerate(episodes)
     ]
+
+
+def _hint(episode: Episode, number: int, failure: str) -> str:
+    observations = [*(step.observation for step in episode.steps), episode.final_observation or ""]
+    around = "\n".join(map(as_text, observations[max(0, number - 2) : number + 1]))
+    return f"An earlier try failed at step {number}: {failure}. Around it was seen:\n{around}"

@@ -1,4 +1,4 @@
-"""The data selection of the method `reverse_po`."""
+"""Preference pairs under an instruction that is rewritten so that the chosen reply keeps every constraint."""
 
 import itertools
 from collections import defaultdict
@@ -10,7 +10,7 @@ from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import Episode, Step
 from saltus.rollout.played import in_groups
-from saltus.selection.building import Pair, gives, paired, part_of
+from saltus.selection.building import Pair, gives, paired, with_steps
 from saltus.signals import Means
 
 KEPT = "kept."
@@ -18,32 +18,41 @@ KEPT = "kept."
 
 @gives("pairs", needs=["groups"])
 def reversed_constraints(episodes: list[Episode], means: Means) -> list[Episode]:
-    """Reverse preference optimisation: two replies, under an instruction changed to suit the first.
+    """Pair replies to one prompt that keep different constraints, reversing those that the chosen one breaks.
 
-    The task's details list `constraints`, each with its opposite. Steps signal `kept.0`, `kept.1`, ....
+    The task's details list `constraints`, each as [words, opposite]. Steps signal `kept.0`, `kept.1`, ....
     """
+    if episodes and not any(_kept(step) for episode in episodes for step in episode.steps):
+        raise SaltusError(
+            "the selection reversed_constraints needs signals like kept.0 on the steps; have the environment "
+            "signal 1 for each constraint that a reply keeps, and 0 for each that it breaks"
+        )
     pairs: list[Pair] = []
     for group in in_groups(episodes):
-        rivals: dict[object, dict[object, tuple[Episode, Step]]] = defaultdict(dict)
-        for episode, step in ((own, step) for own in group for step in own.steps if step.calls):
-            if kept := tuple(sorted(pair for pair in step.signals.items() if pair[0].startswith(KEPT))):
-                rivals[step.calls[0].prompt].setdefault(kept, (episode, step))
-        for replies in rivals.values():
+        by_prompt: dict[object, dict[object, tuple[Episode, Step]]] = defaultdict(dict)
+        for episode in group:
+            for step in episode.steps:
+                if step.calls and _kept(step):
+                    by_prompt[step.calls[0].prompt].setdefault(
+                        frozenset(_kept(step).items()), (episode, step)
+                    )
+        for replies in by_prompt.values():
             pairs += _reversals(means.arena.engine.template, list(replies.values()))
-    if episodes and not any(name.startswith(KEPT) for e in episodes for s in e.steps for name in s.signals):
-        raise SaltusError("the selection reversed_constraints needs signals like kept.0 on the steps")
     return paired(pairs, means)
 
 
+def _kept(step: Step) -> dict[str, float]:
+    return {name: value for name, value in step.signals.items() if name.startswith(KEPT)}
+
+
 def _reversals(template: Template, replies: list[tuple[Episode, Step]]) -> Iterator[Pair]:
-    """Each with the next, and the other way round."""
+    """Pair each reply with the next, both ways round."""
     for neighbours in itertools.pairwise(replies):
-        for (episode, step), (other, rival) in itertools.permutations(neighbours):
-            kept = {name: value for name, value in step.signals.items() if name.startswith(KEPT)}
-            changes = [_constraint(episode, name) for name, value in kept.items() if not value]
-            chosen, rejected = (_retold(template, own, changes) for own in (step, rival))
-            gap = sum(rival.signals.get(name) != value for name, value in kept.items())
-            yield part_of(episode, [chosen]), part_of(other, [rejected]), gap
+        for (episode, step), (rival, rival_step) in itertools.permutations(neighbours):
+            broken = [_constraint(episode, name) for name, is_kept in _kept(step).items() if not is_kept]
+            chosen, rejected = (_with_reversed(template, side, broken) for side in (step, rival_step))
+            gap = sum(rival_step.signals.get(name) != is_kept for name, is_kept in _kept(step).items())
+            yield with_steps(episode, [chosen]), with_steps(rival, [rejected]), gap
 
 
 def _constraint(episode: Episode, signal: str) -> tuple[str, str]:
@@ -56,11 +65,12 @@ def _constraint(episode: Episode, signal: str) -> tuple[str, str]:
     return words, opposite
 
 
-def _retold(template: Template, step: Step, changes: list[tuple[str, str]]) -> Step:
+def _with_reversed(template: Template, step: Step, constraints: list[tuple[str, str]]) -> Step:
     calls = []
     for call in step.calls:
-        for words, opposite in changes:
-            if (prompt := with_words(template, call.prompt, words, opposite)) is None:
+        for words, opposite in constraints:
+            prompt = with_words(template, call.prompt, words, opposite)
+            if prompt is None:
                 raise SaltusError(f"the constraint {words!r} is not in the prompt word for word")
             call = replace(call, prompt=prompt, logprobs=())
         calls.append(call)

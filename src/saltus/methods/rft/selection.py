@@ -1,4 +1,4 @@
-"""The data selection of the method `rft`."""
+"""Rejection sampling, which keeps only the episodes that succeeded."""
 
 from pydantic import PositiveInt
 
@@ -11,11 +11,9 @@ from saltus.signals import Means
 
 @declare(needs=["successes"])
 def successes(episodes: list[Episode], means: Means, most: PositiveInt | None = None) -> list[Episode]:
-    """Rejection sampling: each distinct success, or the `most` shortest of each group."""
+    """Keep each success with a distinct sequence of actions, or only the `most` shortest of each group."""
     kept = []
     for group in in_groups(episodes):
-        distinct = {
-            tuple(step.action for step in own.steps): own for own in reversed(group) if succeeded(own)
-        }
-        kept += sorted(distinct.values(), key=lambda own: len(own.steps))[:most]
+        distinct = {tuple(step.action for step in e.steps): e for e in reversed(group) if succeeded(e)}
+        kept += sorted(distinct.values(), key=lambda episode: len(episode.steps))[:most]
     return kept

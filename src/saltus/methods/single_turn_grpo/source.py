@@ -1,4 +1,4 @@
-"""The episode source of the method `single_turn_grpo`."""
+"""A source of one-step problems, which are cut from an expert's episodes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,47 +26,52 @@ from saltus.train.sources.stored import READS_LOGS, UNFIT, Stored, stored_needs,
     prevents=lambda settings: [*stored_prevents(settings), *NO_REPLAY, "resampling"],
 )
 class OneStep(Stored):
-    """Each group is at one turn of a stored episode that did not fail. Doing what was done pays 1."""
+    """Each group samples one turn of a stored episode that did not fail. The expert's action earns 1.
+
+    The settings are those of the source `stored`.
+    """
 
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        if not (good := [episode for episode in episodes if succeeded(episode) is not False]):
+        demonstrations = [episode for episode in episodes if succeeded(episode) is not False]
+        if not demonstrations:
             raise SaltusError("one_step has no episode that succeeded; give it an expert's episodes")
-        return good
+        return demonstrations
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        choose, arena = Random(derive(self._order.seed, "turns", update)), self.arena
-        experts = stored = [choose.choice(group) for group in self.draw_groups(update, memory)]
+        rng, arena = Random(derive(self._order.seed, "turns", update)), self.arena
+        experts = stored = [rng.choice(group) for group in self.draw_groups(update, memory)]
         by_id = {task.id: task for task in self.supplies.tasks.splits["train"]}
         tasks = [
-            Task(e.task_id, {"index": at}) if self.logged else by_id[e.task_id]
-            for at, e in enumerate(experts)
+            Task(e.task_id, {"index": i}) if self.logged else by_id[e.task_id] for i, e in enumerate(experts)
         ]
         if self.logged:
             arena = replaying(arena, experts, False)
             attempts = [
-                Attempt(task, 0, own.group or "", own.group) for task, own in zip(tasks, experts, strict=True)
+                Attempt(task, 0, e.group or "", e.group) for task, e in zip(tasks, experts, strict=True)
             ]
             experts = replace(arena, teacher=TEACHERS["expert"]).play(attempts)
         forks = []
-        for task, expert, own in zip(tasks, experts, stored, strict=True):
-            self.dropped.note("steps", len(own.steps) - len(expert.steps), UNFIT)
-            turns = range(own.metadata.get(CONTEXT, 0), len(expert.steps))
-            if decisions := [at for at in turns if decided(expert.steps[at])]:
-                forks.append((task, Fork(expert, choose.choice(decisions), turns=1)))
+        for task, expert, original in zip(tasks, experts, stored, strict=True):
+            self.dropped.note("steps", len(original.steps) - len(expert.steps), UNFIT)
+            turns = range(original.metadata.get(CONTEXT, 0), len(expert.steps))
+            decisions = [turn for turn in turns if decided(expert.steps[turn])]
+            if decisions:
+                forks.append((task, Fork(expert, rng.choice(decisions), turns=1)))
         if not forks:
             raise SaltusError("one_step drew no turn that has a decision and fits in the context")
         size = arena.settings.group_size
-        tried = arena.play([branch(task, fork, f"{update}.{n}") for task, fork in forks for n in range(size)])
-        return [_graded(own, forks[at // size][1]) for at, own in enumerate(tried)]
+        attempts = [branch(task, fork, f"{update}.{n}") for task, fork in forks for n in range(size)]
+        return [_graded(episode, forks[i // size][1]) for i, episode in enumerate(arena.play(attempts))]
 
 
 def _graded(episode: Episode, fork: Fork) -> Episode:
     if episode.broken or len(episode.steps) <= fork.step:
         return replace(episode, steps=())
-    step, wanted = episode.steps[fork.step], fork.parent.steps[fork.step].action
-    right = _meaning(step.action) == _meaning(wanted)
-    return replace(episode, steps=(replace(step, reward=float(right)),), success=right, ending="finished")
+    step = episode.steps[fork.step]
+    matches = _normalised(step.action) == _normalised(fork.parent.steps[fork.step].action)
+    return replace(episode, steps=(replace(step, reward=float(matches)),), success=matches, ending="finished")
 
 
-def _meaning(action: str) -> object:
+def _normalised(action: str) -> object:
+    """Tool calls are compared as they parse, and text without its case and spacing."""
     return read_calls(action) or " ".join(action.lower().split())

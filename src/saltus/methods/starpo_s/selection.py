@@ -1,4 +1,4 @@
-"""The data selection of the method `starpo_s`."""
+"""StarPO-S's filter, which trains only on the groups whose rewards vary most."""
 
 import math
 from statistics import stdev
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from saltus.records import Episode
 from saltus.rollout.played import in_groups, reward_of, rewarded
-from saltus.selection.building import gives
+from saltus.selection import gives
 from saltus.signals import Means
 
 
@@ -16,10 +16,10 @@ from saltus.signals import Means
 def varied(
     episodes: list[Episode], means: Means, share: Annotated[float, Field(gt=0, le=1)] = 0.25
 ) -> list[Episode]:
-    """StarPO-S: the `share` of groups, and at least one, whose rewards differ most."""
-    ranked = sorted(in_groups(rewarded(episodes)), key=lambda group: -_deviation(list(map(reward_of, group))))
-    return [own for group in ranked[: max(1, math.floor(share * len(ranked)))] for own in group]
+    """Keep the `share` of the groups, and at least one, whose rewards have the largest standard deviation."""
+    ranked = sorted(in_groups(rewarded(episodes)), key=_reward_std, reverse=True)
+    return [episode for group in ranked[: max(1, math.floor(share * len(ranked)))] for episode in group]
 
 
-def _deviation(rewards: list[float]) -> float:
-    return stdev(rewards) if len(rewards) > 1 else 0.0
+def _reward_std(group: list[Episode]) -> float:
+    return stdev(map(reward_of, group)) if len(group) > 1 else 0.0

@@ -1,10 +1,10 @@
-"""The data selection of the method `sweet_rl`."""
+"""SWEET-RL's preference pairs, which are single actions that the critic has ranked."""
 
 from pydantic import PositiveInt
 
 from saltus.records import Episode
-from saltus.selection.building import gives, paired
-from saltus.selection.sampling import _tries
+from saltus.selection import gives, paired
+from saltus.selection.resampling import resample_actions
 from saltus.signals import Means
 
 
@@ -16,15 +16,17 @@ def by_critic(
     tries: PositiveInt = 16,
     pairs: PositiveInt = 4,
 ) -> list[Episode]:
-    """SWEET-RL: of many actions at one state, one from the critic's better half with one from its worse."""
-    tried = _tries(episodes, means, states, tries)
-    judged = [(own, float(lead)) for own, [lead] in zip(tried, means.critic.score(tried), strict=True)]
-    found = []
-    for start in range(0, len(judged), tries):
-        ranked = sorted(judged[start : start + tries], key=lambda pair: pair[1])
-        for _ in range(pairs * (tries > 1)):
-            (better, high), (worse, low) = map(
-                means.draw.choice, (ranked[tries // 2 :], ranked[: tries // 2])
-            )
-            found += [(better, worse, high - low)] if high > low else []
-    return paired(found, means)
+    """Sample `tries` actions at each of `states` states, and rank them by the critic.
+
+    Each of a state's `pairs` is a random action of the better half with one of the worse. Ties are skipped.
+    """
+    actions = resample_actions(episodes, means, states, tries)
+    scores = [float(score) for [score] in means.critic.score(actions)]
+    preferences = []
+    for start in range(0, len(actions), tries):
+        ranked = sorted(range(start, start + tries), key=scores.__getitem__)
+        for _ in range(pairs if tries > 1 else 0):
+            better, worse = means.draw.choice(ranked[tries // 2 :]), means.draw.choice(ranked[: tries // 2])
+            if scores[better] > scores[worse]:
+                preferences.append((actions[better], actions[worse], scores[better] - scores[worse]))
+    return paired(preferences, means)
