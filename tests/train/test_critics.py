@@ -1,88 +1,44 @@
 """Critics against the plain model, row by row, and their losses written out."""
 
-import copy
 import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support.games import Talk
+from support.critics import (
+    TRAIN,
+    A,
+    B,
+    C,
+    Plain,
+    assert_loss,
+    episode_of,
+    every_split,
+    make_critic,
+    watch,
+)
 from support.models import (
     gradient,
     make_engine,
-    nudge,
-    plain_scores,
     random_calls,
     random_model,
     relative_error,
     sample,
-    twin,
 )
-from support.registered import loaded
-from torch.nn.functional import logsigmoid
+from support.runs import metrics_of
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
 from saltus.engine.generation import Request
-from saltus.methods.archer import critic as off_policy
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import imitation
 from saltus.recipe.kinds import CriticSettings
-from saltus.recipe.schema import TrainSettings
-from saltus.rollout import Arena, RolloutSettings
-from saltus.signals import Means
+from saltus.train import Critic, train
 from saltus.train.critic import CriticContext
 from saltus.train.learner import Learner
 
-BUILT_IN = loaded("critic")
-
 CALLS = random_calls(0, count=5)
-TRAIN = TrainSettings(learning_rate=0.01, max_grad_norm=1e9)
-every_split = pytest.mark.parametrize(
-    "split", [{}, {"batch_tokens": 8}, {"batch_tokens": 8, "share_prefixes": False}], ids=str
-)
-
-
-def make_critic(kind, policy, shared=None, **settings):
-    shop = CriticContext(policy, policy.model_settings, TRAIN, CriticSettings(**shared or {}), 1)
-    return BUILT_IN[kind](shop, **settings)
-
-
-def means_of(policy, update=1):
-    return Means(Arena(policy, Talk, settings=RolloutSettings(reply_tokens=2)), None, {}, update)
-
-
-def episode_of(rewards, *calls, **fields):
-    """A step for each call; None makes one without."""
-    steps = (Step("", "", r, calls=(call,) if call else ()) for r, call in zip(rewards, calls, strict=True))
-    return Episode("task", tuple(steps), **fields)
-
-
-class Plain:
-    """A copy of a critic as it is now, which computes one whole row for each value."""
-
-    def __init__(self, engine, folder=None):
-        self.model, self.head = twin(engine, random_model(), folder), copy.deepcopy(engine.network.value_head)
-        named = dict([*self.model.named_parameters(), *self.head.named_parameters("value_head")])
-        self.weights = [named[name] for name in engine.parameters]
-
-    def __call__(self, ids):
-        row = torch.tensor([ids], device=self.model.device)
-        state = self.model(input_ids=row, output_hidden_states=True).hidden_states[-1][0, -1]
-        return self.head.weight @ (4 * state / state.norm()) + self.head.bias
-
-
-def watch(critic):
-    """The gradient of each of its optimiser steps."""
-    seen, weights = [], critic.engine.parameters.values()
-    critic.learner.before_step = lambda: seen.append(torch.cat([w.grad.flatten() for w in weights]))
-    return seen
-
-
-def assert_loss(metrics, seen, loss, weights):
-    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert relative_error(seen[-1], gradient(loss, weights)) < 2e-4
 
 
 def with_values(critic, episode, noise=0.0):
@@ -178,49 +134,6 @@ def test_the_clipped_loss_of_values(settings, tmp_path):
     assert_loss(critic.fit([(episode, credit)], 0, 0), seen, loss, plain.weights)
 
 
-A, B, C = Call((5, 6), (7, 8), "ss"), Call((5, 6, 7, 8, 9), (10, 11, 12), "sfs"), Call((5, 6), (13, 14), "fs")
-
-
-@every_split
-def test_archers_loss_targets_and_lead(split, monkeypatch):
-    critic = make_critic("archer", policy := make_engine(**split), gamma=0.9, tau=0.25, steps=1, turns=3)
-    slow, seen, means = Plain(critic.engine), watch(critic), means_of(policy)
-    nudge(critic.engine)
-    plain = Plain(critic.engine)
-    monkeypatch.setattr(means.draw, "choices", lambda known, k: known)
-    monkeypatch.setattr(
-        off_policy, "again", lambda _, calls, draw: [replace(c, reply=(99, 98)) for c in calls]
-    )
-    played = [episode_of([0.5, 2.0], A, B), episode_of([-1.0, 0.25], C, None)]
-
-    leads = [(plain(c.prompt + c.reply)[:2].min() - plain(c.prompt)[2:].min()).item() for c in (A, B, C)]
-    assert np.ravel(critic.score(played)) == pytest.approx([*leads, 0], abs=1e-5)
-
-    loss = 0
-    for call, target in [(A, 0.5 + 0.9 * slow(B.prompt)[2:].detach()), (B, 2.0), (C, -0.75)]:
-        loss += ((plain(call.prompt + call.reply)[:2] - target) ** 2).sum() / 3
-        loss += ((plain(call.prompt)[2:] - slow((*call.prompt, 99, 98))[:2].detach()) ** 2).sum() / 3
-    assert_loss(critic.update(played, means), seen, loss, plain.weights)
-
-    learnt = Plain(critic.engine)
-    with critic.engine.reference():
-        for found, old, new in zip(
-            critic.engine.parameters.values(), slow.weights, learnt.weights, strict=True
-        ):
-            torch.testing.assert_close(found, 0.75 * old + 0.25 * new)
-
-
-def test_archer_forgets_the_oldest_turns_and_resumes_with_the_rest(tmp_path):
-    policy = make_engine(top_layers=1)
-    critic, resumed = (make_critic("archer", policy, steps=2, turns=2, capacity=3) for _ in range(2))
-    critic.update([episode_of([0.0, 1.0], A, B, id="old"), episode_of([1.0], C, id="kept")], means_of(policy))
-    critic.save(tmp_path / "critic")
-    resumed.restore(tmp_path / "critic")
-    new = [episode_of([0.0, 2.0], A, B, id="new")]
-    assert resumed.update(new, means_of(policy)) == pytest.approx(critic.update(new, means_of(policy)))
-    assert [episode.id for episode in resumed.replay_buffer] == ["kept", "new"]
-
-
 @every_split
 def test_ivo_learns_the_return_after_each_decision_and_steers_by_it(split):
     critic = make_critic("ivo", policy := make_engine(**split), beta=30.0, top_k=3)
@@ -243,30 +156,6 @@ def test_ivo_learns_the_return_after_each_decision_and_steers_by_it(split):
     assert call.logprobs[0] == pytest.approx(expected[tokens == call.reply[0]].item(), abs=1e-3)
 
 
-@every_split
-def test_sweet_is_told_the_answer_prefers_the_better_episode_and_then_stays(split):
-    critic = make_critic("sweet", policy := make_engine(**split), {"head_start": 1}, beta=0.5)
-    nudge(critic.engine)
-    seen, reference, encode = watch(critic), random_model(), policy.template.encode
-    ours = [replace(call, prompt=encode("<|user|>") + call.prompt) for call in (A, B, C)]
-    a, b, c = (replace(call, prompt=encode("<|user|>answer: 42\n\n") + call.prompt) for call in (A, B, C))
-    known = {"metadata": {"answer": 42}}
-    played = [episode_of([0.0], ours[2], **known), episode_of([0.0, 1.0], *ours[:2], **known)]
-
-    def lead(model, *calls):
-        return (plain_scores(model, calls)[0] - plain_scores(reference, calls)[0]).mean()
-
-    model = twin(critic.engine, reference, None)
-    loss = -logsigmoid(0.5 * (lead(model, a, b) - lead(model, c)))
-    assert_loss(critic.update(played, means_of(policy)), seen, loss, model.parameters())
-    model = twin(critic.engine, reference, None)
-    assert critic.update(played, means_of(policy, update=2)) == {}
-    leads = [value for own in critic.score(played) for value in own]
-    assert leads == pytest.approx([lead(model, call).item() for call in (c, a, b)], abs=1e-4)
-    with pytest.raises(SaltusError, match="no detail 'answer'"):
-        critic.score([episode_of([0.0], A)])
-
-
 def test_a_separate_critic_has_its_own_weights_and_learns():
     policy = make_engine(deterministic=True)
     critic = make_critic("values", policy, {"model": "tiny-16x1", "learning_rate": 0.02})
@@ -285,10 +174,59 @@ def test_a_separate_critic_with_another_vocabulary_is_refused(tmp_path):
         make_critic("values", make_engine(), {"model": str(tmp_path)})
 
 
-def test_the_policy_waits_out_the_critics_head_start():
-    critic = make_critic("values", policy := make_engine(top_layers=1), {"head_start": 2})
-    settings = TRAIN.model_copy(update={"updates": 3})
-    learner = Learner(policy, Objective([Term(imitation)]), settings, critic=critic)
-    for update in range(3):
-        learner.learn([with_values(critic, EPISODE)], update / 3)
-    assert (critic.engine.version, policy.version) == (3, 1)
+USERS_CRITIC = """
+from saltus import declare
+from saltus.train import Critic
+
+
+@declare(gives=["value"])  # The estimator gae needs this. By default, `score` reads the value head.
+class MonteCarlo(Critic):
+    def __init__(self, context, scale: float = 1.0):  # Parameters after the context are settings.
+        super().__init__(context)
+        self.scale = scale
+
+    def backward(self, engine, batch, progress=0.0):
+        calls, targets = [], []
+        for episode, _credit in batch:
+            for step in episode.steps:
+                for call in step.calls:
+                    calls.append(call)
+                    targets += [self.scale * episode.reward] * len(call.scored)
+        return self.regress(calls, targets)  # The mean squared error, with a target for each scored token.
+"""
+
+
+def test_a_users_critic_trains_and_the_policy_waits_out_its_head_start(tmp_path):
+    (tmp_path / "critic.py").write_text(USERS_CRITIC)
+    changes = {
+        "model.name": "tiny",
+        "critic": {"name": f"{tmp_path}/critic.py:MonteCarlo", "scale": 2, "head_start": 2},
+        "rollout": {"tasks": 4, "group_size": 4},
+        "warmup.updates": 0,
+        "train.updates": 3,
+        "eval": {"tasks": 2, "every": 0},
+    }
+    train("gae", changes, out=tmp_path / "run")
+    rows = metrics_of(tmp_path / "run")
+    assert [(row["critic_grad_norm"] > 0, row.get("grad_norm", 0) > 0) for row in rows] == [
+        (True, False),
+        (True, False),
+        (True, True),
+    ]
+
+
+@every_split
+def test_regress_is_the_mean_squared_error_over_scored_tokens(split):
+    policy = make_engine(**split)
+    critic = Critic(CriticContext(policy, policy.model_settings, TRAIN, CriticSettings(), 1))
+    plain, calls = Plain(critic.engine), [A, A.without_loss(), C]
+    errors = [plain((5, 6))[0] - 1, plain((5, 6, 7))[0] - 2, plain((5, 6, 13))[0] + 3]
+    metrics = critic.regress(calls, [1, 2, -3])
+    gradients = torch.cat(
+        [weight.grad.flatten() for weight in critic.engine.parameters.values() if weight.grad is not None]
+    )
+    loss = sum(error**2 for error in errors) / 3
+    assert metrics == pytest.approx({"loss": loss.item(), "scored_tokens": 3}, rel=1e-4)
+    assert gradients.norm().item() == pytest.approx(gradient(loss, plain.weights).norm().item(), rel=1e-3)
+    with pytest.raises(SaltusError, match="a target for each of 3 scored tokens, not 2"):
+        critic.regress(calls, [1, 2])
