@@ -23,6 +23,7 @@ KINDS = {
     "source": "source",
     "forks": "forking rule",
     "select": "selection",
+    "turns": "turn weighting",
     "signals": "signal",
     "critic": "critic",
     "credit": "method",

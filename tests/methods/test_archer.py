@@ -32,7 +32,7 @@ def test_replayed_acts_afresh_at_remembered_states():
     tried = selection.replayed(
         episodes[:6], replace(means, critic=SimpleNamespace(replay_buffer=episodes[6:])), states=5
     )
-    assert len(tried) == 5 and all(own.reward is None for own in tried)
+    assert len(tried) == 5 and all(episode.reward is None for episode in tried)
     assert {call.prompt for call in calls_of(*tried)} <= {call.prompt for call in calls_of(*episodes[6:])}
 
 
@@ -44,7 +44,7 @@ def test_archers_loss_targets_and_lead(split, monkeypatch):
     plain = Plain(critic.engine)
     monkeypatch.setattr(means.draw, "choices", lambda known, k: known)
     monkeypatch.setattr(
-        archer, "resample_calls", lambda _, calls, draw: [replace(c, reply=(99, 98)) for c in calls]
+        archer, "resample_calls", lambda _, calls, rng: [replace(c, reply=(99, 98)) for c in calls]
     )
     played = [episode_of([0.5, 2.0], A, B), episode_of([-1.0, 0.25], C, None)]
 
@@ -59,10 +59,10 @@ def test_archers_loss_targets_and_lead(split, monkeypatch):
 
     learnt = Plain(critic.engine)
     with critic.engine.reference():
-        for found, old, new in zip(
+        for actual, old, new in zip(
             critic.engine.parameters.values(), slow.weights, learnt.weights, strict=True
         ):
-            torch.testing.assert_close(found, 0.75 * old + 0.25 * new)
+            torch.testing.assert_close(actual, 0.75 * old + 0.25 * new)
 
 
 def test_archer_forgets_the_oldest_turns_and_resumes_with_the_rest(tmp_path):

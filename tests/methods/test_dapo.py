@@ -27,8 +27,8 @@ def test_the_upper_clip_is_higher():
 def test_mixed_needs_a_success_and_a_known_failure():
     means = played(tasks=0)[1]
     others = {"tied": 1, "unknown": None, "a": 0, "b": 0, "c": 0, "spare": 0}
-    episodes = [own for task, other in others.items() for own in made(task, ("a", 1), ("b", other))]
-    assert "".join(own.task_id for own in shipped("dapo").select(episodes, means)) == "aabbcc"
+    episodes = [episode for task, other in others.items() for episode in made(task, ("a", 1), ("b", other))]
+    assert "".join(episode.task_id for episode in shipped("dapo").select(episodes, means)) == "aabbcc"
 
 
 def test_refill_plays_until_enough_groups_are_mixed():

@@ -28,12 +28,12 @@ def test_the_weights_with_and_without_a_discount():
 
 def test_flows_go_wrong_in_a_way_that_suits_the_query():
     episodes, means = played("desk", teacher=expert_play, tasks=40, size=1)
-    found = set()
+    flows = set()
     for right, wrong, _ in pairs_in(selection.flows(episodes, means)):
         assert calls_of(right)[0].prompt == calls_of(wrong)[0].prompt
-        found.add(tuple("call" if "order" in (a := e.steps[0].action) else a for e in (right, wrong)))
-    assert found == set(permutations(["call", ASK, DECLINE], 2))
-    assert not selection.flows([own for own in episodes if said(own) == [DECLINE]], means)
+        flows.add(tuple("call" if "order" in (a := e.steps[0].action) else a for e in (right, wrong)))
+    assert flows == set(permutations(["call", ASK, DECLINE], 2))
+    assert not selection.flows([episode for episode in episodes if said(episode) == [DECLINE]], means)
     assert means.dropped.take()["dropped_pairs"]
 
 

@@ -27,8 +27,10 @@ def test_the_weights_with_and_without_a_discount():
 def test_the_expert_is_chosen_over_each_episode_that_earned_less():
     episodes, means = played()
     pairs = pairs_in(selection.against_expert(episodes, means))
-    assert [rejected.steps for _, rejected, _ in pairs] == [own.steps for own in episodes if not own.success]
-    for expert, own, gap in pairs:
-        assert expert.success and gap == 1 and calls_of(expert)[0].prompt == calls_of(own)[0].prompt
+    assert [rejected.steps for _, rejected, _ in pairs] == [
+        episode.steps for episode in episodes if not episode.success
+    ]
+    for expert, episode, gap in pairs:
+        assert expert.success and gap == 1 and calls_of(expert)[0].prompt == calls_of(episode)[0].prompt
     logged = selection.against_expert(made("t", ("a", 0), ("b", 3), ("c", 1)), replace(means, logged=True))
     assert summary(logged) == [("b", "a", 3), ("b", "c", 2)]

@@ -45,5 +45,5 @@ def test_usual_entropy_is_a_mean_over_updates_for_each_turn():
         now = [
             float(means.arena.engine.score(calls_of(e)[:1], entropy=True).entropies.mean()) for e in episodes
         ]
-    found = [usual_entropy([episode], means)[0][0] for episode in episodes]
-    assert found == pytest.approx(np.cumsum(now) / [1, 2, 3], abs=1e-4)
+    actual = [usual_entropy([episode], means)[0][0] for episode in episodes]
+    assert actual == pytest.approx(np.cumsum(now) / [1, 2, 3], abs=1e-4)

@@ -23,8 +23,8 @@ def test_the_log_ratio_is_regressed_on_the_log_odds_of_the_votes():
 
 def test_zermelos_fit_expects_as_many_wins_as_there_were():
     votes = np.array([[0, 7, 9], [2, 0, 5], [0, 4, 0.0]])
-    found, counts = selection.fit_strengths(votes), votes + 0.5 - 0.5 * np.eye(3)
-    expected = ((counts + counts.T) * found[:, None] / (found[:, None] + found)).sum(1)
+    strengths, counts = selection.fit_strengths(votes), votes + 0.5 - 0.5 * np.eye(3)
+    expected = ((counts + counts.T) * strengths[:, None] / (strengths[:, None] + strengths)).sum(1)
     assert expected == pytest.approx(counts.sum(1))
 
 

@@ -37,4 +37,6 @@ def test_traced_has_the_trace_on_both_sides_of_the_ratio():
         assert call.reply == before.reply and "\n".join(s.action for s in expert.steps) in text(
             means, call.prompt
         )
-        assert [call.logprobs[at] for at in call.scored] == pytest.approx(logprobs(means, call), abs=1e-4)
+        assert [call.logprobs[index] for index in call.scored] == pytest.approx(
+            logprobs(means, call), abs=1e-4
+        )

@@ -27,11 +27,13 @@ def test_the_better_turn_is_preferred_even_without_an_advantage():
 def test_turn_ranking(settings, sign):
     losses = []
     for i in range(3):  # The last episode decides in one turn only.
-        paid = [sign * reward for reward in REWARDS[i]]
+        rewards = [sign * reward for reward in REWARDS[i]]
         psi = [0.05 * sum(t.now - t.reference for t in turn) for turn in turns_of(i)]
-        discount = [1 / math.log(1 + sum(other >= own for other in psi)) for own in psi]
-        pairs = sorted((paid[w] - paid[v], w, v) for w, v in itertools.permutations(range(len(paid)), 2))
+        discount = [1 / math.log(1 + sum(other >= score for other in psi)) for score in psi]
+        pairs = sorted(
+            (rewards[w] - rewards[v], w, v) for w, v in itertools.permutations(range(len(rewards)), 2)
+        )
         for gap, w, v in pairs[-settings.get("pairs", 6) :]:
-            weight = np.clip(abs((2 ** paid[w] - 2 ** paid[v]) * (discount[w] - discount[v])), 0.01, 5)
+            weight = np.clip(abs((2 ** rewards[w] - 2 ** rewards[v]) * (discount[w] - discount[v])), 0.01, 5)
             losses += [-float(weight) * logsigmoid(psi[w] - psi[v])] if gap > 0 else []
     check("turn_ranking", settings, mean(losses))

@@ -31,7 +31,7 @@ def test_distil():
 
 def test_hindsight_rescores_only_failures_with_the_verdict_in_view():
     episodes, means = played(judge=lambda form, questions: [["1"], ["wrong move"]])
-    assert {own.success for own in episodes} == {True, False}
+    assert {episode.success for episode in episodes} == {True, False}
     template = means.arena.engine.template
     for episode, [first, *_] in zip(episodes, hindsight(episodes, means), strict=True):
         call, seen = (
@@ -41,4 +41,4 @@ def test_hindsight_rescores_only_failures_with_the_verdict_in_view():
         hint = f"An earlier try failed at step 1: wrong move. Around it was seen:\n{seen[0]}\n{seen[1]}\n\n"
         told = replace(call, prompt=call.prompt[:1] + template.encode(hint) + call.prompt[1:])
         wanted = [math.nan] * len(call.scored) if episode.success else logprobs(means, told).tolist()
-        assert [first[at] for at in call.scored] == pytest.approx(wanted, abs=1e-4, nan_ok=True)
+        assert [first[index] for index in call.scored] == pytest.approx(wanted, abs=1e-4, nan_ok=True)

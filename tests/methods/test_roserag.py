@@ -23,6 +23,6 @@ def test_the_loss_is_orpo_alone():
 def test_contrast_takes_the_least_likely_success_and_the_likeliest_failure():
     means = played(tasks=0)[1]
     episodes = made("t", *zip(["a", "bc", "d", "ef", "g", "h"], [1, 1, 1, 0, 0, 0], strict=True))
-    mean = {said(own)[0]: logprobs(means, *calls_of(own)).mean() for own in episodes}
+    mean = {said(episode)[0]: logprobs(means, *calls_of(episode)).mean() for episode in episodes}
     wanted = (min(["a", "bc", "d"], key=mean.get), max(["ef", "g", "h"], key=mean.get), 1)
     assert summary(selection.contrast(episodes + made("u", ("a", 1), ("b", None)), means)) == [wanted]

@@ -12,7 +12,11 @@ def test_segments_start_at_the_faulty_turn_and_are_equally_long(turn):
         return [[questions[0].options[turn if "badly" in form else -1]]]
 
     episodes, means = played(judge=judge)
-    faults = {own.steps[turn].calls[0].prompt: len(own.steps[turn:]) for own in episodes if not own.success}
+    faults = {
+        episode.steps[turn].calls[0].prompt: len(episode.steps[turn:])
+        for episode in episodes
+        if not episode.success
+    }
     for chosen, rejected, gap in pairs_in(shipped("sdpo").select(episodes, means)):
         assert (prompt := calls_of(chosen)[0].prompt) == calls_of(rejected)[0].prompt and prompt in faults
         assert len(chosen.steps) == len(rejected.steps) and chosen.success and gap == 1

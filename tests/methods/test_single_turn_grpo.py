@@ -18,14 +18,16 @@ def test_it_ships_with_one_step_problems_from_the_expert():
 @pytest.mark.parametrize("logged", [False, True])
 def test_one_step_pays_for_doing_what_the_expert_did(tmp_path, logged):
     experts = played(teacher=expert_play, size=1)[0]
-    failures = [replace(own, task_id=f"lost {own.id}") for own in played()[0] if not own.success]
+    failures = [
+        replace(episode, task_id=f"lost {episode.id}") for episode in played()[0] if not episode.success
+    ]
     logs.write(tmp_path / "log.jsonl", experts + failures)
     changes = {"source.file": tmp_path / "log.jsonl"} if logged else {"source.tasks": 3}
     batch = source_of("single_turn_grpo", tmp_path, changes | {"rollout.reply_tokens": 3}).next_batch(1, {})
-    assert len(batch) == 18 and len({own.group_key for own in batch}) == 3
+    assert len(batch) == 18 and len({episode.group_key for episode in batch}) == 3
     for episode in batch:
         [step], (asked, facts) = episode.steps, episode.task_id.split(":")
         _, thing, room = facts.split(",")[int(asked)].split("-")
         wanted = f"search {thing}" if step.observation.startswith("Where") else f"answer {room}"
         assert step.reward == (step.action == wanted) and step.calls[0].scored
-    assert logged or any(own.reward for own in batch)
+    assert logged or any(episode.reward for episode in batch)

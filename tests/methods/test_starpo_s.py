@@ -25,6 +25,6 @@ def test_a_quarter_of_the_groups_train_with_advantages_on_two_levels():
 
 def test_varied_keeps_the_groups_that_deviate_most():
     means = played(tasks=0)[1]
-    episodes = [own for top in (1, 4, 0, 2) for own in made(str(top), ("a", 0), ("b", top))]
-    assert [own.task_id for own in selection.varied(episodes, means, 0.5)] == ["4", "4", "2", "2"]
-    assert [own.task_id for own in selection.varied(episodes, means, 0.01)] == ["4", "4"]
+    episodes = [episode for top in (1, 4, 0, 2) for episode in made(str(top), ("a", 0), ("b", top))]
+    assert [episode.task_id for episode in selection.varied(episodes, means, 0.5)] == ["4", "4", "2", "2"]
+    assert [episode.task_id for episode in selection.varied(episodes, means, 0.01)] == ["4", "4"]

@@ -27,10 +27,12 @@ def test_the_actor_learns_by_dpo_and_a_little_likelihood():
 
 def test_the_critic_pairs_its_better_half_with_its_worse():
     episodes, means = played()
-    means = replace(means, critic=SimpleNamespace(score=lambda tried: [[at % 6] for at in range(len(tried))]))
+    means = replace(
+        means, critic=SimpleNamespace(score=lambda tried: [[index % 6] for index in range(len(tried))])
+    )
     for chosen, rejected, gap in pairs_in(selection.by_critic(episodes, means, states=2, tries=6)):
         assert calls_of(chosen)[0].prompt == calls_of(rejected)[0].prompt and 1 <= gap <= 5
-    means = replace(means, critic=SimpleNamespace(score=lambda tried: [[len(*said(own))] for own in tried]))
+    means = replace(means, critic=SimpleNamespace(score=lambda tried: [[len(*said(item))] for item in tried]))
     for chosen, rejected, gap in pairs_in(selection.by_critic(episodes, means, states=4, tries=6)):
         assert len(*said(chosen)) - len(*said(rejected)) == gap > 0
 
@@ -54,7 +56,7 @@ def test_sweet_is_told_the_answer_prefers_the_better_episode_and_then_stays(spli
     model = twin(critic.engine, reference, None)
     assert critic.update(played, means_of(policy, update=2)) == {}
     assert critic.fit([(e, Credit(np.ones(len(e.steps)))) for e in played], 0, 0) == {}
-    leads = [value for own in critic.score(played) for value in own]
+    leads = [value for item in critic.score(played) for value in item]
     assert leads == pytest.approx([lead(model, call).item() for call in (c, a, b)], abs=1e-4)
     with pytest.raises(SaltusError, match="no detail 'answer'"):
         critic.score([episode_of([0.0], A)])

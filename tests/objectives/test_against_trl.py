@@ -53,8 +53,11 @@ def calls(origin):
 def batch_of(calls, advantages=(1.0,) * 4):
     pairs = ({"pair": {"side": side, "gap": 1}} for side in ("chosen", "rejected") * 2)
     return [
-        (Episode(str(at // 2), (Step("", "", calls=(call,)),), metadata=pair), Credit(np.array([advantage])))
-        for at, (call, pair, advantage) in enumerate(zip(calls, pairs, advantages, strict=True))
+        (
+            Episode(str(index // 2), (Step("", "", calls=(call,)),), metadata=pair),
+            Credit(np.array([advantage])),
+        )
+        for index, (call, pair, advantage) in enumerate(zip(calls, pairs, advantages, strict=True))
     ]
 
 
@@ -65,9 +68,9 @@ def padded(rows, value=0, side="right"):
 def assert_equal(objective, batch, loss, model):
     engine().model.zero_grad()
     metrics = objective.backward(engine(), batch)
-    found = torch.cat([weight.grad.flatten() for weight in engine().parameters.values()])
+    actual = torch.cat([weight.grad.flatten() for weight in engine().parameters.values()])
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
-    assert relative_error(found, gradient(loss, model.parameters())) < 1e-4
+    assert relative_error(actual, gradient(loss, model.parameters())) < 1e-4
     return metrics
 
 
@@ -102,10 +105,10 @@ def test_orpo_differs_only_in_which_tokens_are_imitated(tmp_path):
 
     theirs = trainer(ORPOTrainer, ORPOConfig, tmp_path, PREFERRED, beta=0.3, remove_unused_columns=False)
     inputs, chosen = {}, calls("d")[::2]
-    for side, own in {"chosen": chosen, "rejected": calls("d")[1::2]}.items():
-        inputs[f"{side}_input_ids"] = ids = padded(c.prompt + c.reply for c in own)
+    for side, side_calls in {"chosen": chosen, "rejected": calls("d")[1::2]}.items():
+        inputs[f"{side}_input_ids"] = ids = padded(c.prompt + c.reply for c in side_calls)
         inputs[f"{side}_attention_mask"] = (ids > 0).long()
-        inputs[f"{side}_labels"] = padded(((-100,) * len(c.prompt) + c.reply for c in own), -100)
+        inputs[f"{side}_labels"] = padded(((-100,) * len(c.prompt) + c.reply for c in side_calls), -100)
     loss, model = theirs.get_batch_loss_metrics(theirs.model, inputs)[0], theirs.model
     rows = [Call(ids[:1], ids[1:], "d" * (len(ids) - 1)) for ids in (c.prompt + c.reply for c in chosen)]
     loss = loss + plain_scores(model, rows)[0].mean()
@@ -136,9 +139,9 @@ def test_grpo_off_policy_with_a_kl_term(tmp_path, settings, aggregation, ours):
     theirs.beta = 0.05  # Given any earlier, it would make TRL load a reference by name.
     played, reference = [replace(call, temperature=0.8) for call in calls("s")], random_model()
     shifts = [(0.5, 0.1, 0.4, -0.1), (-0.5, 0.6), (-0.4, 0.1), (-0.1, -0.6, -0.3)]
-    for at, (call, shift) in enumerate(zip(played, shifts, strict=True)):
+    for index, (call, shift) in enumerate(zip(played, shifts, strict=True)):
         old = plain_scores(theirs.model, [call])[0] - torch.tensor(shift)
-        played[at] = replace(call, logprobs=tuple(old.tolist()))
+        played[index] = replace(call, logprobs=tuple(old.tolist()))
     prompts, replies = padded((c.prompt for c in played), side="left"), padded(c.reply for c in played)
     inputs = {
         "prompt_ids": prompts,

@@ -22,7 +22,7 @@ BUILT_IN = loaded("objective")
 
 def test_the_splits_part_a_steps_calls_and_a_pairs_sides():
     owners = [
-        (i, k) for i, steps in enumerate(SHAPES) for k, own in enumerate(steps) for o in own if "s" in o
+        (i, k) for i, steps in enumerate(SHAPES) for k, step in enumerate(steps) for o in step if "s" in o
     ]
     calls = [call for e, _ in case()[1] for step in e.steps for call in step.calls if call.scored]
     for engine in engines()[1:]:

@@ -107,21 +107,21 @@ def test_token_advantages_weights_and_the_penalty_for_invalid_actions():
 
 def random_batch(seed=0):
     """Off-policy, so that clipping acts; uneven lengths; and some steps without advantage."""
-    draw, model = random.Random(seed), random_model()
+    rng, model = random.Random(seed), random_model()
     calls = []
     for call in random_calls(seed):
         old = iter(plain_scores(model, [call])[0].tolist())
         calls.append(
             replace(
                 call,
-                logprobs=tuple(next(old) + draw.gauss(0, 0.3) if o == "s" else 0.0 for o in call.origins),
+                logprobs=tuple(next(old) + rng.gauss(0, 0.3) if o == "s" else 0.0 for o in call.origins),
             )
         )
     episodes = [
         Episode(f"task {start % 2}", tuple(Step("", "", 0.0, calls=(call,)) for call in calls[start:end]))
         for start, end in [(0, 1), (1, 6), (6, 8), (8, 15)]
     ]
-    return [(e, Credit(np.array([draw.choice([0, draw.gauss(0, 1)]) for _ in e.steps]))) for e in episodes]
+    return [(e, Credit(np.array([rng.choice([0, rng.gauss(0, 1)]) for _ in e.steps]))) for e in episodes]
 
 
 def gradient_of(engine, objective, batch):
@@ -136,13 +136,13 @@ def test_the_gradient_is_that_of_the_loss_written_out_plainly():
         for episode, credit in batch
         for step, a in zip(episode.steps, credit.advantages, strict=True)
     ]
-    old = torch.tensor([call.logprobs[at] for call, _ in steps for at in call.scored])
+    old = torch.tensor([call.logprobs[index] for call, _ in steps for index in call.scored])
     advantages = torch.tensor([float(a) for call, a in steps for _ in call.scored])
     ratio = (plain_scores(model, [call for call, _ in steps])[0] - old).exp()
     loss = -torch.minimum(advantages * ratio, advantages * ratio.clamp(0.8, 1.2)).mean()
-    metrics, found = gradient_of(make_engine(model), Objective([Term(clipped)]), batch)
+    metrics, actual = gradient_of(make_engine(model), Objective([Term(clipped)]), batch)
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5) and metrics["clipped"] > 0.1
-    assert relative_error(found, gradient(loss, model.parameters())) < 1e-4
+    assert relative_error(actual, gradient(loss, model.parameters())) < 1e-4
 
 
 @pytest.mark.pitfall(37)
@@ -155,9 +155,9 @@ def test_the_gradient_is_that_of_the_loss_written_out_plainly():
 def test_micro_batches_do_not_change_the_gradient(aggregation, settings):
     objective, batch = Objective(ALL_TERMS, aggregation), random_batch()
     small = adapted(**settings)
-    (metrics, found), (whole, expected) = (gradient_of(e, objective, batch) for e in (small, adapted()))
+    (metrics, actual), (whole, expected) = (gradient_of(e, objective, batch) for e in (small, adapted()))
     assert metrics == pytest.approx(whole, abs=1e-4)
-    assert relative_error(found, expected) < 1e-4
+    assert relative_error(actual, expected) < 1e-4
 
 
 @pytest.mark.pitfall(37)
@@ -186,8 +186,8 @@ def test_values_at_unscored_positions_do_not_matter():
     batch, objective = random_batch(), Objective(ALL_TERMS)
     spoilt = [(replace(episode, steps=tuple(map(spoil, episode.steps))), credit) for episode, credit in batch]
     assert any(math.isnan(value) for e, _ in spoilt for step in e.steps for value in step.calls[0].logprobs)
-    (metrics, found), (clean, expected) = (gradient_of(adapted(), objective, b) for b in (spoilt, batch))
-    assert metrics == clean and torch.equal(found, expected)
+    (metrics, actual), (clean, expected) = (gradient_of(adapted(), objective, b) for b in (spoilt, batch))
+    assert metrics == clean and torch.equal(actual, expected)
 
 
 def test_minibatches_epochs_and_the_schedule():

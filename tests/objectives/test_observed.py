@@ -7,7 +7,7 @@ from saltus.objectives.observed import observed_examples
 def shown(kind, *prompts):
     steps = tuple(Step("", "", 0.0, calls=(Call(prompt, (9,), "s"),)) for prompt in prompts)
     examples = observed_examples([Episode("t", steps)], kind)
-    tokens = [call.reply[at] for example in examples for call in example.calls for at in call.scored]
+    tokens = [call.reply[index] for example in examples for call in example.calls for index in call.scored]
     assert all(example.weight == 1 / len(tokens) for example in examples)
     return tokens
 

@@ -28,16 +28,16 @@ def test_a_pair_of_equal_sides_is_counted_as_dropped(means, caplog):
 
 def test_rescored_agrees_with_the_sampler():
     episodes, means = played(tasks=1)
-    found = [step for episode in rescored(episodes, means) for step in episode]
-    assert found == [pytest.approx(call.logprobs, abs=1e-4) for call in calls_of(*episodes)]
+    actual = [step for episode in rescored(episodes, means) for step in episode]
+    assert actual == [pytest.approx(call.logprobs, abs=1e-4) for call in calls_of(*episodes)]
 
 
 def test_stored_collects_once_and_gives_each_group_once_a_pass(tmp_path):
     source, memory = source_of("rft", tmp_path, {"source.tasks": 6}), {}
-    batches = [own for update in (1, 2) for own in source.next_batch(update, memory)]
+    batches = [episode for update in (1, 2) for episode in source.next_batch(update, memory)]
     stored = logs.read(tmp_path / "collected/train.jsonl")
-    assert len(stored) == 36 and {own.id: own.steps for own in batches} == {
-        own.id: own.steps for own in stored
+    assert len(stored) == 36 and {episode.id: episode.steps for episode in batches} == {
+        episode.id: episode.steps for episode in stored
     }
 
 

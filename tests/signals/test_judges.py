@@ -71,8 +71,8 @@ def test_a_local_judge_picks_what_its_model_prefers(monkeypatch):
 def test_busy_and_failing_servers_are_asked_again_after_the_time_that_they_name(monkeypatch):
     waits, sleep = [], client.asyncio.sleep
     # For the client alone, since a server that another test started may sleep on the same loop.
-    own = vars(client.asyncio) | {"sleep": lambda seconds: waits.append(seconds) or sleep(0)}
-    monkeypatch.setattr(client, "asyncio", SimpleNamespace(**own))
+    patched = vars(client.asyncio) | {"sleep": lambda seconds: waits.append(seconds) or sleep(0)}
+    monkeypatch.setattr(client, "asyncio", SimpleNamespace(**patched))
     date = email.utils.formatdate(time.time() + 30, usegmt=True)
     script = [(429, {"Retry-After": "7"}, "busy"), (503, {"Retry-After": date}, ""), (500, {}, ""), GOOD]
     with endpoint(lambda prompt: script.pop(0)) as (url, requests):
@@ -112,10 +112,10 @@ def test_influence_counts_the_judges_labels():
         Action 2 is an error: no\nAction 2 uses: 0, 1\nAction 2 inherits errors of: none
         Action 3 is an error: yes\nAction 3 uses: 1\nAction 3 inherits errors of: 1"""
     with endpoint(lambda prompt: labels if "Action 3:" in prompt else "?") as (url, requests):
-        found, [unread] = BUILT_IN["influence"](
+        actual, [unread] = BUILT_IN["influence"](
             [episode, Episode("t", episode.steps[:1])], Means(None, remote(url), {})
         )
-    assert [tuple(step.values()) for step in found] == [(2, 1, 1, 1), (0, 0, 2, 0), (0, 0, 1, 1)]
+    assert [tuple(step.values()) for step in actual] == [(2, 1, 1, 1), (0, 0, 2, 0), (0, 0, 1, 1)]
     assert all(map(math.isnan, unread.values()))
     assert not any(text in requests[0]["messages"][0]["content"] for text in ("\nAction 9", "5.0"))
 

@@ -48,34 +48,34 @@ def test_gain_is_the_change_in_the_answers_probability_and_shares_the_tree():
     assert network.computed - before < sum(len(call.prompt) for call in calls_of(*episodes)) / 3
     logs_gains = BUILT_IN["gain"](episodes, means, lead="answer", scale="log")
     assert max(len(episode.steps) for episode in episodes) == 3
-    for episode, found, found_log in zip(episodes, gains, logs_gains, strict=True):
+    for episode, actual, actual_log in zip(episodes, gains, logs_gains, strict=True):
         reply = encode(f"answer {episode.metadata['answer']}")
         beliefs = [plain_mean(means, Call(step.calls[0].prompt, reply, "fs")) for step in episode.steps]
         pairs = list(zip(beliefs, [*beliefs[1:], beliefs[-1]], strict=True))
-        assert list(found) == pytest.approx([math.exp(b) - math.exp(a) for a, b in pairs], abs=1e-6)
-        assert list(found_log) == pytest.approx([b - a for a, b in pairs], abs=1e-4)
+        assert list(actual) == pytest.approx([math.exp(b) - math.exp(a) for a, b in pairs], abs=1e-6)
+        assert list(actual_log) == pytest.approx([b - a for a, b in pairs], abs=1e-4)
 
 
 @pytest.mark.parametrize("mask", ["x", "No information found."])
 def test_feedback_masks_the_last_observation_alone(mask):
     episodes, means = played("quiz")
     encode = means.arena.engine.template.encode
-    for episode, found in zip(episodes, BUILT_IN["feedback"](episodes, means, mask=mask), strict=True):
+    for episode, actual in zip(episodes, BUILT_IN["feedback"](episodes, means, mask=mask), strict=True):
         expected = []
         for step in episode.steps[1:]:
             [call], size = step.calls, len(encode(step.observation))
             filler = (encode(mask) + encode(mask)[-1:] * size)[:size]
             masked = replace(call, prompt=call.prompt[: -2 - size] + filler + call.prompt[-2:])
             expected.append(plain_mean(means, call) - plain_mean(means, masked))
-        assert list(found) == pytest.approx([*expected, 0], abs=1e-4) and all(expected)
+        assert list(actual) == pytest.approx([*expected, 0], abs=1e-4) and all(expected)
 
 
 def test_feedback_that_is_empty_or_not_shown():
     _, means = played("quiz")
     arena = replace(means.arena, make_env=partial(Talk, ["one", "", "a"], ["yes", "no"]), agent=chat)
     [episode] = arena.play(attempts())
-    [found] = BUILT_IN["feedback"]([episode], means)
-    assert found[0] == 0 != found[1]
+    [actual] = BUILT_IN["feedback"]([episode], means)
+    assert actual[0] == 0 != actual[1]
     hidden = replace(episode, steps=(episode.steps[0], replace(episode.steps[2], observation="unseen")))
     with pytest.raises(SaltusError, match="not in the agent's next prompt"):
         BUILT_IN["feedback"]([hidden], means)
@@ -83,13 +83,13 @@ def test_feedback_that_is_empty_or_not_shown():
 
 def test_counterfactual_tries_the_most_surprising_step_again():
     episodes, means = played("repair")
-    found = BUILT_IN["counterfactual"](episodes, means, turns=1, tries=24)
+    actual = BUILT_IN["counterfactual"](episodes, means, turns=1, tries=24)
     usual = []
-    for episode, leads in zip(episodes, found, strict=True):
+    for episode, leads in zip(episodes, actual, strict=True):
         likelihoods = [sum(step.calls[0].logprobs) / len(step.calls[0].scored) for step in episode.steps]
-        at = likelihoods.index(min(likelihoods))
-        assert not any(leads[:at] + leads[at + 1 :])
-        usual.append(episode.steps[at].signals["score"] - leads[at])
+        index = likelihoods.index(min(likelihoods))
+        assert not any(leads[:index] + leads[index + 1 :])
+        usual.append(episode.steps[index].signals["score"] - leads[index])
     assert sum(usual) / len(usual) == pytest.approx(
         1 / 6, abs=0.08
     )  # A random line is right one time in six.
@@ -101,7 +101,8 @@ def test_the_stage_writes_signals_and_keeps_those_that_are_there(tmp_path):
 
     def mine(episodes, means):
         return [
-            [{"low": 1, "high": math.nan if at == 0 else 3}] * len(e.steps) for at, e in enumerate(episodes)
+            [{"low": 1, "high": math.nan if index == 0 else 3}] * len(e.steps)
+            for index, e in enumerate(episodes)
         ]
 
     def unused(episodes, means):

@@ -59,32 +59,32 @@ def engines():
 @functools.cache
 def case():
     """The plain model, an off-policy batch, and its tokens."""
-    draw, reference = random.Random(4), random_model(num_hidden_layers=2)
+    rng, reference = random.Random(4), random_model(num_hidden_layers=2)
     model, batch, tokens = copy.deepcopy(reference), [], []
     model.load_state_dict(engines()[0].model.state_dict())
     for i, shape in enumerate(SHAPES):
         seen, steps, advantages = (7 + i // 2,) * 6, [], []
-        scales, drift = [draw.uniform(0.7, 1.3) for _ in shape], (0.3, -0.3, 0.1, 0.5)[i]
+        scales, drift = [rng.uniform(0.7, 1.3) for _ in shape], (0.3, -0.3, 0.1, 0.5)[i]
         for k, calls in enumerate(shape):
-            made, usual = [], math.nan if (i, k) == (0, 1) else draw.uniform(3, 7)
+            made, usual = [], math.nan if (i, k) == (0, 1) else rng.uniform(3, 7)
             advantages.append([])
             for origins in calls:
-                reply = tuple(draw.choices(range(1, 300), k=len(origins)))
-                call = Call(seen + tuple(draw.choices(range(1, 300), k=4)), reply, origins, temperature=0.8)
+                reply = tuple(rng.choices(range(1, 300), k=len(origins)))
+                call = Call(seen + tuple(rng.choices(range(1, 300), k=4)), reply, origins, temperature=0.8)
                 seen, numbers = call.prompt + reply, np.zeros((3, len(reply)))
-                for n, at in enumerate(call.scored):
+                for n, index in enumerate(call.scored):
                     if not n:
                         (now, entropies), before = (
                             plain_scores(model, [call]),
                             plain_scores(reference, [call]),
                         )
-                    old = now[n].item() - draw.gauss(drift, 0.5)
-                    told = math.nan if i % 2 == 0 else old + draw.gauss(0, 0.3)
-                    numbers[:, at] = old, old + draw.gauss(0.1, 0.4), told
-                    advantages[k].append(0.0 if (i, k) == (0, 1) else draw.gauss(0, 1))
+                    old = now[n].item() - rng.gauss(drift, 0.5)
+                    told = math.nan if i % 2 == 0 else old + rng.gauss(0, 0.3)
+                    numbers[:, index] = old, old + rng.gauss(0.1, 0.4), told
+                    advantages[k].append(0.0 if (i, k) == (0, 1) else rng.gauss(0, 1))
                     facts = (
                         before[0][n].item(),
-                        *numbers[:, at].tolist(),
+                        *numbers[:, index].tolist(),
                         usual,
                         advantages[k][-1],
                         scales[k],
@@ -121,8 +121,8 @@ def check(name, settings, loss, progress=0.0, batch=None, **objective):
         ours = Objective([Term(loaded("objective")[name], 1.0, settings)], **objective)
         metrics = ours.backward(engine, batch or case()[1], progress)
         assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-5)
-        found = torch.cat([weight.grad.flatten() for weight in engine.parameters.values()])
-        assert relative_error(found, expected) < 2e-4
+        actual = torch.cat([weight.grad.flatten() for weight in engine.parameters.values()])
+        assert relative_error(actual, expected) < 2e-4
     return metrics
 
 
@@ -140,8 +140,8 @@ def surrogate(
     spans = {"token": [t], "turn": tokens_of(t.episode, t.turn), "episode": tokens_of(t.episode)}
     change = mean(u.now.item() - (u.rescored if correct else u.sampler) for u in spans[span])
     ratio, gain = (t.now - t.now.detach() + change).exp(), t.advantage
-    held = ratio.clamp(1 - clip * t.scale, 1 + (clip_high or clip) * t.scale)
-    loss = -held.detach() * gain * t.now if keep_gradient else max(-gain * ratio, -gain * held)
+    clamped = ratio.clamp(1 - clip * t.scale, 1 + (clip_high or clip) * t.scale)
+    loss = -clamped.detach() * gain * t.now if keep_gradient else max(-gain * ratio, -gain * clamped)
     if dual_clip and gain < 0:
         loss = min(loss, torch.tensor(-gain * dual_clip))
     weight = (
@@ -151,7 +151,7 @@ def surrogate(
 
 
 def turns_of(episode):
-    return [own for turn in range(3) if (own := tokens_of(episode, turn))]
+    return [tokens for turn in range(3) if (tokens := tokens_of(episode, turn))]
 
 
 def softplus(x):

@@ -37,9 +37,9 @@ def made(task, *outcomes):
     """A group, from each episode's actions, a letter each, and its reward."""
 
     def steps(actions, reward):
-        for at, action in enumerate(actions, 1):
+        for index, action in enumerate(actions, 1):
             call = Call((9,), (ord(action),), "s")
-            yield Step("?", action, reward and reward * (at == len(actions)), calls=(call,))
+            yield Step("?", action, reward and reward * (index == len(actions)), calls=(call,))
 
     return [Episode(task, tuple(steps(*outcome))) for outcome in outcomes]
 
@@ -50,9 +50,9 @@ def said(*episodes):
 
 def pairs_in(selected):
     pairs = list(zip(selected[::2], selected[1::2], strict=True))
-    assert pairs and len({own.group_key for own in selected}) == len(pairs)
+    assert pairs and len({episode.group_key for episode in selected}) == len(pairs)
     for pair in pairs:
-        assert [own.metadata["pair"]["side"] for own in pair] == ["chosen", "rejected"]
+        assert [episode.metadata["pair"]["side"] for episode in pair] == ["chosen", "rejected"]
     return [(chosen, rejected, chosen.metadata["pair"]["gap"]) for chosen, rejected in pairs]
 
 

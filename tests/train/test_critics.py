@@ -43,17 +43,19 @@ CALLS = random_calls(0, count=5)
 
 def with_values(critic, episode, noise=0.0):
     """Also gives targets: for each scored token of the first step, and the first of every other."""
-    draw, steps, targets = random.Random(0), [], []
+    rng, steps, targets = random.Random(0), [], []
     for step, values in zip(episode.steps, critic.score([episode])[0], strict=True):
-        left = iter(value + draw.gauss(0, noise) for value in values)
+        left = iter(value + rng.gauss(0, noise) for value in values)
         calls = tuple(replace(c, signals={"value": tuple(next(left) for _ in c.reply)}) for c in step.calls)
         count = 1 if steps else sum(len(call.scored) for call in calls)
-        targets.append(np.array([draw.gauss(0, 1) for _ in range(count)]))
+        targets.append(np.array([rng.gauss(0, 1) for _ in range(count)]))
         steps.append(replace(step, calls=calls))
     return replace(episode, steps=tuple(steps)), Credit(np.ones(len(steps)), value_targets=targets)
 
 
-EPISODE = Episode("task", tuple(Step("", "", 0.0, calls=tuple(CALLS[at : at + 2])) for at in (0, 2, 4)))
+EPISODE = Episode(
+    "task", tuple(Step("", "", 0.0, calls=tuple(CALLS[index : index + 2])) for index in (0, 2, 4))
+)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
@@ -82,7 +84,7 @@ def test_a_sibling_shares_what_is_frozen_and_neither_changes_the_other(lora_rank
 
     plain, states = (
         Plain(critic.engine, tmp_path),
-        [c.prompt + c.reply[:at] for c in CALLS for at in c.scored],
+        [c.prompt + c.reply[:index] for c in CALLS for index in c.scored],
     )
     expected = torch.stack(list(map(plain, states)))
     assert relative_error(third[1], expected) < 1e-4
@@ -124,12 +126,12 @@ def test_the_clipped_loss_of_values(settings, tmp_path):
     )
     errors = []
     for step, targets in zip(episode.steps, credit.value_targets, strict=True):
-        for (call, at), target in zip(
-            ((c, at) for c in step.calls for at in c.scored), targets, strict=False
+        for (call, index), target in zip(
+            ((c, index) for c in step.calls for index in c.scored), targets, strict=False
         ):
-            value, old = plain(call.prompt + call.reply[:at])[0], call.signals["value"][at]
+            value, old = plain(call.prompt + call.reply[:index])[0], call.signals["value"][index]
             errors.append(((value - target) ** 2, (old + (value - old).clamp(-0.2, 0.2) - target) ** 2))
-    assert 0 < sum(held > free + 1e-3 for free, held in errors) < len(errors)
+    assert 0 < sum(clamped > free + 1e-3 for free, clamped in errors) < len(errors)
     loss = sum(map(max, errors)) / len(errors) / 2
     assert_loss(critic.fit([(episode, credit)], 0, 0), seen, loss, plain.weights)
 
@@ -140,9 +142,11 @@ def test_ivo_learns_the_return_after_each_decision_and_steers_by_it(split):
     plain, seen, last = Plain(critic.engine), watch(critic), Call((5,), (6, 7, 0), "sff")
     played = [episode_of([0.5, 2.0], A, B), episode_of([-1.0], last), episode_of([None], C)]
     wanted = [(A, 1, 2.5), (A, 2, 2.5), (B, 1, 2), (B, 3, 2), (last, 1, -1), (last, 3, -1)]
-    loss = sum((plain(call.prompt + call.reply[:count])[0] - paid) ** 2 for call, count, paid in wanted) / 6
+    loss = (
+        sum((plain(call.prompt + call.reply[:count])[0] - target) ** 2 for call, count, target in wanted) / 6
+    )
     assert_loss(
-        critic.fit([(own, Credit(np.ones(len(own.steps)))) for own in played], 0, 0),
+        critic.fit([(episode, Credit(np.ones(len(episode.steps)))) for episode in played], 0, 0),
         seen,
         loss,
         plain.weights,

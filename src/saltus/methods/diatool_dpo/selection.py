@@ -22,8 +22,8 @@ def flows(
     """Pair each dialogue that did not fail with a wrong first turn.
 
     In place of an immediate tool call, the wrong turn asks or declines. In place of asking first, it calls
-    too early or declines. In place of declining, it makes another dialogue's call or asks. `ask` and `decline`
-    are the words of those wrong replies.
+    too early or declines. In place of declining, it makes another dialogue's call or asks. `ask` and
+    `decline` are the words of those wrong replies.
     """
     correct = [episode for episode in episodes if succeeded(episode) is not False and episode.steps[0].calls]
     tool_calls = [[step.action for step in episode.steps if read_calls(step.action)] for episode in correct]

@@ -15,7 +15,7 @@ def usual_entropy(episodes: list[Episode], means: Means) -> list[list[float]]:
     with torch.no_grad():
         entropies = means.arena.engine.score(calls_of(*episodes), entropy=True).entropies
     assert entropies is not None
-    remaining, by_turn = iter(entropies.tolist()), defaultdict(list)
+    remaining, by_turn = iter(entropies.tolist()), defaultdict[str, list[float]](list)
     for episode in episodes:
         for turn, step in enumerate(episode.steps):
             by_turn[str(turn)] += [next(remaining) for call in step.calls for _ in call.scored]
