@@ -1,4 +1,4 @@
-"""Agents playing environments."""
+"""Rollouts: an agent plays an environment with a model, and every step and token is recorded."""
 
 from saltus.rollout.arena import Arena
 from saltus.rollout.attempts import Attempt

@@ -1,10 +1,10 @@
-"""A model playing many episodes at once."""
+"""Running a batch of rollouts with one model."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from saltus.engine import Engine
 from saltus.envs import Environment
@@ -12,6 +12,7 @@ from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
+from saltus.rollout.engine_policy import EnginePolicy
 from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.frozen import FrozenPolicy
 from saltus.rollout.game import Game
@@ -25,26 +26,26 @@ Agent = Callable[[Game, Policy], Awaitable[None]]
 
 @dataclass(frozen=True)
 class Arena:
-    """Runs rollouts: an agent plays an environment with a model, under the `settings`."""
+    """An arena runs rollouts: its agent plays its environment with its model, many episodes at once."""
 
     model: Engine | Speaker
-    """An engine, whose tokens can be trained on; or a model that only chats, such as an endpoint."""
+    """An engine, whose tokens can be trained on, or a frozen chat model, such as an endpoint."""
     make_env: Callable[[], Environment]
     agent: Agent = chat
     settings: RolloutSettings = field(default_factory=RolloutSettings)
     teacher: Teacher | None = None
     on_progress: Callable[[int, int], None] = lambda done, total: None
     gates: Gates | None = None
-    """For batches that are played at the same time to share."""
+    """The concurrency limits, if several batches run at once and must share them."""
     spent: Counter[str] = field(default_factory=Counter)
-    """The `environment_steps` of all that it has played, those of replays included."""
+    """A running count of the `environment_steps` that the engine has played, replayed ones included."""
     goes_on: bool = False
-    """As for `Engine.run`."""
+    """Whether a deterministic engine may keep the KV cache of its last batch; see `Engine.run`."""
 
     @property
     def engine(self) -> Engine:
         if isinstance(self.model, Speaker):
-            raise SaltusError("this needs a model's own weights, and the recipe's model only chats")
+            raise SaltusError("this needs the model's weights, and the recipe has a frozen chat model")
         return self.model
 
     @property
@@ -52,39 +53,31 @@ class Arena:
         return not isinstance(self.model, Speaker)
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
-        """An episode for each attempt, in order. A failure costs its episode, unless all fail."""
+        """Return an episode for each attempt, in order. It raises an error only if all of them break."""
         if isinstance(self.model, Speaker):
             return self.model.run(self.playing(attempts))
         return self.model.run(self.playing(attempts), self.goes_on)
 
     async def playing(self, attempts: Sequence[Attempt]) -> list[Episode]:
-        gates = self.gates or Gates(self.settings)
-        play = partial(self._play, gates=gates)
-        if isinstance(self.model, Speaker):
-            play = partial(self._chat, gates=gates, model=self.model, answers={})
+        """This is `play` as a coroutine, for a caller that is already inside the model's `run`."""
+        model, agent, gates = self.model, self.agent, self.gates or Gates(self.settings)
+        run = partial(play_one, make_env=self.make_env, settings=self.settings, gates=gates)
+        cache: dict[int, Answer] = {}
+
+        async def play(attempt: Attempt) -> Episode:
+            if isinstance(model, Speaker):
+                return await run(attempt, player=lambda game: agent(game, FrozenPolicy(game, model, cache)))
+            with model.stream() as stream:
+                policy = partial(EnginePolicy, model=model, stream=stream, teacher=self.teacher)
+                episode = await run(attempt, player=lambda game: agent(game, policy(game)))
+            self.spent["environment_steps"] += max(0, len(episode.steps) - attempt.steps_restored)
+            return replace(episode, tokenizer=model.template.digest)
+
         return await play_all(attempts, play, gates.capacity, self.on_progress)
-
-    async def _play(self, attempt: Attempt, gates: Gates) -> Episode:
-        def player(game: Game) -> Awaitable[None]:
-            return self.agent(game, Policy(engine, game, self.settings, stream, self.teacher))
-
-        engine = self.engine
-        with engine.stream() as stream:
-            episode = await play_one(attempt, self.make_env, self.settings, player, gates)
-        self.spent["environment_steps"] += max(0, len(episode.steps) - attempt.steps_restored)
-        return replace(episode, tokenizer=engine.template.digest)
-
-    async def _chat(
-        self, attempt: Attempt, gates: Gates, model: Speaker, answers: dict[int, Answer]
-    ) -> Episode:
-        def player(game: Game) -> Awaitable[None]:
-            return self.agent(game, cast(Policy, FrozenPolicy(model, game, self.settings, answers)))
-
-        return await play_one(attempt, self.make_env, self.settings, player, gates)
 
 
 def adjusted(arena: Arena, **settings: Any) -> Arena:
-    """The arena, with some of its `settings` changed."""
+    """Return a copy of the arena with some of its `settings` changed."""
     return replace(arena, settings=arena.settings.model_copy(update=settings))
 
 

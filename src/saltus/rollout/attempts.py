@@ -1,4 +1,4 @@
-"""Episodes that are yet to be played."""
+"""Requests for episodes: a task and its seeds, and for a branch, where it forks from its parent."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -12,22 +12,22 @@ from saltus.seeds import derive, wide
 
 @dataclass(frozen=True, slots=True)
 class Fork:
-    """A fork is a replay: the agent and the environment go through the parent's first steps again."""
+    """Where a branch leaves its parent. The agent and the environment replay the steps before that."""
 
     parent: Episode
     step: int
-    """The first step whose outcome is drawn anew."""
+    """The first step whose outcome is resampled."""
     same_action: bool = False
-    """Whether that step repeats the parent's action, so that only the environment's answer is new."""
+    """Whether that step repeats the parent's action, so that only the environment's response is resampled."""
     turns: int | None = None
-    """Stop after this many steps from there."""
+    """The branch stops after this many steps from the fork."""
     call: int = 0
     token: int = 0
-    """Within that step, the first token to be drawn anew."""
+    """With `call`, the first token of that step that is resampled."""
     earlier: "Fork | None" = None
     """If the parent is itself a branch, the fork that it came from, which is at this step or before."""
     trail: Trail | None = field(default=None, compare=False)
-    """The parent's. If it has a copy of the environment, only the agent goes through those steps."""
+    """The parent's snapshots. If one is of this step, only the agent replays the earlier steps."""
 
     @property
     def place(self) -> Place:
@@ -35,42 +35,44 @@ class Fork:
 
     @property
     def lineage(self) -> list["Fork"]:
-        """The forks on the way from the first episode to this one."""
+        """The forks on the path from the root episode to this branch."""
         return [*(self.earlier.lineage if self.earlier else ()), self]
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """An episode to play."""
+    """A request for one rollout."""
 
     task: Task
     seed: int
-    """For the environment's `reset`: the same throughout a group."""
+    """The seed of the environment's `reset`, which is the same throughout a group."""
     id: str
-    """Seeds the sampling along with `seed`, so it differs within a group."""
+    """The id seeds the sampling along with `seed`, so it must differ within a group."""
     group: str | None = None
     fork: Fork | None = None
     given: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """What the source hands to the agent, such as an instruction or a library of skills."""
+    """What the source passes to the agent. `saltus.rollout.prompting` has the keys that any agent obeys."""
     after: str | None = None
-    """In a chain, the id of the attempt just before it in the batch, which must end first."""
+    """The id of the attempt just before it in the batch, if that must end before this one starts."""
     measure: bool = False
-    """Keep each token's uncertainty in its call's `signals`."""
+    """Whether to keep each token's entropy and confidence in its call's `signals`."""
     trail: Trail | None = field(default=None, compare=False)
-    """To fill in, if the environment can `fork()`."""
+    """Where to save snapshots for later branches, if the environment can `fork()`."""
 
     @property
     def restored_from(self) -> Trail | None:
+        """The parent's snapshots, if this branch can start from one."""
         fork = self.fork
         return fork.trail if fork and fork.trail and fork.step in fork.trail.copies else None
 
     @property
     def steps_restored(self) -> int:
-        """How many of its first steps never reach the environment."""
+        """How many of the first steps come from snapshots, and never reach the environment."""
         return self.fork.step if self.fork and self.restored_from else 0
 
     @property
     def own_seed(self) -> int:
+        """The seed of this episode's sampling, which no other member of the group has."""
         return derive(self.seed, self.id)
 
     def call_seeds(self) -> Iterator[int]:
@@ -78,7 +80,7 @@ class Attempt:
 
 
 def branch(task: Task, fork: Fork, name: object) -> Attempt:
-    """A continuation of `fork.parent`. Branches with different names have different futures."""
+    """Return the attempt that continues `fork.parent`. Branches with different names get different seeds."""
     parent = fork.parent
     assert parent.seed is not None, "only an episode that Saltus played can be replayed"
     assert bool(parent.fork) == bool(fork.earlier), "a branch is replayed through the fork that it came from"

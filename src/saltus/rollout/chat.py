@@ -1,4 +1,4 @@
-"""The default agent."""
+"""The default agent, which plays an episode as one conversation."""
 
 from collections import defaultdict
 from itertools import chain, takewhile
@@ -32,21 +32,26 @@ async def chat(
 
     `history` is how many earlier turns the model sees. `cut_off` says whether a reply that ran out of
     tokens ends the episode, or is sent as it is. `system` replaces the environment's instructions.
+    `use_choices` constrains decoding to the observation's choices, where it has any. With
+    `reasoning_tokens`, the model writes up to that many tokens of reasoning before each action.
     """
     instructions = env.instructions if system is None else system
     opening: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
-    # Each side has a history of its own. A turn is what was seen, and the reply.
+    # Each side of a game has a separate history. A turn is an observation's messages and the reply.
     sides: dict[str | None, list[list[Message]]] = defaultdict(list)
     while not env.done:
-        seen = env.observation
-        turns = sides[seen.actor]
+        observation = env.observation
+        turns = sides[observation.actor]
         last = turns[-1] if turns else []
-        turns.append(as_recorded(last, seen) if isinstance(seen, Recorded) else answering(last, seen.content))
+        if isinstance(observation, Recorded):
+            turns.append(as_recorded(last, observation))
+        else:
+            turns.append(answering(last, observation.content))
         first, *later = turns if history == "full" else turns[-history - 1 :]
         reply = await model.chat(
             list(chain(opening, without_results(first), *later)),
-            choices=seen.choices if use_choices else None,
-            tools=seen.tools,
+            choices=observation.choices if use_choices else None,
+            tools=observation.tools,
             reasoning_tokens=reasoning_tokens,
         )
         turns[-1].append(reply.message)
@@ -57,9 +62,10 @@ async def chat(
 
 
 def without_results(turn: list[Message]) -> list[Message]:
-    """A window may open on results whose calls it has dropped, which templates and endpoints refuse."""
+    """Turn leading tool results into a user's message: templates refuse results whose calls were cut."""
     opening = list(takewhile(lambda message: message["role"] != "assistant", turn))
-    if not (results := [message["content"] for message in opening if message["role"] == "tool"]):
+    results = [message["content"] for message in opening if message["role"] == "tool"]
+    if not results:
         return turn
-    said = [message["content"] for message in opening if message["role"] != "tool"]
-    return [{"role": "user", "content": joined([write_results(results), *said])}, *turn[len(opening) :]]
+    others = [message["content"] for message in opening if message["role"] != "tool"]
+    return [{"role": "user", "content": joined([write_results(results), *others])}, *turn[len(opening) :]]

@@ -1,4 +1,4 @@
-"""Playing attempts side by side, whoever the player is. An episode that breaks is played again."""
+"""The episode loop: playing one attempt, and many concurrently. An episode that breaks is retried."""
 
 import asyncio
 import itertools
@@ -9,7 +9,7 @@ from saltus.aio import gather
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure, is_our_cancellation
 from saltus.errors import SaltusError, locate
-from saltus.records import Ending, Episode, Parent
+from saltus.records import Ending, Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.failures import with_blame, with_retries
 from saltus.rollout.game import EpisodeOver, Game
@@ -19,7 +19,7 @@ from saltus.rollout.trails import close_copies
 
 
 class EmptyBatch(SaltusError):
-    """No episode of a batch is of any use, which points to a fault in the set-up."""
+    """No episode of a batch is usable, which points to a fault in the set-up."""
 
     def __init__(self, message: str, episodes: list[Episode]) -> None:
         super().__init__(message)
@@ -27,13 +27,16 @@ class EmptyBatch(SaltusError):
 
 
 class AllBroken(EmptyBatch):
+    """Every episode of a batch raised an error or timed out."""
+
     def __init__(self, episodes: list[Episode]) -> None:
         super().__init__(f"all {len(episodes)} episodes failed: {episodes[0].error}", episodes)
 
 
 def check_unbroken(episodes: Sequence[Episode], but: Ending | None = None) -> None:
-    """Which episodes break depends on how they go, so a rate of the others would mislead."""
-    if broken := [episode for episode in episodes if episode.broken and episode.ending != but]:
+    """Refuse a result with broken episodes. They are no random sample, so the others' rate is biased."""
+    broken = [episode for episode in episodes if episode.broken and episode.ending != but]
+    if broken:
         raise SaltusError(
             f"there is no result, since {len(broken)} of {len(episodes)} episodes broke on every try; "
             f"in the first, of task {broken[0].task_id!r}, {broken[0].error}"
@@ -41,7 +44,7 @@ def check_unbroken(episodes: Sequence[Episode], but: Ending | None = None) -> No
 
 
 def check_any_works(episodes: list[Episode]) -> None:
-    """Where nothing has worked yet, crashes throughout may as well be a bug, and give no rate."""
+    """Refuse a batch in which every episode broke or crashed, since that may be a bug in the set-up."""
     if episodes and all(episode.broken or episode.ending == "crashed" for episode in episodes):
         raise AllBroken(episodes)
 
@@ -53,8 +56,9 @@ async def play_one(
     player: Callable[[Game], Awaitable[None]],
     gates: Gates | None = None,
 ) -> Episode:
-    game, fork = Game(make_env, attempt, settings), attempt.fork
-    if (trail := attempt.trail) and (trail.copies or trail.outcomes):  # From a try that broke.
+    """Reset the environment, let `player` act, and verify. A failure becomes the episode's ending."""
+    game, trail = Game(make_env, attempt, settings), attempt.trail
+    if trail and (trail.copies or trail.outcomes):  # These are left from a try that broke.
         await close_copies([trail], settings.step_timeout)
         trail.copies, trail.outcomes = {}, []
     with (gates or Gates(settings)).passage() as enter:
@@ -76,29 +80,12 @@ async def play_one(
             # A fault in the set-up, such as the chat template, would spoil later episodes too.
             if isinstance(error, SaltusError) or is_our_cancellation(error):
                 raise
-            late = f"the episode took over {settings.episode_timeout} s (rollout.episode_timeout)"
-            game.ending, game.error = (
-                ("timeout", late) if timer.expired() else ("error", f"the agent raised {locate(error)}")
-            )
-    game.record_failure()
-    parent = Parent(attempt.after, "chain") if attempt.after else None
-    if fork:
-        parent = Parent(fork.parent.id or "", "fork", *(fork.place if any(fork.place[1:]) else [fork.step]))
-    return Episode(
-        task_id=attempt.task.id,
-        steps=game.all_steps(),
-        final_observation=game.observation.content,
-        final_state=game.observation.state,
-        id=attempt.id,
-        group=attempt.group,
-        seed=attempt.seed,
-        success=None if game.error else game.success,
-        ending=game.ending or "finished",
-        error=game.error,
-        system=game.system,
-        parent=parent,
-        metadata=game.details,
-    )
+            if timer.expired():
+                game.ending = "timeout"
+                game.error = f"the episode took over {settings.episode_timeout} s (rollout.episode_timeout)"
+            else:
+                game.ending, game.error = "error", f"the agent raised {locate(error)}"
+    return game.episode()
 
 
 async def play_all(
@@ -107,19 +94,19 @@ async def play_all(
     concurrency: int,
     on_progress: Callable[[int, int], None],
 ) -> list[Episode]:
-    """An episode for each attempt, in order. One is broken only if it broke on every try."""
+    """Return an episode for each attempt, in order. One is broken only if it broke on every try."""
     episodes: dict[int, Episode] = {}
     starts = [index for index, attempt in enumerate(attempts) if not (index and attempt.after)]
     chains = itertools.pairwise([*starts, len(attempts)])
 
-    async def lane() -> None:
-        # Nothing is awaited between one episode and the next, so the sampler never sees a lane empty.
+    async def worker() -> None:
+        # Nothing is awaited between one episode and the next, so the sampler never sees a worker idle.
         for index in (index for start, end in chains for index in range(start, end)):
             episodes[index] = await with_retries(play, attempts[index])
             on_progress(len(episodes), len(attempts))
 
     on_progress(0, len(attempts))
-    await gather(lane() for _ in range(min(concurrency, len(starts))))
+    await gather(worker() for _ in range(min(concurrency, len(starts))))
     played = await with_blame(play, attempts, [episodes[index] for index in range(len(attempts))])
     if played and all(episode.broken for episode in played):
         raise AllBroken(played)

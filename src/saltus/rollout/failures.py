@@ -1,7 +1,8 @@
-"""Whose fault is an episode that raised or hung? The policy's ends as `crashed`; any other stays broken.
+"""Retrying an episode that raised or hung, and deciding whether the policy caused the failure.
 
-The episode is played again with the same replies. The policy is blamed only if it fails at the same action,
-the error does not name the machinery, and an episode that worked before still works.
+The retry has the same replies. The policy is blamed only if it fails at the same action, the error does not
+point to infrastructure, and an episode that worked before still works. The episode then ends as `crashed`,
+and is trained on. Any other stays broken.
 """
 
 import asyncio
@@ -15,11 +16,11 @@ from saltus.rollout.attempts import Attempt
 Play = Callable[[Attempt], Awaitable[Episode]]
 
 PAUSES = (0.0, 1.0)
-"""Seconds before each further try."""
+"""The seconds to wait before each retry."""
 
 # Errors are read as text, since that is how they come from other processes.
 _RAISED = re.compile(r"\braised (\w+)")
-_MACHINERY = re.compile(
+_INFRASTRUCTURE = re.compile(
     "Connect|Timeout|Network|Socket|Protocol|Transport|HTTP|URL|SSL|gaierror|Unavailable|RateLimit|Server"
     "|Disconnect|ReadError|IncompleteRead|APIError|APIStatus|Authentication|OSError|BrokenPipe|Memory|Import|ModuleNotFound"
 )
@@ -35,22 +36,22 @@ async def with_retries(play: Play, attempt: Attempt) -> Episode:
             break
         if pause:
             await asyncio.sleep(pause)
-        again = await play(attempt)
+        retry = await play(attempt)
         if _is_suspect(episode):
-            then, now = ([step.action for step in own.steps] for own in (episode, again))
-            if not again.broken and now[: len(then)] != then:
-                return episode  # Other replies prove nothing, and must not buy the policy a second chance.
-            if _is_suspect(again) and now == then:
-                return again
-        episode = again
+            before, after = ([step.action for step in run.steps] for run in (episode, retry))
+            if not retry.broken and after[: len(before)] != before:
+                return episode  # Different replies prove nothing, and must not give a second chance.
+            if _is_suspect(retry) and after == before:
+                return retry
+        episode = retry
     return episode
 
 
 async def with_blame(play: Play, attempts: Sequence[Attempt], episodes: list[Episode]) -> list[Episode]:
-    """The batch, in which the failures that the policy caused end as `crashed`."""
+    """Return the batch, with the failures that the policy caused marked as `crashed`."""
     if not any(map(_is_suspect, episodes)):
         return episodes
-    worked = [own for own, episode in zip(attempts, episodes, strict=True) if _worked(episode)]
+    worked = [attempt for attempt, episode in zip(attempts, episodes, strict=True) if _worked(episode)]
     if worked and (await play(replace(worked[-1], trail=None))).broken:
         return episodes
     return [
@@ -64,18 +65,20 @@ def _worked(episode: Episode) -> bool:
 
 
 def _raised(episode: Episode) -> str:
-    """The name of the exception, if there was one."""
-    return match[1] if (match := _RAISED.search(episode.error or "")) else ""
+    """Return the name of the exception, if there was one."""
+    match = _RAISED.search(episode.error or "")
+    return match[1] if match else ""
 
 
 def _is_suspect(episode: Episode) -> bool:
-    """Whether something that the model said could have caused its failure."""
+    """Say whether one of the model's replies could have caused the failure."""
     error = episode.error or ""
     if episode.ending not in ("error", "timeout") or not episode.steps or _NOT_ON_AN_ACTION.search(error):
         return False
     if episode.ending == "timeout" or "rollout.calls_per_turn" in error:
         return True
-    return bool(name := _raised(episode)) and not _MACHINERY.search(name)
+    exception = _raised(episode)
+    return bool(exception) and not _INFRASTRUCTURE.search(exception)
 
 
 def _crashed(episode: Episode) -> Episode:

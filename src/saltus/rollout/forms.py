@@ -1,4 +1,4 @@
-"""Replies that fill in a form, which is a pydantic model."""
+"""Structured output: replies in JSON that fill in a form, which is a pydantic model."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,20 +12,22 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 def form(name: str, **fields: Any) -> type[BaseModel]:
-    """For a form whose options are not known until it is needed."""
+    """Make a form at run time, for fields whose options are not known in advance."""
     return create_model(name, **fields)
 
 
 def one_of(names: Iterable[str]) -> Any:
+    """Return the type of a field that takes one of these names."""
     return Literal[tuple(names)]
 
 
 def some(kind: Any, most: int) -> Any:
+    """Return the type of a field that lists from one to `most` values."""
     return Annotated[list[kind], Field(min_length=1, max_length=most)]
 
 
 def schema_of(form: type[BaseModel], text_chars: int) -> dict[str, Any]:
-    """Free text gets a longest length, or a small model might never close its quotes."""
+    """Return the form's JSON schema. Strings get a maximum length, or a small model may never end them."""
 
     def bounded(part: Any) -> Any:
         if isinstance(part, list):
@@ -41,7 +43,7 @@ def schema_of(form: type[BaseModel], text_chars: int) -> dict[str, Any]:
 
 
 def read_form(reply: str, form: type[Form]) -> Form | str:
-    """The form, or what is wrong. Reasoning, fences and words may stand around the JSON."""
+    """Return the parsed form, or an error message. Reasoning, fences and prose may surround the JSON."""
     text = split_reasoning(reply)[1]
     try:
         return form.model_validate_json(text[text.find("{") : text.rfind("}") + 1].encode(errors="replace"))

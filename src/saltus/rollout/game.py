@@ -1,4 +1,4 @@
-"""The environment as an agent holds it: every move is recorded."""
+"""The environment as an agent sees it, which records every step."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from saltus.envs.contract import (
 from saltus.envs.host import EnvironmentFailure, Host
 from saltus.envs.mix import Mix, unlabelled
 from saltus.errors import SaltusError
-from saltus.records import Call, Ending, Step, Task
+from saltus.records import Call, Ending, Episode, Parent, Step, Task
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.settings import RolloutSettings
 from saltus.rollout.trails import CopyOf
@@ -27,21 +27,23 @@ T = TypeVar("T")
 
 
 class EpisodeOver(Exception):
-    """Unwinds an agent whose episode has met a limit or a failure."""
+    """This is raised through an agent whose episode has met a limit or a failure."""
 
 
 class Game:
-    """An agent reads `task`, `instructions`, `observation` and `done`, and calls `step`."""
+    """One episode in progress. Agents read `task`, `instructions`, `observation` and `done`, and `step`."""
 
     def __init__(
         self, make_env: Callable[[], Environment], attempt: Attempt, settings: RolloutSettings
     ) -> None:
         self.attempt, self.settings, self.max_turns = attempt, settings, settings.max_turns
-        if (fork := attempt.fork) and fork.turns:
+        fork = attempt.fork
+        if fork and fork.turns:
             self.max_turns = min(self.max_turns, fork.step + fork.turns)
-        # A copy, since the group's other episodes have the same task.
+        # The task is copied, since the group's other episodes share it.
         self.task = Task(attempt.task.id, copy.deepcopy(attempt.task.data))
         self.details: dict[str, Any] = {}
+        """The episode's metadata."""
         if isinstance(make_env, Mix):
             self.details["env"], self.task = unlabelled(self.task)
             make_env = make_env.members[self.details["env"]]
@@ -55,11 +57,11 @@ class Game:
         self.observation = Observation("")
         self.steps: list[Step] = []
         self.calls: list[Call] = []
-        """Made since the last step."""
+        """The model's calls since the last step."""
         self.thought = ""
-        """What a model that leaves no calls said beside its action."""
+        """What a frozen chat model, which records no calls, said besides its action."""
         self.signals: dict[str, float] = {}
-        """The agent's own, for the next step."""
+        """Numbers that the agent wants logged with the next step."""
         self.unplayed: str | None = None
         """The latest action that the model gave, or the agent sent, until a step records it."""
         self._requests = 0
@@ -74,58 +76,58 @@ class Game:
 
     @property
     def recorded(self) -> Step | None:
-        """In a fork, the parent's step, if its action is the one to take now."""
-        fork, at = self.attempt.fork, len(self.steps)
-        return fork.parent.steps[at] if fork and at < fork.step + fork.same_action else None
+        """The parent's step, if this is a branch that must now repeat its action."""
+        fork, turn = self.attempt.fork, len(self.steps)
+        return fork.parent.steps[turn] if fork and turn < fork.step + fork.same_action else None
 
     async def start(self) -> None:
-        """A group starts from one seed, and each member is then given a future of its own."""
-        attempt, fork = self.attempt, self.attempt.fork
-        if trail := self._restored:
-            self.observation, self.instructions = trail.opening, trail.instructions
-            self.details = copy.deepcopy(trail.details)
+        """Reset the environment with the group's seed, and then reseed it for this episode alone."""
+        attempt, fork, trail = self.attempt, self.attempt.fork, self.attempt.trail
+        if self._restored:
+            self.observation, self.instructions = self._restored.opening, self._restored.instructions
+            self.details = copy.deepcopy(self._restored.details)
         else:
             await self._reset(derive(attempt.seed, fork.lineage[0].parent.id) if fork else attempt.own_seed)
-        if trail := attempt.trail:
+        if trail:
             trail.opening, trail.instructions = self.observation, self.instructions
             trail.details = copy.deepcopy(self.details)
         await self._follow_parent()
-        await self._leave_copy()
+        await self._save_snapshot()
 
-    async def _reset(self, future: int) -> None:
+    async def _reset(self, episode_seed: int) -> None:
         self.observation = await self.ask(as_observation, "reset", self.task, self.attempt.seed)
-        await self._reseed(future)
+        await self._reseed(episode_seed)
         self.instructions = getattr(self.host.env, "instructions", None)
         if not isinstance(self.instructions, str | None):
             self.abort("error", f"the environment's instructions are a string, not {self.instructions!r:.80}")
         if self.host.has("details"):
             self.details |= await self.ask(as_details, "details")
 
-    async def _leave_copy(self) -> None:
-        trail, at = self.attempt.trail, len(self.steps)
-        if trail and at >= self.attempt.steps_restored and not self.done and self.host.has("fork"):
-            trail.copies[at] = await self.ask(lambda env: env, "fork")
+    async def _save_snapshot(self) -> None:
+        trail, turn = self.attempt.trail, len(self.steps)
+        if trail and turn >= self.attempt.steps_restored and not self.done and self.host.has("fork"):
+            trail.copies[turn] = await self.ask(lambda env: env, "fork")
 
     async def _reseed(self, seed: int) -> None:
         if self.host.has("reseed"):
             await self.ask(lambda _: None, "reseed", seed)
 
     async def _follow_parent(self) -> None:
-        """Up to the fork, check that all is as it was. There, part from the parent's luck."""
-        fork, at = self.attempt.fork, len(self.steps)
-        if not fork or at > fork.step:
+        """Check that the replay matches the parent, and reseed the environment at each fork."""
+        fork, turn = self.attempt.fork, len(self.steps)
+        if not fork or turn > fork.step:
             return
         if not self._restored and getattr(self.host.env, "side_effects", False):
             raise SaltusError(
                 "this needs episodes to be replayed, and the environment says side_effects = True"
             )
-        then = fork.parent.steps[at]
-        if self.done or (self.observation.content, self.observation.state) != (then.observation, then.state):
+        original, replayed = fork.parent.steps[turn], self.observation
+        if self.done or (replayed.content, replayed.state) != (original.observation, original.state):
             raise self.divergence("the environment")
-        heirs = [*(own.parent.id for own in fork.lineage[1:]), self.attempt.id]
-        for own, heir in zip(fork.lineage, heirs, strict=True):
-            if at == own.step:
-                await self._reseed(derive(self.attempt.seed, heir))
+        children = [*(later.parent.id for later in fork.lineage[1:]), self.attempt.id]
+        for ancestor, child in zip(fork.lineage, children, strict=True):
+            if turn == ancestor.step:
+                await self._reseed(derive(self.attempt.seed, child))
 
     def divergence(self, culprit: str) -> SaltusError:
         return SaltusError(
@@ -134,9 +136,10 @@ class Game:
         )
 
     async def step(self, action: str) -> Outcome:
+        """Send an action to the environment, and record the step."""
         if self.done:
             raise EpisodeOver
-        if (recorded := self.recorded) and action != recorded.action:
+        if self.recorded and action != self.recorded.action:
             raise self.divergence("the agent")
         if self._restored and len(self.steps) < self.attempt.steps_restored:
             outcome = self._restored.outcomes[len(self.steps)]
@@ -157,7 +160,7 @@ class Game:
         elif outcome.truncated or len(self.steps) >= self.max_turns:
             self.ending = "turn_limit"
         await self._follow_parent()
-        await self._leave_copy()
+        await self._save_snapshot()
         return outcome
 
     @property
@@ -166,39 +169,36 @@ class Game:
         return self.host.has("verify") and bool(self.steps) and not self.error and not cut_short
 
     async def verify(self) -> None:
-        """The environment's verdict on the whole episode is added to its last reward."""
+        """Add the environment's reward for the whole episode to the last step's."""
         reward, self.success = await self.ask(as_verdict, "verify")
-        self.steps[-1] = replace(last := self.steps[-1], reward=(last.reward or 0.0) + reward)
+        last = self.steps[-1]
+        self.steps[-1] = replace(last, reward=(last.reward or 0.0) + reward)
 
     def note_request(self, messages: Sequence[Mapping[str, Any]]) -> None:
-        """The agent is about to ask its model."""
+        """Count a call that the agent is about to make to its model, and keep the first system prompt."""
         if self.error:
             raise EpisodeOver
         self._requests += 1
-        if self._requests > (most := self.settings.calls_per_turn):
+        limit = self.settings.calls_per_turn
+        if self._requests > limit:
             self.abort(
-                "error", f"the agent made {most} calls and no `await env.step` (rollout.calls_per_turn)"
+                "error", f"the agent made {limit} calls and no `await env.step` (rollout.calls_per_turn)"
             )
         if self.system is None and messages and messages[0]["role"] == "system":
             self.system = messages[0]["content"]
 
     def forfeit(self, action: str, ending: Ending) -> None:
-        """End with a move that never reaches the environment, and so earns nothing."""
+        """End the episode on an action that never reaches the environment. It is invalid, with reward 0."""
         self._record(action, Outcome(self.observation, reward=0.0, valid=False))
         self.ending = ending
 
-    def record_failure(self) -> None:
-        """Keep the action on which the episode failed, with no reward, so that it can be blamed."""
-        if self.ending in ("error", "timeout") and self.unplayed is not None:
-            self._record(self.unplayed, Outcome(self.observation, reward=None))
-
     def abort(self, ending: Ending, error: str | None = None) -> NoReturn:
-        # Noted before raising, so that an agent that catches everything cannot hide it.
+        """End the episode. The ending is set first, so an agent that catches everything cannot hide it."""
         self.ending, self.error = ending, error
         raise EpisodeOver
 
     async def ask(self, read: Callable[[Any], T], method: str, *arguments: Any) -> T:
-        """Call the environment, and check its answer with `read`."""
+        """Call the environment, and check its result with `read`."""
         try:
             return read(await self.host.call(method, *arguments))
         except EnvironmentFailure as failure:
@@ -206,24 +206,46 @@ class Game:
         except (TypeError, ValueError) as fault:
             self.abort("error", f"the environment's {method} broke the contract: {fault}")
 
-    def all_steps(self) -> tuple[Step, ...]:
-        """Calls made after the last move count as part of it, so that none is dropped."""
-        if self.calls and self.steps:
-            return (*self.steps[:-1], replace(self.steps[-1], calls=(*self.steps[-1].calls, *self.calls)))
-        return tuple(self.steps)
+    def episode(self) -> Episode:
+        """Return the record of the episode, once it has ended."""
+        if self.ending in ("error", "timeout") and self.unplayed is not None:
+            # The action on which it failed is kept, with no reward, since the policy may be to blame.
+            self._record(self.unplayed, Outcome(self.observation, reward=None))
+        steps, attempt, fork = list(self.steps), self.attempt, self.attempt.fork
+        if self.calls and steps:  # Calls after the last action belong to its step, so that none is dropped.
+            steps[-1] = replace(steps[-1], calls=(*steps[-1].calls, *self.calls))
+        parent = Parent(attempt.after, "chain") if attempt.after else None
+        if fork:
+            place = fork.place if fork.call or fork.token else (fork.step,)
+            parent = Parent(fork.parent.id or "", "fork", *place)
+        return Episode(
+            task_id=attempt.task.id,
+            steps=tuple(steps),
+            final_observation=self.observation.content,
+            final_state=self.observation.state,
+            id=attempt.id,
+            group=attempt.group,
+            seed=attempt.seed,
+            success=None if self.error else self.success,
+            ending=self.ending or "finished",
+            error=self.error,
+            system=self.system,
+            parent=parent,
+            metadata=self.details,
+        )
 
     def _record(self, action: str, outcome: Outcome) -> None:
-        seen, calls, self.calls = self.observation, tuple(self.calls), []
-        tools = tuple(seen.tools or ())
+        observation, calls, self.calls = self.observation, tuple(self.calls), []
+        tools = tuple(observation.tools or ())
         changed, self._tools = tools != self._tools, tools
         self.steps.append(
             Step(
-                seen.content,
+                observation.content,
                 action,
                 outcome.reward,
-                seen.state,
+                observation.state,
                 outcome.valid,
-                seen.actor,
+                observation.actor,
                 {**self.signals, **outcome.signals} if self.signals else outcome.signals,
                 calls,
                 thought=self.thought,

@@ -1,4 +1,4 @@
-"""An episode is set up, played and scored, and each of the three has a bound of its own."""
+"""Concurrency limits for the three phases of an episode: setting up, playing and scoring."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,11 +11,11 @@ Phase = Literal["setting_up", "playing", "scoring"]
 
 
 class Gates:
-    """A phase with no bound of its own counts as playing."""
+    """A semaphore for each phase. A phase with no limit of its own shares that of playing."""
 
     def __init__(self, settings: RolloutSettings) -> None:
         playing = asyncio.Semaphore(settings.concurrency)
-        self._places = {
+        self._semaphores = {
             "setting_up": asyncio.Semaphore(settings.setting_up) if settings.setting_up else playing,
             "playing": playing,
             "scoring": asyncio.Semaphore(settings.scoring) if settings.scoring else playing,
@@ -24,18 +24,19 @@ class Gates:
 
     @contextmanager
     def passage(self) -> Iterator[Callable[[Phase], Awaitable[None]]]:
-        """Gives a way to enter a phase. An episode keeps its place until it has the next, so none pile up."""
-        held: list[asyncio.Semaphore] = []
+        """Yield a function that enters a phase. An episode keeps its slot until it has the next one."""
+        acquired: list[asyncio.Semaphore] = []
 
         async def enter(phase: Phase) -> None:
-            if (place := self._places[phase]) not in held:
-                await place.acquire()
+            semaphore = self._semaphores[phase]
+            if semaphore not in acquired:
+                await semaphore.acquire()
                 leave()
-                held.append(place)
+                acquired.append(semaphore)
 
         def leave() -> None:
-            while held:
-                held.pop().release()
+            while acquired:
+                acquired.pop().release()
 
         try:
             yield enter

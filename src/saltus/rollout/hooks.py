@@ -1,4 +1,4 @@
-"""The hook: a function that stands between an agent and its model, and settles each turn's reply."""
+"""Hooks: functions between an agent and its model that accept, resample or rewrite each turn."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from saltus.engine.tool_syntax import Message
+from saltus.engine.uncertainty import MEASURES, TOP_SURPRISE
 from saltus.errors import SaltusError
 from saltus.records import Call
 from saltus.rollout.game import Game
@@ -15,18 +16,18 @@ from saltus.rollout.replies import Reply
 DISCARDED = "discarded"
 """The role of a draft that was not played, and the step's signal that counts them."""
 STOPPED = "stopped"
-"""In the metadata of an episode that a hook stopped."""
+"""This key is in the metadata of an episode that a hook stopped."""
 
 
 class Turn:
-    """What the agent has asked for. `model` is for calls on the side, which are no drafts."""
+    """One request of the agent's, as a hook sees it. Calls made through `model` are not drafts."""
 
     def __init__(self, env: Game, model: Policy, messages: list[Message], options: dict[str, Any]) -> None:
         self.env, self.model, self.messages, self._options = env, model, messages, options
         self._drafts: list[tuple[Reply | None, slice]] = []
 
     async def ask(self, **options: Any) -> Reply:
-        """A new draft. `options` go to `Policy.chat`, over the agent's own."""
+        """Sample a new draft. `options` go to `Policy.chat`, and override the agent's."""
         first, reply = len(self.env.calls), None
         try:
             reply = await self.model.chat(self.messages, **self._options | options)
@@ -36,24 +37,36 @@ class Turn:
 
     @property
     def calls(self) -> list[Call]:
-        """Those of the latest draft: its reasoning, if any, and its action."""
+        """The latest draft's calls: its reasoning, if any, and its action."""
         return self.env.calls[self._drafts[-1][1]] if self._drafts else []
 
+    @property
+    def measures(self) -> dict[str, list[float]]:
+        """The latest draft's entropies and confidences, if it was measured, without its forced tokens."""
+        # A branch changes `origins`, and must still reach its parent's decisions, so the signal is read.
+        sampled = [
+            (call, i)
+            for call in self.calls
+            for i, free in enumerate(call.signals.get(TOP_SURPRISE, ()))
+            if free
+        ]
+        return {name: [call.signals[name][i] for call, i in sampled] for name in MEASURES}
+
     def rewrite(self, messages: Sequence[Message]) -> None:
-        """Show these in place of the context. Later turns carry on from them."""
+        """Replace the context with these messages. Later turns continue from them."""
         self.messages = list(messages)
 
     def stop(self) -> NoReturn:
-        """End the episode with no further move, as a turn limit would."""
+        """End the episode with no further action, as a turn limit would."""
         self.env.details[STOPPED], self.env.success = True, False
         self.env.abort("turn_limit")
 
     def _keep_only(self, played: Reply | None) -> None:
-        """The other drafts lose their loss. They stay on record, since a fork must replay them."""
+        """Mask the other drafts out of the loss. They stay on record, since a branch must replay them."""
         calls, signals = self.env.calls, self.env.signals
-        unplayed = [own for reply, own in self._drafts if reply is None or reply is not played]
-        for own in unplayed:
-            calls[own] = map(_discarded, calls[own])
+        unplayed = [span for reply, span in self._drafts if reply is None or reply is not played]
+        for span in unplayed:
+            calls[span] = map(_discarded, calls[span])
         signals[DISCARDED] = signals.get(DISCARDED, 0) + len(unplayed)
 
 
@@ -62,21 +75,21 @@ def _discarded(call: Call) -> Call:
 
 
 Hook = Callable[[Turn], Awaitable[Reply]]
-"""Returns the reply to play."""
+"""A hook returns the reply to play. Only that draft has a loss, and none if the hook edited it."""
 
 
 def hooked(env: Game, model: Policy, hook: Hook) -> Policy:
-    """The model, with `hook` in charge of every call in the role `policy`, but for the other side's."""
+    """Wrap the model, so that `hook` handles every call in the role `policy`, except the opponent's."""
     replaced, replacement = list[Message](), list[Message]()
-    one_at_a_time = asyncio.Lock()  # A draft is known by its place among the step's calls.
+    one_at_a_time = asyncio.Lock()  # A draft is known by its position among the step's calls.
 
     async def chat(messages: Sequence[Message], **options: Any) -> Reply:
         async with one_at_a_time:
-            if env.observation.actor or options.get("role", "policy") != "policy":
+            if env.observation.actor or options["role"] != "policy":
                 return await model.chat(messages, **options)
-            return await settle(list(messages), options)
+            return await run_hook(list(messages), options)
 
-    async def settle(asked: list[Message], options: dict[str, Any]) -> Reply:
+    async def run_hook(asked: list[Message], options: dict[str, Any]) -> Reply:
         nonlocal replaced, replacement
         shown = replacement + asked[len(replaced) :] if asked[: len(replaced)] == replaced else asked
         turn, reply = Turn(env, model, list(shown), options), None

@@ -1,7 +1,7 @@
-"""A model on this machine, as a speaker."""
+"""A local engine, used as a frozen chat model."""
 
 from collections.abc import Coroutine
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from saltus.endpoint import TooLong
@@ -10,51 +10,46 @@ from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.records import Call
 from saltus.rollout.arena import Arena
+from saltus.rollout.engine_policy import reason
 from saltus.rollout.speakers import Answer, Ask, Speaker
 
 T = TypeVar("T")
 
 
+@dataclass(eq=False)
 class LocalSpeaker:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    engine: Engine
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return self.engine.run(work)
 
-    async def answer(self, ask: Ask) -> Answer:
-        template = self.engine.template
-        text = template.render(ask.messages, ask.tools)
-        prompt, opened = template.encode(text, opening=True), text.rstrip().endswith(OPEN)
-        choices = template.encode_choices(tuple(ask.choices or ()), bool(ask.tools))
-        request = Request(prompt, ask.seed, ask.max_tokens, ask.temperature)
-        reasoning, written = "", 0
-        room = min(self.engine.context_length, ask.context_tokens or self.engine.context_length)
-        if ask.reasoning_tokens or (opened and (choices or ask.schema)):
-            ids = prompt + template.encode("" if opened else OPEN)
-            if ask.reasoning_tokens:
-                budget = ask.reasoning_tokens
-                call = await self._sample(
-                    replace(request, prompt=ids, max_tokens=budget, stop=(CLOSE,)), room
-                )
-                ids += template.without_end(call.reply)
-                reasoning, written = call.text, len(call.reply)
-            closed = ids + template.encode("\n\n" if CLOSE in reasoning else CLOSE + "\n\n")
-            request, opened = replace(request, prompt=closed), False
-        call = await self._sample(
-            replace(request, choices=tuple(choices) or None, stop=tuple(ask.stop), schema=ask.schema), room
-        )
-        own, said = split_reasoning(choices.get(call.reply, call.text), opened)
-        thought = reasoning.partition(CLOSE)[0].strip() or own
-        return Answer(said, thought, call.cut_off, len(prompt), written + len(call.reply))
+    async def answer(self, request: Ask) -> Answer:
+        engine, template, calls = self.engine, self.engine.template, list[Call]()
+        limit = min(engine.context_length, request.context_tokens or engine.context_length)
 
-    async def _sample(self, request: Request, room: int) -> Call:
-        if len(request.prompt) + request.longest_reply > room:
-            raise TooLong(f"a prompt of {len(request.prompt)} tokens and its reply do not fit in {room}")
-        with self.engine.stream() as stream:
-            return await self.engine.sample(replace(request, stream=stream))
+        async def sample(tokens: Request) -> Call:
+            if len(tokens.prompt) + tokens.longest_reply > limit:
+                raise TooLong(f"a prompt of {len(tokens.prompt)} tokens and its reply do not fit in {limit}")
+            with engine.stream() as stream:
+                calls.append(await engine.sample(replace(tokens, stream=stream)))
+            return calls[-1]
+
+        text = template.render(request.messages, request.tools)
+        prompt, opened = template.encode(text, opening=True), text.rstrip().endswith(OPEN)
+        choices = template.encode_choices(tuple(request.choices or ()), bool(request.tools))
+        tokens = Request(
+            prompt, request.seed, request.max_tokens, request.temperature, tuple(choices) or None
+        )
+        if request.reasoning_tokens or (opened and (choices or request.schema)):
+            tokens, _ = await reason(tokens, opened, request.reasoning_tokens, template, sample)
+            opened = False
+        reasoning = calls[0].text.partition(CLOSE)[0].strip() if calls else ""
+        call = await sample(replace(tokens, stop=tuple(request.stop), schema=request.schema))
+        unprompted, content = split_reasoning(choices.get(call.reply, call.text), opened)
+        written = sum(len(call.reply) for call in calls)
+        return Answer(content, reasoning or unprompted, call.cut_off, len(prompt), written)
 
 
 def speaker_of(arena: Arena) -> Speaker:
-    """The arena's model, as one that only chats."""
+    """Return the arena's model as a frozen chat model."""
     return arena.model if isinstance(arena.model, Speaker) else LocalSpeaker(arena.model)

@@ -1,4 +1,4 @@
-"""Reading and changing episodes that have been played."""
+"""Small functions that read and edit finished episodes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,11 +9,12 @@ from saltus.records import Call, Episode, Step
 
 
 def is_sound(episode: Episode) -> bool:
+    """Say whether the episode did not break, and has a reward."""
     return not episode.broken and episode.reward is not None
 
 
 def rewarded(episodes: Iterable[Episode]) -> list[Episode]:
-    """Those that did not break, and have a reward."""
+    """Return the episodes that did not break, and have a reward."""
     return list(filter(is_sound, episodes))
 
 
@@ -22,7 +23,7 @@ def reward_of(episode: Episode) -> float:
 
 
 def decided(step: Step) -> bool:
-    """Whether the policy had a choice to make in it."""
+    """Say whether any of the step's tokens has a loss."""
     return any(call.scored for call in step.calls)
 
 
@@ -31,15 +32,15 @@ def calls_of(*episodes: Episode) -> list[Call]:
 
 
 def in_groups(episodes: Sequence[Episode]) -> list[list[Episode]]:
-    return [[episodes[at] for at in members] for members in groups(episodes)]
+    return [[episodes[i] for i in members] for members in groups(episodes)]
 
 
 def noted(episode: Episode, facts: dict[str, Any]) -> Episode:
-    """With more metadata."""
+    """Return a copy of the episode with `facts` added to its metadata."""
     return replace(episode, metadata={**episode.metadata, **facts})
 
 
 def edited(episode: Episode, change: Callable[[Call], Call], start: int = 0) -> Episode:
-    """With each call changed, from the step `start` on."""
+    """Return a copy of the episode with `change` applied to each call, from the step `start` on."""
     later = (replace(step, calls=tuple(map(change, step.calls))) for step in episode.steps[start:])
     return replace(episode, steps=(*episode.steps[:start], *later))

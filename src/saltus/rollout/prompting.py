@@ -1,4 +1,4 @@
-"""What is slipped between any agent and its model: an instruction, advice for the step, and a hook."""
+"""What a recipe or a source can add to any agent: an instruction, advice for each step, and a hook."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,37 +14,40 @@ from saltus.rollout.replies import Reply
 
 # Keys of `Attempt.given`.
 INSTRUCTION = "instruction"
-"""Opens the system prompt, in place of the recipe's `agent.instruction`."""
+"""This text opens the system prompt, in place of the recipe's `agent.instruction`."""
 OPPONENT = "opponent"
-"""Opens the system prompt of the other side, which otherwise has no instruction."""
+"""This text opens the opponent's system prompt, which otherwise has no instruction."""
 ADVICE = "advice"
-"""A function from the observation to text that goes before it."""
+"""This function takes the observation, and returns text to put before it."""
 HOOK = "hook"
-"""Settles each of the agent's turns."""
+"""This hook handles each of the agent's turns."""
 
 
 @dataclass(frozen=True)
 class WithPrompt:
+    """An agent whose prompts get the `instruction`, and whatever its attempt is given."""
+
     agent: Agent
     instruction: str = ""
 
     async def __call__(self, env: Game, model: Policy) -> None:
         given = env.attempt.given
-        own, other, advise = given.get(INSTRUCTION, self.instruction), given.get(OPPONENT), given.get(ADVICE)
+        instruction, advise = given.get(INSTRUCTION, self.instruction), given.get(ADVICE)
 
         async def prompted(messages: Sequence[Message], **options: Any) -> Reply:
-            seen, messages = env.observation, list(messages)
-            if instruction := other if seen.actor else own:
-                if messages[0]["role"] != "system":
-                    messages.insert(0, {"role": "system", "content": instruction})
-                elif not str(messages[0]["content"]).startswith(instruction):  # A stored episode has it.
-                    messages[0] = _opened_with(instruction, messages[0])
-            if advise and not seen.actor and (advice := advise(as_text(seen.content))):
+            is_opponent, messages = env.observation.actor, list(messages)
+            opening = given.get(OPPONENT) if is_opponent else instruction
+            if opening and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": opening})
+            elif opening and not str(messages[0]["content"]).startswith(opening):  # A stored episode has it.
+                messages[0] = _opened_with(opening, messages[0])
+            advice = advise(as_text(env.observation.content)) if advise and not is_opponent else None
+            if advice:
                 messages[-1] = _opened_with(advice, messages[-1])
             return await model.chat(messages, **options)
 
-        coached = with_chat(model, prompted) if own or other or advise else model
-        await self.agent(env, hooked(env, coached, given[HOOK]) if HOOK in given else coached)
+        policy = with_chat(model, prompted) if instruction or advise or given.get(OPPONENT) else model
+        await self.agent(env, hooked(env, policy, given[HOOK]) if HOOK in given else policy)
 
 
 def _opened_with(text: str, message: Message) -> Message:

@@ -1,8 +1,9 @@
-"""A model's reply, taken apart."""
+"""Parsing a model's reply into reasoning, action and tool calls, and answering those calls."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from saltus.engine.template import CLOSE, split_reasoning
 from saltus.engine.tool_syntax import Message, Tools, as_message, split_calls
@@ -14,23 +15,26 @@ _ACTION = re.compile(r"<action>(.*?)</action>", re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """What `Policy.chat` returns."""
+
     text: str
-    """All of it, reasoning included."""
+    """The whole reply, reasoning included."""
     reasoning: str
     action: str
-    """For the environment. Tool calls are in one form, whatever the model's own."""
+    """What to send to the environment. Tool calls have one format, whatever the model's syntax."""
     cut_off: bool
     content: str
-    """What it says besides reasoning and tool calls."""
+    """The text without reasoning and tool calls."""
     tool_calls: tuple[ToolCall, ...]
     message: Message
-    """For the history."""
+    """The reply as a chat message, to append to the history."""
 
 
 def parse(text: str, opened: bool = False) -> tuple[str, str]:
-    """Reasoning and action: the action is in the last `<action>` tags, or else follows the reasoning."""
+    """Return reasoning and action. The action is in the last `<action>` tags, or follows the reasoning."""
     reasoning, rest = split_reasoning(text, opened)
-    if tagged := list(_ACTION.finditer(rest)):
+    tagged = list(_ACTION.finditer(rest))
+    if tagged:
         return f"{reasoning}\n{rest[: tagged[-1].start()]}".strip(), tagged[-1][1].strip()
     return reasoning, rest
 
@@ -38,7 +42,7 @@ def parse(text: str, opened: bool = False) -> tuple[str, str]:
 def read_reply(
     text: str, tools: Tools | None, turn: int, cut_off: bool, opened: bool = False, chosen: str | None = None
 ) -> Reply:
-    """`turn` keeps the ids of tool calls apart. `chosen` is the choice that the reply stands for."""
+    """Parse a reply. `turn` makes the ids of its tool calls unique, and `chosen` overrides its action."""
     (reasoning, action), rest = parse(text, opened), split_reasoning(text, opened)[1]
     content, calls = split_calls(rest, tools) if tools else (rest, ())
     shown = text
@@ -50,7 +54,7 @@ def read_reply(
 
 
 def answering(history: Sequence[Message], observation: Content) -> list[Message]:
-    """An observation as messages: the result of each call in the last message, and the rest as the user's."""
+    """Turn an observation into messages: a result for each pending tool call, and the rest as the user's."""
     calls = history[-1].get("tool_calls", ()) if history else ()
     if not calls:
         return [{"role": "user", "content": observation}]
@@ -59,9 +63,13 @@ def answering(history: Sequence[Message], observation: Content) -> list[Message]
     results, rest = read_results(text)
     if len(results) != len(calls):  # Every call must have an answer.
         results, rest = [text, *[""] * (len(calls) - 1)], ""
-    answers: list[Message] = [
+    return tool_messages(calls, results, joined([rest.strip(), tuple(images_in(observation))]))
+
+
+def tool_messages(calls: Sequence[Mapping[str, Any]], results: Sequence[str], rest: Content) -> list[Message]:
+    """Return a message with each call's result, and then a user's message with the `rest`, if any."""
+    messages: list[Message] = [
         {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": result}
         for call, result in zip(calls, results, strict=True)
     ]
-    said = joined([rest.strip(), tuple(images_in(observation))])
-    return [*answers, {"role": "user", "content": said}] if said else answers
+    return [*messages, {"role": "user", "content": rest}] if rest else messages

@@ -8,14 +8,14 @@ from saltus.settings import Config
 
 
 class Role(Config):
-    """Who answers the calls that an agent makes under one `role`."""
+    """Which weights answer the calls that an agent makes under one `role`, and whether they train."""
 
     trained: bool = True
-    """Whether its tokens bear a loss."""
+    """Whether the role's tokens have a loss. Without an `adapter`, it still changes as the policy does."""
     warms_up: bool = False
-    """Whether they do so in the warm-up even if it is not `trained`."""
+    """Whether the role imitates the teacher in the warm-up, even if it is not `trained`."""
     adapter: Annotated[str, Field(pattern="^[a-z][a-z0-9_]*$")] | None = None
-    """The name of weights of its own, which roles may share. By default it has the policy's."""
+    """The name of separate weights, which start untrained and which roles may share."""
 
 
 class RolloutSettings(Config):
@@ -26,17 +26,18 @@ class RolloutSettings(Config):
     temperature: PositiveFloat = 1.0
     max_turns: PositiveInt = 50
     calls_per_turn: PositiveInt = 100
-    """Stops an agent that keeps asking the model and never moves."""
+    """This limit stops an agent that keeps calling the model and never acts."""
     reply_tokens: PositiveInt = 256
     context_tokens: PositiveInt | None = None
-    """By default, all that the model and the cache allow."""
+    """The limit on a prompt and its reply; by default, all that the model and the KV cache allow."""
     concurrency: PositiveInt = 256
     setting_up: PositiveInt | None = None
+    """How many more episodes may be in `reset`. By default they count toward `concurrency`."""
     scoring: PositiveInt | None = None
-    """How many more may be in `reset`, and in `verify`. By default those count toward `concurrency`."""
+    """How many more episodes may be in `verify`. By default they count toward `concurrency`."""
     step_timeout: PositiveFloat = 60.0
-    """Seconds for any one call to the environment."""
+    """The seconds allowed for one call to the environment."""
     episode_timeout: PositiveFloat | None = None
-    """Seconds for a whole episode, waiting for the model included."""
+    """The seconds allowed for a whole episode, waiting for the model included."""
     roles: dict[str, Role] = Field(default_factory=dict)
-    """If there are any, all that the agent has. By default each is the policy, and trains."""
+    """Every role that the agent calls. With no table, each role uses the policy's weights, and trains."""

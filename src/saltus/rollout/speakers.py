@@ -1,4 +1,4 @@
-"""Models that are asked in messages and answer in text. They leave no ids, so nothing of theirs can train."""
+"""Frozen chat models: messages go in and text comes out. They give no token ids, so they cannot train."""
 
 import base64
 import json
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ask:
+    """One request. Stored replies are keyed by a hash of these fields, so keep their names and order."""
+
     messages: Sequence[Message]
     max_tokens: int
     temperature: float
@@ -29,14 +31,16 @@ class Ask:
     schema: Mapping[str, Any] | None = None
     """The JSON schema that the reply should fit."""
     context_tokens: int | None = None
-    """A limit on the prompt and the reply together, for a speaker that can count them."""
+    """A limit on the prompt and the reply together, for a model that can count them."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """One response. Stored replies have these fields."""
+
     text: str
     reasoning: str = ""
-    """If the model gives it apart from the text."""
+    """The reasoning, if the model gives it separately from the text."""
     cut_off: bool = False
     prompt_tokens: int = 0
     reply_tokens: int = 0
@@ -47,11 +51,13 @@ class Speaker(Protocol):
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work`, which may call `answer` many times at once."""
 
-    async def answer(self, ask: Ask) -> Answer:
-        """Raises `Unavailable` if this request gets none."""
+    async def answer(self, request: Ask) -> Answer:
+        """Return the response, or raise `Unavailable` if this request gets none."""
 
 
 class RemoteSpeaker:
+    """A chat model behind an OpenAI-compatible endpoint."""
+
     def __init__(self, settings: EndpointSettings) -> None:
         self.settings, self._takes_schemas = settings, True
 
@@ -62,30 +68,33 @@ class RemoteSpeaker:
 
         return run_sync(connected())
 
-    async def answer(self, ask: Ask) -> Answer:
-        *earlier, last = ask.messages
-        told = [last["content"]]
-        if ask.choices:  # An endpoint cannot be confined to them, so it is told.
-            told.append("\n".join(["Reply with exactly one of these:", *ask.choices]))
-        if ask.schema:
-            told.append(f"Reply with JSON that fits this schema:\n{json.dumps(ask.schema)}")
-        messages = list(map(_for_the_api, [*earlier, {**last, "content": joined(told, "\n\n")}]))
-        optional = {"tools": [_as_function(tool) for tool in ask.tools or ()], "stop": list(ask.stop)}
+    async def answer(self, request: Ask) -> Answer:
+        *earlier, last = request.messages
+        prompt = [last["content"]]
+        if request.choices:  # An endpoint has no constrained decoding for these, so the prompt lists them.
+            prompt.append("\n".join(["Reply with exactly one of these:", *request.choices]))
+        if request.schema:
+            prompt.append(f"Reply with JSON that fits this schema:\n{json.dumps(request.schema)}")
+        messages = list(map(_for_the_api, [*earlier, {**last, "content": joined(prompt, "\n\n")}]))
+        optional = {"tools": [_as_function(tool) for tool in request.tools or ()], "stop": list(request.stop)}
         complete = partial(
             self._endpoint.complete,
             messages,
-            max_tokens=ask.max_tokens + ask.reasoning_tokens,
-            temperature=ask.temperature,
+            max_tokens=request.max_tokens + request.reasoning_tokens,
+            temperature=request.temperature,
             **{name: value for name, value in optional.items() if value},
         )
         completion = None
-        if ask.schema:
-            form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": ask.schema}}
+        if request.schema:
+            response_format = {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "schema": request.schema},
+            }
             with suppress(Refused):  # Not every server knows the field.
-                completion = await complete(response_format=form) if self._takes_schemas else None
+                completion = await complete(response_format=response_format) if self._takes_schemas else None
         if completion is None:
             completion = await complete()
-            self._takes_schemas &= not ask.schema
+            self._takes_schemas &= not request.schema
         message = completion.message
         return Answer(
             "\n".join(filter(None, [message.get("content"), tagged(calls_in(message))])),
@@ -97,9 +106,9 @@ class RemoteSpeaker:
 
 
 def _for_the_api(message: Message) -> dict[str, Any]:
-    """It takes a call's arguments as text, and an image as an address that holds its bytes."""
-    if isinstance(parts := message.get("content"), tuple):
-        message = {**message, "content": list(map(_as_part, parts))}
+    """Convert a message for the API, which takes tool arguments as JSON text and images as data URLs."""
+    if isinstance(message.get("content"), tuple):
+        message = {**message, "content": list(map(_as_part, message["content"]))}
     calls = [
         {**entry, "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}}
         for entry, (name, arguments) in zip(message.get("tool_calls", ()), calls_in(message), strict=True)

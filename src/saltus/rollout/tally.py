@@ -1,8 +1,8 @@
-"""What a batch of episodes comes to."""
+"""Summary statistics of a batch of episodes."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, get_args
@@ -10,10 +10,26 @@ from typing import Any, get_args
 from saltus.caveats import Caveats
 from saltus.records import BROKEN, Ending, Episode, Step
 
+Statistics = Callable[[Sequence[Episode]], Mapping[str, float | None]]
+_agent_statistics: list[Statistics] = []
+
+
+def agent_statistics(function: Statistics) -> Statistics:
+    """Decorate a function that summarises what an agent noted in its episodes' metadata.
+
+    Every tally calls it with the unbroken episodes, so it must return nothing for another agent's.
+    Its results go to `Tally.skills`, and to the metrics as `skill_NAME`.
+    """
+    _agent_statistics.append(function)
+    return function
+
 
 @dataclass(frozen=True)
 class Tally:
-    """Every episode counts in each rate. One that broke is no success, so the rates are then lower bounds."""
+    """The success rate and other statistics of a batch.
+
+    Every episode counts in each rate. A broken one counts as a failure, so the rates are then lower bounds.
+    """
 
     success: float
     episodes: int
@@ -28,28 +44,28 @@ class Tally:
     """The share of steps whose action was not valid."""
     endings: dict[str, int]
     signals: dict[str, float] = field(default_factory=dict)
-    """The mean of each, over the steps that have it."""
+    """The mean of each signal, over the steps that have it."""
     pass_k: list[float] = field(default_factory=list)
-    """For k from 1: the chance that k attempts at a task all succeed."""
+    """pass^k for k from 1, which is the chance that k attempts at a task all succeed."""
     by: dict[str, dict[str, Any]] = field(default_factory=dict)
     """`success` and `episodes` for each kind of task, under names like `split=unseen`."""
     doing_nothing: float | None = None
-    """The success of the environment's `idle_action`."""
+    """The success rate of always playing the environment's `idle_action`."""
     calls: float = 0.0
     tokens: float = 0.0
-    """The model's replies in an episode, and the tokens in them, on average."""
+    """The mean number of tokens that the model wrote in an episode; `calls` is the mean number of replies."""
     scenarios: float | None = None
-    """Where tasks have a scenario: the share of those with every task solved."""
+    """The share of scenarios in which every task was solved, where tasks have a scenario."""
     skills: dict[str, float | None] = field(default_factory=dict)
-    """What an agent that has skills did with them."""
+    """The agent's own statistics, such as its use of skills; see `agent_statistics`."""
     seen_in_training: int | None = None
-    """For a trained agent: how many episodes open with the same prompt as one that it was trained on."""
+    """How many episodes open with the same prompt as one that the agent was trained on."""
     only_seeds: bool = False
     """Whether the environment lists no tasks, so that these are the training games under other seeds."""
 
     @property
     def broken(self) -> int:
-        """How many episodes the machinery broke on every try."""
+        """How many episodes broke on every try, through no fault of the policy."""
         return sum(self.endings.get(why, 0) for why in BROKEN)
 
     @property
@@ -58,7 +74,7 @@ class Tally:
 
     @property
     def caveats(self) -> list[str]:
-        """What must be said wherever `success` is."""
+        """The warnings that must be shown wherever `success` is."""
         return Caveats(self.episodes, self.endings, self.seen_in_training, self.only_seeds).lines()
 
     def metrics(self) -> dict[str, float | None]:
@@ -74,28 +90,29 @@ class Tally:
 
     def __str__(self) -> str:
         low, high = self.interval
-        said = [f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.0%} to {high:.0%})"]
+        phrases = [f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.0%} to {high:.0%})"]
         if len(self.pass_k) > 1:
-            said.append(f"pass^{len(self.pass_k)} {self.pass_k[-1]:.1%}")
+            phrases.append(f"pass^{len(self.pass_k)} {self.pass_k[-1]:.1%}")
         if "token_loss" in self.signals:
-            said.append(f"loss {self.signals['token_loss']:.3f} a token")
+            phrases.append(f"loss {self.signals['token_loss']:.3f} a token")
         if self.scenarios is not None:
-            said.append(f"whole scenarios {self.scenarios:.1%}")
+            phrases.append(f"whole scenarios {self.scenarios:.1%}")
         if self.doing_nothing is not None:
-            said.append(f"doing nothing gets {self.doing_nothing:.1%}")
-        if short := self.endings.get("context_length"):
-            said.append(f"{short} ran out of context")
-        return "; ".join([*said, *self.caveats])
+            phrases.append(f"doing nothing gets {self.doing_nothing:.1%}")
+        if self.endings.get("context_length"):
+            phrases.append(f"{self.endings['context_length']} ran out of context")
+        return "; ".join([*phrases, *self.caveats])
 
 
 def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = (), tasks: int = 0) -> Tally:
-    """Each task has had `attempts`, and `by` are keys of the metadata. Means are over unbroken episodes.
+    """Summarise the episodes. Means are over the unbroken ones.
 
+    Each task has had `attempts`, and `by` lists the keys of the metadata by which success is broken down.
     Give the number of `tasks` if they have had different numbers of attempts, as those of a log may.
     """
     tries = tasks or len(episodes) / attempts
     played = [episode for episode in episodes if not episode.broken]
-    rewards = [reward for episode in played if (reward := episode.reward) is not None]
+    rewards = [episode.reward for episode in played if episode.reward is not None]
     steps = [step for episode in played for step in episode.steps]
     success, count = fmean(map(_won, episodes)), max(1, len(played))
     at_most = fmean(_won(episode) or episode.broken for episode in episodes)
@@ -113,7 +130,7 @@ def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()
             ending: sum(episode.ending == ending for episode in episodes) for ending in get_args(Ending)
         },
         signals={name: fmean(values) for name, values in signals.items()},
-        pass_k=_pass_k(wins_by(episodes, lambda e: [e.task_id]).values()) if attempts > 1 else [],
+        pass_k=_pass_k(wins_by(episodes, lambda episode: [episode.task_id]).values()) if attempts > 1 else [],
         by={
             kind: {"success": fmean(wins), "episodes": len(wins)}
             for kind, wins in sorted(wins_by(episodes, lambda episode: _kinds(episode, by)).items())
@@ -121,7 +138,7 @@ def tally(episodes: Sequence[Episode], attempts: int = 1, by: Sequence[str] = ()
         calls=sum(len(step.calls) or step.signals.get("calls", 0) for step in steps) / count,
         tokens=sum(map(_tokens, steps)) / count,
         scenarios=_whole_scenarios(episodes),
-        skills=_skill_use(played),
+        skills={name: value for summary in _agent_statistics for name, value in summary(played).items()},
     )
 
 
@@ -134,33 +151,18 @@ def _tokens(step: Step) -> float:
 
 
 def _whole_scenarios(episodes: Sequence[Episode]) -> float | None:
-    """Each pass over a scenario counts apart."""
+    """Return the share of scenarios with every task solved. Each pass over a scenario counts separately."""
     passes, tried = defaultdict(list), Counter[str]()
     for episode in episodes:
         if "scenario" in episode.metadata:
             passes[str(episode.metadata["scenario"]), tried[episode.task_id]].append(episode)
             tried[episode.task_id] += 1
-    whole = [all(map(_won, own)) for own in passes.values()]
+    whole = [all(map(_won, members)) for members in passes.values()]
     return fmean(whole) if whole else None
 
 
-def _skill_use(episodes: Sequence[Episode]) -> dict[str, float | None]:
-    notes = [
-        (e, own) for e in episodes if isinstance(own := e.metadata.get("skills"), dict) and "used" in own
-    ]
-    if not notes:
-        return {}
-    had = [bool(own["used"]) for _, own in notes if own["offered"]]
-    won = [bool(episode.success) for episode, own in notes if own["used"]]
-    return {
-        "usage": fmean(had) if had else None,
-        "success": fmean(won) if won else None,
-        "library": max(own["library"] for _, own in notes),
-        "used": len({(str(e.metadata.get("scenario")), name) for e, own in notes for name in own["used"]}),
-    }
-
-
 def wins_by(episodes: Iterable[Episode], labels: Callable[[Episode], Iterable[str]]) -> dict[str, list[bool]]:
+    """Return, for each label, whether each episode with that label succeeded."""
     wins = defaultdict(list)
     for episode in episodes:
         for label in labels(episode):
@@ -169,13 +171,13 @@ def wins_by(episodes: Iterable[Episode], labels: Callable[[Episode], Iterable[st
 
 
 def _kinds(episode: Episode, keys: Sequence[str]) -> set[str]:
-    """Each key alone, and all of them together."""
+    """Return the episode's label for each key alone, and for all the keys together."""
     each = [f"{key}={episode.metadata.get(key)}" for key in keys]
     return {*each, " ".join(each)} - {""}
 
 
 def _pass_k(tasks: Iterable[list[bool]]) -> list[float]:
-    """A task with fewer than k attempts has no say in pass^k."""
+    """Estimate pass^k for each k, from the tasks that have at least k attempts."""
     counts = [(sum(wins), len(wins)) for wins in tasks]
     return [
         fmean(math.comb(won, k) / math.comb(tried, k) for won, tried in counts if tried >= k)

@@ -1,4 +1,4 @@
-"""Players that stand in for the model during a warm-up, so that there is something to imitate."""
+"""The built-in teachers, whose actions the model imitates in a supervised warm-up."""
 
 import random
 

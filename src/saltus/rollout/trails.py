@@ -1,4 +1,4 @@
-"""Where an environment can `fork()`, a branch starts from a copy, and none of its steps is taken twice."""
+"""Snapshots of an environment that can `fork()`, from which a branch starts with no step replayed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,18 +10,18 @@ from saltus.envs.host import Host
 
 @dataclass
 class Trail:
-    """What an episode leaves for its branches, as it is played."""
+    """The snapshots that an episode saves for its branches as it is played."""
 
     opening: Observation = field(default_factory=lambda: Observation(""))
     instructions: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
     copies: dict[int, Any] = field(default_factory=dict)
-    """The environment, as it was before each step."""
+    """A copy of the environment as it was before each step."""
 
 
 class CopyOf:
-    """Makes instances for a `Host`."""
+    """A factory for a `Host`, which forks a saved environment."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.instant = env, getattr(env, "instant", False)
@@ -32,5 +32,5 @@ class CopyOf:
 
 async def close_copies(trails: Iterable[Trail], deadline: float) -> None:
     for env in (env for trail in trails for env in trail.copies.values() if hasattr(env, "close")):
-        async with Host(lambda own=env: own, deadline):  # type: ignore[misc]
+        async with Host(lambda copy=env: copy, deadline):  # type: ignore[misc]
             pass

@@ -1,4 +1,4 @@
-"""AgentFlow's four modules around one memory."""
+"""AgentFlow's team: a planner, an executor, a verifier and a generator around one memory."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from saltus.recipe.roles import requires_roles
 from saltus.records import Content
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles import Prompts, Roles, saying
+from saltus.rollout.roles import Prompts, Team, teach
 
 PROMPTS = {
     "analyst": "Say what must be found out to answer.",
@@ -32,32 +32,34 @@ async def agentflow(
 ) -> None:
     """Plan, execute and verify for up to `turns` turns, and then generate the answer.
 
-    A plan is one of the environment's choices, where it has any, unless `free_text`.
+    An analyst first reads the query, in up to `analysis_tokens`; 0 leaves it out. Where the environment lists
+    choices, those that start with `answer` are final answers, and a plan is one of the others unless
+    `free_text`. `prompts` replaces the system prompts of some roles.
     """
-    cast = Roles(env, model, PROMPTS | (prompts or {}), answer)
+    team = Team(env, model, PROMPTS | (prompts or {}), answer)
     query, memory, analysis = env.observation.content, list[Content](), ""
 
-    def exploring(action: str) -> str | None:
-        """Plans at random in a warm-up, so that the other roles meet every plan."""
-        if tools := cast.tools:
-            return cast.draw.choice(tools)
-        return None if cast.is_answer(action) else action
+    def random_plan(action: str) -> str | None:
+        """The warm-up plans at random, so that the other roles meet every plan."""
+        if team.lookups:
+            return team.rng.choice(team.lookups)
+        return None if team.is_answer(action) else action
 
     def verdict(action: str) -> str:
-        return "stop" if cast.is_answer(action) else "continue"
+        return "stop" if team.is_answer(action) else "continue"
 
     if analysis_tokens:
-        analysis = await cast.ask("analyst", [query], lesson=saying(None), tokens=analysis_tokens)
+        analysis = await team.ask("analyst", [query], lesson=teach(None), max_tokens=analysis_tokens)
     for turn in range(1, turns + 1):
-        plan = await cast.ask(
-            "planner", [query, analysis, *memory], None if free_text else cast.tools, exploring
-        )
-        memory.append(await cast.run(await cast.ask("executor", [plan], cast.tools, saying(plan), acts=True)))
+        plans = None if free_text else team.lookups
+        plan = await team.ask("planner", [query, analysis, *memory], plans, random_plan)
+        command = await team.ask("executor", [plan], team.lookups, teach(plan), with_tools=True)
+        memory.append(await team.run(command))
         if env.done:
             return
         if (
-            turn < turns
-            and await cast.ask("verifier", [query, *memory], ("continue", "stop"), verdict) == "stop"
+            turn == turns
+            or await team.ask("verifier", [query, *memory], ("continue", "stop"), verdict) == "stop"
         ):
             break
-    await cast.answer("generator", [query, *memory])
+    await team.answer("generator", [query, *memory])

@@ -1,6 +1,7 @@
-"""EAPO's player, which may ask an expert in training."""
+"""EAPO's agent, which may consult an expert during training."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from pydantic import PositiveInt
 
@@ -11,11 +12,11 @@ from saltus.recipe.schema import Recipe
 from saltus.records import Content
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles import Prompts, Roles, saying
+from saltus.rollout.roles import Prompts, Team, teach
 from saltus.rollout.teachers import expert_play
 
 CHANCE = "expert_chance"
-"""A key of `Attempt.given`: how likely the expert is to answer. Without it there is none to ask."""
+"""This key of `Attempt.given` is the chance that the expert answers. Without it, asking is not offered."""
 ASK, REFUSAL = "ask", "The expert does not answer."
 PROMPTS = {"policy": f"Before a move, you may say {ASK} to consult an expert."}
 
@@ -29,38 +30,45 @@ def _check(recipe: Recipe) -> None:
     _expert(recipe.agent["expert"])
 
 
-@declare(check=_check)
+def _needs(settings: Mapping[str, Any]) -> list[str]:
+    return ["teacher"] if settings["expert"] == "environment" else []
+
+
+@declare(needs=_needs, check=_check)
 async def consulting(
     env: Game, model: Policy, expert: str = "environment", requests: PositiveInt = 3, prompts: Prompts = None
 ) -> None:
-    """Before a move, and `requests` times in all, it may ask `expert`: an `async` function (env, question).
+    """Before an action the model may say `ask`, up to `requests` times in an episode.
 
-    What the expert says joins the prompt, and so bears no loss.
+    `expert` is `environment`, for its `expert()` method, or an `async` function of (env, question). Its
+    advice joins the prompt, and so has no loss. `prompts.policy` replaces the offer of the expert.
     """
     chance, lines = env.attempt.given.get(CHANCE), list[Content]()
-    cast = Roles(env, model, {"policy": ""} if chance is None else PROMPTS | (prompts or {}))
+    team = Team(env, model, {"policy": ""} if chance is None else PROMPTS | (prompts or {}))
 
-    def curious(action: str) -> str:
-        return cast.draw.choice([action, ASK])
+    def sometimes_ask(action: str) -> str:
+        return team.rng.choice([action, ASK])
 
     while not env.done:
         lines.append(env.observation.content)
         choices, asked = env.observation.choices, False
         if chance is None or not requests:
-            action = await cast.ask("policy", lines, choices, acts=True)
+            action = await team.ask("policy", lines, choices, with_tools=True)
         else:
-            action = await cast.ask("policy", lines, choices and [*choices, ASK], curious, acts=True)
+            action = await team.ask(
+                "policy", lines, choices and [*choices, ASK], sometimes_ask, with_tools=True
+            )
             verb, _, question = action.partition(" ")
             asked = verb == ASK and action not in (choices or ())
             if asked:
                 requests -= 1
-                if cast.draw.random() < chance:
+                if team.rng.random() < chance:
                     advice = await _expert(expert)(env, question)
                     lines += [action, f"Expert: {advice}"]
-                    action = await cast.ask("policy", lines, choices, saying(advice), acts=True)
+                    action = await team.ask("policy", lines, choices, teach(advice), with_tools=True)
                 else:
                     lines += [action, REFUSAL]
-                    action = await cast.ask("policy", lines, choices, acts=True)
+                    action = await team.ask("policy", lines, choices, with_tools=True)
         env.signals["asked"] = float(asked)
         await env.step(action)
         lines.append(action)

@@ -1,4 +1,4 @@
-"""The episode source of the method `eapo`."""
+"""EAPO's schedule, on which the expert answers less and less often."""
 
 from dataclasses import dataclass, replace
 
@@ -13,14 +13,15 @@ from saltus.train.sources.base import NO_REPLAY, Memory, Source, count_update
 
 
 def _check(recipe: Recipe) -> None:
-    if ":" not in (name := recipe.agent["name"]) and name != "consulting":
+    name = recipe.agent.name
+    if ":" not in name and name != "consulting":
         raise SaltusError(f'the agent {name} never asks an expert; set agent.name = "consulting"')
 
 
 @declare(prevents=NO_REPLAY, check=_check)
 @dataclass
 class FadingExpert(Source):
-    """EAPO's: in the stage's n-th update, the expert answers with the chance min(1, `patience` / n)."""
+    """In the stage's n-th update, the expert answers with the probability min(1, `patience` / n)."""
 
     warms_up = True
 
@@ -28,4 +29,5 @@ class FadingExpert(Source):
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         chance = min(1.0, self.patience / count_update(memory))
-        return [replace(own, given={**own.given, CHANCE: chance}) for own in super().attempts(update, memory)]
+        attempts = super().attempts(update, memory)
+        return [replace(attempt, given={**attempt.given, CHANCE: chance}) for attempt in attempts]

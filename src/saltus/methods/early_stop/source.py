@@ -1,4 +1,4 @@
-"""The episode source of the method `early_stop`."""
+"""ActiveVLN's early stopping: a turn limit for each task, from the length of the expert's episode."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source
 @declare(prevents=NO_REPLAY)
 @dataclass
 class EarlyStop(Source):
-    """ActiveVLN: a hook stops an episode that has taken `factor` times the moves of the expert."""
+    """A hook stops each training episode once it has taken `factor` times as many turns as the expert."""
 
     factor: Annotated[float, Field(ge=1)] = 2.0
 
@@ -41,12 +41,13 @@ class EarlyStop(Source):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         arena, attempts = self.supplies.arena, self.attempts(update, memory)
         lengths = self._expert_lengths(attempts)
-        most = arena.settings.max_turns
+        limit = arena.settings.max_turns
         budgets = {
-            group: min(math.floor(self.factor * moves + 1e-9), most) if moves else most
-            for group, moves in lengths.items()
+            group: min(math.floor(self.factor * turns + 1e-9), limit) if turns else limit
+            for group, turns in lengths.items()
         }
-        played = arena.play([replace(own, given={HOOK: _stop_after(budgets[own.group])}) for own in attempts])
+        hooks = {group: _stop_after(budget) for group, budget in budgets.items()}
+        played = arena.play([replace(attempt, given={HOOK: hooks[attempt.group]}) for attempt in attempts])
         self._metrics = {
             "budget": fmean(budgets.values()),
             "stopped": fmean(STOPPED in episode.metadata for episode in played),
@@ -55,29 +56,31 @@ class EarlyStop(Source):
         return played
 
     def _expert_lengths(self, attempts: Sequence[Attempt]) -> dict[str | None, int | None]:
-        """For each group, from one game that costs no tokens; `None` if the expert does not win it."""
+        """Play each group's task with the expert, and return its turns, or `None` where it does not win."""
         arena = self.supplies.arena
 
         async def follow(game: Game) -> None:
             while not game.done:
                 await game.step(await expert_play(game, 0))
 
-        games = {own.group: replace(own, id=f"{own.group}.expert") for own in attempts}
+        games = {attempt.group: replace(attempt, id=f"{attempt.group}.expert") for attempt in attempts}
         try:
             played = run_sync(play_as(follow, list(games.values()), arena))
         except AllBroken as failure:
             if not isinstance(arena.make_env, Mix):  # In a mix, a batch may have only members with no expert.
                 raise
             played = failure.episodes
-        return {own.group: len(own.steps) if succeeded(own) and not own.broken else None for own in played}
+        return {
+            game.group: len(game.steps) if succeeded(game) and not game.broken else None for game in played
+        }
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return self._metrics
 
 
-def _stop_after(moves: int) -> Hook:
+def _stop_after(turns: int) -> Hook:
     async def hook(turn: Turn) -> Reply:
-        if len(turn.env.steps) >= moves:
+        if len(turn.env.steps) >= turns:
             turn.stop()
         return await turn.ask()
 

@@ -1,4 +1,4 @@
-"""ERGO: when the model grows suddenly unsure, start afresh from one prompt that sums up what it was told."""
+"""ERGO: when the model's entropy jumps, restart from one prompt that sums up what the user has said."""
 
 import math
 from statistics import fmean
@@ -13,7 +13,6 @@ from saltus.rollout.game import Game
 from saltus.rollout.hooks import Turn, hooked
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
-from saltus.rollout.uncertainty import measured
 
 REWRITE = "Rewrite the messages above as one request that keeps every fact in them. Do not answer it."
 
@@ -29,29 +28,36 @@ async def ergo(
     cut_off: CutOff = "end",
     system: str | None = None,
 ) -> None:
-    """The `chat` agent, whose history is reset when a reply's mean entropy has risen by `threshold` nats."""
-    before = math.inf
+    """Play as `chat`, but reset the history when a reply's mean entropy has risen by `threshold` nats.
+
+    The new history is the model's rewrite of the conversation, in up to `rewrite_tokens`. The other settings
+    are those of `chat`.
+    """
+    previous = math.inf
 
     async def hook(turn: Turn) -> Reply:
-        nonlocal before
+        nonlocal previous
         reply = await turn.ask(measure=True)
-        entropies = measured(turn.calls)[ENTROPY]
-        spike = bool(entropies) and fmean(entropies) - before >= threshold
-        if reset := spike and await _consolidate(turn, rewrite_tokens):
+        entropies = turn.measures[ENTROPY]
+        spike = bool(entropies) and fmean(entropies) - previous >= threshold
+        reset = spike and await _consolidate(turn, rewrite_tokens)
+        if reset:
             reply = await turn.ask(measure=True)
-            entropies = measured(turn.calls)[ENTROPY]
-        before = fmean(entropies) if entropies else before
+            entropies = turn.measures[ENTROPY]
+        previous = fmean(entropies) if entropies else previous
         env.signals |= {"spike": float(spike), "reset": float(reset)}
         return reply
 
     await chat(env, hooked(env, model, hook), "full", use_choices, reasoning_tokens, cut_off, system)
 
 
-async def _consolidate(turn: Turn, most: int) -> bool:
-    """The model's own replies are left out: they may be what misled it. False if it writes nothing."""
-    told = joined(own["content"] for own in turn.messages if own["role"] in ("user", "tool"))
-    asked = [{"role": "user", "content": joined([told, REWRITE], "\n\n")}]
-    if request := (await turn.model.chat(asked, max_tokens=most, role="rewriter")).content:
-        system = [own for own in turn.messages if own["role"] == "system"]
-        turn.rewrite([*system, {"role": "user", "content": joined([request, tuple(images_in(told))])}])
+async def _consolidate(turn: Turn, max_tokens: int) -> bool:
+    """Replace the context with the model's rewrite of it, and say whether the model wrote one."""
+    # The model's own replies are left out, since they may be what misled it.
+    inputs = joined(message["content"] for message in turn.messages if message["role"] in ("user", "tool"))
+    prompt = [{"role": "user", "content": joined([inputs, REWRITE], "\n\n")}]
+    request = (await turn.model.chat(prompt, max_tokens=max_tokens, role="rewriter")).content
+    if request:
+        system = [message for message in turn.messages if message["role"] == "system"]
+        turn.rewrite([*system, {"role": "user", "content": joined([request, tuple(images_in(inputs))])}])
     return bool(request)

@@ -10,7 +10,7 @@ from saltus.recipe.roles import requires_roles
 from saltus.records import Content, as_text
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles import Prompts, Roles, saying
+from saltus.rollout.roles import Prompts, Team, teach
 
 Workflow = Literal["search", "search select", "rewrite search", "rewrite search select"]
 PROMPTS = {
@@ -31,28 +31,32 @@ async def workflows(
     answer: str = "answer",
     prompts: Prompts = None,
 ) -> None:
-    """In each round the planner picks one of the workflows `offered`, or has the question answered."""
-    cast = Roles(env, model, PROMPTS | (prompts or {}), answer)
+    """In each of up to `rounds` rounds, a planner picks a workflow from `offered`, or calls the answerer.
+
+    Where the environment lists choices, those that start with `answer` are final answers, and the searcher
+    picks among the others. `prompts` replaces the system prompts of some roles.
+    """
+    team = Team(env, model, PROMPTS | (prompts or {}), answer)
     query, notes = env.observation.content, list[Content]()
 
-    def planning(action: str) -> str:
-        return "answer" if cast.is_answer(action) else cast.draw.choice(offered)
+    def random_workflow(action: str) -> str:
+        return "answer" if team.is_answer(action) else team.rng.choice(offered)
 
-    def searching(action: str) -> str | None:
-        return None if cast.is_answer(action) else action
+    def lookup(action: str) -> str | None:
+        return None if team.is_answer(action) else action
 
     for _ in range(rounds):
-        workflow = (await cast.ask("planner", [query, *notes], [*offered, "answer"], planning)).split()
+        workflow = (await team.ask("planner", [query, *notes], [*offered, "answer"], random_workflow)).split()
         if workflow == ["answer"]:
             break
-        wanted = [query, *notes]
+        question = [query, *notes]
         if "rewrite" in workflow:
-            wanted = [await cast.ask("rewriter", wanted, lesson=saying(as_text(query)))]
-        found = await cast.run(await cast.ask("searcher", wanted, cast.tools, searching, acts=True))
+            question = [await team.ask("rewriter", question, lesson=teach(as_text(query)))]
+        result = await team.run(await team.ask("searcher", question, team.lookups, lookup, with_tools=True))
         if env.done:
             return
         if "select" not in workflow or (
-            await cast.ask("selector", [query, found], ("keep", "drop"), saying("keep")) != "drop"
+            await team.ask("selector", [query, result], ("keep", "drop"), teach("keep")) != "drop"
         ):
-            notes.append(found)
-    await cast.answer("answerer", [query, *notes])
+            notes.append(result)
+    await team.answer("answerer", [query, *notes])

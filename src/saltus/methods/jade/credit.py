@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `jade`."""
+"""JADE's advantage: one for the whole team, and a penalty for the role whose reply was malformed."""
 
 import numpy as np
 
@@ -11,13 +11,16 @@ from saltus.records import Episode
 
 @method(source="description", reference="JADE: Joint Agentic Dynamic Execution")
 def jade(group: list[Episode], call_cost: Weight = 0.02, format_cost: Weight = 0.5) -> list[Credit]:
-    """One advantage for the whole team, from the outcome and what it cost; bad form costs only its author.
+    """Give the team one advantage, from the outcome and its cost. A malformed reply costs only its author.
 
     A = Z(R - call_cost * calls * succeeded) - format_cost * malformed
+
+    A reply is malformed if it was cut off, or its action was not valid.
     """
     calls = np.array([sum(len(step.calls) for step in episode.steps) for episode in group])
     shared = normalise(steps.totals(group)[0] - call_cost * calls * steps.won(group))
-    return [
-        _by_call(episode, [[own - format_cost * fault for fault in _faults(s)] for s in episode.steps], own)
-        for episode, own in zip(group, shared, strict=True)
-    ]
+    credits = []
+    for episode, advantage in zip(group, shared, strict=True):
+        by_call = [[advantage - format_cost * fault for fault in _faults(step)] for step in episode.steps]
+        credits.append(_by_call(episode, by_call, advantage))
+    return credits

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `m_grpo`."""
+"""M-GRPO's advantage, with separate rewards and baselines for the main agent and its workers."""
 
 import numpy as np
 
@@ -11,29 +11,35 @@ from saltus.records import Episode
 
 @method(source="code", reference="arXiv:2511.13288; MrlX's rewards", role_settings=["worker"])
 def m_grpo(group: list[Episode], worker: str = "worker", format_reward: Fraction = 0.1) -> list[Credit]:
-    """GRPO twice: among the main agent's episodes, and among all the sub-episodes of their workers.
+    """Apply GRPO twice: among the main agent's episodes, and among all the sub-episodes of their workers.
 
-    The main agent has R, plus `format_reward` for a wrong answer in good form. A sub-episode has 0 if
-    its own form is bad, or else 1 if the episode succeeded and `format_reward` if not.
+    The main agent gets R, plus `format_reward` for a wrong but well-formed answer. A sub-episode is a run of
+    calls in the role `worker`. It gets 0 if it is malformed, or else 1 if the episode succeeded and
+    `format_reward` if not.
     """
-    main, subs, places = [], list[float](), []
+    main_rewards, worker_rewards = list[float](), list[float]()
+    owners = []  # For each call of each step of each episode: its sub-episode, or None for the main agent.
     for episode, won in zip(group, steps.won(group), strict=True):
-        formed, working, own = episode.ending in (None, "finished"), False, list[list[int | None]]()
+        well_formed, in_worker = episode.ending in (None, "finished"), False
+        by_step: list[list[int | None]] = []
         for step in episode.steps:
-            own.append([])
-            formed &= step.valid or bool(step.calls)
+            by_step.append([])
+            well_formed &= step.valid or bool(step.calls)
             for call, fault in zip(step.calls, _faults(step), strict=True):
-                if call.role == worker and not working:  # A sub-episode is a run of the worker's calls.
-                    subs.append(1.0 if won else format_reward)
-                if working := call.role == worker:
-                    subs[-1] *= not fault
+                if call.role == worker and not in_worker:
+                    worker_rewards.append(1.0 if won else format_reward)
+                in_worker = call.role == worker
+                if in_worker:
+                    worker_rewards[-1] *= not fault
                 else:
-                    formed &= not fault
-                own[-1].append(len(subs) - 1 if working else None)
-        main.append((episode.reward or 0.0) + format_reward * (formed and not working and not won))
-        places.append(own)
-    of_subs = normalise(np.array(subs)) if subs else np.zeros(0)
+                    well_formed &= not fault
+                by_step[-1].append(len(worker_rewards) - 1 if in_worker else None)
+        main_rewards.append(
+            (episode.reward or 0.0) + format_reward * (well_formed and not in_worker and not won)
+        )
+        owners.append(by_step)
+    of_workers = normalise(np.array(worker_rewards)) if worker_rewards else np.zeros(0)
     return [
-        _by_call(episode, [[lead if at is None else of_subs[at] for at in step] for step in own], lead)
-        for episode, own, lead in zip(group, places, normalise(np.array(main)), strict=True)
+        _by_call(episode, [[main if i is None else of_workers[i] for i in calls] for calls in by_step], main)
+        for episode, by_step, main in zip(group, owners, normalise(np.array(main_rewards)), strict=True)
     ]

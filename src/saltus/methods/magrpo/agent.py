@@ -1,4 +1,4 @@
-"""MAGRPO's team: agents that move at the same time, and do not see one another's part."""
+"""MAGRPO's team: agents that act at the same time, and each write one part of a joint action."""
 
 from functools import partial
 from typing import Annotated
@@ -12,7 +12,7 @@ from saltus.recipe.schema import Recipe
 from saltus.records import Content
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles import Prompts, Roles
+from saltus.rollout.roles import Prompts, Team
 
 PROMPT = "Write only part {} of the {} parts of the next action."
 
@@ -29,23 +29,26 @@ def _check(recipe: Recipe) -> None:
 async def jointly(
     env: Game, model: Policy, gap: Annotated[str, Field(min_length=1)] = " ", prompts: Prompts = None
 ) -> None:
-    """Each role of `rollout.roles`, in order, writes a part. The action is the parts with `gap` between.
+    """Each role of `rollout.roles`, in order, writes a part of the action. The parts are joined by `gap`.
 
-    A role sees the observations and its own earlier parts.
+    A role sees only the observations and its own earlier parts. `prompts` can tell each what its part is.
     """
     roles = list(env.settings.roles)
-    own = {role: PROMPT.format(at + 1, len(roles)) for at, role in enumerate(roles)}
-    cast, histories = Roles(env, model, own | (prompts or {})), [list[Content]() for _ in roles]
+    defaults = {role: PROMPT.format(i + 1, len(roles)) for i, role in enumerate(roles)}
+    team, histories = Team(env, model, defaults | (prompts or {})), [list[Content]() for _ in roles]
 
-    def part(at: int, action: str) -> str:
-        if len(parts := action.split(gap, len(roles) - 1)) < len(roles):
+    def part(i: int, action: str) -> str:
+        parts = action.split(gap, len(roles) - 1)
+        if len(parts) < len(roles):
             raise SaltusError(f"the action {action!r:.60} has no {len(roles)} parts by agent.gap = {gap!r}")
-        return parts[at]
+        return parts[i]
 
     while not env.done:
-        seen, said = env.observation, []
-        for at, (role, history) in enumerate(zip(roles, histories, strict=True)):
-            choices = list(dict.fromkeys(part(at, choice) for choice in seen.choices or ()))
-            said.append(await cast.ask(role, [*history, seen.content], choices or None, partial(part, at)))
-            history += [seen.content, said[-1]]
-        await env.step(gap.join(said))
+        observation, replies = env.observation, []
+        for i, (role, history) in enumerate(zip(roles, histories, strict=True)):
+            choices = list(dict.fromkeys(part(i, choice) for choice in observation.choices or ()))
+            replies.append(
+                await team.ask(role, [*history, observation.content], choices or None, partial(part, i))
+            )
+            history += [observation.content, replies[-1]]
+        await env.step(gap.join(replies))

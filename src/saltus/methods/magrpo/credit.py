@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `magrpo`."""
+"""MAGRPO's advantage, which compares the joint actions that were sampled at one node of a tree."""
 
 import numpy as np
 
@@ -11,18 +11,18 @@ from saltus.records import Episode
 
 @method(source="code", reference="arXiv:2508.04652; CoMLRL")
 def magrpo(group: list[Episode], gamma: Fraction = 0.9) -> list[Credit]:
-    """On a tree of forks, a joint action's return less the mean of those drawn at the same node.
+    """Give a joint action its return, less the mean return of the actions sampled at the same node.
 
     Q = r + gamma * mean of its children's Q;  A = Q - mean of its siblings' Q
     """
     nodes, turns = tree.nodes(group), steps.turns(group)
     first = np.unique(nodes, return_index=True)[1]
-    above = tree.parents(group, nodes)
+    parents = tree.parents(group, nodes)
     returns = steps.rewards(group)[first]
     magnitudes = np.abs(returns)
     for turn in range(turns.max(), 0, -1):
         level = turns[first] == turn
         for values in (returns, magnitudes):
-            values[above[level]] += gamma * mean(values[level], above[level])  # Once for each parent.
-    advantages = normalise(returns, above, magnitudes, divide_by_std=False)
+            values[parents[level]] += gamma * mean(values[level], parents[level])  # Once for each parent.
+    advantages = normalise(returns, parents, magnitudes, divide_by_std=False)
     return steps.split(group, advantages[nodes], base=episode_term(group, divide_by_std=False))

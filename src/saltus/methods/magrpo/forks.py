@@ -1,4 +1,4 @@
-"""The forking rule of the method `magrpo`."""
+"""MAGRPO's forking rule, which grows a full tree of joint actions."""
 
 from typing import Annotated
 
@@ -14,20 +14,21 @@ DEPTH = 2
 
 def _check_room(recipe: Recipe) -> None:
     budget, depth = recipe.rollout.group_size, int(recipe.source["forks"].get("depth", DEPTH))
-    if (width := int(recipe.source.get("roots", budget // 2))) < 2:
+    width = int(recipe.source.get("roots", budget // 2))
+    if width < 2:
         raise SaltusError("the rule full_tree compares a node's actions; set source.roots to 2 or more")
-    if (leaves := width**depth) > budget:
+    if width**depth > budget:
         raise SaltusError(
-            f"a full tree of {width} actions a node and {depth} turns has {leaves} episodes; "
+            f"a full tree of {width} actions a node and {depth} turns has {width**depth} episodes; "
             "raise rollout.group_size to that, or lower source.roots or source.forks.depth"
         )
 
 
 @declare(check=_check_room, gives=[WHOLE_GROUP])
 def full_tree(tree: Tree, depth: Annotated[int, Field(gt=0, le=32)] = DEPTH) -> Plans:
-    """MAGRPO: as many actions at every node of the first `depth` turns as there are roots."""
+    """Sample `source.roots` actions at every node of the first `depth` turns."""
     yield tree.fresh(tree.roots)
     for turn in range(1, depth):
-        going = [episode for episode in tree.sound if len(episode.steps) > turn]
+        unfinished = [episode for episode in tree.sound if len(episode.steps) > turn]
         # An episode's own step is the first action at its node, so each needs one branch fewer.
-        yield [tree.fork(episode, turn) for episode in going for _ in range(tree.roots - 1)]
+        yield [tree.fork(episode, turn) for episode in unfinished for _ in range(tree.roots - 1)]

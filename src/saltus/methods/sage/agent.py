@@ -1,18 +1,19 @@
-"""The agent that builds skills."""
+"""SAGE's agent, which acts in code, keeps the functions that run, and reuses them in later tasks."""
 
 from saltus.engine.tool_syntax import Message
 from saltus.envs.host import EnvironmentFailure
 from saltus.envs.sandbox.replies import code_in
 from saltus.errors import SaltusError
-from saltus.methods.sage.code import functions_in, names_in, setting_of, traceable
-from saltus.methods.sage.library import Library, Retrieval, Skill, reached
+from saltus.methods.sage.code import functions_in, names_in, preamble_of, traceable
+from saltus.methods.sage.library import Library, Retrieval, Skill, with_dependencies
+from saltus.methods.sage.metrics import SKILLS
 from saltus.records import as_text
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
 from saltus.seeds import wide
 
 LIBRARY = "library"
-"""The key of `Attempt.given`. The agent adds to it as it goes."""
+"""This key of `Attempt.given` holds the skill library, which the agent adds to as it plays."""
 GUIDE = (
     "Put your work in a function that would also do for similar tasks, and call it. "
     "Functions that run are kept. If a kept one fits, just call it; if it fails, write it again."
@@ -22,17 +23,19 @@ GUIDE = (
 async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
     """Play a block of code a turn, with the library's skills in view. A reply with no code ends the episode.
 
+    `guide` is added to the system prompt, and asks for functions.
     The environment signals `ran` for a block with no error, and has `prepare(code)` and `peek(expression)`.
     """
     library: Library = env.attempt.given.get(LIBRARY) or Library(Retrieval())
-    scenario = None if (label := env.task.data.get("scenario")) is None else str(label)
+    label = env.task.data.get("scenario")
+    scenario = None if label is None else str(label)
     task = str(env.task.data.get("instruction") or as_text(env.observation.content))
-    offered, register = library.offer(scenario, task), f"_ran_{wide(env.attempt.own_seed):x}"
+    offered, trace_name = library.offer(scenario, task), f"_ran_{wide(env.attempt.own_seed):x}"
     if LIBRARY in env.attempt.given and not (env.host.has("prepare") and env.host.has("peek")):
         raise SaltusError("skills need an environment with prepare and peek methods, such as apps")
     if offered:
         try:
-            await env.host.call("prepare", traceable((skill.code for skill in offered.values()), register))
+            await env.host.call("prepare", traceable((skill.code for skill in offered.values()), trace_name))
         except EnvironmentFailure as failure:
             env.abort(failure.ending, f"with the skills {', '.join(offered)}, {failure}")
     shown = ["Your functions:", *(skill.code for skill in offered.values())] if offered else []
@@ -43,29 +46,32 @@ async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
     used: dict[str, str | None] = {}
     made: list[str] = []
     notes = {"offered": list(offered), "used": used, "made": made, "library": len(library.skills)}
-    env.details["skills"] = notes
-    setting, defined = "", dict[str, Skill]()
+    env.details[SKILLS] = notes
+    preamble, defined = "", dict[str, Skill]()
     while not env.done:
         messages.append({"role": "user", "content": env.observation.content})
         reply = await model.chat(messages, choices=env.observation.choices)
         messages.append(reply.message)
-        if (code := code_in(reply.action)) is None:
+        code = code_in(reply.action)
+        if code is None:
             env.signals["no_code"] = 1.0
             env.forfeit(reply.action, "reply_length" if reply.cut_off else "finished")
             break
         outcome = await env.step(reply.action)
         if offered and not env.error:
-            executed = await env.ask(str, "peek", f"' '.join({register})")
+            executed = await env.ask(str, "peek", f"' '.join({trace_name})")
             used |= {name: skill.maker for name, skill in offered.items() if name in executed.split()}
-        written = functions_in(setting + code)
+        written = functions_in(preamble + code)
         if not outcome.signals.get("ran"):  # There is no telling which of them were defined.
             defined = {name: skill for name, skill in defined.items() if name not in written}
         else:
             defined |= {
-                name: Skill(name, own, scenario, task, env.attempt.id) for name, own in written.items()
+                name: Skill(name, source, scenario, task, env.attempt.id) for name, source in written.items()
             }
-            setting += setting_of(code)
-            for name, skill in reached(names_in(code, outside_functions=True), offered | defined).items():
+            preamble += preamble_of(code)
+            for name, skill in with_dependencies(
+                names_in(code, outside_functions=True), offered | defined
+            ).items():
                 if name in defined and skill not in library.skills:
                     library.add(skill)
                     made += [name] if name not in made else []

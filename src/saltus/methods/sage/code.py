@@ -1,4 +1,4 @@
-"""Finding skills in a model's code, and making them tell when they run. Nothing is executed here."""
+"""Finding skills in a model's code, and instrumenting them to record their use. Nothing is run here."""
 
 import ast
 import builtins
@@ -7,27 +7,28 @@ from contextlib import suppress
 
 from saltus.envs.sandbox.replies import parse
 
-DEPTH, BITS = 150, 14_000
+MAX_DEPTH, MAX_BITS = 150, 14_000
 
 
 def functions_in(code: str) -> dict[str, str]:
-    """Each top-level function whose definition can have no effect, with its imports and constants."""
-    found, setting = {}, _setting(body := _body(code))
+    """Return each top-level function whose definition has no side effect, with its imports and constants."""
+    body = _body(code)
+    functions, preamble = {}, _preamble(body)
     for node in body:
         if isinstance(node, ast.FunctionDef) and _is_inert(node) and not hasattr(builtins, node.name):
             source = ast.get_source_segment(code, node) or ast.unparse(node)
-            used = names_in(source) - {own.arg for own in ast.walk(node.args) if isinstance(own, ast.arg)}
-            needed = dict.fromkeys(line for name, line in setting.items() if name in used)
-            found[node.name] = "\n".join([*needed, source])
-    return found
+            used = names_in(source) - {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
+            needed = dict.fromkeys(line for name, line in preamble.items() if name in used)
+            functions[node.name] = "\n".join([*needed, source])
+    return functions
 
 
-def setting_of(code: str) -> str:
-    """Its imports and constants."""
-    return "".join(f"{line}\n" for line in dict.fromkeys(_setting(_body(code)).values()))
+def preamble_of(code: str) -> str:
+    """Return the code's imports and literal constants."""
+    return "".join(f"{line}\n" for line in dict.fromkeys(_preamble(_body(code)).values()))
 
 
-def _setting(body: list[ast.stmt]) -> dict[str, str]:
+def _preamble(body: list[ast.stmt]) -> dict[str, str]:
     lines: dict[str, str] = {}
     for node in body:
         match node:
@@ -39,17 +40,19 @@ def _setting(body: list[ast.stmt]) -> dict[str, str]:
 
 
 def _body(code: str) -> list[ast.stmt]:
-    return tree.body if (tree := parse(code)) and _can_be_written(tree) else []
+    tree = parse(code)
+    return tree.body if tree and _can_be_written(tree) else []
 
 
 def _can_be_written(tree: ast.AST) -> bool:
-    """Python parses deeper expressions and longer numbers than `ast.unparse` can write."""
+    """Say whether `ast.unparse` can write the tree. Python parses deeper code and longer numbers."""
     level = [tree]
-    for _ in range(DEPTH):
+    for _ in range(MAX_DEPTH):
         constants = (node.value for node in level if isinstance(node, ast.Constant))
-        if any(isinstance(value, int) and value.bit_length() > BITS for value in constants):
+        if any(isinstance(value, int) and value.bit_length() > MAX_BITS for value in constants):
             return False
-        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if not level:
             return True
     return False
 
@@ -61,9 +64,9 @@ def names_in(code: str, *, outside_functions: bool = False) -> set[str]:
     return {node.id for top in statements for node in ast.walk(top) if isinstance(node, ast.Name)}
 
 
-def traceable(sources: Iterable[str], register: str) -> str:
-    """Code that defines the functions so that each, when it runs, adds its name to the set `register`."""
-    lines = [f"{register} = set()"]
+def traceable(sources: Iterable[str], trace_name: str) -> str:
+    """Return code that defines the functions so that each, when it runs, adds its name to `trace_name`."""
+    lines = [f"{trace_name} = set()"]
     for node in (node for source in sources for node in _body(source)):
         if not isinstance(node, ast.FunctionDef):
             # A module that the sandbox lacks should fail the skill when it is used, and not the episode.
@@ -73,7 +76,7 @@ def traceable(sources: Iterable[str], register: str) -> str:
         for argument in ast.walk(node.args):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
-        node.body.insert(0, _body(f"{register}.add({node.name!r})")[0])
+        node.body.insert(0, _body(f"{trace_name}.add({node.name!r})")[0])
         lines.append(ast.unparse(node))
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `sage`."""
+"""SAGE's skill-integrated reward, and its advantage."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from saltus.records import Episode
 def sage(
     episodes: list[Episode], context: Context, bonus: Weight = 1.0, no_code: float = -1.0
 ) -> list[Credit]:
-    """The reward, with a bonus for a skill that was passed on, against others at that place in a chain.
+    """Add a bonus for a skill that was passed on, and subtract the mean at that position in the chain.
 
     R = r + bonus * [won by running an inherited skill, or won and made a skill that a later winner ran]
     A = R - mean R, with R = no_code for an episode that ended on a reply with no code
@@ -31,11 +31,11 @@ def sage(
     rewards[[bool(episode.steps[-1].signals.get("no_code")) for episode in episodes]] = no_code
 
     def credit(members: list[int]) -> list[Credit]:
-        group = [episodes[at] for at in members]
+        group = [episodes[i] for i in members]
 
         def centred(values: Floats) -> Floats:
-            means_off = normalise(values[members], None, magnitudes[members], divide_by_std=False)
-            return means_off.repeat(steps.lengths(group))
+            advantages = normalise(values[members], None, magnitudes[members], divide_by_std=False)
+            return advantages.repeat(steps.lengths(group))
 
         return steps.split(group, centred(rewards), base=centred(outcomes))
 

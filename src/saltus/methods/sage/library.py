@@ -1,4 +1,4 @@
-"""A library of skills, the ways to pick from it, and its folder of Python files."""
+"""The skill library: retrieval from it, and its storage as a folder of Python files."""
 
 import itertools
 import json
@@ -25,9 +25,9 @@ class Skill:
     code: str
     scenario: str | None = None
     task: str | None = None
-    """The instruction that it was written for."""
+    """The instruction of the task that the skill was written for."""
     maker: str | None = None
-    """The id of that episode; `None` once it has been stored."""
+    """The id of the episode that wrote it, or `None` for a stored skill."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,22 @@ class Retrieval:
     encoder: str = ""
 
     def pick(self, skills: Sequence[Skill], scenario: str | None, task: str) -> list[Skill]:
-        """A skill that says nothing of where it is from, as one written by hand, suits every task."""
+        """Return the skills that match a task. One with no scenario or task matches every task."""
         if self.way == "none":
             return []
         if self.way == "scenario":
             return [skill for skill in skills if skill.scenario in (None, scenario)]
         texts = [skill.code if self.way == "skill" else skill.task or task for skill in skills]
         floor = THRESHOLDS[self.way] if self.threshold is None else self.threshold
-        ranked = sorted(zip(self._likeness(task, texts), itertools.count()))  # Of equals, the newest is last.
-        return [skills[at] for likeness, at in ranked[-self.most :] if likeness >= floor]
+        ranked = sorted(
+            zip(self._similarities(task, texts), itertools.count())
+        )  # Of equals, the newest is last.
+        return [skills[i] for similarity, i in ranked[-self.most :] if similarity >= floor]
 
-    def _likeness(self, task: str, texts: list[str]) -> list[float]:
+    def _similarities(self, task: str, texts: list[str]) -> list[float]:
         if self.way == "ngram" or not texts:
-            own = _bigrams(task)
-            return [len(own & other) / len(own | other) for other in map(_bigrams, texts)]
+            bigrams = _bigrams(task)
+            return [len(bigrams & other) / len(bigrams | other) for other in map(_bigrams, texts)]
         vectors = embed([task, *texts], load_encoder(self.encoder))
         return (vectors[1:] @ vectors[0]).tolist()
 
@@ -66,28 +68,29 @@ class Library:
             self.add(skill)
 
     def add(self, new: Skill) -> None:
-        self.skills = [*(s for s in self.skills if (s.name, s.scenario) != (new.name, new.scenario)), new]
+        kept = [skill for skill in self.skills if (skill.name, skill.scenario) != (new.name, new.scenario)]
+        self.skills = [*kept, new]
 
     def offer(self, scenario: str | None, task: str) -> dict[str, Skill]:
-        """What is picked, and the skills that those call. Of two with one name, the better match stays."""
+        """Return the retrieved skills and those that they call. Of two with one name, the better wins."""
         picked = self.retrieval.pick(self.skills, scenario, task)
-        offered = {skill.name: skill for skill in sorted(picked, key=lambda own: own.task is not None)}
+        offered = {skill.name: skill for skill in sorted(picked, key=lambda skill: skill.task is not None)}
         for skill in list(offered.values()):
-            kin = {other.name: other for other in self.skills if other.scenario == skill.scenario}
-            offered = reached([skill.name], kin) | offered
+            siblings = {other.name: other for other in self.skills if other.scenario == skill.scenario}
+            offered = with_dependencies([skill.name], siblings) | offered
         return offered
 
 
-def reached(names: Iterable[str], known: Mapping[str, Skill]) -> dict[str, Skill]:
-    """Those of `names` that are known, and all that their code names in turn."""
-    found = sorted(known.keys() & set(names))
-    for name in found:
-        found += sorted((known.keys() & names_in(known[name].code)) - set(found))
-    return {name: known[name] for name in found}
+def with_dependencies(names: Iterable[str], known: Mapping[str, Skill]) -> dict[str, Skill]:
+    """Return the known skills among `names`, and every skill that they refer to, directly or not."""
+    reachable = sorted(known.keys() & set(names))
+    for name in reachable:
+        reachable += sorted((known.keys() & names_in(known[name].code)) - set(reachable))
+    return {name: known[name] for name in reachable}
 
 
 def read_skills(folder: Path) -> list[Skill]:
-    """The functions in the folder's Python files, in order of the files' names. None is executed."""
+    """Return the functions in the folder's Python files, in order of the files' names. None is executed."""
     if folder.is_file():
         raise SaltusError(f"{folder} is a file; a library of skills is a folder of them")
     skills = []
@@ -112,9 +115,9 @@ def read_skills(folder: Path) -> list[Skill]:
 
 
 def write_skills(folder: Path, skills: Iterable[Skill]) -> None:
-    """Add a numbered file for each. None is overwritten: a later one replaces an earlier when read."""
+    """Add a numbered file for each skill. None is overwritten, since a later one wins when they are read."""
     folder.mkdir(parents=True, exist_ok=True)
-    taken = [int(found[0]) for path in folder.iterdir() if (found := re.match("[0-9]+", path.name))]
+    taken = [int(number) for path in folder.iterdir() for number in re.findall("^[0-9]+", path.name)]
     for number, skill in enumerate(skills, max(taken, default=0) + 1):
         header = {"format": FORMAT, "scenario": skill.scenario, "task": skill.task}
         lines = [f"# {key}: {json.dumps(value)}" for key, value in header.items()]

@@ -27,7 +27,14 @@ log = logging.getLogger("saltus")
 @declare(prevents=NO_REPLAY)
 @dataclass
 class Chains(Source):
-    """Training chains come from one scenario and start with no skills. Evaluation starts from `library`."""
+    """A training chain is `length` tasks of one scenario, and starts with no skills.
+
+    In evaluation, `retrieval` says which skills a task is offered: those of its `scenario`; those whose task
+    had a similar instruction, by word pairs (`ngram`) or by `encoder`'s embeddings (`instruction`); those
+    whose code is nearest to the instruction (`skill`); or `none`. Similarity must reach `threshold`, by
+    default 0.5 for `ngram` and 0.65 for `instruction`, and the `most` best are offered with what they call.
+    `library` is a folder of skills to start from, and `save` adds the first pass's new skills to it.
+    """
 
     warms_up = True
 
@@ -44,12 +51,12 @@ class Chains(Source):
             raise SaltusError("source.save needs source.library, the folder to add the new skills to")
         if self.library and not (self.save or self.library.exists()):
             raise SaltusError(f"source.library: there is no folder {self.library}")
-        self._picking = Retrieval(self.retrieval, self.threshold, self.most, self.encoder)
+        self._retrieval = Retrieval(self.retrieval, self.threshold, self.most, self.encoder)
         self.stored = read_skills(self.library) if self.library else []
-        self.grown = Library(self._picking)
+        self.grown = Library(self._retrieval)
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
-        """Each place in a chain is a group, so an update has `rollout.tasks` groups, like any other."""
+        """Each position in a chain is a group, so an update has `rollout.tasks` groups, like any other."""
         settings, attempts = self.supplies.arena.settings, []
         if settings.tasks % self.length:
             raise SaltusError("rollout.tasks and warmup.episodes must be multiples of source.length")
@@ -57,16 +64,15 @@ class Chains(Source):
             first, seed = self._firsts[place], derive(self._firsts.seed, "reset", place)
             others = [task for task in self._scenarios[_scenario(first)] if task is not first]
             chain = [first, *Random(seed).sample(others, self.length - 1)]
-            names = [f"{update}.{number * self.length + at}" for at in range(self.length)]
+            names = [f"{update}.{number * self.length + i}" for i in range(self.length)]
             for member in range(settings.group_size):
-                own = (
-                    Attempt(t, seed, f"{name}.{member}", name) for t, name in zip(chain, names, strict=True)
-                )
-                attempts += _linked(own, Library(Retrieval()))
+                links = zip(chain, names, strict=True)
+                unlinked = (Attempt(task, seed, f"{name}.{member}", name) for task, name in links)
+                attempts += _linked(unlinked, Library(Retrieval()))
         return attempts
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
-        """Each pass over the tasks has a library. Tasks that cannot share a skill are played side by side."""
+        """Each pass over the tasks has a library. Tasks that cannot share a skill are played concurrently."""
         way, passes = self.retrieval, Counter[str]()
         chains: dict[tuple[int, str], list[Attempt]] = defaultdict(list)
         for attempt in attempts:
@@ -76,17 +82,19 @@ class Chains(Source):
             passes[task.id] += 1
         asked = {attempt.task.data.get("instruction") for attempt in attempts}
         fair = [skill for skill in self.stored if not skill.task or skill.task not in asked]
-        if withheld := len(self.stored) - len(fair):
+        withheld = len(self.stored) - len(fair)
+        if withheld:
             log.info("Withholding %d skills of source.library, which were written for these tasks.", withheld)
-        libraries = [Library(self._picking, fair) for _ in range(max(passes.values()))]
+        libraries = [Library(self._retrieval, fair) for _ in range(max(passes.values()))]
         self.grown = libraries[0]
         return [one for (number, _), chain in chains.items() for one in _linked(chain, libraries[number])]
 
     def export(self, run: Path | None) -> None:
         for folder in filter(None, [run and run / "skills", self.library if self.save else None]):
-            there = Library(self._picking, read_skills(folder)).skills
-            known = {(skill.scenario, skill.code) for skill in there}
-            write_skills(folder, new := [s for s in self.grown.skills if (s.scenario, s.code) not in known])
+            saved = Library(self._retrieval, read_skills(folder)).skills
+            known = {(skill.scenario, skill.code) for skill in saved}
+            new = [skill for skill in self.grown.skills if (skill.scenario, skill.code) not in known]
+            write_skills(folder, new)
             log.info("Added %d skills to %s", len(new), folder)
 
     @cached_property
@@ -99,14 +107,14 @@ class Chains(Source):
     @cached_property
     def _firsts(self) -> TaskOrder:
         every = self.supplies.tasks.splits["train"]
-        able = [task for task in every if len(self._scenarios[_scenario(task)]) >= self.length]
-        if not able:
+        eligible = [task for task in every if len(self._scenarios[_scenario(task)]) >= self.length]
+        if not eligible:
             raise SaltusError(f"no scenario has {self.length} training tasks; lower source.length")
-        if len(able) < len(every):
+        if len(eligible) < len(every):
             log.warning(
-                "leaving out %d tasks whose scenarios are too small for a chain", len(every) - len(able)
+                "leaving out %d tasks whose scenarios are too small for a chain", len(every) - len(eligible)
             )
-        return TaskOrder(able, self.supplies.order.seed)
+        return TaskOrder(eligible, self.supplies.order.seed)
 
 
 def _scenario(task: Task) -> str:

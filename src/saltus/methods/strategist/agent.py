@@ -1,4 +1,4 @@
-"""An adviser that steers an actor, as in explicit policy optimisation."""
+"""EPO's team: an adviser that steers an actor with strategies in free text."""
 
 from collections import defaultdict
 from functools import partial
@@ -10,7 +10,7 @@ from saltus.recipe.roles import requires_roles
 from saltus.records import Content
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy
-from saltus.rollout.roles import Prompts, Roles, saying
+from saltus.rollout.roles import Prompts, Team, teach
 
 PROMPTS = {
     "adviser": "In a few words, give the strategy for the next move.",
@@ -20,14 +20,17 @@ PROMPTS = {
 
 @declare(check=partial(requires_roles, PROMPTS))
 async def advised(env: Game, model: Policy, advice_tokens: PositiveInt = 32, prompts: Prompts = None) -> None:
-    """Before each move the adviser writes a strategy in free text. Both roles see all that came before."""
-    cast = Roles(env, model, PROMPTS | (prompts or {}))
+    """Before each action, an adviser writes a strategy of up to `advice_tokens`, and then an actor acts.
+
+    Both roles see their side's whole history. `prompts` replaces their system prompts.
+    """
+    team = Team(env, model, PROMPTS | (prompts or {}))
     sides: dict[str | None, list[Content]] = defaultdict(list)
     while not env.done:
         lines = sides[env.observation.actor]
         lines.append(env.observation.content)
-        lines.append(advice := await cast.ask("adviser", lines, tokens=advice_tokens))
-        lines.append(
-            action := await cast.ask("actor", lines, env.observation.choices, saying(advice), acts=True)
-        )
+        advice = await team.ask("adviser", lines, max_tokens=advice_tokens)
+        lines.append(advice)
+        action = await team.ask("actor", lines, env.observation.choices, teach(advice), with_tools=True)
+        lines.append(action)
         await env.step(action)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `strategist`."""
+"""The adviser's advantage: the return that followed its advice, process rewards included."""
 
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Fraction, Weight, method
@@ -11,13 +11,13 @@ from saltus.records import Episode
 def strategist(
     group: list[Episode], gamma: Fraction = 0.99, process: str | None = None, process_weight: Weight = 0.5
 ) -> list[Credit]:
-    """The return from each turn on, process rewards included, among the group's at that turn.
+    """Standardise each step's discounted return among the group's steps at the same turn.
 
     A_t = Z(sum_u gamma^(u-t) (r_u + process_weight * p_u)), where `process` names the signal p
     """
-    paid = steps.rewards(group)
+    rewards = steps.rewards(group)
     if process:
-        paid = paid + process_weight * steps.signal(group, process)
-    returns, magnitudes = steps.returns(group, gamma, paid)
+        rewards = rewards + process_weight * steps.signal(group, process)
+    returns, magnitudes = steps.returns(group, gamma, rewards)
     advantages = normalise(returns, steps.turns(group), magnitudes)
     return steps.split(group, advantages, base=episode_term(group))

@@ -1,4 +1,4 @@
-"""T²PO: end reasoning whose uncertainty has settled, and redraw a turn that is as unsure as the last."""
+"""T²PO: end reasoning whose uncertainty has settled, and resample a turn whose uncertainty has not moved."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,6 @@ from saltus.rollout.game import Game
 from saltus.rollout.hooks import Turn, hooked
 from saltus.rollout.policy import Policy
 from saltus.rollout.replies import Reply
-from saltus.rollout.uncertainty import measured
 
 Measures = Mapping[str, Sequence[float]]
 Span = tuple[float, float]
@@ -37,24 +36,26 @@ async def t2po(
     cut_off: CutOff = "end",
     system: str | None = None,
 ) -> None:
-    """The `chat` agent, whose exploration is steered in training.
+    """Play as `chat`, but in training, use the model's uncertainty to cut wasted exploration.
 
+    A token's uncertainty weighs its entropy by `alpha`, and its lack of confidence by 1 - `alpha`.
     Reasoning ends once it has `least` tokens, and its last `window` changes of uncertainty average below
-    `settled`. A turn whose score is within `progress` of the last is drawn again, up to `retries` times.
+    `settled`. A turn whose score is within `progress` of the last is resampled, up to `retries` times.
+    The other settings are those of `chat`.
     """
-    gauge, before = Gauge(alpha), math.inf
+    scale, previous = UncertaintyScale(alpha), math.inf
 
     async def hook(turn: Turn) -> Reply:
-        nonlocal gauge, before
+        nonlocal scale, previous
         for _ in range(retries + 1):
-            reply = await turn.ask(enough=Settled(gauge, least, window, settled))
-            measures = measured(turn.calls)
+            reply = await turn.ask(enough=Settled(scale, least, window, settled))
+            measures = turn.measures
             if not measures[ENTROPY]:
                 return reply
-            score = gauge.score(measures)
-            if not 0 < abs(score - before) < progress:
+            score = scale.score(measures)
+            if not 0 < abs(score - previous) < progress:
                 break
-        gauge, before, env.signals["uncertainty"] = gauge.after(measures), score, score
+        scale, previous, env.signals["uncertainty"] = scale.after(measures), score, score
         return reply
 
     steered = hooked(env, model, hook) if env.attempt.group else model
@@ -62,24 +63,25 @@ async def t2po(
 
 
 @dataclass(frozen=True, slots=True)
-class Gauge:
-    """Scales each measure between the least and the most that the episode has shown up to that token."""
+class UncertaintyScale:
+    """Min-max scaling of entropy and confidence, over the episode's tokens so far."""
 
     alpha: float
     entropy: Span = (math.inf, -math.inf)
     confidence: Span = (math.inf, -math.inf)
 
     def uncertainty(self, measures: Measures) -> Floats:
-        """U = alpha * H + (1 - alpha) * (1 - C), for each token."""
+        """Return U = alpha * H + (1 - alpha) * (1 - C), for each token."""
         entropy = _scaled(measures[ENTROPY], self.entropy)
         confidence = _scaled(measures[TOP_SURPRISE], self.confidence)
         return self.alpha * entropy + (1 - self.alpha) * (1 - confidence)
 
     def score(self, measures: Measures) -> float:
-        """The geometric mean of U."""
+        """Return the turn's score, which is the geometric mean of U."""
         return math.exp(np.log(self.uncertainty(measures).clip(1e-8)).mean())
 
-    def after(self, measures: Measures) -> "Gauge":
+    def after(self, measures: Measures) -> "UncertaintyScale":
+        """Return the scale that also spans these tokens."""
         return replace(
             self,
             entropy=_widened(self.entropy, measures[ENTROPY]),
@@ -100,9 +102,9 @@ def _widened(span: Span, values: Sequence[float]) -> Span:
 
 @dataclass(frozen=True, slots=True)
 class Settled:
-    """A record and no closure, so that it can be sent to a sampler in another process."""
+    """The rule that ends reasoning. It is a class, so that it can be pickled for a remote sampler."""
 
-    gauge: Gauge
+    scale: UncertaintyScale
     least: int
     window: int
     below: float
@@ -110,5 +112,5 @@ class Settled:
     def __call__(self, measures: Measures) -> bool:
         if len(measures[ENTROPY]) < max(self.least, self.window + 1):
             return False
-        changes = np.abs(np.diff(self.gauge.uncertainty(measures)))
+        changes = np.abs(np.diff(self.scale.uncertainty(measures)))
         return bool(changes[-self.window :].mean() < self.below)
