@@ -21,11 +21,11 @@ class Dice:
         return Observation("roll", ("a", "b", "c"))
 
     def reseed(self, seed):
-        self.draw = random.Random(seed)
+        self.rng = random.Random(seed)
 
     def step(self, action):
         self.turns += 1
-        return Observation(str(self.draw.randrange(10**6)), ("a", "b", "c")), 0.0, self.turns == 4
+        return Observation(str(self.rng.randrange(10**6)), ("a", "b", "c")), 0.0, self.turns == 4
 
 
 @pytest.fixture(scope="module")
@@ -41,20 +41,20 @@ def branches(arena, count=8, **fork):
 
 
 def test_branches_share_the_past_and_not_the_future(engine):
-    parent, found = branches(Arena(engine, Dice, partial(chat, reasoning_tokens=2)), step=2)
-    for episode in found:
+    parent, children = branches(Arena(engine, Dice, partial(chat, reasoning_tokens=2)), step=2)
+    for episode in children:
         assert [s.observation for s in episode.steps[:3]] == [s.observation for s in parent.steps[:3]]
         assert [c.reply for c in calls_of(episode)[:4]] == [c.reply for c in calls_of(parent)[:4]]
         assert [bool(call.scored) for call in calls_of(episode)] == [False] * 4 + [True] * 4
         assert (episode.parent.episode, episode.parent.step) == (parent.id, 2)
-    assert len({episode.steps[3].observation for episode in [parent, *found]}) == 9
-    assert len({episode.steps[2].action for episode in found}) > 1
+    assert len({episode.steps[3].observation for episode in [parent, *children]}) == 9
+    assert len({episode.steps[2].action for episode in children}) > 1
 
 
 def test_the_same_action_can_meet_new_luck(engine):
-    parent, found = branches(Arena(engine, Dice), step=0, same_action=True, turns=1)
-    assert {step.action for episode in found for step in episode.steps} == {parent.steps[0].action}
-    assert len({episode.final_observation for episode in found} - {parent.steps[1].observation}) == 8
+    parent, children = branches(Arena(engine, Dice), step=0, same_action=True, turns=1)
+    assert {step.action for episode in children for step in episode.steps} == {parent.steps[0].action}
+    assert len({episode.final_observation for episode in children} - {parent.steps[1].observation}) == 8
 
 
 def test_an_agent_that_asks_twice_gets_each_reply_back(engine):
@@ -76,7 +76,7 @@ def test_a_replay_that_diverges_or_has_side_effects_is_an_error(engine):
 
     class Unseeded(Dice):
         def reseed(self, seed):
-            self.draw = random.Random(next(counter))
+            self.rng = random.Random(next(counter))
 
     class Shop(Dice):
         side_effects = True

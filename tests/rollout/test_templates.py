@@ -26,7 +26,7 @@ def template_of(name):
 
 
 def scored_text(engine, call):
-    return engine.template.decode(tuple(call.reply[at] for at in call.scored))
+    return engine.template.decode(tuple(call.reply[i] for i in call.scored))
 
 
 def assert_trained_as_sampled(engine, calls):

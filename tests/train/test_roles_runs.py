@@ -1,17 +1,16 @@
-"""The table of roles in a run, and each recipe's masks and advantages."""
+"""The table of roles in a run, and self-play."""
 
 import shutil
-from collections import Counter, defaultdict
 from dataclasses import replace
-from statistics import mean, stdev
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from support.games import calls_of
 from support.models import make_engine, save_random_model
+from support.role_runs import SHORT, one_update, z
 from support.roles import QuickNim
-from support.runs import metrics_of, outcome
+from support.runs import outcome
 
 from saltus import Episode, SaltusError, Step, Task, logs
 from saltus.methods.omar.source import BothSides, sides_of
@@ -21,96 +20,10 @@ from saltus.train import evaluate, train
 from saltus.train.sources.base import SourceContext
 from saltus.train.tasks import TaskOrder
 
-pytestmark = pytest.mark.usefixtures("few_words")
-SHORT = {
-    "model.name": "tiny",
-    "deterministic": True,
-    "rollout.tasks": 3,
-    "warmup": {"updates": 1, "episodes": 4},
-    "train.updates": 1,
-    "eval": {"tasks": 4, "every": 0},
-}
 
-
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def few_words(monkeypatch):
     monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 16)
-
-
-def one_update(name, folder, **changes):
-    """The episodes of the first update after the warm-up, in groups."""
-    train(name, SHORT | changes, out=folder)
-    assert metrics_of(folder)[-1]["logprob_gap"] < 1e-4 and metrics_of(folder)[-1]["grad_norm"] > 0
-    groups = defaultdict(list)
-    for episode in logs.read(folder / "episodes/update-000002.jsonl"):
-        groups[episode.group].append(episode)
-    return list(groups.values())
-
-
-def cast_of(*groups):
-    """For each role, its adapter and whether any of its tokens bears a loss."""
-    calls = calls_of(*(episode for group in groups for episode in group))
-    trained = {call.role for call in calls if call.scored}
-    [*found] = {(call.role, call.adapter) for call in calls}
-    assert len(dict(found)) == len(found)
-    return {role: (adapter, role in trained) for role, adapter in found}
-
-
-def z(values):
-    return [(value - mean(values)) / (stdev(values) + 1e-6) for value in values]
-
-
-def has_outcome_credit(groups):
-    return all(
-        step.advantage == pytest.approx(wanted, abs=1e-5)
-        for group in groups
-        for episode, wanted in zip(group, z([own.reward for own in group]), strict=True)
-        for step in episode.steps
-    )
-
-
-def test_agentflow_gives_the_outcome_to_each_of_the_planners_turns_alone(tmp_path):
-    groups = one_update("agentflow", tmp_path)
-    frozen = dict.fromkeys(("analyst", "executor", "verifier", "generator"), ("modules", False))
-    assert cast_of(*groups) == {"planner": (None, True), **frozen} and has_outcome_credit(groups)
-    taught = cast_of(logs.read(tmp_path / "episodes/update-000001.jsonl"))
-    assert [role for role, (_, trained) in taught.items() if not trained] == ["analyst"]
-
-
-def test_matpo_gives_workers_their_planners_advantage_however_many_they_are(tmp_path):
-    groups = one_update("matpo", tmp_path)
-    assert cast_of(*groups) == {"planner": (None, True), "worker": (None, True)}
-    assert has_outcome_credit(groups) and len({len(calls_of(episode)) for episode in groups[0]}) > 1
-
-
-def test_m_grpo_trains_workers_apart(tmp_path):
-    groups = one_update("m_grpo", tmp_path)
-    assert cast_of(*groups) == {"planner": (None, True), "worker": ("worker", True)}
-    assert not has_outcome_credit(groups)
-
-
-def test_jade_trains_every_role_in_one_model(tmp_path):
-    groups = one_update("jade", tmp_path)
-    assert list(cast_of(*groups).values()) == [(None, True)] * 5 and not has_outcome_credit(groups)
-
-
-@pytest.mark.parametrize("env", [{"max_steps": 3}, {"name": "support.roles:Echo", "turns": 3}])
-def test_magrpo_draws_as_many_actions_at_every_node_and_trains_on_each_once(env, tmp_path):
-    changes = {"env": env, "source.forks.depth": 3, "source.roots": 3, "rollout.group_size": 27}
-    groups = one_update("magrpo", tmp_path, **changes)
-    assert cast_of(*groups) == {"verb": (None, True), "object": ("object", True)}
-    for group in groups:
-        drawn, children = Counter(), defaultdict(list)
-        for episode in group:
-            for turn, step in enumerate(episode.steps):
-                if any(call.scored for call in step.calls):
-                    drawn[turn, len(episode.steps) > turn + 1] += 1
-                    children[turn].append(step.advantage)
-        # Three at the root, and three after each action that left the game open.
-        assert [len(children[turn]) for turn in range(3)] == [3, 3 * drawn[0, True], 3 * drawn[1, True]]
-        assert [sum(own) for own in children.values()] == pytest.approx([0] * len(children), abs=1e-5)
-    assert ({len(group) for group in groups} == {27}) == ("turns" in env)  # An answer ends the quiz early.
-    assert not has_outcome_credit(groups)
 
 
 NIM = {"env.name": "support.roles:QuickNim", "source.payoff": "opposite", "critic.head_start": 0}
@@ -118,7 +31,7 @@ NIM = {"env.name": "support.roles:QuickNim", "source.payoff": "opposite", "criti
 
 def test_omar_trains_each_side_on_its_own_result_and_is_tested_against_another_player(tmp_path):
     episodes = {e.id: e for group in one_update("omar", tmp_path, **NIM) for e in group}
-    pairs = [(own, episodes[f"{name}/opponent"]) for name, own in episodes.items() if "/" not in name]
+    pairs = [(member, episodes[f"{name}/opponent"]) for name, member in episodes.items() if "/" not in name]
     assert len(pairs) == 6 and all(a.reward == -b.reward and a.success != b.success for a, b in pairs)
     assert all(call.scored for call in calls_of(*episodes.values()))
 
@@ -126,15 +39,15 @@ def test_omar_trains_each_side_on_its_own_result_and_is_tested_against_another_p
     for episode in episodes.values():
         values = [call.signals["value"][0] for call in calls_of(episode)]
         returns = [episode.reward * 0.95**left for left in reversed(range(len(values)))]
-        raw += [(paid - value) - value for paid, value in zip(returns, values, strict=True)]
-    found = [step.advantage for episode in episodes.values() for step in episode.steps]
-    assert found == pytest.approx(z(raw), abs=1e-4)
+        raw += [(reward - value) - value for reward, value in zip(returns, values, strict=True)]
+    actual = [step.advantage for episode in episodes.values() for step in episode.steps]
+    assert actual == pytest.approx(z(raw), abs=1e-4)
     tested = [step for episode in logs.read(tmp_path / "held_out/after.jsonl") for step in episode.steps]
     assert {(step.actor, len(step.calls)) for step in tested} == {(None, 1), ("opponent", 0)}
 
 
 def test_a_side_is_paid_what_comes_before_its_next_move():
-    steps = [Step("", "", reward, actor=[None, "b"][at % 2 == 0]) for at, reward in enumerate([1, 2, 4, 8])]
+    steps = [Step("", "", reward, actor=[None, "b"][i % 2 == 0]) for i, reward in enumerate([1, 2, 4, 8])]
     steps[-1] = replace(steps[-1], signals={"reward_seat_0": 5.0})
     game = Episode("t", tuple(steps), ending="finished", metadata={"seat": 1})
     for payoff, theirs in {"opposite": [-3, -12], "shared": [3, 12], "by_seat": [0, 5]}.items():
@@ -174,33 +87,6 @@ def test_omar_plays_tic_tac_toe(tmp_path):
         train("omar", SHORT | changes | {"env.opponent": "random"}, out=tmp_path / "alone")
 
 
-def test_eapo_trains_on_asking_but_not_on_advice_which_fades(tmp_path):
-    groups = one_update("eapo", tmp_path, **{"source.patience": 1, "train.updates": 3})
-    assert has_outcome_credit(groups)
-
-    def asking(name):
-        steps = [step for episode in logs.read(tmp_path / name) for step in episode.steps]
-        assert all(len(step.calls) == 1 + step.signals["asked"] for step in steps)
-        return [step.calls for step in steps if step.signals["asked"]]
-
-    def refused(update):
-        asked = asking(f"episodes/update-{update:06d}.jsonl")
-        assert all(ask.text == "ask" and ask.scored and move.scored for ask, move in asked)
-        return mean(len(move.prompt) - len(ask.prompt) > 20 for ask, move in asked)  # A refusal is longer.
-
-    assert refused(2) == 0 < refused(4) and not asking("held_out/after.jsonl")
-
-
-def test_the_strategists_actor_is_frozen_after_the_warmup_even_under_weight_decay(tmp_path):
-    changes = {"train.weight_decay": 0.1, "output.checkpoint_every": 1}
-    groups = one_update("strategist", tmp_path, **changes)
-    assert cast_of(*groups) == {"adviser": (None, True), "actor": ("actor", False)}
-    assert not has_outcome_credit(groups)
-    warm, last = sorted((tmp_path / "checkpoints").iterdir())
-    for name, is_frozen in {"model.safetensors": False, "roles/actor/model.safetensors": True}.items():
-        assert ((warm / name).read_bytes() == (last / name).read_bytes()) == is_frozen
-
-
 @pytest.mark.parametrize("weights", ["model", "adapter"])
 def test_a_roles_own_weights_are_trained_resumed_exported_and_evaluated(weights, tmp_path):
     changes = SHORT | {"env.name": "support.roles:Echo", "objective.kl.weight": 0.1, "train.updates": 2}
@@ -212,7 +98,7 @@ def test_a_roles_own_weights_are_trained_resumed_exported_and_evaluated(weights,
     earlier = load_file(shutil.copy(file, tmp_path))
     train(parted, {"train.updates": 2}, resume=True)
     assert outcome(whole) == outcome(parted)
-    assert not all(torch.equal(own, earlier[key]) for key, own in load_file(file).items())
+    assert not all(torch.equal(member, earlier[key]) for key, member in load_file(file).items())
 
     evaluate(whole, out=tmp_path / "again.jsonl")
     again, then = (

@@ -1,15 +1,18 @@
+"""ROSA takes a gradient step after each rejected reply, and drops it at the end."""
+
 import math
 from functools import partial
 
 import pytest
 import torch
-from support.games import Talk, calls_of, dictate, play
+from support.games import calls_of, dictate, play
 from support.models import make_engine
 from support.runs import refusal
+from support.shipped import shipped
 
 from saltus import SaltusError, Task
 from saltus.envs import Observation, Outcome
-from saltus.methods.rosa.agent import relative_change, rosa
+from saltus.methods.rosa.agent import relative_change
 from saltus.train import evaluate, train
 
 
@@ -44,7 +47,8 @@ def test_the_target():
 def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings, monkeypatch):
     dictate(monkeypatch, engine := make_engine(**settings), *["blue"] * 6)
     before = [weight.detach().clone() for weight in engine.parameters.values()]
-    agent, options = partial(rosa, history=0, beta=2, scale=0.01, use_choices=False), {"max_turns": 2}
+    changes = {"agent": {"history": 0, "beta": 2, "scale": 0.01, "use_choices": False}}
+    agent, options = shipped("rosa", changes).agent, {"max_turns": 2}
     episodes = play(engine, partial(Picky, feedback), 2, agent, **options)
     for episode in episodes:
         first, second = calls_of(episode)
@@ -54,15 +58,6 @@ def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings
     assert all(map(torch.equal, before, engine.parameters.values()))
     [later] = play(engine, Picky, 1, agent, **options)
     assert calls_of(later)[0].logprobs == pytest.approx(calls_of(episodes[0])[0].logprobs, abs=1e-5)
-
-
-def test_rosa2_shows_its_rewrite_and_moves_the_weights():
-    engine, agent = make_engine(lora_rank=2), partial(rosa, rewrite_tokens=5)
-    [episode] = play(engine, partial(Talk, ["make tea", "no sugar"], ("a", "b")), agent=agent)
-    _, rewrite, second = calls_of(episode)
-    asked, told = (engine.template.decode(call.prompt) for call in (rewrite, second))
-    assert rewrite.role == "rewriter" and "Request: make tea" in asked and "Feedback: no sugar" in asked
-    assert rewrite.text.strip() and f"no sugar\n\n{rewrite.text.strip()}" in told and second.adapter
 
 
 def test_it_takes_fewer_turns_and_cannot_train(tmp_path, capsys):

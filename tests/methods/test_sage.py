@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from support.runs import metrics_of, refusal
 from support.scripted import models
+from support.shipped import shipped
 
 from saltus import Episode, SaltusError, Step, Task, logs
 from saltus.aio import run_sync
@@ -102,8 +103,10 @@ def episode(name, group, reward, used=(), **signals):
 
 def rewards(*chain, **settings):
     """R, recovered from each advantage against a companion that earns nothing."""
-    idle = [episode(f"idle {own.id}", own.task_id, 0) for own in chain]
-    return [2 * own.steps[0].advantage for own in assign([*chain, *idle], "sage", **settings)[: len(chain)]]
+    idle = [episode(f"idle {member.id}", member.task_id, 0) for member in chain]
+    return [
+        2 * member.steps[0].advantage for member in assign([*chain, *idle], "sage", **settings)[: len(chain)]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +116,17 @@ def rewards(*chain, **settings):
 def test_the_reward_of_a_pair(first, second, used, expected):
     pair = episode("a", "q1", first), episode("b", "q2", second, ["a"] * used)
     assert rewards(*pair) == expected and rewards(*pair, bonus=0) == [first, second]
+
+
+def test_as_it_ships_a_win_that_passes_a_skill_on_beats_a_win_that_does_not():
+    played = [
+        episode("a", "q1", 1),
+        episode("b", "q1", 1),
+        episode("c", "q2", 1, ["a"]),
+        episode("d", "q2", 1),
+    ]
+    credits = shipped("sage").credit.estimator(played).credits  # GRPO would give all four 0.
+    assert [credit.advantages[0] for credit in credits] == [0.5, -0.5, 0.5, -0.5]
 
 
 def test_in_a_longer_chain_each_gets_the_bonus_once_and_no_code_replaces_the_reward():
@@ -179,13 +193,13 @@ def test_training_plays_chains_with_a_library_for_each_member(tmp_path):
     summary = train("sage", changes | sizes, out=tmp_path)
     episodes = {e.id: e for e in logs.read(tmp_path / "episodes/update-000003.jsonl")}
     assert len(episodes) == 24 and len({e.group_key for e in episodes.values()}) == 6
-    for own in episodes.values():
-        before, earlier = own, []
+    for member in episodes.values():
+        before, earlier = member, []
         while before.parent:
             earlier.append(before := episodes[before.parent.episode])
-        assert len({(e.metadata["scenario"], e.id[-1]) for e in [own, *earlier]}) == 1
-        assert len({e.task_id for e in [own, *earlier]}) == 1 + int(own.group[-1]) % 3
-        assert set(own.metadata["skills"]["offered"]) == {
+        assert len({(e.metadata["scenario"], e.id[-1]) for e in [member, *earlier]}) == 1
+        assert len({e.task_id for e in [member, *earlier]}) == 1 + int(member.group[-1]) % 3
+        assert set(member.metadata["skills"]["offered"]) == {
             n for e in earlier for n in e.metadata["skills"]["made"]
         }
     warmup = metrics_of(tmp_path)[0]
@@ -208,7 +222,7 @@ def test_evaluation_reports_scenarios_and_skill_use_and_grows_a_library(tmp_path
         first = evaluate("sage", changes, out=tmp_path / "out.jsonl")
         again = evaluate("sage", changes)
         for file in folder.iterdir():  # As if other tasks had led to them.
-            [skill] = (own for own in read_skills(folder) if own.code in file.read_text())
+            [skill] = (member for member in read_skills(folder) if member.code in file.read_text())
             file.write_text(file.read_text().replace(skill.task, f"{skill.task} again"))
         second = evaluate("sage", changes | {"source.retrieval": "ngram", "source.threshold": 0.3})
     assert again == first, "a skill that was written for a test task is withheld from the test"
