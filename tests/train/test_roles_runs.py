@@ -117,7 +117,7 @@ def test_a_roles_own_weights_are_trained_resumed_exported_and_evaluated(weights,
     [
         ("m_grpo", {"cluster.samplers": 1}, "needs the sampler in this process"),
         ("m_grpo", {"cluster.trainers": 2}, "on one trainer"),
-        ("m_grpo", {"objective.clipped.calm_above": 1}, "only the policy's weights"),
+        ("m_grpo", {"objective.clipped.calm_above": 1}, "a role trains an adapter"),
         ("m_grpo", {"rollout.roles.worker.adapter": "../up"}, "rollout.roles.worker.adapter"),
         ("matpo", {"rollout.roles.workr.trained": False}, "did you mean 'worker'"),
         ("matpo", {"rollout.roles.worker.traind": False}, "did you mean 'rollout.roles.worker.trained'"),

@@ -96,6 +96,8 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = (),
     method = parts.overlaid(method, {"about": {"method": path.resolve().parent.name}})
     if not demo:
         return method
+    if _get(on_demo, "rollout.roles"):  # A demo's roles replace the method's.
+        _remove(method, ["rollout", "roles"])
     task = _extended({"extends": on_demo.pop("extends", None)}, path, folders, children)
     folders |= {key: path.parent for key, _ in flatten(on_demo) if key not in folders}
     return laid_over(laid_over(task, method), on_demo)
@@ -165,6 +167,8 @@ def _without_method(data: Tables) -> Tables:
             _remove(kept, names[: {"evolve": 1, "stages": 2, "rollout": 3}[names[0]]])
         elif names[0] != "about" and _get(kept, key) == value:
             _remove(kept, names)
+    for role in (entry and _get(entry.tables, "demo.rollout.roles")) or ():
+        _remove(kept, ["rollout", "roles", role])
     for key in TASK_KEYS:
         if _get(data, key) not in (None, previous.get(key)):
             assign(kept, key, _get(data, key))
