@@ -29,6 +29,9 @@ KINDS = {
     "credit": "method",
     "objective": "loss term",
     "evolve": "method",
+    "unlearn": "unlearning term",
+    "adaptation": "adaptation loss",
+    "prompt": "prompt format",
 }
 """The kinds of part, as `[provides]` and recipes spell them, and what messages call one."""
 
