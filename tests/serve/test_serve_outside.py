@@ -47,7 +47,7 @@ def engine():
 @pytest.fixture
 def played(engine, monkeypatch, caplog):
     """Plays a function, with the model saying what is given."""
-    outside._note.cache_clear()
+    outside._log_once.cache_clear()
     caplog.set_level(logging.INFO, "saltus")
 
     def run(function, *said, count=1, engine=engine, **settings):
@@ -214,7 +214,7 @@ def test_a_faulty_function_costs_its_episode(monkeypatch):
     release.set()
     for episode, (_, ending, error) in zip(episodes, faults.values(), strict=True):
         assert episode.ending == ending and error in (episode.error or ""), episode.task_id
-    assert cancelled.wait(60) and not outside._live
+    assert cancelled.wait(60) and not outside._live_episodes
 
 
 def echo(task, url):

@@ -92,9 +92,9 @@ def test_a_window_of_turns_opens_on_no_result():
     call = {"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}
     messages = [said("system", "S"), said("user", "a"), call, said("tool", "b"), said("assistant", "c")]
     messages.append(said("user", "d"))
-    assert tested.Tested(history=2).shown(messages) == messages
-    assert tested.Tested(history=0).shown(messages) == [messages[0], messages[-1]]
-    system, first, *rest = tested.Tested(history=1).shown(messages)
+    assert tested.Tested(history=2).apply_to(messages) == messages
+    assert tested.Tested(history=0).apply_to(messages) == [messages[0], messages[-1]]
+    system, first, *rest = tested.Tested(history=1).apply_to(messages)
     assert (system, first["role"], rest) == (messages[0], "user", messages[-2:]) and "b" in first["content"]
 
 

@@ -1,4 +1,4 @@
-"""From episodes to one advantage a step, for a trainer that does the rest itself."""
+"""Step advantages for a trainer that does the rest itself."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ def step_advantages(
     earlier batches or follows the progress of training: pass the same one each time.
     """
     unknown: set[str] = set()
-    batch = [_as_episode(given, at, unknown) for at, given in enumerate(episodes)]
+    batch = [_as_episode(item, i, unknown) for i, item in enumerate(episodes)]
     if unknown:
         log.warning("ignored the unknown keys %s", ", ".join(sorted(unknown)))
     assignment = estimator(method, **settings)(batch, context)
@@ -50,21 +50,21 @@ def step_advantages(
     ]
 
 
-def _as_episode(given: object, at: int, unknown: set[str]) -> Episode:
-    if isinstance(given, Episode):
-        return given
-    if not isinstance(given, Mapping):
-        raise SaltusError(f"episodes[{at}] should be an Episode or a dict, not {type(given).__name__}")
+def _as_episode(item: object, i: int, unknown: set[str]) -> Episode:
+    if isinstance(item, Episode):
+        return item
+    if not isinstance(item, Mapping):
+        raise SaltusError(f"episodes[{i}] should be an Episode or a dict, not {type(item).__name__}")
     try:
         # Through JSON, so that the tuples, arrays and tensors of a trainer are read as a log's line is.
-        return decode(json.loads(json.dumps(given, default=_plain)), unknown)
+        return decode(json.loads(json.dumps(item, default=_to_json)), unknown)
     except Malformed as fault:
-        raise SaltusError(f"episodes[{at}]: {fault}") from None
+        raise SaltusError(f"episodes[{i}]: {fault}") from None
     except (TypeError, ValueError) as error:
-        raise SaltusError(f"episodes[{at}] should hold only JSON values ({describe(error)})") from None
+        raise SaltusError(f"episodes[{i}] should hold only JSON values ({describe(error)})") from None
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):

@@ -1,4 +1,4 @@
-"""An estimator at work in another trainer, which takes advantages and nothing else."""
+"""Running an advantage estimator inside another trainer, which takes advantages and nothing else."""
 
 import copy
 import json
@@ -22,12 +22,14 @@ STATE_FILE = "saltus_estimator.json"
 
 @dataclass
 class Creditor:
+    """Runs an estimator for another trainer, and keeps its state between batches and in checkpoints."""
+
     estimator: Estimator
     state: dict[str, Any] = field(default_factory=dict)
-    _said: set[str] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
 
     def prepare(self, episode: Episode, template: Template) -> Episode:
-        """Add the one signal that takes only a tokenizer, and refuse to go without any that takes a model."""
+        """Add the signal `offsets`, which needs only a tokenizer. Refuse if one needs a model."""
         if "offsets" in self.estimator.signals:
             episode = replace(episode, steps=tuple(_with_offsets(step, template) for step in episode.steps))
         for name in self.estimator.signals:
@@ -40,6 +42,7 @@ class Creditor:
         return episode
 
     def assign(self, episodes: Sequence[Episode], progress: float, remember: bool = True) -> Assignment:
+        """Estimate a batch's advantages. Without `remember`, the estimator's state is left unchanged."""
         state = self.state if remember else copy.deepcopy(self.state)
         assignment = self.estimator(episodes, Context(progress, state))
         for extra in ("weights", "clip_scales", "value_targets"):
@@ -53,15 +56,16 @@ class Creditor:
         return assignment
 
     def warn_once(self, note: str) -> None:
-        if note not in self._said:
-            self._said.add(note)
+        if note not in self._warned:
+            self._warned.add(note)
             log.warning(note)
 
     def save(self, checkpoint: Path) -> None:
         files.write_json(checkpoint / STATE_FILE, self.state)
 
     def restore(self, checkpoint: Path) -> None:
-        if not (path := checkpoint / STATE_FILE).is_file():
+        path = checkpoint / STATE_FILE
+        if not path.is_file():
             log.warning("%s has no %s, so the estimator starts with no memory", checkpoint, STATE_FILE)
             return
         try:
@@ -71,8 +75,8 @@ class Creditor:
 
 
 def _with_offsets(step: Step, template: Template) -> Step:
-    def marked(call: Call) -> Call:
+    def with_offsets(call: Call) -> Call:
         offsets = tuple(map(float, template.offsets(call)))
         return replace(call, signals={**call.signals, "offsets": offsets})
 
-    return replace(step, calls=tuple(map(marked, step.calls)))
+    return replace(step, calls=tuple(map(with_offsets, step.calls)))

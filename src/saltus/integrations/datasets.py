@@ -1,4 +1,4 @@
-"""An environment's tasks as the rows of another trainer's data set, and back."""
+"""Converting an environment's tasks to the rows of another trainer's data set, and back."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from saltus.train.tasks import load_tasks
 COLUMN = "saltus_task"
 
 Env = str | Callable[[], Environment]
-"""A name, as in a recipe, or whatever makes an instance when called."""
+"""An environment's name, as in a recipe, or a callable that returns a new instance."""
 
 
 def env_maker(env: Env) -> Callable[[], Environment]:
@@ -32,11 +32,11 @@ def task_rows(env: Env, split: Split, count: int | None) -> list[dict[str, Any]]
     tasks = load_tasks(env_maker(env), RolloutSettings().step_timeout).splits[split][:count]
     if not tasks:
         raise SaltusError(f"the environment has no {split} tasks; choose another split")
-    return [{"prompt": task.id, COLUMN: _written(task, split)} for task in tasks]
+    return [{"prompt": task.id, COLUMN: _serialised(task, split)} for task in tasks]
 
 
-def _written(task: Task, split: Split) -> str:
-    """As text, since a table would give every task the keys of all the others."""
+def _serialised(task: Task, split: Split) -> str:
+    """A task as JSON text, since a table would give every task the keys of all the others."""
     try:
         return json.dumps({"id": task.id, "data": dict(task.data), "split": split})
     except TypeError as error:
@@ -44,10 +44,10 @@ def _written(task: Task, split: Split) -> str:
 
 
 def attempt_at(row: Mapping[str, Any], seed: int, group: str, member: int) -> Attempt:
-    """`seed` is the group's. A held-out task ignores it, and starts alike at every evaluation."""
+    """The rollout for a row. `seed` is the group's; a held-out task ignores it, and always starts alike."""
     if COLUMN not in row:
         raise SaltusError(f"the data set has no {COLUMN} column; make it with task_dataset")
-    written = json.loads(row[COLUMN])
-    task = Task(written["id"], written["data"])
-    start = derive(task.id, seed) if written["split"] == "train" else derive(task.id)
-    return Attempt(task, start, f"{group}.{member}", group)
+    fields = json.loads(row[COLUMN])
+    task = Task(fields["id"], fields["data"])
+    env_seed = derive(task.id, seed) if fields["split"] == "train" else derive(task.id)
+    return Attempt(task, env_seed, f"{group}.{member}", group)

@@ -1,4 +1,4 @@
-"""From one advantage a step to one a token."""
+"""Broadcasting each step's advantage to its tokens, by a loss mask."""
 
 import sys
 from collections.abc import Sequence
@@ -43,9 +43,9 @@ def _spread(advantages: Sequence[Any], mask: NDArray[Any]) -> Floats:
     if not np.isin(mask, (0, 1)).all():
         raise SaltusError("the mask should hold only 1, for a token that the model wrote, and 0")
     result = np.zeros(mask.shape)
-    for row, written in enumerate(mask.astype(bool)):
+    for row, row_mask in enumerate(mask.astype(bool)):
         steps = _numbers(advantages[row], row)
-        starts = np.diff(written.astype(np.int8), prepend=0) == 1
+        starts = np.diff(row_mask.astype(np.int8), prepend=0) == 1
         runs = int(starts.sum())
         if runs not in (0, len(steps)):
             raise SaltusError(
@@ -53,12 +53,14 @@ def _spread(advantages: Sequence[Any], mask: NDArray[Any]) -> Floats:
                 "make each step one run, with a 0 between steps, and cut no step off the row"
             )
         step_of_token = starts.cumsum() - 1
-        result[row, written] = steps[step_of_token[written]]
+        result[row, row_mask] = steps[step_of_token[row_mask]]
     return result
 
 
-def _numbers(given: Any, row: int) -> Floats:
-    values = np.asarray(given.tolist() if hasattr(given, "tolist") else given, dtype=np.float64)
+def _numbers(advantages: Any, row: int) -> Floats:
+    values = np.asarray(
+        advantages.tolist() if hasattr(advantages, "tolist") else advantages, dtype=np.float64
+    )
     if values.ndim != 1 or not np.isfinite(values).all():
         raise SaltusError(f"advantages[{row}] should be a list with a finite number for each step")
     return values

@@ -1,4 +1,4 @@
-"""An episode as the rows of tokens that other trainers learn from."""
+"""Converting an episode to the token sequences and loss masks that other trainers learn from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,16 +11,16 @@ from saltus.records import Call, Episode, Ids
 
 @dataclass(slots=True)
 class Row:
-    """Calls whose prompts extend one another."""
+    """One training sequence, made of calls whose prompts extend one another."""
 
     prompt: Ids
     response: list[int] = field(default_factory=list)
-    """All after the first prompt. The next three lists have an entry for each of its tokens."""
+    """All tokens after the first prompt. The next three lists have an entry for each."""
     mask: list[int] = field(default_factory=list)
-    """1 where the model drew the token; 0 on observations, and where the choices left only one."""
+    """The loss mask: 1 on sampled tokens, and 0 on observations and on tokens that choices forced."""
     logprobs: list[float] = field(default_factory=list)
     allowed: list[Ids] = field(default_factory=list)
-    """The tokens that could have stood there; empty where any could."""
+    """The tokens that constrained decoding allowed at each position; empty if it allowed any."""
     calls: list[Call] = field(default_factory=list)
 
     def continues_in(self, call: Call) -> bool:
@@ -32,19 +32,19 @@ class Row:
             self._append(token, False, 0.0, (token,))
         self.calls.append(call)
         scored = set(call.scored)
-        for at, token in enumerate(call.reply):
-            allowed = allowed_after(call.choices, call.reply[:at]) if call.choices else ()
-            self._append(token, at in scored, call.logprobs[at] if call.logprobs else 0.0, allowed)
+        for i, token in enumerate(call.reply):
+            allowed = allowed_after(call.choices, call.reply[:i]) if call.choices else ()
+            self._append(token, i in scored, call.logprobs[i] if call.logprobs else 0.0, allowed)
 
-    def _append(self, token: int, drawn: bool, logprob: float, allowed: Ids) -> None:
+    def _append(self, token: int, sampled: bool, logprob: float, allowed: Ids) -> None:
         self.response.append(token)
-        self.mask.append(int(drawn))
+        self.mask.append(int(sampled))
         self.logprobs.append(logprob)
         self.allowed.append(allowed)
 
 
 def rows_of(episode: Episode) -> list[Row]:
-    """One row, unless a window, the chat template or the agent changes what came before."""
+    """An episode's rows. There is one, unless a window, the chat template or the agent rewrites history."""
     rows: list[Row] = []
     for step in episode.steps:
         for call in step.calls:
@@ -55,7 +55,7 @@ def rows_of(episode: Episode) -> list[Row]:
 
 
 def token_advantages(episode: Episode, credit: Credit, rows: Sequence[Row]) -> list[list[float]]:
-    """For each of the episode's rows, or of its first few, a number for each token of its response."""
+    """The advantage of each response token, for the episode's rows or its first few."""
     examples = examples_of([(episode, credit)], "episode_sum", invalid_penalty=0.0)
     remaining = (advantage for example in examples for advantage in example.advantages)
-    return [[next(remaining) if drawn else 0.0 for drawn in row.mask] for row in rows]
+    return [[next(remaining) if sampled else 0.0 for sampled in row.mask] for row in rows]

@@ -1,4 +1,4 @@
-"""Who may reach the server."""
+"""The server's socket, and its checks of API keys and origins."""
 
 import hmac
 import ipaddress
@@ -20,7 +20,8 @@ def read_key(variable: str | None, host: str) -> str | None:
                 "put one in an environment variable, and name that with --key-variable"
             )
         return None
-    if not (key := os.environ.get(variable, "").strip()):
+    key = os.environ.get(variable, "").strip()
+    if not key:
         # The name is not shown, in case it is the key itself.
         raise SaltusError("--key-variable takes the name of an environment variable, and that one is not set")
     return key
@@ -37,10 +38,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def admit(headers: Mapping[str, str], key: str | None) -> None:
+def authorize(headers: Mapping[str, str], key: str | None) -> None:
+    """Refuse a request with the wrong key, or if the server has none, one that is not from loopback."""
     if key:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if not hmac.compare_digest(given.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if not hmac.compare_digest(token.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
             raise Refusal("the API key is wrong or missing", status=401, code="invalid_api_key")
     # A web page can make a browser send requests to loopback, but cannot forge these headers.
     elif not all(map(_is_loopback, [f"//{headers.get('host')}", headers.get("origin", "//localhost")])):

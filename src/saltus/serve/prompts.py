@@ -1,4 +1,4 @@
-"""From a request to token ids. This can be slow, so it is done on a thread."""
+"""Turning a request into token ids. This can be slow, so it is done on a thread."""
 
 import json
 import re
@@ -15,27 +15,30 @@ from saltus.serve.tested import Tested
 from saltus.toolcalls import ToolCall, write_calls
 
 COUNTED_CHARACTERS = 16384
-"""How much of a request is tokenised at a time, while it may yet prove far too long."""
+"""How many characters the rough count tokenises at a time."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: Ids
-    opened: bool
+    in_reasoning: bool
     """Whether the chat template opened a reasoning block."""
-    start: str
-    """The start of the reply, which is written for the model and is in `ids`."""
+    prefill: str
+    """The start of the reply, which is written for the model and is included in `ids`."""
     reasoning_tokens: int
-    """If there are any, `ids` ends inside a reasoning block."""
+    """The reasoning budget. If it is not 0, `ids` ends inside a reasoning block."""
     choices: Mapping[Ids, str]
     room: int
     """The tokens that the context has left for the reply."""
 
 
-def refuse_far_too_long(engine: Engine, chat: Chat, tested: Tested) -> None:
-    """By a rough count that stops early, so that the context bounds all later work, and not the body."""
+def check_rough_length(engine: Engine, chat: Chat, tested: Tested) -> None:
+    """Refuse a request that is far too long, by a count that stops early.
+
+    The context length then bounds all later work, whatever the size of the body.
+    """
     parts = [json.dumps(chat.schemas, ensure_ascii=False)]
-    for message in tested.shown(chat.history):
+    for message in tested.apply_to(chat.history):
         content = message["content"]
         if message["role"] == "assistant":
             content = content.rpartition(CLOSE)[2]  # A template may drop earlier reasoning.
@@ -57,24 +60,27 @@ def make_prompt(engine: Engine, chat: Chat, messages: Sequence[Message], tested:
     template = engine.template
     try:
         choices = _choices(template, chat, tested)
-        text = template.render(tested.shown(messages), chat.schemas)
-        opened, start = text.rstrip().endswith(OPEN), ""
-        reasoning_tokens = 0 if chat.demands_call else tested.reasoning_tokens
+        text = template.render(tested.apply_to(messages), chat.schemas)
+        in_reasoning, prefill = text.rstrip().endswith(OPEN), ""
+        reasoning_tokens = 0 if chat.requires_tool_call else tested.reasoning_tokens
         if reasoning_tokens:
-            start = "" if opened else OPEN
-        elif opened and (chat.demands_call or choices or tested.closes_reasoning):
-            start = CLOSE + "\n\n"
-        if chat.demands_call:
-            start += _start_of_call(template, chat)
+            prefill = "" if in_reasoning else OPEN
+        elif in_reasoning and (chat.requires_tool_call or choices or tested.closes_reasoning):
+            prefill = CLOSE + "\n\n"
+        if chat.requires_tool_call:
+            prefill += _tool_call_prefix(template, chat)
     except SaltusError as error:
         raise Refusal(str(error), "messages") from None
     _count_roughly(engine, text)  # Again, with any earlier reasoning that the template has kept.
-    ids = template.encode(text, opening=True) + template.encode(start)
-    least = max(map(len, choices)) if choices else chat.reply_tokens or 1
+    ids = template.encode(text, opening=True) + template.encode(prefill)
+    min_reply_tokens = max(map(len, choices)) if choices else chat.reply_tokens or 1
     reasoning = reasoning_tokens and reasoning_tokens + len(template.encode(CLOSE + "\n\n"))
-    if (room := engine.context_length - len(ids) - reasoning) < least:
-        raise _too_long(engine, f"{len(ids)} for its messages and {reasoning + least} for the reply")
-    return Prompt(ids, opened, start, reasoning_tokens, choices, room)
+    room = engine.context_length - len(ids) - reasoning
+    if room < min_reply_tokens:
+        raise _too_long(
+            engine, f"{len(ids)} for its messages and {reasoning + min_reply_tokens} for the reply"
+        )
+    return Prompt(ids, in_reasoning, prefill, reasoning_tokens, choices, room)
 
 
 def _choices(template: Template, chat: Chat, tested: Tested) -> Mapping[Ids, str]:
@@ -87,7 +93,7 @@ def _choices(template: Template, chat: Chat, tested: Tested) -> Mapping[Ids, str
         )
     else:
         choices = {ids: template.decode(ids[:-1]).removeprefix(template.lead) for ids in tested.choices or ()}
-    if choices and chat.demands_call:
+    if choices and chat.requires_tool_call:
         raise Refusal('tool_choice cannot demand a call of a reply that has choices; give "choices": []')
     return choices
 
@@ -97,9 +103,9 @@ def _too_long(engine: Engine, needs: str) -> Refusal:
     return Refusal(f"{limit}, and the request needs {needs}", "messages", code="context_length_exceeded")
 
 
-def _start_of_call(template: Template, chat: Chat) -> str:
-    """A call in the model's own syntax, for it to finish: up to the tool's name, or past a chosen one."""
-    blank = "saltus_blank"
-    ids = template.encode_reply(write_calls([ToolCall(blank, {})]), tools=True)
-    before, _, after = template.decode(ids).partition(blank)
+def _tool_call_prefix(template: Template, chat: Chat) -> str:
+    """The start of a tool call in the model's syntax: up to the tool's name, or past a chosen one."""
+    placeholder = "saltus_blank"
+    ids = template.encode_reply(write_calls([ToolCall(placeholder, {})]), tools=True)
+    before, _, after = template.decode(ids).partition(placeholder)
     return before + (chat.chosen_tool + re.split(r"[\w\s<]", after)[0] if chat.chosen_tool else "")

@@ -1,4 +1,4 @@
-"""What a request to OpenAI's chat API may say here, and how one is refused."""
+"""The request body of OpenAI's chat completions API, as far as Saltus supports it, and the API's errors."""
 
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from saltus.engine.tool_syntax import Message
 
-NEUTRAL: dict[str, Any] = {
+NO_OP_VALUES: dict[str, Any] = {
     "n": 1,
     "top_p": 1,
     "frequency_penalty": 0,
@@ -18,9 +18,9 @@ NEUTRAL: dict[str, Any] = {
     "modalities": ["text"],
     "store": False,
 }
-"""Parameters that we cannot honour, each with the value that asks for nothing."""
+"""The unsupported parameters, each with the one value that is accepted because it has no effect."""
 # These bound the work that a request causes at each token, or before its length is known.
-MOST_MESSAGES, MOST_TOOLS, MOST_CHOICES = 8192, 1024, 4096
+MAX_MESSAGES, MAX_TOOLS, MAX_CHOICES = 8192, 1024, 4096
 STOP_CHARACTERS, CHOICE_CHARACTERS, ALL_CHOICES_CHARACTERS = 256, 1024, 2**17
 
 _Stop = Annotated[str, Field(min_length=1, max_length=STOP_CHARACTERS)]
@@ -28,6 +28,8 @@ _Choice = Annotated[str, Field(max_length=CHOICE_CHARACTERS)]
 
 
 class Refusal(Exception):
+    """An error that is sent to the client, in the API's format."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
@@ -49,12 +51,12 @@ class _Call(BaseModel):
 
 
 class _Message(BaseModel):
-    """Clients send our replies back with fields of their own, which ask for nothing."""
+    """One message. Unknown fields are ignored, since clients add their own to replies that they send back."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: Annotated[list[_Call], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
+    tool_calls: Annotated[list[_Call], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
     function_call: None = None
 
@@ -87,11 +89,13 @@ class _StreamOptions(BaseModel):
 
 
 class Chat(BaseModel):
+    """A chat completion request."""
+
     model_config = ConfigDict(extra="allow", strict=True)
 
     model: str = Field(max_length=4096)
-    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
-    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
+    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     parallel_tool_calls: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -99,8 +103,8 @@ class Chat(BaseModel):
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     stop: Annotated[list[_Stop], Field(max_length=16, fail_fast=True)] | None = None
-    choices: Annotated[list[_Choice], Field(max_length=MOST_CHOICES, fail_fast=True)] | None = None
-    """Our own: the only replies that the model may give. An empty list leaves it free."""
+    choices: Annotated[list[_Choice], Field(max_length=MAX_CHOICES, fail_fast=True)] | None = None
+    """An extension for constrained decoding: the only replies allowed. An empty list allows any."""
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     # Labels for the provider's records. They have no bearing on a reply.
@@ -114,14 +118,15 @@ class Chat(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        """Parse a request's body, and refuse any parameter that would be ignored."""
         try:
             chat = cls.model_validate_json(body)
         except ValidationError as error:
-            fault = error.errors()[0]
-            param = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
-            raise Refusal(f"{param or 'the body'}: {fault['msg']}", param or None) from None
+            detail = error.errors()[0]
+            param = ".".join(str(part) for part in detail["loc"] if "[" not in str(part))
+            raise Refusal(f"{param or 'the body'}: {detail['msg']}", param or None) from None
         for name, value in (chat.model_extra or {}).items():
-            if value not in (None, NEUTRAL.get(name)):
+            if value not in (None, NO_OP_VALUES.get(name)):
                 raise unsupported(name)
         for name in (chat.stream_options and chat.stream_options.model_extra) or ():
             raise unsupported(f"stream_options.{name}")
@@ -130,7 +135,7 @@ class Chat(BaseModel):
         for index, tool in enumerate(chat.tools or ()):
             if tool.function.strict:
                 raise unsupported(f"tools.{index}.function.strict")
-        if chat.demands_call and not chat.schemas:
+        if chat.requires_tool_call and not chat.schemas:
             raise Refusal("tool_choice asks for a call, and there are no tools", "tool_choice")
         if chat.chosen_tool not in (None, *(tool.function.name for tool in chat.tools or ())):
             raise Refusal(f"tool_choice names {chat.chosen_tool!r}, which is not in tools", "tool_choice")
@@ -151,7 +156,7 @@ class Chat(BaseModel):
         return [tool.model_dump(exclude_none=True) for tool in self.tools]
 
     @property
-    def demands_call(self) -> bool:
+    def requires_tool_call(self) -> bool:
         return self.tool_choice not in (None, "auto", "none")
 
     @property

@@ -253,7 +253,7 @@ def test_verls_stock_loop_records_no_steps_and_is_refused(make):
         ({"algorithm.use_kl_in_reward": True}, "use_kl_loss"),
         ({"algorithm.norm_adv_by_std_in_grpo": False}, "settings of its own"),
         ({"critic.enable": True}, "set critic.enable=False"),
-        ({"reward.reward_model.enable": True}, "the environment pays"),
+        ({"reward.reward_model.enable": True}, "the environment gives the rewards"),
         ({"distillation.enabled": True}, "last row"),
         ({"actor_rollout_ref.rollout.enable_rollout_routing_replay": True}, "experts"),
         ({"actor_rollout_ref.model.mtp.enable_rollout": True}, "drafts"),

@@ -1,4 +1,4 @@
-"""What does not fit TRL's trainer, refused by name."""
+"""Checks that refuse the settings and episodes which TRL's trainer cannot handle."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from saltus.integrations.rows import Row
 from saltus.records import Episode
 from saltus.rollout import RolloutSettings
 
-MOST_LEFT_OVER = 0.25
+MAX_UNTRAINED = 0.25
+"""The greatest fraction of a batch's replies that may be left out of training."""
 
 _ONE_ROW = "TRL trains on one row an episode"
 _SAMPLER = "episodes are sampled from the model itself, shaped by temperature alone"
@@ -37,27 +38,27 @@ _TRL_SETS |= {"temperature": "temperature", "reply_tokens": "max_completion_leng
 def check_arguments(args: Any, rollout: RolloutSettings, options: Mapping[str, Any]) -> None:
     for name in ("reward_funcs", "reward_processing_classes", "rollout_func", "tools", "environment_factory"):
         if name in options:
-            raise SaltusError(f"the environment plays and pays each step; leave out {name}")
+            raise SaltusError(f"the environment runs the episode and gives its rewards; leave out {name}")
     for name, (harmless, reason) in _FIXED.items():
         if getattr(args, name) not in harmless:
             raise SaltusError(f"leave GRPOConfig.{name} at its default: {reason}")
-    for ours, theirs in _TRL_SETS.items():
-        if ours in rollout.model_fields_set:
-            raise SaltusError(f"rollout.{ours} has no effect under TRL; set GRPOConfig.{theirs} instead")
+    for key, trl_key in _TRL_SETS.items():
+        if key in rollout.model_fields_set:
+            raise SaltusError(f"rollout.{key} has no effect under TRL; set GRPOConfig.{trl_key} instead")
     if not args.max_completion_length or args.temperature <= 0:
         raise SaltusError("set GRPOConfig.max_completion_length and temperature to positive numbers")
 
 
 def check_whole_model(accelerator: Any) -> None:
-    """The launcher may shard the model without a word in `GRPOConfig`."""
+    """Refuse a sharded model. The launcher may shard it with no setting in `GRPOConfig`."""
     state = accelerator.state
     zero_stage = getattr(getattr(state, "deepspeed_plugin", None), "zero_stage", 0)
     if getattr(state, "fsdp_plugin", None) or zero_stage == 3:
         raise SaltusError(f"launch without FSDP or ZeRO stage 3: {_SHARDED}")
 
 
-def share_left_over(rows_by_episode: Sequence[Sequence[Row]]) -> float:
-    """The share of replies that are not in their episode's first row, which is all that TRL has room for.
+def untrained_fraction(rows_by_episode: Sequence[Sequence[Row]]) -> float:
+    """The fraction of replies that are not in their episode's first row, which is all that TRL has room for.
 
     A template may tidy the odd reply, as by trimming it or escaping a role marker. That must not end a run.
     """
@@ -70,20 +71,21 @@ def share_left_over(rows_by_episode: Sequence[Sequence[Row]]) -> float:
                     "history and a chat template that keeps earlier turns, or use `saltus train` or verl"
                 )
     replies = sum(len(row.calls) for rows in rows_by_episode for row in rows)
-    left_over = sum(len(row.calls) for rows in rows_by_episode for row in rows[1:])
-    if left_over > MOST_LEFT_OVER * replies:
+    untrained = sum(len(row.calls) for rows in rows_by_episode for row in rows[1:])
+    if untrained > MAX_UNTRAINED * replies:
         raise SaltusError(
-            f"{_ONE_ROW}, and {left_over} of {replies} replies follow one that the chat template or the "
+            f"{_ONE_ROW}, and {untrained} of {replies} replies follow one that the chat template or the "
             "agent rewrote; use a template that keeps replies as they were, or use `saltus train` or verl"
         )
-    return left_over / max(1, replies)
+    return untrained / max(1, replies)
 
 
 def uses_choices(episodes: Sequence[Episode]) -> bool:
+    """Whether the batch was sampled with constrained decoding. A mix of both kinds is refused."""
     kinds = {bool(call.choices) for episode in episodes for step in episode.steps for call in step.calls}
     if len(kinds) > 1:
         raise SaltusError(
-            "TRL confines every token of a batch to choices or none, and these episodes also have free "
+            "TRL constrains either every token of a batch or none, and these episodes also have free "
             "replies or reasoning; pass agent=partial(chat, use_choices=False)"
         )
     return True in kinds

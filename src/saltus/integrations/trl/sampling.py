@@ -1,4 +1,4 @@
-"""Sampling from the model that TRL trains, as it is: a turn of every live episode is one padded batch."""
+"""Sampling from the model that TRL trains. One turn of every live episode is one padded batch."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from saltus.rollout import Attempt
 
 
 class LocalModel:
-    """Unlike an `Engine`, it changes nothing in the model, which stays TRL's."""
+    """Samples from TRL's model. Unlike an `Engine`, it changes nothing in that model."""
 
     def __init__(self, model: Any, template: Template, context_length: int, version: int) -> None:
         self.template, self.context_length, self.version = template, context_length, version
@@ -32,11 +32,11 @@ class LocalModel:
         return generation.call(self.version)
 
     def play(self, player: Player, attempts: Sequence[Attempt]) -> list[Episode]:
-        """All may break without an error here, since they may be a small share of the batch."""
-        lanes = asyncio.Semaphore(player.settings.concurrency)
+        """Run the episodes. It is no error if all fail, since they may be a small part of the batch."""
+        slots = asyncio.Semaphore(player.settings.concurrency)
 
         async def one(attempt: Attempt) -> Episode:
-            async with lanes:
+            async with slots:
                 with self._sampler.stream() as stream:
                     return await player.play(attempt, self, stream)
 
@@ -45,7 +45,7 @@ class LocalModel:
 
 @dataclass
 class _NoCache:
-    """Nothing is kept between turns."""
+    """A stand-in for the sampler's KV cache, since nothing is kept between turns."""
 
     running: dict[Generation, None] = field(default_factory=dict)
 
@@ -54,27 +54,34 @@ class _NoCache:
 
 
 class _TurnSampler(Sampler):
-    """Waits for every live episode to ask, and then writes their replies to the end."""
+    """Waits for a request from every live episode, and then decodes their replies to the end."""
 
     def __init__(self, model: Any, padding: int) -> None:
         super().__init__(cast(RowCache, _NoCache()), lock_step=True)
         self.model, self.padding = model, padding
 
-    def _advance(self, wanted: list[Generation], ended: list[int]) -> list[Generation]:
-        if wanted:
-            _write(self.model, wanted, self.padding)
-        return wanted
+    def _advance(self, generations: list[Generation], ended: list[int]) -> list[Generation]:
+        if generations:
+            _decode(self.model, generations, self.padding)
+        return generations
 
-    def _advance_within_memory(self, wanted: list[Generation], ended: list[int]) -> list[Generation]:
-        return self._advance(wanted, ended)  # There is no budget to lower.
+    def _advance_within_memory(self, generations: list[Generation], ended: list[int]) -> list[Generation]:
+        return self._advance(generations, ended)  # There is no budget to lower.
 
 
-def _write(model: Any, generations: list[Generation], padding: int) -> None:
-    read = [len(generation.tokens) for generation in generations]
-    gaps = [max(read) - length for length in read]
-    padded = [[padding] * gap + each.tokens for gap, each in zip(gaps, generations, strict=True)]
+def _decode(model: Any, generations: list[Generation], padding: int) -> None:
+    """Decode a left-padded batch with the model's own KV cache, until every reply has ended."""
+    lengths = [len(generation.tokens) for generation in generations]
+    pad_lengths = [max(lengths) - length for length in lengths]
+    padded = [
+        [padding] * count + generation.tokens
+        for count, generation in zip(pad_lengths, generations, strict=True)
+    ]
     ids = torch.tensor(padded, device=model.device)
-    mask = torch.arange(max(read), device=model.device) >= torch.tensor(gaps, device=model.device)[:, None]
+    mask = (
+        torch.arange(max(lengths), device=model.device)
+        >= torch.tensor(pad_lengths, device=model.device)[:, None]
+    )
     mask, cache = mask.long(), None
     while True:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -86,25 +93,30 @@ def _write(model: Any, generations: list[Generation], padding: int) -> None:
             use_cache=True,
             logits_to_keep=1,
         )
-        # A reply that was handed tokens by its choices draws again only when the model has read them.
+        # A reply whose choices forced some tokens samples again only when the model has read them.
         ready = [
-            row for row, each in enumerate(generations) if not each.done and read[row] == len(each.tokens)
+            row
+            for row, generation in enumerate(generations)
+            if not generation.done and lengths[row] == len(generation.tokens)
         ]
-        draw([generations[row] for row in ready], output.logits[ready, -1].float(), cast(Head, _Logits()))
+        draw(
+            [generations[row] for row in ready], output.logits[ready, -1].float(), cast(Head, _IdentityHead())
+        )
         if all(generation.done for generation in generations):
             return
-        following = [
-            [padding if each.done else each.tokens[read[row]]] for row, each in enumerate(generations)
+        next_tokens = [
+            [padding if generation.done else generation.tokens[lengths[row]]]
+            for row, generation in enumerate(generations)
         ]
-        ids, cache = torch.tensor(following, device=model.device), output.past_key_values
+        ids, cache = torch.tensor(next_tokens, device=model.device), output.past_key_values
         # A finished row is masked out, so that its position never passes the model's last.
         live = torch.tensor([[not generation.done] for generation in generations], device=model.device)
         mask = torch.cat([mask, live.long()], dim=1)
-        read = [length + 1 for length in read]
+        lengths = [length + 1 for length in lengths]
 
 
-class _Logits:
-    """Stands in for the engine's output head, where the model has applied its own."""
+class _IdentityHead:
+    """A stand-in for the engine's output head, since the model has already computed logits."""
 
     chunk_rows = 64
 
@@ -112,6 +124,6 @@ class _Logits:
         return (logits / temperature[:, None]).log_softmax(-1)
 
     def confined(self, logits: Tensor, temperature: Tensor, allowed: Sequence[Ids]) -> Tensor:
-        own = [row[list(tokens)] for row, tokens in zip(logits, allowed, strict=True)]
-        padded = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-torch.inf)
+        allowed_logits = [row[list(tokens)] for row, tokens in zip(logits, allowed, strict=True)]
+        padded = torch.nn.utils.rnn.pad_sequence(allowed_logits, batch_first=True, padding_value=-torch.inf)
         return self.free(padded, temperature)

@@ -72,7 +72,7 @@ class SaltusGRPOTrainer(GRPOTrainer):
         )
         self.episodes: list[Episode] = []
         self._samples: list[_Sample] = []
-        self._confined = False
+        self._constrained = False
 
         def environment(**_: Any) -> list[float | None]:  # TRL logs a reward under its function's name.
             return [sample.reward for sample in self._samples]
@@ -91,10 +91,12 @@ class SaltusGRPOTrainer(GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         # Credit comes first, so that TRL does not count the tokens of episodes that are left out.
         training, first = self.model.training, self.accelerator.process_index * len(inputs)
-        own = self._play(self._attempts(inputs, first, training))
-        episodes = gather_object(own)  # A group can span processes. Each process credits the whole batch.
+        local_episodes = self._play(self._attempts(inputs, first, training))
+        episodes = gather_object(
+            local_episodes
+        )  # A group can span processes. Each process credits the whole batch.
         assignment = self._assign(episodes, training)
-        self._confined = limits.uses_choices(episodes)
+        self._constrained = limits.uses_choices(episodes)
         self._samples = self._to_samples(episodes, assignment.credits)[first : first + len(inputs)]
 
         batch = super()._generate_and_score_completions(inputs)
@@ -104,26 +106,27 @@ class SaltusGRPOTrainer(GRPOTrainer):
         return batch | {"advantages": advantages.to(self.accelerator.device)}
 
     def _attempts(self, inputs: Sequence[dict[str, Any]], first: int, training: bool) -> list[Attempt]:
-        """Named by their place in the whole batch, so that the number of processes changes no episode."""
+        """The rollouts to run, named by their global index so that the process count changes no episode."""
         size = self.num_generations if training else self.num_generations_eval
         # Several batches can be played for one optimiser step, and `_step` tells them apart.
         batch = self._step if training else "eval"
         attempts = []
-        for place, row in enumerate(inputs, first):
-            group = f"{batch}.{place // size}"
-            attempts.append(attempt_at(row, derive(self.args.seed, group), group, place % size))
+        for i, row in enumerate(inputs, first):
+            group = f"{batch}.{i // size}"
+            attempts.append(attempt_at(row, derive(self.args.seed, group), group, i % size))
         return attempts
 
     def _play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         model = self.accelerator.unwrap_model(self.model)
-        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if not (longest := longest or self._player.settings.context_tokens):
+        context_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        context_length = context_length or self._player.settings.context_tokens
+        if not context_length:
             raise SaltusError("the model does not state its context length; set rollout.context_tokens")
         was_training = model.training
         model.eval()  # No dropout, and a cache even under gradient checkpointing.
         try:
             with self.accelerator.autocast():
-                local = LocalModel(model, self._template, longest, self.state.global_step)
+                local = LocalModel(model, self._template, context_length, self.state.global_step)
                 return local.play(self._player, attempts)
         finally:
             model.train(was_training)
@@ -152,22 +155,24 @@ class SaltusGRPOTrainer(GRPOTrainer):
 
     def _to_samples(self, episodes: list[Episode], credits: list[Credit | None]) -> list[_Sample]:
         rows = [rows_of(episode) for episode in episodes]
-        left_over = limits.share_left_over(rows)
-        self._report({"untrained_replies": left_over})
-        if left_over:
+        untrained = limits.untrained_fraction(rows)
+        self._report({"untrained_replies": untrained})
+        if untrained:
             self._creditor.warn_once(
                 "the chat template rewrote a reply, so TRL does not train on the rest of its episode; "
                 "saltus/untrained_replies gives the share"
             )
-        return [self._sample(*each) for each in zip(episodes, credits, rows, strict=True)]
+        return [self._sample(*item) for item in zip(episodes, credits, rows, strict=True)]
 
-    def _sample(self, episode: Episode, earned: Credit | None, rows: list[Row]) -> _Sample:
-        if earned and rows:
-            [advantages] = token_advantages(episode, earned, rows[:1])
+    def _sample(self, episode: Episode, episode_credit: Credit | None, rows: list[Row]) -> _Sample:
+        if episode_credit and rows:
+            [advantages] = token_advantages(episode, episode_credit, rows[:1])
             return _Sample(rows[0], advantages, episode.reward)
         # TRL needs a row for every episode. This one has no loss, and no part in any denominator of tokens.
         end = self._template.end_token
-        return _Sample(Row((end,), [end], [0], [0.0], [(end,)]), [0.0], episode.reward if earned else None)
+        return _Sample(
+            Row((end,), [end], [0], [0.0], [(end,)]), [0.0], episode.reward if episode_credit else None
+        )
 
     def _as_rollout(self) -> dict[str, Any]:
         rows = [sample.row for sample in self._samples]
@@ -181,7 +186,7 @@ class SaltusGRPOTrainer(GRPOTrainer):
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         """Choices become TRL's `sampling_mask`, so that its loss scores the distribution that was sampled."""
         output = list(super()._generate(prompts))
-        if self._confined:
+        if self._constrained:
             output[5] = [[list(tokens) for tokens in sample.row.allowed] for sample in self._samples]
         return tuple(output)
 

@@ -16,7 +16,7 @@ from saltus.integrations.datasets import attempt_at
 from saltus.integrations.playing import template_of
 from saltus.integrations.rows import rows_of
 from saltus.integrations.verl import settings
-from saltus.integrations.verl.sampling import ServedModel
+from saltus.integrations.verl.sampling import RolloutServerModel
 from saltus.logs.encoding import encode
 from saltus.records import Episode
 from saltus.seeds import derive
@@ -38,13 +38,13 @@ def _template(tokenizer: Any, options: str) -> Template:
 @register(settings.AGENT_LOOP)
 class SaltusAgentLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
-        """No rows for an episode that cannot be credited: verl would take its reward for 0."""
+        """Play an episode. One that cannot be credited gives no rows, as verl would read a reward of 0."""
         if "session_id" not in row:
             raise SaltusError("the Saltus agent loop needs verl's V1 trainer; set trainer.use_v1=true")
         setup = _setup(self.config.get("saltus"))
         options = OmegaConf.to_container(OmegaConf.create(self.apply_chat_template_kwargs), resolve=True)
         template = _template(self.tokenizer, json.dumps(options))
-        model = ServedModel(self.server_manager, sampling_params, template, self._context_length())
+        model = RolloutServerModel(self.server_manager, sampling_params, template, self._context_length())
         seed = derive(self.config.data.get("seed"), row["global_steps"])
         attempt = attempt_at(row, seed, row["uid"], row["session_id"])
 
@@ -59,11 +59,13 @@ class SaltusAgentLoop(AgentLoopBase):
 
     def _context_length(self) -> int:
         rollout = self.rollout_config
-        longest = rollout.prompt_length + rollout.response_length
-        return min(longest, rollout.max_model_len or longest)
+        length = rollout.prompt_length + rollout.response_length
+        return min(length, rollout.max_model_len or length)
 
 
-def _outputs(episode: Episode, model: ServedModel, step: int, with_logprobs: bool) -> list[AgentLoopOutput]:
+def _outputs(
+    episode: Episode, model: RolloutServerModel, step: int, with_logprobs: bool
+) -> list[AgentLoopOutput]:
     outputs = [
         AgentLoopOutput(
             prompt_ids=list(row.prompt),

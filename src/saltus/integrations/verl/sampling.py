@@ -11,8 +11,8 @@ from saltus.errors import SaltusError
 from saltus.records import SAMPLED, Call
 
 
-class ServedModel:
-    """For one episode, whose requests share an id so that they reach the server that has its prefix."""
+class RolloutServerModel:
+    """Samples for one episode. Its requests share an id, so they reach the server that cached its prefix."""
 
     def __init__(
         self, client: Any, sampling: Mapping[str, Any], template: Template, context_length: int
@@ -20,12 +20,12 @@ class ServedModel:
         self.template, self.context_length = template, context_length
         self._client, self._sampling, self._id = client, sampling, uuid.uuid4().hex
         self.versions: list[int] = []
-        """Of the weights that wrote any part of a reply."""
+        """The versions of the weights that generated any part of a reply."""
         self.seconds = 0.0
 
     async def sample(self, request: Request) -> Call:
         if request.choices:
-            raise SaltusError("verl cannot confine a reply to choices; set +saltus.agent.use_choices=false")
+            raise SaltusError("verl cannot constrain a reply to choices; set +saltus.agent.use_choices=false")
         if request.stop:
             raise SaltusError("under verl a reply cannot end at a text; do without stop and reasoning_tokens")
         ends = self.template.end_tokens

@@ -30,7 +30,7 @@ _FIXED = {
     "algorithm.use_kl_in_reward": (False, "no estimator sees that penalty, so use the actor's use_kl_loss"),
     "algorithm.norm_adv_by_std_in_grpo": (True, "the estimator has settings of its own"),
     "critic.enable": (False, "no estimator reads a critic"),
-    "reward.reward_model.enable": (False, "the environment pays each step"),
+    "reward.reward_model.enable": (False, "the environment gives the rewards"),
     "distillation.enabled": (False, "verl's teacher scores only an episode's last row"),
     "actor_rollout_ref.rollout.enable_rollout_routing_replay": (False, "the experts are not recorded"),
     "actor_rollout_ref.model.mtp.enable_rollout": (False, "the drafts are not recorded"),
@@ -44,6 +44,7 @@ class Setup:
 
 
 def read(node: Any) -> Setup:
+    """Check the `saltus` node, and build its environment, agent and estimator."""
     if not OmegaConf.is_dict(node):
         raise SaltusError("verl's configuration has no saltus node; begin with +saltus.env.name=...")
     tables: Any = OmegaConf.to_container(node, resolve=True)

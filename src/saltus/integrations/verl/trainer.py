@@ -26,9 +26,11 @@ log = logging.getLogger("saltus")
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
+    """An episode that was recovered from verl's batch."""
+
     episode: Episode
-    places: list[int]
-    """Where its rows are in the batch, first to last."""
+    indices: list[int]
+    """The indices of its rows in the batch, first to last."""
 
 
 @register_trainer(settings.TRAINER)
@@ -42,73 +44,76 @@ class SaltusTrainer(PPOTrainerSync):
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._compute_advantage(batch, metrics)  # For its rollout correction.
-        where = {"keys": batch.keys, "partition_id": batch.partition_id}
-        data = transfer_queue.kv_batch_get(**where, select_fields=["response_mask", "extra_fields"])
+        location = {"keys": batch.keys, "partition_id": batch.partition_id}
+        data = transfer_queue.kv_batch_get(**location, select_fields=["response_mask", "extra_fields"])
         masks = data["response_mask"].unbind()
         stored = _episodes_in(batch, data.get("extra_fields").tolist())
-        episodes = [each.episode for each in stored]
+        episodes = [item.episode for item in stored]
         progress = (self.global_steps - 1) / self.total_training_steps  # verl counts from 1.
         assignment = self._creditor.assign(charged(episodes), progress)
 
         advantages = [torch.zeros(len(mask)) for mask in masks]
-        for each, credit in zip(stored, assignment.credits, strict=True):
+        for item, credit in zip(stored, assignment.credits, strict=True):
             assert credit, "the agent loop hands over only episodes that can be credited"
             # Steps are found by the record, since rollout correction may have cut holes in the mask.
-            rows = token_advantages(each.episode, credit, rows_of(each.episode))
-            if [len(row) for row in rows] != [len(masks[place]) for place in each.places]:
-                raise _not_whole(each.episode.id)
-            for place, row in zip(each.places, rows, strict=True):
-                advantages[place] = torch.tensor(row) * masks[place]
+            rows = token_advantages(item.episode, credit, rows_of(item.episode))
+            if [len(row) for row in rows] != [len(masks[i]) for i in item.indices]:
+                raise _rows_mismatch(item.episode.id)
+            for i, row in zip(item.indices, rows, strict=True):
+                advantages[i] = torch.tensor(row) * masks[i]
 
-        asked = self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
-        found = tally(episodes).metrics() | assignment.metrics | {"excluded": asked - len(episodes)}
+        requested = self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
+        batch_metrics = (
+            tally(episodes).metrics() | assignment.metrics | {"excluded": requested - len(episodes)}
+        )
         # Episodes that broke never get here, so these two would always say that none did.
-        del found["ended_error"], found["ended_timeout"]
-        found["success"] = sum(bool(episode.success) for episode in episodes) / asked
-        metrics.update({f"saltus/{name}": value for name, value in found.items()})
+        del batch_metrics["ended_error"], batch_metrics["ended_timeout"]
+        batch_metrics["success"] = sum(bool(episode.success) for episode in episodes) / requested
+        metrics.update({f"saltus/{name}": value for name, value in batch_metrics.items()})
         nested = torch.nested.as_nested_tensor(advantages, layout=torch.jagged)
         fields = TensorDict({"advantages": nested, "returns": nested}, batch_size=len(batch))
-        return transfer_queue.kv_batch_put(**where, fields=fields)
+        return transfer_queue.kv_batch_put(**location, fields=fields)
 
-    def _val_metrics_update(self, sources: Any, uids: Any, *given: Any, **named: Any) -> dict[str, float]:
-        """verl would average the episodes that it has, and those that broke are not among them."""
-        if excluded := sum(named["expected_acc_counts"].values()) - len(uids):
+    def _val_metrics_update(self, sources: Any, uids: Any, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Report no result if episodes were left out, since verl would average only those that it has."""
+        if excluded := sum(kwargs["expected_acc_counts"].values()) - len(uids):
             log.warning("this validation has no result, since %d of its episodes were left out", excluded)
             return {"val-aux/saltus/excluded": excluded}
-        return super()._val_metrics_update(sources, uids, *given, **named)
+        return super()._val_metrics_update(sources, uids, *args, **kwargs)
 
     def _save_checkpoint(self) -> None:
-        self._creditor.save(self._own_checkpoint())  # First, so that none that can be resumed lacks it.
+        self._creditor.save(self._checkpoint_folder())  # First, so that none that can be resumed lacks it.
         super()._save_checkpoint()
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
         trainer = self.config.trainer
         if self.global_steps:
-            named = trainer.resume_mode == "resume_path"
-            self._creditor.restore(Path(trainer.resume_from_path) if named else self._own_checkpoint())
+            has_path = trainer.resume_mode == "resume_path"
+            self._creditor.restore(Path(trainer.resume_from_path) if has_path else self._checkpoint_folder())
 
-    def _own_checkpoint(self) -> Path:
+    def _checkpoint_folder(self) -> Path:
         return Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
 
 
 def _episodes_in(batch: Any, extra_fields: list[dict[str, Any]]) -> list[_Stored]:
-    """In the order of their names, since verl has reordered the rows."""
-    places: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
-    for place, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
+    """The batch's episodes in the order of their names, since verl has reordered the rows."""
+    indices: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
+    for i, (key, tag) in enumerate(zip(batch.keys, batch.tags, strict=True)):
         if not tag.get("is_padding"):  # Padding has a copy of some real row's record.
             group, member, row = key.rsplit("_", 2)
-            places[group, int(member)][int(row)] = place
+            indices[group, int(member)][int(row)] = i
     stored = []
-    for (group, member), rows in sorted(places.items()):
+    for (group, member), rows in sorted(indices.items()):
         ordered = [rows[row] for row in sorted(rows)]
-        if (record := extra_fields[ordered[-1]].get(settings.EPISODE_FIELD)) is None:
-            raise _not_whole(f"{group}.{member}")
+        record = extra_fields[ordered[-1]].get(settings.EPISODE_FIELD)
+        if record is None:
+            raise _rows_mismatch(f"{group}.{member}")
         stored.append(_Stored(decode(json.loads(record), set()), ordered))
     return stored
 
 
-def _not_whole(episode: str | None) -> SaltusError:
+def _rows_mismatch(episode: str | None) -> SaltusError:
     return SaltusError(
         f"the rows of episode {episode} are not those that the Saltus agent loop writes; "
         "make the data with task_dataset, and use a sampler that keeps an episode's rows together"

@@ -10,7 +10,7 @@ from support.models import make_engine, random_model
 from saltus.engine import sampler
 from saltus.engine.adapters import Adapter
 from saltus.engine.generation import Request
-from saltus.serve import sharing
+from saltus.serve import scheduling
 from saltus.serve.model import Served
 from saltus.serve.protocol import Chat, Refusal
 
@@ -111,7 +111,7 @@ def test_a_reply_that_may_fill_the_cache_leaves_room_for_others(monkeypatch):
 
 def test_a_long_reply_gives_another_adapter_its_turn(monkeypatch):
     engine = make_engine(random_model(max_position_embeddings=4096), lora_rank=2)
-    turns = sharing.Sharing(engine, take_turns=True)
+    turns = scheduling.ChunkedSampler(engine, take_turns=True)
     without_end(monkeypatch)
     slow, quick = (
         turns.sample(Request((5, 6), 0, most, adapter=Adapter(name, engine.trained())), lambda _: None)
@@ -125,7 +125,7 @@ def test_a_long_reply_gives_another_adapter_its_turn(monkeypatch):
 def test_pieces_change_no_reply_and_compute_nothing_twice(share_prefixes, monkeypatch):
     served = serving(batch_tokens=16, share_prefixes=share_prefixes)
     engine, text = served.engine, "a long question " * 5
-    monkeypatch.setattr(sharing, "PIECE_TOKENS", 3)
+    monkeypatch.setattr(scheduling, "CHUNK_TOKENS", 3)
     call = engine.run(answer(served, text, max_tokens=11)).source
     assert not share_prefixes or engine.network.computed == len(call.prompt + call.reply) - 1
     whole = engine.run(engine.sample(Request(call.prompt, 0, 11, 0.0)))
