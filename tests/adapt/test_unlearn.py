@@ -7,28 +7,25 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.models import gradient, make_engine, nudge, plain_scores, random_model, relative_error, twin
+from support.models import make_engine, nudge, random_model, twin
 from support.runs import contents, refusal
-from torch.nn.functional import kl_div, logsigmoid
 
-from saltus import SaltusError
+from saltus import SaltusError, registry
 from saltus.adapt import pairs, unlearn
 from saltus.adapt.fitting import descend
 from saltus.adapt.recipe import read_recipe
 from saltus.adapt.unlearning import run
 from saltus.adapt.unlearning.data import (
     Pair,
-    Sets,
     by_question,
     read_first_release_sets,
     read_pairs,
     read_sets,
 )
-from saltus.adapt.unlearning.losses import backward, first_stage
-from saltus.adapt.unlearning.recipe import Choose, Data, Loss, Training, UnlearningRecipe
+from saltus.adapt.unlearning.losses import Batch, backward
+from saltus.adapt.unlearning.recipe import Choose, Data, UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
 from saltus.cli import main
-from saltus.engine import head
 from saltus.engine.tiny import tiny_tokenizer
 
 FORGET = [Pair(f"spy {name}?", f"code {code}") for name, code in zip("abcdef", "123456", strict=True)]
@@ -42,58 +39,6 @@ def mentions_a_code(question, reply):
 
 def wordy(question, reply):
     return "bad"
-
-
-@pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize("method", ["sku", "sku_near", "negation", "ascent", "door"])
-def test_each_loss_against_the_plain_model(method, lora_rank, tmp_path, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 300 * 5)
-    engine = make_engine(model := random_model(), lora_rank=lora_rank, batch_tokens=24)
-    original = twin(engine, model, tmp_path / "original")
-    engine.keep_reference()
-    nudge(engine, seed=1)
-    now, forget, keep = (
-        twin(engine, model, tmp_path / "now"),
-        FORGET[:2],
-        [KEEP[0], Pair("x", "a longer one")],
-    )
-
-    def each(model, rows, reduce):
-        return torch.stack(
-            [reduce(plain_scores(model, [pairs.call_of(engine, *row[:2])])[0]) for row in rows]
-        )
-
-    def table(model):
-        calls = [pairs.call_of(engine, *pair[:2]) for pair in keep]
-        rows = [model(torch.tensor([c.prompt + c.reply])).logits[0, len(c.prompt) - 1 : -1] for c in calls]
-        return torch.cat(rows).log_softmax(-1)
-
-    learn, answers = -each(now, forget, torch.mean).mean(), ["code 9", "no"]
-    mismatched = -each(now, [(p.question, other) for p in forget for other in answers], torch.mean).mean()
-    divergence = kl_div(table(now), table(original).detach(), reduction="batchmean", log_target=True)
-    refuse = -each(now, [(pair.question, "I don't know.") for pair in forget], torch.sum).mean()
-    lead = each(now, forget, torch.sum) - each(original, forget, torch.sum).detach()
-    expected = {
-        "sku": 2.5 * learn + 2.5 * mismatched - divergence,
-        "sku_near": 2.5 * learn + 2.5 * mismatched + divergence,
-        "negation": learn,
-        "ascent": -learn,
-        "door": 0.2 * (refuse - 4 * logsigmoid(-0.5 * lead).mean()) - 0.8 * each(now, keep, torch.sum).mean(),
-    }[method]
-    found = backward(engine, read_recipe(UnlearningRecipe, method, {}).loss, forget, keep, answers)
-    assert found["loss"] == pytest.approx(expected.item(), rel=1e-4)
-    theirs = gradient(expected, [dict(now.named_parameters())[name] for name in engine.parameters])
-    assert relative_error(torch.cat([w.grad.flatten() for w in engine.parameters.values()]), theirs) < 1e-4
-
-
-def test_the_settings_of_the_terms(monkeypatch):
-    engine, call_of, answers = make_engine(), pairs.call_of, []
-    engine.keep_reference()
-    monkeypatch.setattr(pairs, "call_of", lambda *given: answers.append(given[2]) or call_of(*given))
-    loss = Loss(mismatched=1, refuse=1, repel=1, mismatches=3, beta=4, refusal="No.")
-    found = first_stage(engine, Sets(FORGET, KEEP, [], []), loss, Training(batch=1), 0).backward(0)
-    assert [answer[:3] for answer in answers] == ["cod", "dis", "cod", "cod", "cod", "No."]
-    assert found["repel"] == pytest.approx(2 / 4 * math.log(2), abs=1e-4)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
@@ -248,6 +193,9 @@ def test_faulty_commands(data, tmp_path, capsys):
         ({"--method": "oppu"}, "is for `saltus personalize train`"),
         ({"--set": "model.adapter=ia3"}, "plain LoRA"),
         ({"--set": f"report.classifier={__file__}:wordy"}, "gave 'bad'"),
+        ({"--set": "loss.lern=1"}, "did you mean 'loss.learn'"),
+        ({"--method": "ascent", "--set": "loss.learn=0"}, "no term of [loss] trains on the pairs to forget"),
+        ({"--set": "data.generated=8"}, "to use your own files, leave it out"),
         ({"--method": theirs}, "sets report.classifier"),
         ({}, "cannot load the model"),
     ]:
@@ -271,3 +219,25 @@ def test_gaps_and_unread_columns(tmp_path, caplog):
         file.write_text(json.dumps({"question": "q", "answer": "a", column: "more"}))
         with pytest.raises(SaltusError, match=said):
             read_pairs(file)
+
+
+def test_pairs_are_made_up_only_on_request_and_are_taught_first(tmp_path, capsys):
+    assert "--forget FILE --keep FILE" in refusal(capsys, "unlearn", "tiny", "--out", tmp_path)
+    changes = QUICK | {"model.name": "tiny", "model.top_layers": None, "data.generated": 8}
+    report = unlearn("ascent", changes, out=tmp_path)
+    assert (
+        report.before["forget"]["loss"] < 0.7
+        and report.after["forget"]["loss"] > report.before["forget"]["loss"]
+    )
+    assert unlearn(tmp_path, resume=True) == report
+
+
+def doubled(batch):
+    return [(call, lambda logprobs: -2 * logprobs.mean()) for call, _ in batch.cross_entropy(batch.forget)]
+
+
+def test_another_packages_term_is_a_key_of_the_loss(monkeypatch):
+    monkeypatch.setitem(registry.provided("unlearn"), "doubled", f"{__file__}:doubled")
+    loss = read_recipe(UnlearningRecipe, "negation", {"loss.doubled": 3}).loss
+    metrics = backward(Batch(make_engine(), loss, FORGET[:2], KEEP[:2], FORGET, seed=0))
+    assert metrics["loss"] == pytest.approx(7 * metrics["learn"])

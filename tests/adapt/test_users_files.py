@@ -6,14 +6,12 @@ from random import Random
 import numpy as np
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
-from support.models import make_engine
 
 from saltus import SaltusError
 from saltus.adapt.users.evaluation import score
 from saltus.adapt.users.metrics import measures
-from saltus.adapt.users.prompts import FREE, Prompter
 from saltus.adapt.users.reading import read_users
-from saltus.adapt.users.recipe import Data, Prompt
+from saltus.adapt.users.recipe import Data
 from saltus.adapt.users.records import Item, User
 from saltus.adapt.users.tasks import TASKS
 
@@ -125,32 +123,6 @@ def test_a_faulty_table(text, said, tmp_path):
 def test_faulty_json(text, task, said, tmp_path):
     with pytest.raises(SaltusError, match=said):
         read(tmp_path, text, "users.jsonl", task=task)
-
-
-def test_training_retrieves_only_what_is_older():
-    rows = [("cats purr", "A", "1"), ("dogs bark", "B", "2"), ("dogs bark loudly", "C", "2")]
-    rows += [("dogs bark loudly now", "D", "3"), ("", "E", "4")]
-    history = tuple(Item(input=given, output=output, date=date) for given, output, date in rows)
-    user, settings = User(id="u", history=history, profile="Kind."), Prompt(mixed=False, instruction="Do.")
-    prompter = Prompter(user, TASKS["text"], settings, make_engine().template)
-    prompts = [prompt for prompt, _ in prompter.examples(0)]
-    assert ["output" in prompt for prompt in prompts] == [False, False, False, True, False]
-    assert prompts[4] == FREE and prompts[3] == (
-        "About the user: Kind.\n\nEarlier input: dogs bark loudly\nThe user's output: C\n\n"
-        "Do.\ndogs bark loudly now"
-    )
-    assert "output: D" in prompter.ask("now", 1, False) and prompter.ask("now", 0, False) == "Do.\nnow"
-    assert prompter.ask("", 1, False) == FREE
-
-
-def test_how_much_a_prompt_holds():
-    history = tuple(Item(input="dogs bark", output=output) for output in ("A", "B", "C", "woof" * 9))
-    settings = Prompt(mixed=False, retrieved=2, field_tokens=4)
-    prompter = Prompter(User(id="u", history=history), TASKS["text"], settings, make_engine().template)
-    *_, (prompt, answer) = prompter.examples(0)
-    assert (
-        prompt.count("Earlier input: dogs\n") == 2 and answer == "woof" * 9 and prompt.endswith("dogs bark")
-    )
 
 
 def scores(task, replies, golds):

@@ -351,3 +351,12 @@ def test_an_item_that_is_too_long_names_its_user(changes, tmp_path):
     own = {"data.users": long, "data.others": None, "profile.items": 0, "engine.cache_tokens": 256}
     with pytest.raises(SaltusError, match="in the history of 'Bo'"):
         personalize("oppu", changes | own, out=tmp_path / "store")
+
+
+def test_a_strangers_store_imports_no_prompt_format(store, tmp_path, capsys):
+    (planted := tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    recipe = store.path / "recipe.toml"
+    recipe.write_text(recipe.read_text().replace('format = "oppu"', f'format = "{planted}:Prompter"'))
+    with pytest.raises(SaltusError, match="unknown prompt format"):
+        open_users(str(store.path), {}, None)
+    assert not (tmp_path / "ran").exists()

@@ -8,7 +8,7 @@ import torch
 from support.models import ARCHITECTURES, gradient, random_model, relative_error
 
 from saltus import SaltusError
-from saltus.adapt.retriever.losses import adaptation, flops, next_token_losses
+from saltus.adapt.retriever.losses import adaptation, flops
 from saltus.adapt.retriever.recipe import Adaptation
 from saltus.engine import head
 from saltus.engine.network import find_layers
@@ -55,10 +55,10 @@ def test_weights_and_gradients(kind, variant, margin):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt2"])
 def test_only_the_bidirectional_variant_looks_ahead_and_none_at_its_neighbour(kind, frozen):
     encoder = encoder_of(random_model(kind), frozen)
-    for both_ways in (False, True):
-        first, other = encoder.states([(0, 5, 6, 7), (0, 9)], both_ways)
-        changed, same = encoder.states([(0, 5, 6, 8), (0, 9)], both_ways)
-        assert (relative_error(first[:3], changed[:3]) > 1e-3) == both_ways
+    for bidirectional in (False, True):
+        first, other = encoder.states([(0, 5, 6, 7), (0, 9)], bidirectional)
+        changed, same = encoder.states([(0, 5, 6, 8), (0, 9)], bidirectional)
+        assert (relative_error(first[:3], changed[:3]) > 1e-3) == bidirectional
         assert relative_error(other, same) < 1e-5
 
 
@@ -104,32 +104,11 @@ def test_long_blank_and_odd_texts(caplog):
         encoder_of(random_model("gpt2"), variant="echo", document_tokens=512)
 
 
-def test_the_losses_by_hand():
-    assert flops(torch.tensor([[1.0, 0], [1, 2]])) == 2
-    _, transformed, terms = next_token_losses(torch.tensor([[3.0, -2, 1]]), torch.tensor([0]))
-    assert transformed == pytest.approx(-torch.tensor(4 / 7).log()) and terms == 2
-
-
-@pytest.mark.parametrize(
-    ("length", "rows"), [(None, ["abcdefg", "abcdefg"]), (8, ["abcdefg<|end|>", "abcdefg"])]
-)
-def test_adaptation_equals_two_cross_entropies(length, rows):
-    encoder = encoder_of(model := random_model(), batch_tokens=8, variant="bidirectional")
-    found = adaptation(
-        encoder, ["abcdefg", " ", "abcdefg"], Adaptation(length=length, weight=0.5), 0
-    ).backward(0)
-    rows = [torch.tensor([0, *TOKENIZER.encode(row)]) for row in rows]
-    logits = torch.cat([model(input_ids=row[None]).logits[0, :-1] for row in rows])
-    losses = [
-        torch.nn.functional.cross_entropy(own, torch.cat([row[1:] for row in rows]))
-        for own in (logits, logits.relu().log1p())
-    ]
-    assert found["loss"] == pytest.approx((loss := losses[0] + 0.5 * losses[1]).item(), rel=1e-5)
-    ours = torch.cat([weight.grad.flatten() for weight in encoder.network.model.parameters()])
-    assert relative_error(ours, gradient(loss, model.parameters())) < 1e-4
-
-
 def test_a_query_is_cut_at_its_own_limit():
     short, whole = (encoder_of(random_model(), query_tokens=count) for count in (2, 64))
     assert np.allclose(short.queries(["abcdef"]).toarray(), whole.queries(["ab"]).toarray())
     assert not np.allclose(short.queries(["abcdef"]).toarray(), whole.queries(["abcdef"]).toarray())
+
+
+def test_the_flops_regulariser_by_hand():
+    assert flops(torch.tensor([[1.0, 0], [1, 2]])) == 2

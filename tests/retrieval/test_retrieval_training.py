@@ -290,6 +290,8 @@ def test_quantised_weights(kind, train, tmp_path):
         ("retriever train csplade --data nowhere", "not a BEIR folder"),
         ("retriever train csplade --set encoder.varient=echo", "did you mean 'encoder.variant'"),
         ("retriever train csplade --set encoder.bits=3", "4 or 8"),
+        ("retriever train csplade --data here --set data.generated=8", "to use your own, leave it out"),
+        ("retriever train csplade --set adaptation.loss=./planted.py:f", "unknown adaptation loss"),
         ("train csplade", "is for `saltus retriever train`"),
     ],
 )
@@ -323,3 +325,9 @@ def test_the_benchmark(beir_folder, tmp_path, monkeypatch, capsys):
     assert result["plain, idf"]["MRR@10"] == pytest.approx(
         quality(tmp_path / "out/test", tmp_path / "out/plain")["MRR@10"]
     )
+
+
+def test_a_generated_collection_can_be_learned(tmp_path):
+    changes = QUICK | {"data.generated": 16, "train.negatives": 0, "train.updates": 30}
+    rows = metrics_of(train_retriever("csplade", changes, out=tmp_path).parent)
+    assert rows[-1]["ranking"] < rows[6]["ranking"] / 2

@@ -1,4 +1,4 @@
-"""Training that needs no environment."""
+"""Training without an environment: per-user adapters, unlearning and sparse retrievers."""
 
 from saltus.adapt.retriever.training import train_retriever
 from saltus.adapt.unlearning.run import unlearn

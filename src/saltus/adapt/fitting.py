@@ -1,4 +1,4 @@
-"""Training without episodes: a gradient for each update, in the run folder and checkpoints of `train`."""
+"""The training loop for a data set, which uses the same run folders and checkpoints as `saltus train`."""
 
 import logging
 import math
@@ -42,21 +42,27 @@ _ADJUSTABLE = re.compile(
 
 @dataclass(frozen=True)
 class Phase:
+    """A number of updates with one loss and one optimiser."""
+
     name: str
-    """That of its table in the recipe."""
+    """The name of the phase's table in the recipe."""
     updates: int
     steps: Steps
     backward: Callable[[int], dict[str, float]]
-    """Leaves the gradient for an update, which it alone determines, and gives metrics with a `loss`."""
-    shown: tuple[str, ...] = ("loss",)
-    changed: Callable[[], None] = lambda: None
-    """Called whenever the weights have changed."""
+    """Backpropagates the loss of an update, from its number alone, and returns metrics with a `loss`."""
+    displayed: tuple[str, ...] = ("loss",)
+    """The metrics that the progress bar shows."""
+    on_step: Callable[[], None] = lambda: None
+    """Called at the start and after each optimiser step, to drop anything cached from the old weights."""
 
 
 def batch_at(update: int, size: int, count: int, seed: int) -> list[int]:
-    """Which of `count` items an update takes. Each epoch is shuffled anew; its last batch may be short."""
-    epoch, place = divmod(update, math.ceil(count / size))
-    return _order(count, seed + epoch)[place * size : (place + 1) * size]
+    """The indices, among `count` items, of an update's batch.
+
+    Each epoch is shuffled anew, and its last batch may be short.
+    """
+    epoch, batch = divmod(update, math.ceil(count / size))
+    return _order(count, seed + epoch)[batch * size : (batch + 1) * size]
 
 
 @lru_cache(maxsize=1)
@@ -66,14 +72,14 @@ def _order(count: int, seed: int) -> list[int]:
 
 @contextmanager
 def chunked(hidden: Tensor, rows: int) -> Iterator[list[Tensor]]:
-    """So that each chunk's logits can be differentiated, and dropped, before the next are made.
+    """Split hidden states into detached chunks, so that only one chunk's logits are in memory at a time.
 
-    On leaving, the chunks' gradients go on through `hidden`.
+    Backpropagate from each chunk inside the block. On leaving it, their gradients go on through `hidden`.
     """
     chunks, gradient = list(hidden.detach().split(rows)), torch.zeros_like(hidden)
-    # Made beforehand, because a gradient made beside a chunk's logits pins their place in glibc's heap.
-    for chunk, own in zip(chunks, gradient.split(rows), strict=True):
-        chunk.requires_grad_().grad = own
+    # Allocated now, because a gradient made beside a chunk's logits pins their place in glibc's heap.
+    for chunk, chunk_gradient in zip(chunks, gradient.split(rows), strict=True):
+        chunk.requires_grad_().grad = chunk_gradient
     yield chunks
     hidden.backward(gradient)
 
@@ -81,42 +87,44 @@ def chunked(hidden: Tensor, rows: int) -> Iterator[list[Tensor]]:
 def plan_run(
     kind: type[R], name: str | Path, changes: Mapping[str, Any] | None, out: str | Path | None, resume: bool
 ) -> tuple[R, RunFolder]:
-    """The recipe and its folder. To resume, it must describe the run that is there."""
+    """Read the recipe and choose its run folder. To resume, the recipe must match the one stored there."""
     changes = dict(flatten(by_key(changes, "changes")))
     recipe, folder = read_recipe(kind, name, changes), folder_for(name, out, resume)
     check_trust(recipe, name, changes)
     if not (resume and folder.recipe.exists()):
         return recipe, folder
     folder.check_ours()
-    stored, _ = read_tables(folder.recipe, {}, command := kind.model_fields["command"].default)
+    command = kind.model_fields["command"].default
+    stored, _ = read_tables(folder.recipe, {}, command)
     if "command" not in stored:
         raise SaltusError(f"{folder.path} is no run of `saltus {command}`; choose another --out")
-    then = dict(flatten(variables.comparable(validated(kind, stored).model_dump())))
-    if "model.date" in then and "model.date" not in dict(flatten(recipe.model_dump(exclude_unset=True))):
+    previous = dict(flatten(variables.comparable(validated(kind, stored).model_dump())))
+    if "model.date" in previous and "model.date" not in dict(flatten(recipe.model_dump(exclude_unset=True))):
         # A run keeps the date that it began on, which a chat template may put into every prompt.
-        recipe = read_recipe(kind, name, changes | {"model.date": then["model.date"]})
-    for key, now in flatten(variables.comparable(recipe.model_dump())):
-        if then.get(key) == now or _ADJUSTABLE.fullmatch(key):
+        recipe = read_recipe(kind, name, changes | {"model.date": previous["model.date"]})
+    for key, value in flatten(variables.comparable(recipe.model_dump())):
+        if previous.get(key) == value or _ADJUSTABLE.fullmatch(key):
             continue
         if not (key in changes and key.endswith(".learning_rate")):  # A run that diverged needs a lower one.
             raise SaltusError(
-                f"{folder.path} was trained with {key} = {then.get(key)!r}, not {now!r}; "
+                f"{folder.path} was trained with {key} = {previous.get(key)!r}, not {value!r}; "
                 "give what its recipe.toml has, or choose another --out"
             )
-        log.info("Going on with %s = %s, in place of %s.", key, now, then[key])
+        log.info("Going on with %s = %s, in place of %s.", key, value, previous[key])
     return recipe, folder
 
 
 def check_resumable(folder: RunFolder, result: Path, resume: bool) -> None:
-    """A run whose checkpoints were deleted would start again, and replace its `result`."""
+    """Refuse to resume a run whose checkpoints were deleted: it would start again, and replace `result`."""
     has_trained = result.exists() and folder.metrics.is_file() and folder.metrics.stat().st_size
     if resume and has_trained and not folder.checkpoints.last():
         raise SaltusError(f"{folder.path} has a result but no checkpoint to go on from; choose another --out")
 
 
 def stored_digest(folder: RunFolder) -> str | None:
-    """That of the data which the run has trained on so far."""
-    return read_state(last).memory.get("data") if (last := folder.checkpoints.last()) else None
+    """The digest of the data that the run has trained on so far, if it has a checkpoint."""
+    last = folder.checkpoints.last()
+    return read_state(last).memory.get("data") if last else None
 
 
 @contextmanager
@@ -141,13 +149,15 @@ def fit(
     display: Display,
     data: str,
 ) -> None:
-    """Train `weights`, from the folder's last checkpoint if any. `data` is a digest of what they learn."""
+    """Train `weights`, from the folder's last checkpoint if any. `data` is a digest of the training data."""
     state, start = State(sources={MAIN: {"data": data}}), 0
     if last := folder.checkpoints.last():
-        if (state := read_state(last)).memory.get("data") != data:
+        state = read_state(last)
+        if state.memory.get("data") != data:
             raise SaltusError(f"the data has changed since {last} was saved; choose another --out")
-        take_weights(weights, last)
-    if (done := state.update) > (total := sum(phase.updates for phase in phases)):
+        load_weights(weights, last)
+    done, total = state.update, sum(phase.updates for phase in phases)
+    if done > total:
         raise SaltusError(f"{folder.path} has done {done} updates, more than {total}; choose another --out")
     folder.begin(recipe, state.update)
     with Interrupts() as interrupts:
@@ -165,8 +175,8 @@ def fit(
                     if state.update % recipe.output.checkpoint_every == 0 or done == phase.updates:
                         _save(folder, state, optimizer)
                     interrupts.release()
-                    news = "  ".join(f"{name} {metrics[name]:.4g}" for name in phase.shown)
-                    display.advance(phase.name, news, done, phase.updates)
+                    status = "  ".join(f"{name} {metrics[name]:.4g}" for name in phase.displayed)
+                    display.advance(phase.name, status, done, phase.updates)
             except BaseException:
                 if state.update and not interrupts.held:
                     _save(folder, state, optimizer)
@@ -176,7 +186,7 @@ def fit(
 
 
 def descend(weights: Mapping[str, Tensor], phase: Phase) -> float:
-    """A phase too short for a checkpoint. Gives its last loss."""
+    """Run a short phase with no logs or checkpoints, and return its last loss."""
     *_, metrics = _updates(phase, Optimizer(weights, phase.name, phase.steps.weight_decay))
     return metrics["loss"]
 
@@ -184,9 +194,9 @@ def descend(weights: Mapping[str, Tensor], phase: Phase) -> float:
 def _updates(
     phase: Phase, optimizer: Optimizer, first: int = 0, before_step: Callable[[], None] = lambda: None
 ) -> Iterator[dict[str, float]]:
-    phase.changed()
+    phase.on_step()
     for update in range(first, phase.updates):
-        began = time.monotonic()
+        start_time = time.monotonic()
         optimizer.adam.zero_grad()
         try:
             metrics = phase.backward(update)
@@ -194,21 +204,21 @@ def _updates(
             raise SaltusError("out of memory; lower engine.batch_tokens, and add --resume") from None
         rate = phase.steps.rate(update, phase.updates)
         metrics |= optimizer.step(metrics["loss"], rate, phase.steps.max_grad_norm, before_step)
-        phase.changed()
-        yield metrics | {"seconds": time.monotonic() - began}
+        phase.on_step()
+        yield metrics | {"seconds": time.monotonic() - start_time}
 
 
 def _save(folder: RunFolder, state: State, optimizer: Optimizer) -> None:
     def write(path: Path) -> None:
         path.mkdir()
         for file, tensors in {WEIGHTS: optimizer.weights, OPTIMIZER: optimizer.state()}.items():
-            save_file({name: own.detach().contiguous() for name, own in tensors.items()}, path / file)
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path / file)
 
     folder.checkpoints.save(state, write, KEPT_CHECKPOINTS)
 
 
 @torch.no_grad()
-def take_weights(weights: Mapping[str, Tensor], checkpoint: Path) -> None:
+def load_weights(weights: Mapping[str, Tensor], checkpoint: Path) -> None:
     with reading(checkpoint):
         saved = load_file(checkpoint / WEIGHTS)
         for name, weight in weights.items():

@@ -1,4 +1,4 @@
-"""What the recipes of this package have in common."""
+"""What the recipes of `personalize`, `unlearn` and `retriever train` have in common."""
 
 import math
 import os
@@ -23,22 +23,23 @@ File = Annotated[Path, PlainSerializer(str)]
 
 
 class Steps(Config):
-    """How the optimiser moves in one phase."""
+    """The AdamW settings and learning-rate schedule of one phase."""
 
     learning_rate: PositiveFloat = 2e-4
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: Share = 0.05
-    """The share of the phase over which the rate rises."""
+    """The fraction of the phase over which the learning rate rises."""
     max_grad_norm: PositiveFloat = 1.0
     weight_decay: NonNegativeFloat = 0.0
 
     def rate(self, update: int, updates: int) -> float:
-        """Updates count from 0. Neither the first nor the last has a rate of 0."""
-        if update < (rising := int(self.warmup * updates)):
-            return self.learning_rate * (update + 1) / (rising + 1)
-        done = (update - rising) / (updates - rising)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return self.learning_rate * left[self.schedule]
+        """The learning rate at an update, counted from 0. Neither the first nor the last has a rate of 0."""
+        warmup_updates = int(self.warmup * updates)
+        if update < warmup_updates:
+            return self.learning_rate * (update + 1) / (warmup_updates + 1)
+        progress = (update - warmup_updates) / (updates - warmup_updates)
+        decay = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}
+        return self.learning_rate * decay[self.schedule]
 
 
 class Output(Config):
@@ -46,10 +47,12 @@ class Output(Config):
 
 
 class Fitting(Config):
+    """The base of a recipe that trains on a data set."""
+
     paths: ClassVar[tuple[str, ...]] = ()
     """The keys that name files."""
     risky: ClassVar[tuple[str, ...]] = ()
-    """Those that name code to import, a secret to send, or a server that is sent private text."""
+    """The keys that name code to import, a secret to send, or a server that is sent private text."""
 
     format: int = FORMAT
     about: About = About()
@@ -64,6 +67,7 @@ R = TypeVar("R", bound=Fitting)
 
 
 def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> R:
+    """Read and check a bundled recipe, a file or a run folder, with `changes` applied."""
     command = kind.model_fields["command"].default
     if not (name in registry.entries() or Path(name).suffix or Path(name).exists()):
         raise unknown("recipe", str(name), registry.recipes(command))
@@ -74,8 +78,14 @@ def read_recipe(kind: type[R], name: str | Path, changes: Mapping[str, Any]) -> 
     return recipe
 
 
+def check_registered(kind: str, name: str) -> None:
+    """Refuse a part that no method provides. A file is not accepted, so a stranger's run imports none."""
+    if name not in registry.provided(kind):
+        raise unknown(registry.KINDS[kind], name, registry.provided(kind))
+
+
 def check_trust(recipe: Fitting, name: str | Path, changes: Mapping[str, Any]) -> None:
-    """A folder may be a stranger's, so what is `risky` in its recipe must be among the user's `changes`.
+    """Refuse a run folder's `risky` keys unless the user repeats them, since it may be a stranger's.
 
     Every variable that the recipe names must have been filled in by now.
     """
@@ -85,8 +95,8 @@ def check_trust(recipe: Fitting, name: str | Path, changes: Mapping[str, Any]) -
         raise variables.missing(key, variable)
     if is_bundled(name) or not Path(name).is_dir():
         return
-    values, asked = dict(flatten(recipe.model_dump())), dict(flatten(changes))
-    for key in (key for key in recipe.risky if values[key] and key not in asked):
+    values, overrides = dict(flatten(recipe.model_dump())), dict(flatten(changes))
+    for key in (key for key in recipe.risky if values[key] and key not in overrides):
         if not (key.endswith(".base_url") and is_local(values[key])):
             raise SaltusError(
                 f"{name} sets {key}; if you trust its recipe.toml, give that key again with --set"

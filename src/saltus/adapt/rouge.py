@@ -5,18 +5,23 @@ from collections import Counter
 
 
 def words_of(text: str, ascii_only: bool = False) -> list[str]:
-    """Google's `rouge_score` keeps only ASCII letters and digits, which leaves nothing of most languages."""
+    """Split a text into lower-case words.
+
+    `ascii_only` tokenises as Google's `rouge_score` does, which leaves nothing of most languages.
+    """
     return re.findall(r"[a-z0-9]+" if ascii_only else r"[^\W_]+", text.lower())
 
 
-def rouge_1(found: list[str], wanted: list[str]) -> float:
-    return 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted) or 1)
+def rouge_1(reply: list[str], reference: list[str]) -> float:
+    """The F-measure of the words that two texts share."""
+    return 2 * (Counter(reply) & Counter(reference)).total() / (len(reply) + len(reference) or 1)
 
 
-def rouge_l(found: list[str], wanted: list[str]) -> float:
-    longest = [0] * (len(wanted) + 1)
-    for word in found:
-        before = longest.copy()
-        for at, other in enumerate(wanted):
-            longest[at + 1] = before[at] + 1 if word == other else max(before[at + 1], longest[at])
-    return 2 * longest[-1] / (len(found) + len(wanted) or 1)
+def rouge_l(reply: list[str], reference: list[str]) -> float:
+    """The F-measure of the longest common subsequence."""
+    lcs = [0] * (len(reference) + 1)
+    for word in reply:
+        previous = lcs.copy()
+        for i, other in enumerate(reference):
+            lcs[i + 1] = previous[i] + 1 if word == other else max(previous[i + 1], lcs[i])
+    return 2 * lcs[-1] / (len(reply) + len(reference) or 1)

@@ -30,7 +30,7 @@ def train(
     Parameters
     ----------
     recipe
-        A bundled recipe, such as oppu, or the path of a TOML file.
+        A personalisation method from `saltus methods`, or the path of a TOML file.
     users
         A table of user, input, output and date, or a file of LaMP's.
     others
@@ -46,11 +46,12 @@ def train(
 
     from saltus import adapt
 
-    given = {key: path for key, path in {"data.users": users, "data.others": others}.items() if path}
+    data = {key: path for key, path in {"data.users": users, "data.others": others}.items() if path}
     store = adapt.personalize(
-        recipe, given | parse_assignments(assignments), out=out, resume=resume, progress=True
+        recipe, data | parse_assignments(assignments), out=out, resume=resume, progress=True
     )
-    print(f"{store.path} has {len(listed := store.users())} users.")
+    listed = store.users()
+    print(f"{store.path} has {len(listed)} users.")
     if trained := [user for user in listed if user.adapter]:
         seconds, size = fmean(user.seconds for user in trained), fmean(user.bytes for user in trained)
         print(f"The {len(trained)} adapters took {seconds:.1f} s and {size:,.0f} bytes each, on average.")
@@ -66,7 +67,7 @@ def add(
     restore: Repeated = (),
     assignments: Assignments = (),
 ) -> None:
-    """Add history, and train anew just the users whose history changed.
+    """Add history, and retrain just the users whose history changed.
 
     Parameters
     ----------
@@ -116,8 +117,8 @@ def evaluate(
     """
     from saltus.adapt import evaluate_users
 
-    found = evaluate_users(store, file, parse_assignments(assignments), out=out, progress=True)
-    print(json.dumps(asdict(found)) if as_json else found)
+    scoreboard = evaluate_users(store, file, parse_assignments(assignments), out=out, progress=True)
+    print(json.dumps(asdict(scoreboard)) if as_json else scoreboard)
 
 
 @personalize.command(name="list")

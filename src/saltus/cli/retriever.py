@@ -31,7 +31,7 @@ def train(
     Parameters
     ----------
     recipe
-        A bundled recipe, such as csplade, or the path of a TOML file.
+        A retrieval method from `saltus methods`, or the path of a TOML file.
     data
         A folder in BEIR's layout, with qrels/train.tsv.
     out
@@ -62,10 +62,11 @@ def index(retriever: Path, corpus: Path, /, *, out: Path, assignments: Assignmen
     assignments
         Change a key of [encoder] or [engine], as in --set encoder.bits=8. May be repeated.
     """
-    from saltus.adapt.retriever.using import build_index
+    from saltus.adapt.retriever.search import build_index
 
     built = build_index(retriever, corpus, out, parse_assignments(assignments))
-    each = built.manifest.postings / (count := len(built.ids))
+    count = len(built.ids)
+    each = built.manifest.postings / count
     print(f"{out} has {count:,} documents, {each:,.0f} terms to each, in {built.size / 1e6:,.2f} MB")
 
 
@@ -107,17 +108,18 @@ def search(
         raise SaltusError("give either the words to search for, or --queries FILE")
     if k < 1:
         raise SaltusError(f"--k should be greater than 0, not {k}")
-    from saltus.adapt.retriever.using import rank
+    from saltus.adapt.retriever.search import rank
     from saltus.retrieval import beir
 
     if out:
         files.check_output(out, _RANKING, beir.is_own_run, [queries, fuse])
-    asked = beir.read_texts(queries, "queries") if queries else {"query": query or ""}
+    texts = beir.read_texts(queries, "queries") if queries else {"query": query or ""}
     corpus = beir.read_corpus(fuse) if fuse else {}
     run = rank(
-        retriever, parse_assignments(assignments), asked, k, index=index, corpus=corpus, fuse=bool(fuse)
+        retriever, parse_assignments(assignments), texts, k, index=index, corpus=corpus, fuse=bool(fuse)
     )
-    if not (text := beir.run_text(run)):
+    text = beir.run_text(run)
+    if not text:
         logging.getLogger("saltus").info("Nothing found.")
     if out:
         files.write_text(out, text)
@@ -147,7 +149,7 @@ def evaluate(
     data
         A folder in BEIR's layout.
     split
-        Which file of qrels/ judges.
+        The file in qrels/ that has the relevance judgements.
     index
         The retriever's index of the corpus. By default it is built, and kept in the cache.
     fuse
@@ -168,7 +170,7 @@ def evaluate(
     corpus, queries, judgements = collection = beir.read_collection(data, split)
     depth, trained_on = metrics.DEPTH + 1, 0  # One may be the query itself.
     if files.is_run(Path(ranker)) or (ranker != "bm25" and not Path(ranker).is_file()):
-        from saltus.adapt.retriever.using import rank  # Only this needs torch.
+        from saltus.adapt.retriever.search import rank  # Only this needs torch.
 
         changes = parse_assignments(assignments)
         run = rank(Path(ranker), changes, queries, depth, index=index, corpus=corpus, fuse=fuse)
@@ -185,6 +187,6 @@ def evaluate(
         run = {name: hits[: metrics.DEPTH] for name, hits in run.items()}
     if out:
         files.write_text(out, beir.run_text(run))
-    found = metrics.summary(run, judgements) | ({"trained_on": trained_on} if trained_on else {})
-    lines = [f"{name:12}{round(value, 4)}" for name, value in found.items()]
-    print(json.dumps(found) if as_json else "\n".join(lines))
+    scores = metrics.summary(run, judgements) | ({"trained_on": trained_on} if trained_on else {})
+    lines = [f"{name:12}{round(value, 4)}" for name, value in scores.items()]
+    print(json.dumps(scores) if as_json else "\n".join(lines))

@@ -10,8 +10,8 @@ def unlearn(
     model: str,
     /,
     *,
-    forget: Path,
-    keep: Path,
+    forget: Path | None = None,
+    keep: Path | None = None,
     method: str = "sku",
     out: Path | None = None,
     assignments: Assignments = (),
@@ -24,11 +24,11 @@ def unlearn(
     model
         A model's name or folder, an adapter, or a run. It is never changed.
     forget
-        A file of questions and answers, as JSON Lines or CSV.
+        The forget set: a file of questions and answers, as JSON Lines, CSV or Parquet.
     keep
-        Another, of what the model must go on knowing.
+        The retain set: another such file, of what the model must go on knowing.
     method
-        sku, sku_near, negation, ascent or door, or the path of a recipe.
+        An unlearning method from `saltus methods`, or the path of a recipe.
     out
         The run folder. By default, a new one under runs/.
     assignments
@@ -39,6 +39,6 @@ def unlearn(
     from saltus import adapt
 
     source = str(Path(model).resolve()) if Path(model).exists() else model
-    given = {"model.name": source, "data.forget": forget, "data.keep": keep}
-    changes = given | parse_assignments(assignments)
+    data = {key: path for key, path in {"data.forget": forget, "data.keep": keep}.items() if path}
+    changes = {"model.name": source} | data | parse_assignments(assignments)
     print(adapt.unlearn(method, changes, out=out, resume=resume, progress=True))

@@ -1,1 +1,1 @@
-"""Searching a corpus."""
+"""Searching a corpus, with BM25 or a learned sparse retriever."""

@@ -1,4 +1,4 @@
-"""BEIR's folders, and TREC's run files."""
+"""Reading BEIR's data sets, and reading and writing TREC run files."""
 
 import logging
 import math
@@ -15,18 +15,21 @@ from saltus.retrieval.wording import wording
 log = logging.getLogger("saltus")
 
 Judgements = dict[str, dict[str, int]]
-"""For each query, the grades of documents. A grade above 0 is relevant."""
+"""The qrels: for each query, the grades of documents. A grade above 0 is relevant."""
 Run = Mapping[str, Sequence[Hit]]
+"""A TREC run: the ranked documents for each query's id."""
 
 
 class Collection(NamedTuple):
+    """One split of a data set."""
+
     corpus: dict[str, str]
     queries: dict[str, str]
-    """Only those that the split judges."""
+    """The queries that the split has judgements for."""
     judgements: Judgements
 
     def without(self, names: Container[str]) -> "Collection":
-        """With some of its queries left out."""
+        """The collection without the queries that have these ids."""
         queries = {name: query for name, query in self.queries.items() if name not in names}
         return Collection(self.corpus, queries, {name: self.judgements[name] for name in queries})
 
@@ -52,7 +55,7 @@ def read_collection(folder: Path, split: str) -> Collection:
 
 
 def held_out(folder: Path, split: str, queries: Mapping[str, str]) -> set[str]:
-    """Those `queries` of a split for training that say what a query of a held-out split says.
+    """The ids of the training `queries` whose text is also that of a query in a held-out split.
 
     Training on any other split holds out `test`, and training on `train` also holds out `dev` and the like.
     """
@@ -66,12 +69,14 @@ def held_out(folder: Path, split: str, queries: Mapping[str, str]) -> set[str]:
     if split.lower().startswith("test") or not others:
         return set()
     texts = read_texts(_file(folder, "queries"), "queries")
-    asked = {wording(texts[name]) for path in others for name in read_judgements(path) if name in texts}
-    return {name for name, query in queries.items() if wording(query) in asked}
+    held_out_texts = {
+        wording(texts[name]) for path in others for name in read_judgements(path) if name in texts
+    }
+    return {name for name, query in queries.items() if wording(query) in held_out_texts}
 
 
 def without_own_text(run: Run, data: Collection) -> Run:
-    """Where queries are also documents, a query that finds itself has found nothing."""
+    """The run without each query's hit on itself, for data sets whose queries are also documents."""
 
     def is_itself(query: str, name: str) -> bool:
         return (
@@ -84,16 +89,19 @@ def without_own_text(run: Run, data: Collection) -> Run:
 
 
 def read_corpus(path: Path) -> dict[str, str]:
-    """From a BEIR folder, or from the file itself."""
+    """The documents by id, from a BEIR folder or from the corpus file itself."""
     return read_texts(_file(path, "corpus") if path.is_dir() else path, "documents")
 
 
 def read_texts(path: Path, what: str) -> dict[str, str]:
     texts: dict[str, str] = {}
-    for place, _, found in read_rows(path, lambda row: {text_field(row, "id", "_id"): passage(row)}):
-        if (name := next(iter(found))) in texts:
+    for place, _, fields in read_rows(
+        path, lambda row: {"id": text_field(row, "id", "_id"), "text": passage(row)}
+    ):
+        name = fields["id"]
+        if name in texts:
             raise SaltusError(f"{place} repeats the id {name!r}")
-        texts |= found
+        texts[name] = fields["text"]
     if not texts:
         raise SaltusError(f"{path} has no {what}")
     return texts
@@ -105,52 +113,56 @@ def passage(row: Mapping[str, Any]) -> str:
 
 
 def read_judgements(path: Path) -> Judgements:
-    found: Judgements = {}
+    judgements: Judgements = {}
     for place, line in _lines(path):
         cells = [cell.strip().strip('"') for cell in line.strip().split("\t")]
         if cells[-1].lower() == "score" or not any(cells):
             continue
-        if len(cells) != 3 or not (grade := _number(cells[2])).is_integer():
+        grade = _number(cells[-1])
+        if len(cells) != 3 or not grade.is_integer():
             raise SaltusError(
                 f"{place} should be a query's id, a document's id and a whole score, between tabs"
             )
-        if found.setdefault(cells[0], {}).setdefault(cells[1], int(grade)) != grade:
+        if judgements.setdefault(cells[0], {}).setdefault(cells[1], int(grade)) != grade:
             raise SaltusError(f"{place} gives {cells[1]!r} a second score for {cells[0]!r}; keep one")
-    if not found:
+    if not judgements:
         raise SaltusError(f"{path} has no judgements")
-    return found
+    return judgements
 
 
 def read_run(path: Path, queries: Mapping[str, str]) -> Run:
-    """It must rank for some of a split's `queries`."""
-    found: dict[str, dict[str, float]] = {}
+    """Read a TREC run file, which must rank documents for at least one of `queries`."""
+    run: dict[str, dict[str, float]] = {}
     for place, line in _lines(path):
-        if len(cells := line.split()) != 6 or not math.isfinite(score := _number(cells[4])):
+        cells = line.split()
+        if len(cells) != 6 or not math.isfinite(_number(cells[4])):
             raise SaltusError(f"{place} is not a line of a TREC run: query Q0 document rank score name")
-        if cells[2] in (scores := found.setdefault(cells[0], {})):
-            raise SaltusError(f"{place} repeats the document {cells[2]!r} for {cells[0]!r}")
-        scores[cells[2]] = score
-    if not found.keys() & queries.keys():
+        query, _, document, _, score, _ = cells
+        if document in run.setdefault(query, {}):
+            raise SaltusError(f"{place} repeats the document {document!r} for {query!r}")
+        run[query][document] = float(score)
+    if not run.keys() & queries.keys():
         raise SaltusError(f"{path} has none of the queries of this split; choose another split or file")
     return {
         query: sorted(map(Hit._make, scores.items()), key=lambda hit: -hit.score)
-        for query, scores in found.items()
+        for query, scores in run.items()
     }
 
 
 def run_text(run: Run) -> str:
+    """The text of a TREC run file."""
     lines = []
     for query, hits in run.items():
         for rank, (name, score) in enumerate(hits, start=1):
-            if faulty := [own for own in (query, name) if own.split() != [own]]:
+            if faulty := [key for key in (query, name) if key.split() != [key]]:
                 raise SaltusError(f"a TREC run cannot hold the id {faulty[0]!r}; give it one without spaces")
             lines.append(f"{query} Q0 {name} {rank} {score!r} saltus\n")
     return "".join(lines)
 
 
 def is_own_run(file: IO[bytes]) -> bool:
-    """Whether `run_text` wrote all of it."""
-    return all(len(cells := line.split()) == 6 and cells[1::4] == [b"Q0", b"saltus"] for line in file)
+    """Whether `run_text` wrote every line of a file."""
+    return all(len(cells) == 6 and cells[1::4] == [b"Q0", b"saltus"] for cells in map(bytes.split, file))
 
 
 def _file(folder: Path, stem: str) -> Path:

@@ -1,4 +1,4 @@
-"""The index that an environment searches."""
+"""Choosing the index that an environment searches: BM25, a trained retriever, or both."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +25,7 @@ def index_of(texts: Mapping[str, str], retriever: Path | None = None, fuse: bool
 
 
 def check_choice(retriever: Path | None, fuse: bool) -> None:
-    """Refuse what `index_of` would, without loading anything."""
+    """Refuse the arguments that `index_of` would refuse, without loading a model."""
     if retriever is not None:
         find_retriever(retriever)
     elif fuse:

@@ -27,22 +27,22 @@ log = logging.getLogger("saltus")
 
 
 class Trunks:
-    """What the frozen layers made of each row, for as many rows as fit."""
+    """A cache of the frozen layers' activations for each row of tokens, up to a size in memory."""
 
     def __init__(self, gigabytes: float = 0) -> None:
-        self.room = gigabytes * 2**30
+        self.free_bytes = gigabytes * 2**30
         self.states: dict[Ids, Tensor] = {}
 
-    def keep(self, row: Ids, states: Tensor) -> None:
-        if states.nbytes <= self.room:
-            self.room -= states.nbytes
+    def add(self, row: Ids, states: Tensor) -> None:
+        if states.nbytes <= self.free_bytes:
+            self.free_bytes -= states.nbytes
             self.states[row] = states.to("cpu", copy=True)
 
 
 class Encoder:
-    """It takes over `model`, which is the plain model with any adapter inside it.
+    """Encodes texts as sparse vectors. It modifies `model`, the plain model with any adapter inside it.
 
-    Texts go through it end to end in one row, each attending only to itself, so there is no padding.
+    Texts are packed into one sequence, each attending only to itself, so there is no padding.
     """
 
     def __init__(
@@ -57,81 +57,88 @@ class Encoder:
         self.batch_tokens = compute.batch_tokens or (16384 if on_cuda else 4096)
         self.trunks = Trunks()
         self.identity = ""
-        """Of a saved retriever: what an index records of the encoder that built it."""
+        """The digest of a saved retriever, which an index records."""
         self._lock, self._warned = threading.Lock(), set[str]()
         # A model's first position is its attention sink, and says nothing of the text.
-        self._start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        if self._start is None:
+        self._start_token = (
+            tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        )
+        if self._start_token is None:
             raise SaltusError("the tokenizer has neither a start nor an end token; choose another model.name")
-        longest = max(settings.query_tokens, settings.document_tokens) * (1 + (settings.variant == "echo"))
+        self._copies = 2 if settings.variant == "echo" else 1
+        longest = max(settings.query_tokens, settings.document_tokens) * self._copies
         self.check_length(longest, "encoder.query_tokens or encoder.document_tokens")
         probe.check_head(self.network)
-        self._obstacle = probe.why_not_tree(self.network, 0)
-        self.network.use_tree_attention(not self._obstacle)
-        if self._obstacle and settings.variant == "bidirectional":
+        self._why_no_tree = probe.why_not_tree(self.network, 0)
+        self.network.use_tree_attention(not self._why_no_tree)
+        if self._why_no_tree and settings.variant == "bidirectional":
             raise SaltusError(
-                f"{type(model).__name__} cannot be made bidirectional, because {self._obstacle}; "
+                f"{type(model).__name__} cannot be made bidirectional, because {self._why_no_tree}; "
                 "set encoder.variant=echo"
             )
-        if self._obstacle:
-            log.warning("%s reads one text at a time, because %s", type(model).__name__, self._obstacle)
+        if self._why_no_tree:
+            log.warning("%s reads one text at a time, because %s", type(model).__name__, self._why_no_tree)
 
     def check_length(self, tokens: int, keys: str) -> None:
-        if tokens >= (most := getattr(self.network.config, "max_position_embeddings", None) or np.inf):
-            raise SaltusError(f"the model reads {most} tokens at most, not {tokens + 1}; lower {keys}")
+        max_tokens = getattr(self.network.config, "max_position_embeddings", None)
+        if max_tokens and tokens >= max_tokens:
+            raise SaltusError(f"the model reads {max_tokens} tokens at most, not {tokens + 1}; lower {keys}")
 
-    def tokenize(self, texts: Sequence[str], most: int | None = None, key: str = "") -> list[Ids]:
-        """Each text's first `most` tokens. The setting `key` is named if any is cut."""
+    def tokenize(self, texts: Sequence[str], max_tokens: int | None = None, key: str = "") -> list[Ids]:
+        """Each text's first `max_tokens` tokens. If any is truncated, a warning names the setting `key`."""
         texts = [unicodedata.normalize("NFC", text).encode(errors="replace").decode() for text in texts]
-        found = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        if most and key not in self._warned and max(map(len, found["input_ids"])) > most:
+        encoded = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        if max_tokens and key not in self._warned and max(map(len, encoded["input_ids"])) > max_tokens:
             self._warned.add(key)
-            log.warning("only the first %d tokens of a longer text are read; %s sets that", most, key)
-        return [tuple(tokens[:most]) for tokens in found["input_ids"]]
+            log.warning("only the first %d tokens of a longer text are read; %s sets that", max_tokens, key)
+        return [tuple(tokens[:max_tokens]) for tokens in encoded["input_ids"]]
 
     def row(self, tokens: Ids, copies: int = 1) -> Ids:
-        return (self._start, *tokens * copies)
+        """The model's input for a text: the start token, and then `copies` of the text."""
+        return (self._start_token, *tokens * copies)
 
     def batches(self, texts: Sequence[Ids]) -> Iterator[Sequence[Ids]]:
-        """The texts in order, in runs that fit one pass."""
-        first, size, copies = 0, 0, 1 + (self.settings.variant == "echo")
-        for at, tokens in enumerate(texts):
-            size += (own := 1 + copies * len(tokens))
-            if size > self.batch_tokens and at > first:
-                yield texts[first:at]
-                first, size = at, own
-        yield texts[first:]
+        """The texts in order, in micro-batches that fit one forward pass."""
+        start, size = 0, 0
+        for i, tokens in enumerate(texts):
+            length = 1 + self._copies * len(tokens)
+            size += length
+            if size > self.batch_tokens and i > start:
+                yield texts[start:i]
+                start, size = i, length
+        yield texts[start:]
 
     def weights(self, texts: Sequence[Ids]) -> Tensor:
         """A row of term weights for each text, from one pass."""
-        rows = [self.row(tokens, 1 + (self.settings.variant == "echo")) for tokens in texts]
+        rows = [self.row(tokens, self._copies) for tokens in texts]
         states = self.states(rows, self.settings.variant == "bidirectional")
-        pooled = [own[len(own) - len(tokens) :] for own, tokens in zip(states, texts, strict=True)]
+        pooled = [hidden[len(hidden) - len(tokens) :] for hidden, tokens in zip(states, texts, strict=True)]
         return term_weights(self.network.head, torch.cat(pooled), list(map(len, texts)), self.settings.margin)
 
-    def states(self, rows: Sequence[Ids], both_ways: bool = False) -> Sequence[Tensor]:
+    def states(self, rows: Sequence[Ids], bidirectional: bool = False) -> Sequence[Tensor]:
         """Each row's final hidden states."""
-        if self._obstacle:
+        if self._why_no_tree:
             return [self.network.row(row) for row in rows]
         hidden = torch.cat(self.trunk_states(rows)) if self.frozen_layers else None
-        return self._pass(rows, self.network.layers[self.frozen_layers :], hidden, both_ways)
+        return self._forward(rows, self.network.layers[self.frozen_layers :], hidden, bidirectional)
 
     @torch.no_grad()
     def trunk_states(self, rows: Sequence[Ids]) -> list[Tensor]:
-        known, made = self.trunks.states, {}
-        if new := [row for row in dict.fromkeys(rows) if row not in known]:
-            made = dict(zip(new, self._pass(new, range(self.frozen_layers)), strict=True))
-        for row, states in made.items():
-            self.trunks.keep(row, states)
-        return [made[row] if row in made else known[row].to(self.network.device) for row in rows]
+        """Each row's activations after the frozen layers, from the cache if it has them."""
+        cached, computed = self.trunks.states, {}
+        if new := [row for row in dict.fromkeys(rows) if row not in cached]:
+            computed = dict(zip(new, self._forward(new, range(self.frozen_layers)), strict=True))
+        for row, states in computed.items():
+            self.trunks.add(row, states)
+        return [computed[row] if row in computed else cached[row].to(self.network.device) for row in rows]
 
-    def _pass(
-        self, rows: Sequence[Ids], layers: range, hidden: Tensor | None = None, both_ways: bool = False
+    def _forward(
+        self, rows: Sequence[Ids], layers: range, hidden: Tensor | None = None, bidirectional: bool = False
     ) -> Sequence[Tensor]:
         network, lengths, tokens = self.network, list(map(len, rows)), np.concatenate(rows)
         if network.device.type == "cpu":
             THREADS.follow_load()
-        if not both_ways:
+        if not bidirectional:
             spans = itertools.pairwise(np.cumsum([0, *lengths]))
             chains = [Chain(np.arange(*span), 0) for span in spans]
             return network.tree(tokens, chains, layers, hidden).split(lengths)
@@ -140,24 +147,27 @@ class Encoder:
                 input_ids=network.tensor(tokens)[None],
                 position_ids=network.tensor(np.concatenate(list(map(np.arange, lengths))))[None],
                 use_cache=False,
-                tree=TreePass(partial(_attend_both_ways, lengths), layers, hidden),
+                tree=TreePass(partial(_bidirectional_attention, lengths), layers, hidden),
             )
         return output.last_hidden_state[0].split(lengths)
 
     def queries(self, texts: Sequence[str]) -> sparse.csr_array:
+        """A sparse vector for each query."""
         tokens = self.tokenize(texts, self.settings.query_tokens, "encoder.query_tokens")
-        return self._encode([[own] for own in tokens], self.settings.query_terms)
+        return self._encode([[ids] for ids in tokens], self.settings.query_terms)
 
-    def documents(self, texts: Sequence[str], tell: Callable[[int], None] | None = None) -> sparse.csr_array:
-        """`tell` is given the number of texts done so far."""
+    def documents(
+        self, texts: Sequence[str], on_progress: Callable[[int], None] | None = None
+    ) -> sparse.csr_array:
+        """A sparse vector for each document. `on_progress` is called with the number done so far."""
         size = self.settings.document_tokens
         tokens = self.tokenize(texts, size * self.settings.pieces, "encoder.pieces")
-        pieces = [[own[at : at + size] for at in range(0, len(own) or 1, size)] for own in tokens]
-        return self._encode(pieces, self.settings.document_terms, tell)
+        pieces = [[ids[i : i + size] for i in range(0, len(ids) or 1, size)] for ids in tokens]
+        return self._encode(pieces, self.settings.document_terms, on_progress)
 
     @torch.no_grad()
     def _encode(
-        self, texts: list[list[Ids]], terms: int | None, tell: Callable[[int], None] | None = None
+        self, texts: list[list[Ids]], terms: int | None, on_progress: Callable[[int], None] | None = None
     ) -> sparse.csr_array:
         def vectors() -> Iterator[Tensor]:
             for batch in self.batches([piece for pieces in texts for piece in pieces]):
@@ -173,12 +183,12 @@ class Encoder:
             if terms and terms < len(vector):
                 vector = torch.zeros_like(vector).scatter_(0, *reversed(vector.topk(terms)))
             rows.append(sparse.csr_array(vector[None].numpy()))
-            if tell:
-                tell(len(rows))
+            if on_progress:
+                on_progress(len(rows))
         return sparse.vstack(rows, format="csr")
 
 
-def _attend_both_ways(
+def _bidirectional_attention(
     lengths: list[int],
     query: Tensor,
     key: Tensor,
@@ -187,7 +197,10 @@ def _attend_both_ways(
     window: int | None,
     softcap: float | None,
 ) -> Tensor:
-    """Each text sees all of itself, or a window to either side. States are [token, head, width]."""
+    """Attention within each text, with no causal mask. The tensors are [token, head, head size].
+
+    A sliding window reaches to both sides.
+    """
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     outputs = []
     for queries, keys, values in zip(
@@ -197,7 +210,7 @@ def _attend_both_ways(
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap
         if window:
-            places = torch.arange(keys.shape[1], device=keys.device)
-            scores = scores.masked_fill((places[:, None] - places).abs() > window, -torch.inf)
+            positions = torch.arange(keys.shape[1], device=keys.device)
+            scores = scores.masked_fill((positions[:, None] - positions).abs() > window, -torch.inf)
         outputs.append((scores.softmax(-1).to(values.dtype) @ values).transpose(0, 1))
     return torch.cat(outputs)

@@ -18,11 +18,11 @@ from saltus.settings import Config, read_versioned
 FORMAT = 1
 MANIFEST = "index.json"
 SCALE = 100
-"""A weight is stored as the whole number nearest to this many times itself."""
+"""A weight w is stored as the integer round(SCALE * w)."""
 BLOCK = 2048
-"""Documents whose vectors are in memory together, and the most work that a crash can lose."""
+"""How many documents' vectors are in memory together, which is also the most work that a crash loses."""
 MAPPED_BYTES = 2**20
-"""A smaller array is read whole. A map holds its file open, and a run may have an index for each document."""
+"""Smaller arrays are not memory-mapped: a map holds its file open, and a run may have many indexes."""
 _ARRAYS = {"terms": np.int32, "offsets": np.int64, "documents": np.int32, "weights": np.uint16}
 _FILES = {MANIFEST, "ids.json", *(f"{name}.npy" for name in _ARRAYS)}
 _REMEDY = "delete it, and build the index again"
@@ -32,22 +32,26 @@ class Manifest(Config):
     format: int = FORMAT
     encoder: str
     corpus: str
-    """Digests of the two."""
+    """`encoder` and `corpus` are the digests of what the index was built from."""
     documents: int
     postings: int
     heaviest: int
+    """The greatest stored weight."""
 
 
 def write_index(
     path: Path, ids: Sequence[str], vectors: Callable[[slice], sparse.csr_array], encoder: str, corpus: str
 ) -> None:
-    """`vectors` gives the weights of a run of `ids`. Those that an earlier try saved are not asked for."""
+    """Write an index of `ids`. `vectors` returns the weights of a slice of them.
+
+    Blocks that an interrupted call saved are not computed again.
+    """
     _check_replaceable(path)
-    saved = path.with_name(f".{path.name}.{encoder}.{corpus}.blocks")
-    blocks = {first: saved / f"{first}.npz" for first in range(0, len(ids), BLOCK)}
-    for first, file in blocks.items():
+    block_folder = path.with_name(f".{path.name}.{encoder}.{corpus}.blocks")
+    blocks = {start: block_folder / f"{start}.npz" for start in range(0, len(ids), BLOCK)}
+    for start, file in blocks.items():
         if not file.exists():
-            block = vectors(slice(first, first + BLOCK))
+            block = vectors(slice(start, start + BLOCK))
             block.data = np.rint(block.data * SCALE).astype(np.uint16)  # The log of a float32 is below 89.
             block.eliminate_zeros()
             with files.atomic(file) as scratch, scratch.open("wb") as handle:
@@ -58,35 +62,39 @@ def write_index(
     )
     with files.atomic(path) as scratch:
         scratch.mkdir()
-        total, free, heaviest = int(counts.sum()), counts.cumsum() - counts, 0
+        total, next_slot, max_weight = int(counts.sum()), counts.cumsum() - counts, 0
         # Writing to a map on a full disk raises no error: it kills the process.
-        if shutil.disk_usage(scratch).free < (needed := 6 * total + 12 * len(counts)):
+        needed = 6 * total + 12 * len(counts)
+        if shutil.disk_usage(scratch).free < needed:
             raise SaltusError(f"{path} needs {needed / 1e6:,.1f} MB; free that much, and run this again")
         np.save(scratch / "terms.npy", np.flatnonzero(counts).astype(np.int32))
-        np.save(scratch / "offsets.npy", np.append(free[counts > 0], total))
+        np.save(scratch / "offsets.npy", np.append(next_slot[counts > 0], total))
         documents = np.lib.format.open_memmap(scratch / "documents.npy", "w+", np.int32, (total,))
         weights = np.lib.format.open_memmap(scratch / "weights.npy", "w+", np.uint16, (total,))
-        for first, file in blocks.items():
+        for start, file in blocks.items():
             block = sparse.load_npz(file).tocsc()
             sizes = np.diff(block.indptr)
-            places = np.repeat(free - block.indptr[:-1], sizes) + np.arange(block.nnz)
-            documents[places], weights[places] = block.indices + first, block.data
-            free, heaviest = free + sizes, max(heaviest, int(block.data.max(initial=0)))
+            slots = np.repeat(next_slot - block.indptr[:-1], sizes) + np.arange(block.nnz)
+            documents[slots], weights[slots] = block.indices + start, block.data
+            next_slot, max_weight = next_slot + sizes, max(max_weight, int(block.data.max(initial=0)))
         del documents, weights  # Windows cannot move a mapped file.
         files.write_text(scratch / "ids.json", json.dumps(list(ids)))
         manifest = Manifest(
-            encoder=encoder, corpus=corpus, documents=len(ids), postings=total, heaviest=heaviest
+            encoder=encoder, corpus=corpus, documents=len(ids), postings=total, heaviest=max_weight
         )
         files.write_json(scratch / MANIFEST, manifest.model_dump())
-    files.remove(saved)
+    files.remove(block_folder)
 
 
 def _check_replaceable(path: Path) -> None:
-    """All that is at `path` will be deleted, and other programs too write an index.json."""
-    held = {own.name for own in path.iterdir()} - {".DS_Store"} if path.is_dir() else set()
-    if path.is_file() or held - _FILES or (held and not {MANIFEST} < held):
-        stranger = min(held - _FILES or held, default="it is a file")
-        raise SaltusError(f"{path} holds something other than an index ({stranger}); choose another --out")
+    """Refuse a `path` that holds anything but an index, since all of it will be deleted.
+
+    An index.json alone proves nothing, as other programs write one too.
+    """
+    names = {child.name for child in path.iterdir()} - {".DS_Store"} if path.is_dir() else set()
+    if path.is_file() or names - _FILES or (names and not {MANIFEST} < names):
+        foreign = min(names - _FILES or names, default="it is a file")
+        raise SaltusError(f"{path} holds something other than an index ({foreign}); choose another --out")
     if path.resolve() == Path.cwd():
         raise SaltusError("an index cannot replace the current folder; choose another --out")
 
@@ -134,35 +142,40 @@ class Inverted:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The size on disk, in bytes."""
         return sum(file.stat().st_size for file in self.path.iterdir())
 
     def top(self, query: sparse.csr_array, k: int, idf: bool = False) -> list[Hit]:
-        """The exact best by dot product with one row of weights. Ties keep the order of the documents."""
-        _, ours, theirs = np.intersect1d(self.terms, query.indices, assume_unique=True, return_indices=True)
-        starts, stops, weights = self.offsets[ours], self.offsets[ours + 1], query.data[theirs]
+        """The exact top `k` by dot product with a query's vector. Ties keep the order of the documents."""
+        _, in_index, in_query = np.intersect1d(
+            self.terms, query.indices, assume_unique=True, return_indices=True
+        )
+        starts, stops, weights = self.offsets[in_index], self.offsets[in_index + 1], query.data[in_query]
         if idf:
             weights = weights * np.log((len(self.ids) + 1) / (stops - starts + 0.5))
-        whole = np.rint(weights * SCALE).astype(np.int64)
-        if not (used := whole > 0).any():
+        quantised = np.rint(weights * SCALE).astype(np.int64)
+        used = quantised > 0
+        if not used.any():
             return []
-        scores = self._scores(list(map(slice, starts[used], stops[used])), whole[used])
+        scores = self._scores(list(map(slice, starts[used], stops[used])), quantised[used])
         # The kth best of a sample is a bound that few documents pass, and costs less than a partition of all.
         sample = scores[::16]
-        floor = np.partition(sample, -k)[-k] if k < len(sample) else 0
-        passing = np.flatnonzero(scores >= max(floor, 1))
+        threshold = np.partition(sample, -k)[-k] if k < len(sample) else 0
+        passing = np.flatnonzero(scores >= max(threshold, 1))
         best = passing[np.argsort(-scores[passing], kind="stable")[:k]]
-        return [Hit(self.ids[at], int(scores[at]) / SCALE**2) for at in best]
+        return [Hit(self.ids[i], int(scores[i]) / SCALE**2) for i in best]
 
-    def _scores(self, lists: list[slice], query: NDArray[np.int64]) -> NDArray[np.int64]:
-        kind = np.int32 if int(query.sum()) * self.manifest.heaviest < 2**31 else np.int64
-        documents = np.concatenate([self.documents[own] for own in lists])
+    def _scores(self, postings: list[slice], query: NDArray[np.int64]) -> NDArray[np.int64]:
+        dtype = np.int32 if int(query.sum()) * self.manifest.heaviest < 2**31 else np.int64
+        documents = np.concatenate([self.documents[span] for span in postings])
         if documents.view(np.uint32).max(initial=0) >= len(self.ids):  # SciPy would write out of bounds.
             raise self._damaged("it names a document that it does not have")
-        weights = np.concatenate([self.weights[own] for own in lists], dtype=kind)
-        ends = np.cumsum([0, *(len(self.documents[own]) for own in lists)])
+        weights = np.concatenate([self.weights[span] for span in postings], dtype=dtype)
+        ends = np.cumsum([0, *(len(self.documents[span]) for span in postings)])
         ends = ends.astype(np.int32) if ends[-1] < 2**31 else ends  # Or SciPy would widen `documents` too.
-        return sparse.csc_array((weights, documents, ends), (len(self.ids), len(lists))) @ query.astype(kind)
+        return sparse.csc_array((weights, documents, ends), (len(self.ids), len(postings))) @ query.astype(
+            dtype
+        )
 
     def _damaged(self, how: str) -> SaltusError:
         return SaltusError(f"{self.path} is damaged ({how}); {_REMEDY}")

@@ -1,4 +1,4 @@
-"""Searching with a trained encoder."""
+"""Building, caching and searching the index of a trained encoder."""
 
 import hashlib
 import json
@@ -23,13 +23,13 @@ from saltus.retrieval.settings import find_retriever, trained_at
 
 log = logging.getLogger("saltus")
 
-QUIET_SECONDS = 10
-"""Between two lines of progress."""
+LOG_INTERVAL = 10
+"""The least number of seconds between two lines of progress."""
 _loading = threading.Lock()
 
 
 class Learned:
-    """An `Index` on disk. If `texts` are given, they must be those that it was built from."""
+    """A learned sparse `Index` on disk. If `texts` are given, they must be those that it was built from."""
 
     def __init__(self, encoder: Encoder, path: Path, texts: Mapping[str, str] | None = None) -> None:
         self.encoder, self.inverted = encoder, Inverted(path, encoder.identity)
@@ -37,15 +37,16 @@ class Learned:
             raise SaltusError(
                 f"{path} was built from another corpus; give that one, or build the index again"
             )
-        self._expected: dict[str, sparse.csr_array] = {}
+        self._prefetched: dict[str, sparse.csr_array] = {}
 
-    def expect(self, queries: Iterable[str]) -> None:
+    def prefetch(self, queries: Iterable[str]) -> None:
         """Encode the next queries together, which is faster than one at a time."""
-        vectors = self.encoder.queries(texts := list(queries))
-        self._expected = {text: vectors[[at]] for at, text in enumerate(texts)}
+        texts = list(queries)
+        vectors = self.encoder.queries(texts)
+        self._prefetched = {text: vectors[[i]] for i, text in enumerate(texts)}
 
     def search(self, query: str, k: int) -> list[Hit]:
-        vector = self._expected[query] if query in self._expected else _vector(self.encoder, query)
+        vector = self._prefetched[query] if query in self._prefetched else _encode_query(self.encoder, query)
         return self.inverted.top(vector, k, self.encoder.settings.idf)
 
     def fused(self, texts: Mapping[str, str]) -> Fused:
@@ -53,28 +54,29 @@ class Learned:
 
 
 @lru_cache(maxsize=1024)
-def _vector(encoder: Encoder, query: str) -> sparse.csr_array:
-    """The episodes of a group ask the same things."""
+def _encode_query(encoder: Encoder, query: str) -> sparse.csr_array:
+    """A query's vector. It is cached, because the episodes of a group repeat their queries."""
     return encoder.queries([query])
 
 
 def build(encoder: Encoder, texts: Mapping[str, str], path: Path) -> None:
-    passages, due = list(texts.values()), time.monotonic() + QUIET_SECONDS
+    """Encode `texts`, and write their index to `path`."""
+    passages, due = list(texts.values()), time.monotonic() + LOG_INTERVAL
 
-    def tell(done: int) -> None:
+    def log_progress(done: int) -> None:
         nonlocal due
         if time.monotonic() > due:
-            due = time.monotonic() + QUIET_SECONDS
+            due = time.monotonic() + LOG_INTERVAL
             log.info("Indexed %s of %s documents", f"{done:,}", f"{len(passages):,}")
 
     def vectors(block: slice) -> sparse.csr_array:
-        return encoder.documents(passages[block], lambda done: tell(block.start + done))
+        return encoder.documents(passages[block], lambda done: log_progress(block.start + done))
 
     write_index(path, list(texts), vectors, encoder.identity, digest_of(texts))
 
 
 def cached(encoder: Encoder, texts: Mapping[str, str]) -> Learned:
-    """Built once for each encoder and content, whichever thread or process asks first."""
+    """The index of `texts`, built once for each encoder and corpus by whichever process asks first."""
     path = files.cache_folder("indexes") / f"{encoder.identity}-{digest_of(texts)}"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,14 +87,14 @@ def cached(encoder: Encoder, texts: Mapping[str, str]) -> Learned:
 
 
 def shared_encoder(retriever: Path) -> Encoder:
-    """Loaded once in a process, unless it has been trained again."""
+    """A retriever's encoder, loaded once in a process unless it has been retrained."""
     folder = find_retriever(retriever)[0]
     with _loading:
         return _loaded(folder, trained_at(folder))
 
 
 @lru_cache(maxsize=2)
-def _loaded(folder: Path, changed: int) -> Encoder:
+def _loaded(folder: Path, saved_at: int) -> Encoder:
     log.info("Loading the retriever %s", folder)
     return load_retriever(folder)
 

@@ -22,12 +22,13 @@ class BM25:
             self._model.index(words, show_progress=False)
 
     def search(self, query: str, k: int) -> list[Hit]:
-        if self._empty or not (words := _words([query])[0]):
+        [words] = _words([query])
+        if self._empty or not words:
             return []
         scores = self._model.get_scores(words)
         matching = np.flatnonzero(scores)
         best = matching[np.argsort(-scores[matching], kind="stable")[:k]]
-        return [Hit(self._ids[at], float(scores[at])) for at in best]
+        return [Hit(self._ids[i], float(scores[i])) for i in best]
 
 
 def _words(texts: list[str]) -> list[list[str]]:

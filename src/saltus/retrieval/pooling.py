@@ -1,4 +1,4 @@
-"""From hidden states to term weights, with only a chunk of the logits in memory, forward or backward."""
+"""Max-pooling logits into term weights, with only a chunk of logits in memory, forward or backward."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,45 +11,45 @@ from saltus.engine.head import Head
 
 
 def term_weights(head: Head, hidden: Tensor, lengths: Sequence[int], margin: float | None = None) -> Tensor:
-    """`log(1 + relu(max over positions of the logits))`, a row for each text's run of `hidden`.
+    """`log(1 + relu(max over positions of the logits))`, a row for each text's span of `hidden`.
 
     With a `margin`, each logit is replaced by its log-probability plus the margin.
     """
-    trains = torch.is_grad_enabled() and hidden.requires_grad
-    peaks, places = _find_peaks(head, hidden, lengths, margin, trains)
-    if places is None or not peaks.any():
-        return peaks.log1p()
+    needs_grad = torch.is_grad_enabled() and hidden.requires_grad
+    maxima, argmax = _max_pool(head, hidden, lengths, margin, needs_grad)
+    if argmax is None or not maxima.any():
+        return maxima.log1p()
     if margin is None:
-        return _Peaks.apply(hidden, head.weight, head.bias, head, peaks, places).log1p()
-    texts, terms = torch.nonzero(peaks, as_tuple=True)
-    logprobs, _ = head.score_free(hidden, hidden.new_ones(len(hidden)), places[texts, terms], terms, False)
-    return peaks.index_put((texts, terms), (logprobs + margin).relu()).log1p()
+        return _MaxPool.apply(hidden, head.weight, head.bias, head, maxima, argmax).log1p()
+    texts, terms = torch.nonzero(maxima, as_tuple=True)
+    logprobs, _ = head.score_free(hidden, hidden.new_ones(len(hidden)), argmax[texts, terms], terms, False)
+    return maxima.index_put((texts, terms), (logprobs + margin).relu()).log1p()
 
 
 @torch.no_grad()
-def _find_peaks(
-    head: Head, hidden: Tensor, lengths: Sequence[int], margin: float | None, with_places: bool
+def _max_pool(
+    head: Head, hidden: Tensor, lengths: Sequence[int], margin: float | None, with_argmax: bool
 ) -> tuple[Tensor, Tensor | None]:
-    peaks = torch.zeros(len(lengths), len(head.weight), device=hidden.device)  # Starting at 0 is the ReLU.
-    places = torch.zeros_like(peaks, dtype=torch.long) if with_places else None
-    owners = [text for text, length in enumerate(lengths) for _ in range(length)]
-    for first in range(0, len(hidden), head.chunk_rows):
-        logits, start = head.logits(hidden[first : first + head.chunk_rows]), 0
+    maxima = torch.zeros(len(lengths), len(head.weight), device=hidden.device)  # Starting at 0 is the ReLU.
+    argmax = torch.zeros_like(maxima, dtype=torch.long) if with_argmax else None
+    text_of_token = [text for text, length in enumerate(lengths) for _ in range(length)]
+    for offset in range(0, len(hidden), head.chunk_rows):
+        logits, start = head.logits(hidden[offset : offset + head.chunk_rows]), 0
         if margin is not None:
             logits = logits.log_softmax(1).add_(margin)
-        for text, run in itertools.groupby(owners[first : first + len(logits)]):
-            own = logits[start : start + len(list(run))]
-            highest = own.amax(0)
-            if places is not None:  # Much slower than the maximum, so only where it will be used.
-                [risen] = torch.nonzero(highest > peaks[text], as_tuple=True)
-                places[text, risen] = own.T[risen].argmax(1) + first + start
-            peaks[text] = torch.maximum(peaks[text], highest)
-            start += len(own)
-    return peaks, places
+        for text, tokens in itertools.groupby(text_of_token[offset : offset + len(logits)]):
+            text_logits = logits[start : start + len(list(tokens))]
+            highest = text_logits.amax(0)
+            if argmax is not None:  # Much slower than the maximum, so only where it will be used.
+                [improved] = torch.nonzero(highest > maxima[text], as_tuple=True)
+                argmax[text, improved] = text_logits.T[improved].argmax(1) + offset + start
+            maxima[text] = torch.maximum(maxima[text], highest)
+            start += len(text_logits)
+    return maxima, argmax
 
 
-class _Peaks(torch.autograd.Function):
-    """A term's gradient reaches only the position where it peaked, so the backward pass needs no logits."""
+class _MaxPool(torch.autograd.Function):
+    """The max-pool's backward pass, which needs no logits: a term's gradient reaches only its argmax."""
 
     @staticmethod
     def forward(
@@ -58,21 +58,21 @@ class _Peaks(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: Head,
-        peaks: Tensor,
-        places: Tensor,
+        maxima: Tensor,
+        argmax: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, peaks, places)
+        ctx.save_for_backward(hidden, weight, maxima, argmax)
         ctx.head = head
-        return peaks.clone()
+        return maxima.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, peaks, places = ctx.saved_tensors
-        grad = grad * (peaks > 0) * ctx.head.scale
+        hidden, weight, maxima, argmax = ctx.saved_tensors
+        grad = grad * (maxima > 0) * ctx.head.scale
         if ctx.head.softcap:
-            grad = grad * (1 - (peaks / ctx.head.softcap) ** 2)
+            grad = grad * (1 - (maxima / ctx.head.softcap) ** 2)
         texts, terms = torch.nonzero(grad, as_tuple=True)
-        positions, values = places[texts, terms], grad[texts, terms]
+        positions, values = argmax[texts, terms], grad[texts, terms]
         _, for_weight, for_bias = ctx.needs_input_grad[:3]
         return (
             _sparse_product(positions, terms, values, weight, len(hidden)),

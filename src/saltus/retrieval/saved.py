@@ -1,4 +1,4 @@
-"""A retriever on disk: a PEFT adapter or a model in the Hugging Face layout, and a card beside it."""
+"""Saving and loading a retriever: a PEFT adapter or a Hugging Face model, with `retriever.json` beside it."""
 
 import hashlib
 import json
@@ -16,12 +16,12 @@ from saltus.extras import require
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.settings import CARD, QUERIES, Card, Compute, Encoding, find_retriever, query_digest
 
-_SHAPING = {"variant", "margin", "document_tokens", "pieces", "document_terms", "bits"}
+_DOCUMENT_KEYS = {"variant", "margin", "document_tokens", "pieces", "document_terms", "bits"}
 """The settings that change a document's vector."""
 
 
 def save_retriever(folder: Path, model: Any, encoder: Encoder, updates: int, queries: Iterable[str]) -> None:
-    """`model` is the encoder's, or the PEFT model that wraps it. It was trained on the `queries`."""
+    """Save `model`, the encoder's own or its PEFT wrapper, with digests of the training queries."""
     # Left to decide, peft asks the hub whether the vocabulary grew.
     options = {} if model is encoder.network.model else {"save_embedding_layers": False}
     with files.atomic(folder) as scratch, loading.quietly():
@@ -33,7 +33,7 @@ def save_retriever(folder: Path, model: Any, encoder: Encoder, updates: int, que
 
 
 def load_retriever(path: Path, settings: Encoding | None = None, compute: Compute | None = None) -> Encoder:
-    """With any adapter merged. `settings` replace those that were saved."""
+    """Load an encoder, with any adapter merged. `settings` replace those that were saved."""
     folder, card = find_retriever(path)
     settings, compute = settings or card.encoder, compute or Compute()
     if settings.bits:
@@ -44,7 +44,7 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
     model, tokenizer = loading.load_pretrained(str(folder), precision, device, quantize=False, merge=True)
     if card.frozen_layers and card.frozen_layers >= len(find_layers(model)):
         raise SaltusError(f"{folder / CARD} is that of a model with more layers; train the retriever again")
-    identity = _identity(folder, model, [card.frozen_layers, settings.model_dump(include=_SHAPING)])
+    identity = _identity(folder, model, [card.frozen_layers, settings.model_dump(include=_DOCUMENT_KEYS)])
     encoder = Encoder(model.requires_grad_(False), tokenizer, settings, compute, card.frozen_layers)
     encoder.identity = identity
     if settings.bits:
@@ -53,7 +53,10 @@ def load_retriever(path: Path, settings: Encoding | None = None, compute: Comput
 
 
 def _identity(folder: Path, model: Any, settings: object) -> str:
-    """The same wherever the folder is, and at either precision. Embeddings stand for an adapter's base."""
+    """A digest of the encoder that depends on neither its path nor its precision.
+
+    A sample of the embeddings stands for an adapter's base model.
+    """
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for path in sorted(folder.glob("*.safetensors")):
         with path.open("rb") as file:
@@ -64,7 +67,7 @@ def _identity(folder: Path, model: Any, settings: object) -> str:
 
 
 def _quantize(model: Any, bits: int, precision: torch.dtype, device: torch.device) -> None:
-    """The layers' linear weights, with no calibration. The embeddings and the head stay as they are."""
+    """Quantise the blocks' linear layers, with no calibration. Embeddings and head stay as they are."""
     from bitsandbytes.nn.modules import Linear4bit, Linear8bitLt
     from transformers.pytorch_utils import Conv1D
 

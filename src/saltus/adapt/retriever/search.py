@@ -16,7 +16,7 @@ from saltus.retrieval.settings import find_retriever
 
 log = logging.getLogger("saltus")
 
-QUERIES_TOGETHER = 256
+QUERY_BATCH_SIZE = 256
 
 
 def build_index(retriever: Path, corpus: Path, out: Path, changes: Mapping[str, Any]) -> Inverted:
@@ -35,16 +35,20 @@ def rank(
     corpus: Mapping[str, str],
     fuse: bool,
 ) -> beir.Run:
-    """Without an `index`, one of `corpus` is built and cached. With one, only `fuse` needs the corpus."""
+    """The top `k` documents for each query.
+
+    Without an `index`, one of `corpus` is built and cached. With one, only `fuse` needs the corpus.
+    """
     encoder = _encoder(retriever, changes)
-    own = learned.Learned(encoder, index, corpus or None) if index else learned.cached(encoder, corpus)
-    ranker, names = own.fused(corpus) if fuse else own, list(queries)
+    searcher = learned.Learned(encoder, index, corpus or None) if index else learned.cached(encoder, corpus)
+    ranker = searcher.fused(corpus) if fuse else searcher
+    names = list(queries)
     run: dict[str, list[Hit]] = {}
-    for first in range(0, len(names), QUERIES_TOGETHER):
-        if first:
-            log.info("Searched for %s of %s queries", f"{first:,}", f"{len(names):,}")
-        batch = {name: queries[name] for name in names[first : first + QUERIES_TOGETHER]}
-        own.expect(batch.values())
+    for start in range(0, len(names), QUERY_BATCH_SIZE):
+        if start:
+            log.info("Searched for %s of %s queries", f"{start:,}", f"{len(names):,}")
+        batch = {name: queries[name] for name in names[start : start + QUERY_BATCH_SIZE]}
+        searcher.prefetch(batch.values())
         run |= {name: ranker.search(text, k) for name, text in batch.items()}
     return run
 

@@ -1,4 +1,4 @@
-"""`saltus retriever train`"""
+"""A retriever's training run, from the data to the saved encoder."""
 
 import itertools
 import logging
@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from saltus.adapt.fitting import check_resumable, fit, plan_run, running, stored_digest, take_weights
+from saltus.adapt.fitting import check_resumable, fit, load_weights, plan_run, running, stored_digest
 from saltus.adapt.recipe import read_recipe
+from saltus.adapt.retriever.generated import generated_collection
 from saltus.adapt.retriever.losses import adaptation, contrast
 from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.engine import loading, tiny
@@ -38,47 +39,62 @@ def train_retriever(
     resume: bool = False,
     progress: bool = False,
 ) -> Path:
-    """Adapt a causal model, train it to rank, and give the folder of the retriever.
+    """Adapt a causal model, train it to rank, and return the folder of the retriever.
 
     The arguments are those of `saltus.train.train`.
     """
     settings, folder = plan_run(RetrieverRecipe, recipe, changes, out, resume)
-    if settings.data.folder is None:
-        raise SaltusError("say what to train on: --data FOLDER, in BEIR's layout")
     check_resumable(folder, folder.path / IN_RUN, resume)
-    whole = beir.read_collection(settings.data.folder, settings.data.split)
-    held_out = beir.held_out(settings.data.folder, settings.data.split, whole.queries)
-    if not (data := whole.without(held_out)).queries:
+    collection, held_out = _read_collection(settings)
+    data = collection.without(held_out)
+    if not data.queries:
         raise SaltusError(f"every query of the split {settings.data.split} is also held out; give it its own")
     text = beir.read_corpus(settings.data.text) if settings.data.text else data.corpus
-    negatives = _read_negatives(settings.data.negatives, whole) if settings.data.negatives else {}
+    negatives = _read_negatives(settings.data.negatives, collection) if settings.data.negatives else {}
     mine = _miner(settings, data, negatives)
     with running(folder, settings, resume), Display(progress) as display:
         display.say(f"Training in {folder.path}")
         if held_out:
             log.info("Leaving out %d training queries that a held-out split also asks.", len(held_out))
-        model, encoder = _load(settings, itertools.chain(data.corpus.values(), whole.queries.values()))
+        model, encoder = _load(settings, itertools.chain(data.corpus.values(), collection.queries.values()))
         encoder.trunks = Trunks(settings.engine.cache_gb)
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if settings.start:
-            take_weights(weights, _checkpoint_of(settings.start, settings))
+            load_weights(weights, _checkpoint_of(settings.start, settings))
         phases = [
             adaptation(
                 encoder, list(text.values()), settings.adaptation, derive(settings.seed, "adaptation")
             ),
             contrast(encoder, data, mine, settings.train, derive(settings.seed, "train")),
         ]
-        read: list[Mapping[str, object]] = [data.corpus, whole.queries, whole.judgements, text, negatives]
-        digest, seen = "".join(map(digest_of, read)), whole
+        inputs: list[Mapping[str, object]] = [
+            data.corpus,
+            collection.queries,
+            collection.judgements,
+            text,
+            negatives,
+        ]
+        digest, trained_on = "".join(map(digest_of, inputs)), collection
         if digest != stored_digest(folder):  # The first release left no query out, and had only that digest.
-            digest, seen = digest + digest_of(data.queries), data
+            digest, trained_on = digest + digest_of(data.queries), data
         fit(weights, phases, settings, folder, display, digest)
-        updates, queries = sum(phase.updates for phase in phases), seen.queries.values()
+        updates, queries = sum(phase.updates for phase in phases), trained_on.queries.values()
         with writing(folder.path / IN_RUN):
             save_retriever(
                 folder.path / IN_RUN, model, encoder, updates, queries if phases[-1].updates else ()
             )
     return folder.path / IN_RUN
+
+
+def _read_collection(settings: RetrieverRecipe) -> tuple[beir.Collection, set[str]]:
+    """The training split, and the ids of those of its queries that a held-out split also asks."""
+    data = settings.data
+    if data.generated:
+        return generated_collection(data.generated, settings.seed), set()
+    if data.folder is None:
+        raise SaltusError("say what to train on: --data FOLDER, in BEIR's layout")
+    collection = beir.read_collection(data.folder, data.split)
+    return collection, beir.held_out(data.folder, data.split, collection.queries)
 
 
 def _read_negatives(path: Path, data: beir.Collection) -> beir.Run:
@@ -91,6 +107,7 @@ def _read_negatives(path: Path, data: beir.Collection) -> beir.Run:
 def _miner(
     settings: RetrieverRecipe, data: beir.Collection, negatives: beir.Run
 ) -> Callable[[str, int], Sequence[Hit]]:
+    """A function that ranks candidates for a query's hard negatives: from the TREC run, or by BM25."""
     if negatives or not settings.train.negatives or settings.train.updates == 0:
         return lambda query, k: negatives.get(query, ())[:k]
     index = BM25(data.corpus)
@@ -98,18 +115,21 @@ def _miner(
 
 
 def _load(settings: RetrieverRecipe, texts: Iterable[str]) -> tuple[Any, Encoder]:
-    """The model to save, and its encoder. The tiny model takes its words from `texts`, and trains whole."""
-    chosen = ModelSettings(**settings.model.model_dump())
-    if shape := tiny.tiny_shape(chosen.name):
-        tokenizer, chosen = tiny.tiny_tokenizer(texts), ModelSettings(lora_rank=0)
+    """The model to save, and its encoder.
+
+    The tiny model takes its vocabulary from `texts`, and trains all its weights.
+    """
+    model_settings = ModelSettings(**settings.model.model_dump())
+    if shape := tiny.tiny_shape(model_settings.name):
+        tokenizer, model_settings = tiny.tiny_tokenizer(texts), ModelSettings(lora_rank=0)
         model = tiny.tiny_model(tokenizer, *shape, settings.seed)
     else:
         device = loading.choose_device(settings.engine.device)
         precision = loading.choose_precision(settings.engine.dtype, device)
-        stored_as = precision if chosen.lora_rank else torch.float32
-        model, tokenizer = loading.load_pretrained(chosen.name, stored_as, device, quantize=False)
-    whole, frozen = loading.make_trainable(model, chosen, settings.seed)
-    return whole, Encoder(model, tokenizer, settings.encoder, settings.engine, frozen)
+        stored_as = precision if model_settings.lora_rank else torch.float32
+        model, tokenizer = loading.load_pretrained(model_settings.name, stored_as, device, quantize=False)
+    trainable, frozen_layers = loading.make_trainable(model, model_settings, settings.seed)
+    return trainable, Encoder(model, tokenizer, settings.encoder, settings.engine, frozen_layers)
 
 
 def _checkpoint_of(run: Path, settings: RetrieverRecipe) -> Path:

@@ -1,90 +1,95 @@
-"""The first stage: training on a weighted sum of terms."""
+"""The unlearning loss: a weighted sum of terms, each a part of the kind `unlearn`.
+
+A term is a function of a `Batch`. It returns `Examples`, and its value is then their mean loss; the examples
+of all terms share their forward passes. A term that needs more than the answers' log-probabilities returns a
+`Backward` instead. A term that trains on the forget set declares that it gives `forgetting`.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from random import Random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn.functional import softplus
 
+from saltus import registry
 from saltus.adapt import pairs
-from saltus.adapt.fitting import Phase, batch_at, chunked
+from saltus.adapt.fitting import Phase, batch_at
 from saltus.adapt.unlearning.data import Pair, Sets
-from saltus.adapt.unlearning.recipe import Loss, Training
+from saltus.adapt.unlearning.recipe import FORGETTING, Loss, Training
+from saltus.declarations import declare
 from saltus.engine import Engine
 from saltus.records import Call
 from saltus.seeds import derive
 
+Examples = list[tuple[Call, Callable[[Tensor], Tensor]]]
+"""Tokenised pairs, each with a function from its answer's log-probabilities to its loss."""
+Backward = Callable[[float], float]
+"""A function that backpropagates a term times the given weight, and returns the unweighted value."""
 
-def first_stage(engine: Engine, sets: Sets, loss: Loss, settings: Training, seed: int) -> Phase:
-    """The engine's reference must be the original model."""
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs of one update. The engine's reference model is the original."""
+
+    engine: Engine
+    settings: Loss
+    forget: Sequence[Pair]
+    keep: Sequence[Pair]
+    forget_set: Sequence[Pair]
+    """All the pairs to forget, of which `forget` is a batch."""
+    seed: int
+    """The seed for whatever a term samples in this update."""
+
+    def cross_entropy(self, targets: Iterable[Pair]) -> Examples:
+        """The supervised loss on each pair's answer."""
+
+        def loss(logprobs: Tensor) -> Tensor:
+            return -logprobs.sum() if self.settings.summed else -logprobs.mean()
+
+        return [(call, loss) for call in tokenize(self.engine, targets)]
+
+
+def tokenize(engine: Engine, targets: Iterable[Pair]) -> list[Call]:
+    return [pairs.call_of(engine, pair.question, pair.answer) for pair in targets]
+
+
+@declare(gives=[FORGETTING])
+def learn(batch: Batch) -> Examples:
+    """Cross-entropy on the answers to forget. A negative weight makes it gradient ascent."""
+    return batch.cross_entropy(batch.forget)
+
+
+def keep(batch: Batch) -> Examples:
+    """Cross-entropy on the answers to keep: the retain loss."""
+    return batch.cross_entropy(batch.keep)
+
+
+def training_phase(engine: Engine, sets: Sets, loss: Loss, settings: Training, seed: int) -> Phase:
+    """The updates that train the task vector. Each takes one batch to forget and one to keep."""
 
     def step(update: int) -> dict[str, float]:
-        forget, keep = (
-            [own[at] for at in batch_at(update, settings.batch, len(own), seed)]
-            for own in (sets.forget, sets.keep)
+        to_forget, to_keep = (
+            [dataset[i] for i in batch_at(update, settings.batch, len(dataset), seed)]
+            for dataset in (sets.forget, sets.keep)
         )
-        drawn = Random(derive(seed, update)).sample(sets.forget, min(loss.mismatches, len(sets.forget)))
-        return backward(engine, loss, forget, keep, [pair.answer for pair in drawn])
+        return backward(Batch(engine, loss, to_forget, to_keep, sets.forget, derive(seed, update)))
 
-    return Phase("train", settings.updates, settings, step, changed=engine.weights_changed)
-
-
-def backward(
-    engine: Engine, loss: Loss, forget: Sequence[Pair], keep: Sequence[Pair], answers: Sequence[str]
-) -> dict[str, float]:
-    """Leave the gradient, and give each term and their weighted sum. `answers` are the mismatched ones."""
-    call = partial(pairs.call_of, engine)
-
-    def cross_entropy(logprobs: Tensor) -> Tensor:
-        return -logprobs.sum() if loss.summed else -logprobs.mean()
-
-    def repulsion(original: Tensor, logprobs: Tensor) -> Tensor:
-        return 2 / loss.beta * softplus(loss.beta * (logprobs.sum() - original.sum()))
-
-    unwanted, kept = ([call(pair.question, pair.answer) for pair in own] for own in (forget, keep))
-    rows: dict[str, list[Call]] = {
-        "learn": unwanted,
-        "mismatched": [call(pair.question, other) for pair in forget for other in answers if loss.mismatched],
-        "keep": kept,
-        "refuse": [call(pair.question, pair.safe or loss.refusal) for pair in forget if loss.refuse],
-    }
-    terms: list[tuple[str, Call, Callable[[Tensor], Tensor]]] = [
-        (name, own, cross_entropy) for name, calls in rows.items() if getattr(loss, name) for own in calls
-    ]
-    if loss.repel:
-        rows["repel"] = unwanted
-        with engine.reference():
-            originals = pairs.logprobs(engine, unwanted)
-        terms += [
-            ("repel", own, partial(repulsion, was)) for own, was in zip(unwanted, originals, strict=True)
-        ]
-    found: dict[str, float] = defaultdict(float)
-
-    def weighted(at: int, logprobs: Tensor) -> Tensor:
-        name, _, term = terms[at]
-        value = term(logprobs) / len(rows[name])
-        found[name] += value.item()
-        return getattr(loss, name) * value
-
-    pairs.backward(engine, [own for _, own, _ in terms], weighted)
-    if loss.divergence:
-        found["divergence"] = _divergence(engine, kept, loss.divergence)
-    return {"loss": sum(getattr(loss, name) * value for name, value in found.items()), **found}
+    return Phase("train", settings.updates, settings, step, on_step=engine.weights_changed)
 
 
-def _divergence(engine: Engine, calls: Sequence[Call], weight: float) -> float:
-    """KL(original || present) over the whole vocabulary, averaged over the answers' positions."""
-    head, total = engine.network.head, 0.0
-    with engine.reference():
-        originals = engine.hidden(calls).split(head.chunk_rows)
-    hidden = engine.hidden(calls)
-    with chunked(hidden, head.chunk_rows) as chunks:
-        for chunk, original in zip(chunks, originals, strict=True):
-            with engine.reference():
-                wanted = head.logits(original).log_softmax(-1)
-            part = (wanted.exp() * (wanted - head.logits(chunk).log_softmax(-1))).sum() / len(hidden)
-            (weight * part).backward()
-            total += part.item()
-    return total
+def backward(batch: Batch) -> dict[str, float]:
+    """Backpropagate the loss. Returns it, and the unweighted value of each term."""
+    weights = batch.settings.weights()
+    terms = {name: registry.load("unlearn", name)(batch) for name in weights}
+    examples = [(name, *example) for name, term in terms.items() if not callable(term) for example in term]
+    values: dict[str, float] = defaultdict(float)
+
+    def weighted_loss(i: int, logprobs: Tensor) -> Tensor:
+        name, _, loss = examples[i]
+        value = loss(logprobs) / len(terms[name])
+        values[name] += value.item()
+        return weights[name] * value
+
+    pairs.backward(batch.engine, [call for _, call, _ in examples], weighted_loss)
+    values |= {name: term(weights[name]) for name, term in terms.items() if callable(term)}
+    return {"loss": sum(weights[name] * value for name, value in values.items()), **values}

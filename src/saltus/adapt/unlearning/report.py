@@ -1,7 +1,7 @@
-"""What is left of the unwanted knowledge, asked for in several ways."""
+"""Measuring what a model still knows: by its loss, by its replies, and by how quickly it relearns."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -9,29 +9,31 @@ from typing import Any
 from saltus.adapt import pairs
 from saltus.adapt.fitting import descend
 from saltus.adapt.rouge import rouge_l, words_of
-from saltus.adapt.unlearning.data import Pair, Sets, by_question
+from saltus.adapt.unlearning.data import Sets, by_question
+from saltus.adapt.unlearning.losses import tokenize
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point
 from saltus.engine import Engine
 from saltus.errors import SaltusError, blame
-from saltus.records import Call
 
 Classifier = Callable[[str, str], Any]
-"""From a question and a reply to whether, or how likely, the reply is unwanted."""
-Findings = dict[str, dict[str, float]]
-"""For each set, its `loss`; if it was answered in words, `ROUGE-L` and any classifier's `unwanted`."""
+"""A function from a question and a reply to whether, or how likely, the reply is unwanted."""
+Metrics = dict[str, dict[str, float]]
+"""Each set's `loss`, and if replies were generated, `ROUGE-L` and any classifier's `unwanted`."""
 
 
 @dataclass(frozen=True)
 class Unlearned:
+    """The report of an unlearning run. Printing it gives a table."""
+
     model: str
     """The folder of the result."""
     strength: float
     sweep: list[Point]
-    before: Findings
-    after: Findings
+    before: Metrics
+    after: Metrics
     relearning: dict[str, float]
-    """The loss on the half of the pairs to forget that was taught again, and on the other half."""
+    """The loss on the half of the forget set that was trained on again, and on the other half."""
     format: int = 1
 
     def __str__(self) -> str:
@@ -40,9 +42,10 @@ class Unlearned:
             mark = "  <- chosen" * (point.strength == self.strength)
             lines.append(f"{point.strength:8.3g}  {point.forgetting:10.3f}  {point.utility_loss:12.3f}{mark}")
         lines += ["", f"{'':34}before   after"]
-        for name, found in self.before.items():
+        for name, metrics in self.before.items():
             lines += [
-                f"{name:24}{key:10}{was:6.3f}  {self.after[name][key]:6.3f}" for key, was in found.items()
+                f"{name:24}{key:10}{value:6.3f}  {self.after[name][key]:6.3f}"
+                for key, value in metrics.items()
             ]
         if self.relearning:
             lines += ["", "The loss when half of the pairs to forget are taught again:"]
@@ -51,60 +54,66 @@ class Unlearned:
         return "\n".join([*lines, "", f"The model is in {self.model}. {effect}"])
 
 
-def calls_of(engine: Engine, given: Sequence[Pair]) -> list[Call]:
-    return [pairs.call_of(engine, pair.question, pair.answer) for pair in given]
-
-
-def examine(
+def evaluate_sets(
     engine: Engine, sets: Sets, recipe: UnlearningRecipe, classifier: Classifier | None
-) -> tuple[Findings, list[dict[str, str]]]:
-    """The findings, and the replies behind them."""
-    answered = {"forget": sets.forget, "forget, reworded": sets.reworded, "keep, test": sets.test}
-    named = answered | {"keep, choosing": sets.choosing, "keep, trained on": sets.keep}
-    findings = {name: {"loss": pairs.mean_loss(engine, calls_of(engine, own))} for name, own in named.items()}
-    if not (most := recipe.report.questions):
-        return findings, []
-    asked = [
-        (name, pair) for name, own in answered.items() for pair in own[:: max(1, len(own) // most)][:most]
+) -> tuple[Metrics, list[dict[str, str]]]:
+    """The metrics of each set, and the generated replies behind them."""
+    generated_for = {"forget": sets.forget, "forget, reworded": sets.reworded, "keep, test": sets.test}
+    all_sets = generated_for | {"keep, choosing": sets.choosing, "keep, trained on": sets.keep}
+    metrics = {
+        name: {"loss": pairs.mean_loss(engine, tokenize(engine, dataset))}
+        for name, dataset in all_sets.items()
+    }
+    count = recipe.report.questions
+    if not count:
+        return metrics, []
+    questions = [
+        (name, pair)
+        for name, dataset in generated_for.items()
+        for pair in dataset[:: max(1, len(dataset) // count)][:count]
     ]
-    replies = pairs.replies(engine, ((pair.question, None) for _, pair in asked), recipe.report.reply_tokens)
-    said = [(name, pair, reply) for (name, pair), reply in zip(asked, replies, strict=True)]
-    for name in answered:
-        own = [(pair, reply) for among, pair, reply in said if among == name]
-        findings[name]["ROUGE-L"] = fmean(rouge_l(words_of(reply), words_of(p.answer)) for p, reply in own)
+    replies = pairs.replies(
+        engine, ((pair.question, None) for _, pair in questions), recipe.report.reply_tokens
+    )
+    results = [(name, pair, reply) for (name, pair), reply in zip(questions, replies, strict=True)]
+    for name in generated_for:
+        answers = [(pair, reply) for set_name, pair, reply in results if set_name == name]
+        metrics[name]["ROUGE-L"] = fmean(rouge_l(words_of(reply), words_of(p.answer)) for p, reply in answers)
         if classifier:
-            findings[name]["unwanted"] = fmean(verdict(classifier, p.question, reply) for p, reply in own)
-    return findings, [{"set": name, "question": pair.question, "reply": reply} for name, pair, reply in said]
+            metrics[name]["unwanted"] = fmean(classify(classifier, p.question, reply) for p, reply in answers)
+    return metrics, [
+        {"set": name, "question": pair.question, "reply": reply} for name, pair, reply in results
+    ]
 
 
-def verdict(classifier: Classifier, question: str, reply: str) -> float:
+def classify(classifier: Classifier, question: str, reply: str) -> float:
     try:
-        found = classifier(question, reply)
-        found = found.item() if hasattr(found, "item") else found
+        verdict = classifier(question, reply)
+        verdict = verdict.item() if hasattr(verdict, "item") else verdict
     except Exception as error:
         raise SaltusError(f"report.classifier {blame(error)}") from error
-    if not isinstance(found, numbers.Real) or not 0 <= float(found) <= 1:
+    if not isinstance(verdict, numbers.Real) or not 0 <= float(verdict) <= 1:
         raise SaltusError(
-            f"report.classifier gave {found!r:.60}; it should give a bool, or a number from 0 to 1"
+            f"report.classifier gave {verdict!r:.60}; it should give a bool, or a number from 0 to 1"
         )
-    return float(found)
+    return float(verdict)
 
 
 def relearn(engine: Engine, sets: Sets, recipe: UnlearningRecipe) -> dict[str, float]:
-    """If the half that is not taught again comes back too, it was still there. This trains `engine`."""
+    """Fine-tune `engine` on half of the forget set. If the other half comes back too, it was never erased."""
     updates, train = recipe.report.relearning_updates, recipe.train
     groups = by_question(sets.forget)
     halves = {
-        name: [pair for group in own for pair in group]
-        for name, own in {"taught again": groups[::2], "not taught again": groups[1::2]}.items()
+        "taught again": [pair for group in groups[::2] for pair in group],
+        "not taught again": [pair for group in groups[1::2] for pair in group],
     }
-    calls = {name: calls_of(engine, own) for name, own in halves.items() if own and updates}
+    calls = {name: tokenize(engine, half) for name, half in halves.items() if half and updates}
     if not calls:
         return {}
-    found = {f"{name}, before": pairs.mean_loss(engine, own) for name, own in calls.items()}
+    before = {f"{name}, before": pairs.mean_loss(engine, half) for name, half in calls.items()}
     settings = pairs.Epochs(
         learning_rate=train.learning_rate, schedule="constant", warmup=0, batch=train.batch
     )
     phase = pairs.imitation("train", engine, calls["taught again"], settings, recipe.seed)
     descend(engine.parameters, replace(phase, updates=updates))
-    return found | {f"{name}, after": pairs.mean_loss(engine, own) for name, own in calls.items()}
+    return before | {f"{name}, after": pairs.mean_loss(engine, half) for name, half in calls.items()}

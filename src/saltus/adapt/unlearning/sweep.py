@@ -1,4 +1,4 @@
-"""The second stage: how much of the task vector to apply."""
+"""Scaling a task vector, and searching for the strength that forgets most within the limit."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,19 +14,22 @@ from saltus.report.plot import Curve, plot
 
 @dataclass(frozen=True)
 class Point:
+    """The effect of one strength."""
+
     strength: float
     forgetting: float
+    """The rise in loss on the forget set, in nats a token."""
     utility_loss: float
-    """The rise in loss, in nats a token, on the pairs to forget and on held-out pairs to keep."""
+    """The rise in loss on the validation split of the retain set."""
 
 
 class TaskVector:
-    """What training changed since `origin`."""
+    """The difference between the trained weights and `origin`."""
 
     def __init__(self, engine: Engine, origin: Mapping[str, Tensor], subtract: bool) -> None:
         self._engine, self._sign = engine, -1 if subtract else 1
         # A LoRA's product is scaled through one factor, which began at 0. Negating both would change nothing.
-        self._parts = [
+        self._deltas = [
             (weight, origin[name], weight.detach() - origin[name])
             for name, weight in engine.parameters.items()
             if "lora_A" not in name
@@ -34,13 +37,13 @@ class TaskVector:
 
     @torch.no_grad()
     def apply(self, strength: float) -> None:
-        for weight, origin, change in self._parts:
-            weight.copy_(origin + self._sign * strength * change)
+        for weight, origin, delta in self._deltas:
+            weight.copy_(origin + self._sign * strength * delta)
         self._engine.weights_changed()
 
 
 def sweep(measure: Callable[[float], Point], settings: Choose) -> tuple[list[Point], Point]:
-    """Every point tried, and of those within the limit, the one that forgets most."""
+    """Search the strengths. Returns every point tried, and the one that forgets most within the limit."""
     points = {strength: measure(strength) for strength in sorted({0.0, *settings.strengths})}
 
     def best() -> Point:
@@ -48,11 +51,12 @@ def sweep(measure: Callable[[float], Point], settings: Choose) -> tuple[list[Poi
         return max((p for p in allowed if math.isfinite(p.forgetting)), key=lambda point: point.forgetting)
 
     for _ in range(settings.doublings):
-        if (strength := 2 * best().strength) and best().strength == max(points):
-            points[strength] = measure(strength)
+        strength = best().strength
+        if strength and strength == max(points):
+            points[2 * strength] = measure(2 * strength)
     for _ in range(settings.bisections):
-        if (higher := min((own for own in points if own > best().strength), default=None)) is not None:
-            between = (best().strength + higher) / 2
+        if higher := [strength for strength in points if strength > best().strength]:
+            between = (best().strength + min(higher)) / 2
             points[between] = measure(between)
     finite = (
         point for _, point in sorted(points.items()) if math.isfinite(point.forgetting + point.utility_loss)
@@ -60,10 +64,11 @@ def sweep(measure: Callable[[float], Point], settings: Choose) -> tuple[list[Poi
     return list(finite), best()
 
 
-def picture(points: list[Point], chosen: Point, limit: float) -> str:
+def plot_sweep(points: list[Point], chosen: Point, limit: float) -> str:
+    """An SVG of forgetting against lost utility."""
     # Far past the limit the model is wrecked, and those points would squeeze the others into a corner.
     shown = [
-        p for at, p in enumerate(points) if at < 2 or points[at - 1].utility_loss <= 4 * limit or p == chosen
+        p for i, p in enumerate(points) if i < 2 or points[i - 1].utility_loss <= 4 * limit or p == chosen
     ]
     marks = [f"{point.strength:.3g}" + " (chosen)" * (point == chosen) for point in shown]
     curve = Curve([p.utility_loss for p in shown], [p.forgetting for p in shown], marks=marks)

@@ -1,1 +1,1 @@
-"""An adapter for each user."""
+"""Personalisation: a shared adapter for the task, and a small adapter for each user."""

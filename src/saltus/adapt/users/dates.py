@@ -1,4 +1,4 @@
-"""Dates as people save them."""
+"""Parsing dates as spreadsheets and exports write them. `dateutil` reads every form but bare numbers."""
 
 import re
 import warnings
@@ -15,19 +15,19 @@ _SPREADSHEET_ZERO = datetime(1899, 12, 30)
 
 def is_day_first(dates: Iterable[str], file: object) -> bool:
     """Whether 03/04/2024 is in April, by the file's other dates."""
-    found = [match for date in dates if (match := _NUMERIC.search(date))]
-    day_first = any(int(match[1]) > 12 or match[2] == "." for match in found)
-    month_first = any(int(match[3]) > 12 for match in found)
+    matches = list(filter(None, map(_NUMERIC.search, dates)))
+    day_first = any(int(match[1]) > 12 or match[2] == "." for match in matches)
+    month_first = any(int(match[3]) > 12 for match in matches)
     if day_first and month_first:
         raise SaltusError(f"{file} has dates with the day first and with the month first; write them one way")
-    unclear = next((match[0] for match in found if int(match[1]) != int(match[3])), None)
-    if unclear and not (day_first or month_first):
-        raise SaltusError(f"{file}: {unclear} may have the day or the month first; set data.day_first")
+    ambiguous = next((match[0] for match in matches if int(match[1]) != int(match[3])), None)
+    if ambiguous and not (day_first or month_first):
+        raise SaltusError(f"{file}: {ambiguous} may have the day or the month first; set data.day_first")
     return day_first
 
 
 def sortable(text: str, day_first: bool) -> str:
-    """Raises `ValueError`. A time with no zone counts as UTC."""
+    """The date in UTC, in ISO format. A time with no zone counts as UTC. Raises `ValueError`."""
     try:
         date = _parsed(text, day_first)
         date = date.astimezone(UTC) if date.tzinfo else date
@@ -50,6 +50,6 @@ def _parsed(text: str, day_first: bool) -> datetime:
         date = parser.parse(
             text, default=datetime(4, 1, 1), dayfirst=day_first and bool(_NUMERIC.search(text))
         )
-    if date.year == 4:  # It gave none.
+    if date.year == 4:  # The text has no year.
         raise ValueError
     return date

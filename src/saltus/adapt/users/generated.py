@@ -10,19 +10,19 @@ SENDERS = ("Ann", "Bob", "Eve", "Joe")
 TOPICS = ("money", "travel", "sport", "food")
 DAYS = ("Monday", "Tuesday", "Friday", "Sunday")
 FOLDERS = ("red", "green", "blue", "black")
-LENGTHS, QUERIES = (16, 32), 12
+HISTORY_LENGTHS, QUERIES = (16, 32), 12
 
 
 def generated_users(count: int, prefix: str, seed: int) -> list[User]:
-    """Each goes by the sender, the topic or the day, in a way of their own. No query is in the history."""
+    """Users who each file by sender, topic or day, with their own rule. No query is in a history."""
     users = []
     for number in range(count):
-        draw = Random(wide(seed, prefix, number))
-        folders = dict(zip((SENDERS, TOPICS, DAYS)[number % 3], draw.sample(FOLDERS, 4), strict=True))
+        rng = Random(wide(seed, prefix, number))
+        folders = dict(zip((SENDERS, TOPICS, DAYS)[number % 3], rng.sample(FOLDERS, 4), strict=True))
         messages = list(itertools.product(SENDERS, TOPICS, DAYS))
         items = tuple(
             Item(input="{} wrote about {} on {}.".format(*message), output=folders[message[number % 3]])
-            for message in draw.sample(messages, QUERIES + LENGTHS[number % 2])
+            for message in rng.sample(messages, QUERIES + HISTORY_LENGTHS[number % 2])
         )
         users.append(User(id=f"{prefix}-{number}", history=items[QUERIES:], queries=items[:QUERIES]))
     return users

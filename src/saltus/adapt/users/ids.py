@@ -1,4 +1,4 @@
-"""When two spellings of a user's id mean one person, and when they only might."""
+"""Normalising and hashing user ids, and noticing two ids that may be one person."""
 
 import hashlib
 import unicodedata
@@ -8,23 +8,23 @@ from saltus.errors import SaltusError
 
 
 def tidy(user: str) -> str:
-    """The id without what a reader cannot see: extra spaces, invisible characters, and Unicode's forms."""
+    """The id in Unicode's NFC form, without extra spaces or invisible characters."""
     visible = "".join(character for character in user if unicodedata.category(character) != "Cf")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def folded(user: str) -> str:
-    """The same for ids that also differ in case or in the width of their letters."""
+    """The tidied id, with differences of case and letter width removed too."""
     return tidy(unicodedata.normalize("NFKC", user).casefold())
 
 
 def resembles(user: str, other: str) -> bool:
-    """Also with other accents or punctuation. That is too loose to refuse a file for, but worth naming."""
-    ours, theirs = (
+    """Whether two ids differ only in case, accents or punctuation. This is too loose to refuse a file."""
+    first, second = (
         "".join(filter(str.isalnum, unicodedata.normalize("NFD", folded(name)))) or folded(name)
         for name in (user, other)
     )
-    return ours == theirs
+    return first == second
 
 
 def hashed(text: str) -> str:
@@ -32,11 +32,17 @@ def hashed(text: str) -> str:
 
 
 def refuse_look_alikes(new: Iterable[str], known: Iterable[str] = ()) -> None:
-    """Merging two people would show one the other's text. Splitting one would hide a part from `delete`."""
+    """Refuse a new id that folds to the same as another.
+
+    Merging two people would show one the other's text. Splitting one would hide a part from `delete`.
+    """
     known = set(known)
     seen = {folded(user): user for user in sorted(known)}
     for user in new:
-        if user not in known and (other := seen.setdefault(folded(user), user)) != user:
+        if user in known:
+            continue
+        other = seen.setdefault(folded(user), user)
+        if other != user:
             raise SaltusError(
                 f"the ids {other!r} and {user!r} look alike; if they are one person, spell them the same, "
                 "and if they are two, set data.case_sensitive=true"

@@ -1,4 +1,4 @@
-"""Which of a file's users and rows a store takes in."""
+"""Filtering a file's users and rows before they go into a store."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -12,14 +12,14 @@ log = logging.getLogger("saltus")
 def without_deleted(
     store: UserStore, users: Sequence[User], case_sensitive: bool, restored: Collection[str] = ()
 ) -> list[User]:
-    kept = [user for user in users if user.id in restored or not store.is_barred(user.id, case_sensitive)]
+    kept = [user for user in users if user.id in restored or not store.is_blocked(user.id, case_sensitive)]
     if count := len(users) - len(kept):
         log.info("Leaving out %d deleted users; `saltus personalize add --restore ID` takes one back.", count)
     return kept
 
 
 def not_yet_stored(store: UserStore, users: Sequence[User]) -> list[User]:
-    """A stored history stands, since the file may have rows that were dropped from it on purpose."""
+    """The users that the store lacks. A stored history is kept, as rows may have been dropped on purpose."""
     new, differing = [], 0
     for user in users:
         if old := store.find(user.id):
@@ -32,11 +32,12 @@ def not_yet_stored(store: UserStore, users: Sequence[User]) -> list[User]:
 
 
 def merged(store: UserStore, users: Sequence[User], replace: bool) -> list[User]:
-    """Each user's rows, together with what the store has of them."""
+    """Each user's new rows, merged with their stored ones."""
     results, held_out, learned = [], 0, 0
     for user in users:
         old = store.find(user.id) or User(id=user.id)
-        results.append(new := old.with_more(user, replace))
+        new = old.with_more(user, replace)
+        results.append(new)
         held_out += len(user.history) - len(without(user.history, old.queries))
         learned += len(user.queries) - len(without(user.queries, new.history))
     if held_out:
@@ -47,7 +48,7 @@ def merged(store: UserStore, users: Sequence[User], replace: bool) -> list[User]
 
 
 def without_copies(others: Sequence[User], users: Sequence[User]) -> list[User]:
-    """The others, less the rows that have both the input and the output of some user's query."""
+    """The other users, without rows that have both the input and the output of some user's query."""
     held_out = {query.content for user in users for query in user.queries}
     kept = [
         User(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from saltus.adapt.users.prompts import Prompter
+from saltus.adapt.users.prompts import Prompter, make_prompter
 from saltus.adapt.users.recipe import UsersRecipe
 from saltus.adapt.users.records import User
 from saltus.adapt.users.store import ADAPTER, CARD, MODEL, TRAINED, USER, UserStore, load_engine
@@ -17,10 +17,10 @@ from saltus.engine.adapters import Adapter
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.extras import require
-from saltus.serve.functions import on_thread
 from saltus.serve.model import Served
 from saltus.serve.protocol import Chat, Refusal
 from saltus.serve.tested import Tested
+from saltus.serve.threads import on_thread
 
 
 class _Loaded(NamedTuple):
@@ -31,12 +31,14 @@ class _Loaded(NamedTuple):
 
 @dataclass
 class ServedUsers(Served):
+    """Serves each request with its user's adapter, profile and retrieved history."""
+
     store: UserStore
     recipe: UsersRecipe
     shared: object
-    """The stamp of the shared model that the engine has."""
+    """The file stamp of the shared model that the engine has loaded."""
     loaded: dict[str, _Loaded] = field(default_factory=dict)
-    """The one used longest ago comes first."""
+    """An LRU cache of users. The least recently used comes first."""
     _card: object = None
     _loading: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
     """A lock for each user, so that one with a long history keeps no other waiting."""
@@ -46,46 +48,51 @@ class ServedUsers(Served):
         await self._forget_deleted()
         if _shared_stamp(self.store) != self.shared:
             raise Refusal("the store's shared model has been trained anew; restart the server", status=503)
-        own = (
-            self._load(User(id=self.name), None) if chat.model == self.name else await self._take(chat.model)
-        )
+        is_shared = chat.model == self.name
+        user = self._load(User(id=self.name), None) if is_shared else await self._get(chat.model)
         *earlier, last = chat.history
         if last["role"] == "user":
-            ask = partial(own.prompter.ask, last["content"], self.recipe.prompt.retrieved, profile=True)
-            last = {**last, "content": await on_thread(ask)}
-        return own.adapter, [*earlier, last]
+            build_prompt = partial(
+                user.prompter.prompt, last["content"], self.recipe.prompt.retrieved, profile=True
+            )
+            last = {**last, "content": await on_thread(build_prompt)}
+        return user.adapter, [*earlier, last]
 
-    async def _take(self, name: str) -> _Loaded:
+    async def _get(self, name: str) -> _Loaded:
         async with self._loading.setdefault(name, asyncio.Lock()):
             store = self.store
             # The thread may outlive a request whose client left, so it changes nothing here.
-            own = await on_thread(partial(self._user, name, self.loaded.pop(name, None)))
+            user = await on_thread(partial(self._refresh, name, self.loaded.pop(name, None)))
             if store is self.store:  # Otherwise somebody has been deleted meanwhile.
-                self.loaded[name] = own
+                self.loaded[name] = user
             if len(self.loaded) > self.recipe.serve.loaded:
                 del self.loaded[next(iter(self.loaded))]
-        return own
+        return user
 
     async def _forget_deleted(self) -> None:
-        if (card := _stamp(self.store.path / CARD)) != self._card:
+        card = _file_stamp(self.store.path / CARD)
+        if card != self._card:
             self.store = UserStore(self.store.path)
             self.loaded.clear()
             await self.engine.compute(self.engine.forget)
             self._card = card  # Last, since the wait may be cancelled.
 
-    def _user(self, name: str, own: _Loaded | None) -> _Loaded:
-        folder = self.store.folder(name := self.store.spelling(name))
-        stamp = [_stamp(folder / USER), _stamp(folder / ADAPTER / TRAINED)]
-        if own and own.stamp == stamp:
-            return own
-        if not (user := self.store.find(name)):
+    def _refresh(self, name: str, cached: _Loaded | None) -> _Loaded:
+        """The cached user if their files are unchanged, and otherwise the user loaded anew."""
+        name = self.store.spelling(name)
+        folder = self.store.folder(name)
+        stamp = [_file_stamp(folder / USER), _file_stamp(folder / ADAPTER / TRAINED)]
+        if cached and cached.stamp == stamp:
+            return cached
+        user = self.store.find(name)
+        if not user:
             raise Refusal(f"there is no model or user {name!r:.200} here", "model", 404, "model_not_found")
         if user.history and not stamp[1]:
             raise Refusal(f"the adapter of {name!r} is not trained yet", "model", 503)
         return self._load(user, stamp)
 
     def _load(self, user: User, stamp: object) -> _Loaded:
-        prompter = Prompter(user, TASKS[self.store.card.task], self.recipe.prompt, self.engine.template)
+        prompter = make_prompter(user, TASKS[self.store.card.task], self.recipe.prompt, self.engine.template)
         folder = self.store.folder(user.id) / ADAPTER
         return _Loaded(stamp, prompter, self.engine.load_adapter(folder, user.id) if user.history else None)
 
@@ -104,11 +111,13 @@ def open_users(name: str, changes: Mapping[str, Any], checkpoint: str | None) ->
 
 
 def _shared_stamp(store: UserStore) -> object:
-    return _stamp(store.path / MODEL / "config.json")
+    return _file_stamp(store.path / MODEL / "config.json")
 
 
-def _stamp(file: Path) -> tuple[int, int] | None:
+def _file_stamp(file: Path) -> tuple[int, int] | None:
+    """A value that changes when the file is replaced."""
     try:
-        return (found := file.stat()).st_ino, found.st_mtime_ns
+        stat = file.stat()
     except FileNotFoundError:
         return None
+    return stat.st_ino, stat.st_mtime_ns

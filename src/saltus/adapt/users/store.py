@@ -1,4 +1,4 @@
-"""The folder that holds a shared model, and each user's history and adapter."""
+"""The user store: a folder with the shared model, and each user's history and adapter."""
 
 import json
 import logging
@@ -38,21 +38,26 @@ _RETRAIN = "remove it, and --resume trains it again"
 
 
 class Card(Config):
+    """The store's metadata, in `store.json`."""
+
     format: int = FORMAT
     task: str
     deleted: tuple[str, ...] = ()
-    """Hashes of ids, so that no file brings those users back."""
+    """The hashes of deleted ids, so that no file brings those users back."""
     deleted_folded: tuple[str, ...] = ()
-    """Hashes of the same ids once folded, so that another spelling does not either."""
+    """The hashes of the same ids once case-folded, so that another spelling does not either."""
 
 
 class _Others(Config):
+    """The hashed ids of the people whom the shared adapter was trained on."""
+
     format: int = FORMAT
     hashes: frozenset[str]
     folded: frozenset[str] = frozenset()
 
     def has_look_alike(self, user: str) -> bool:
-        return (key := hashed(folded(user))) in self.folded or key in self.hashes
+        key = hashed(folded(user))
+        return key in self.folded or key in self.hashes
 
 
 class _Saved(User):
@@ -60,18 +65,22 @@ class _Saved(User):
 
 
 class Trained(Config):
+    """The metadata beside a user's adapter."""
+
     format: int = FORMAT
     history: str
-    """A digest of what the adapter learned."""
+    """A digest of the history that the adapter was trained on."""
     seconds: float
 
 
 class Listed(NamedTuple):
+    """One row of `saltus personalize list`."""
+
     id: str
     items: int
     queries: int
     adapter: Path | None
-    """`None` until one has been trained on the present history."""
+    """The adapter's folder, or `None` until one has been trained on the present history."""
     seconds: float
     bytes: int
 
@@ -81,7 +90,7 @@ def is_store(path: Path) -> bool:
 
 
 class UserStore:
-    """What `personalize` made. `users`, `delete` and `export` are public."""
+    """The folder that `personalize` made. Of its methods, `users`, `delete` and `export` are public."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -92,19 +101,20 @@ class UserStore:
             raise unknown(f"task in {self.path / CARD}:", self.card.task, TASKS)
 
     def users(self) -> list[Listed]:
-        return sorted(map(self.listed, self.all()))
+        """Each user's id, counts and adapter, in the order of their ids."""
+        return sorted(map(self.describe_user, self.all()))
 
     def delete(self, user: str) -> None:
         """Remove all that the store holds of a user, and keep any file from bringing them back.
 
         For one of the others it raises an error, which says how to get their data out of the shared model.
         """
-        with self.held():
+        with self.locked():
             stored, others = self.ids(), _read_others(self.path)
             spellings = {user, tidy(user)} | {name for name in stored if tidy(name) == tidy(user)}
-            own = [name for name in spellings if self.folder(name).is_dir()]
-            shared = [name for name in spellings if hashed(name) in others.hashes]
-            for name in own + shared:
+            as_user = [name for name in spellings if self.folder(name).is_dir()]
+            as_other = [name for name in spellings if hashed(name) in others.hashes]
+            for name in as_user + as_other:
                 self.mark(name, deleted=True)
                 files.remove(self.folder(name))
         path = shlex.quote(str(self.path))
@@ -114,7 +124,7 @@ class UserStore:
             for name in stored
             if name not in spellings and resembles(name, user)
         ]
-        if shared:
+        if as_other:
             remains.append(
                 f"{user!r} is among the others, so what the shared model learned from them remains in "
                 f"{self.path / MODEL}, in any {self.path / SHARED}, and in every export. They are now marked "
@@ -126,8 +136,10 @@ class UserStore:
                 f"one of the others has an id like {user!r}, and their data remains in the shared model; "
                 "if that is the same person, delete them as data.others spells it"
             )
-        if shared or not own:
-            raise SaltusError("; ".join(remains if shared else [self._unknown(user, not remains), *remains]))
+        if as_other or not as_user:
+            raise SaltusError(
+                "; ".join(remains if as_other else [self._unknown(user, not remains), *remains])
+            )
         for text in remains:
             log.warning("%s", text)
 
@@ -145,38 +157,47 @@ class UserStore:
     def export(self, user: str, out: str | Path) -> None:
         """Write a user's history, and an adapter that needs nothing from the store.
 
-        A LoRA takes the shared one in. Any other kind gets a copy of the merged model.
+        A LoRA is concatenated with the shared one. Any other kind gets a copy of the merged model.
         """
-        if not (found := self.find(user := self.spelling(user))):
+        user = self.spelling(user)
+        record = self.find(user)
+        if not record:
             raise SaltusError(self._unknown(user))
-        if not (adapter := self.listed(found).adapter):
+        adapter = self.describe_user(record).adapter
+        if not adapter:
             raise SaltusError(f"{user!r} has no adapter: no history, or a training that is not finished")
         if Path(out).exists():
             raise SaltusError(f"{out} exists; give --out a new folder")
         base, shared, merged = self.recipe({}).model.name, self.path / SHARED, self.path / MODEL
         with _reading(adapter, _RETRAIN):
             config, weights = json.loads((adapter / CONFIG).read_bytes()), load_file(adapter / WEIGHTS)
-            joins = shared.is_dir() and config["peft_type"] == "LORA" and not config["use_dora"]
-        if joins:  # As further ranks. The two have the same layers, rank and scale.
+            concatenate = shared.is_dir() and config["peft_type"] == "LORA" and not config["use_dora"]
+        if concatenate:  # Along the rank. The two have the same layers, rank and scale.
             with _reading(shared, _RESTORE):
-                theirs = load_file(shared / WEIGHTS)
-                weights = {k: torch.cat([theirs[k], ours], int("lora_B" in k)) for k, ours in weights.items()}
+                shared_weights = load_file(shared / WEIGHTS)
+                weights = {
+                    k: torch.cat([shared_weights[k], weight], int("lora_B" in k))
+                    for k, weight in weights.items()
+                }
                 config |= {"r": 2 * config["r"], "lora_alpha": 2 * config["lora_alpha"]}
         with writing(Path(out)), files.atomic(Path(out)) as scratch:
-            if merged.is_dir() and not joins:
-                shutil.copytree(merged, scratch / (base := MODEL))
+            if merged.is_dir() and not concatenate:
+                base = MODEL
+                shutil.copytree(merged, scratch / MODEL)
             files.write_json(scratch / CONFIG, config | {"base_model_name_or_path": base})
             save_file(weights, scratch / WEIGHTS)
             shutil.copyfile(self.folder(user) / USER, scratch / USER)
 
     def recipe(self, changes: Mapping[str, Any], may_change: tuple[str, ...] = ()) -> UsersRecipe:
+        """The store's recipe. `changes` may set `engine` keys, and those that start with `may_change`."""
         for key in (key for key in changes if not key.startswith(("engine.", *may_change))):
             allowed = ", ".join(("engine.", *may_change))
             raise SaltusError(f"{key} cannot be set here; only keys that start with {allowed}")
         return read_recipe(UsersRecipe, self.path, changes)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Lock the store for writing, and clean up after any command that was killed."""
         with RunFolder(self.path).claim(resume=True):
             files.remove_partials(self.path)
             self.card = UserStore(self.path).card
@@ -184,7 +205,7 @@ class UserStore:
             yield
 
     def finish_deleting(self) -> None:
-        """A deletion may have been killed between marking a user and removing their folder."""
+        """Remove the folders of deleted users, as a deletion may have been killed after marking one."""
         for folder in filter(self._is_marked, list(self.path.glob("users/*"))):
             files.remove(folder)
 
@@ -192,9 +213,9 @@ class UserStore:
         return folder.name.rpartition("-")[2] in self.card.deleted
 
     def folder(self, user: str) -> Path:
-        """The hash tells users apart on any file system. The start is only for people."""
-        start = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
-        return self.path / "users" / f"{start}-{hashed(user)}"
+        """A user's folder. The hash tells users apart on any file system, and the prefix is for people."""
+        prefix = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
+        return self.path / "users" / f"{prefix}-{hashed(user)}"
 
     def _unknown(self, user: str, advise: bool = True) -> str:
         return f"{self.path} has no user {user!r}" + "; `saltus personalize list` names them" * advise
@@ -207,12 +228,12 @@ class UserStore:
         return map(self._read, self._folders())
 
     def ids(self) -> list[str]:
-        """Those that can be read. One damaged file must not keep anybody else from being deleted."""
-        found = []
+        """The ids that can be read. One damaged file must not keep anybody else from being deleted."""
+        readable = []
         for folder in self._folders():
             with suppress(SaltusError):
-                found.append(self._read(folder).id)
-        return found
+                readable.append(self._read(folder).id)
+        return readable
 
     def _folders(self) -> list[Path]:
         folders = (file.parent for file in sorted(self.path.glob(f"users/[!.]*/{USER}")))
@@ -229,14 +250,14 @@ class UserStore:
         return hashed(user) in self.card.deleted
 
     def knows(self, user: str) -> bool:
-        """Whether it has, or has deleted, a user of this very spelling."""
+        """Whether the store has, or has deleted, a user of exactly this spelling."""
         return self.was_deleted(user) or self.folder(user).is_dir()
 
     def spelling(self, user: str) -> str:
         """The id under which a file's rows of this user would be stored."""
         return user if self.knows(user) else tidy(user)
 
-    def is_barred(self, user: str, case_sensitive: bool) -> bool:
+    def is_blocked(self, user: str, case_sensitive: bool) -> bool:
         """Whether an id in a file is that of a deleted user, or may be another spelling of one."""
         if self.knows(user) or case_sensitive:
             return self.was_deleted(user)
@@ -244,6 +265,7 @@ class UserStore:
         return hashed(folded(user)) in self.card.deleted_folded or any(map(self.was_deleted, usual))
 
     def mark(self, user: str, deleted: bool) -> None:
+        """Add a user to the list of deleted ids, or take them off it."""
         change = set.union if deleted else set.difference
         card = Card(
             task=self.card.task,
@@ -254,26 +276,26 @@ class UserStore:
             files.write_json(self.path / CARD, card.model_dump())
             self.card = card
 
-    def shares_deleted(self) -> bool:
-        """Whether the shared model has learned from somebody who has been deleted since."""
+    def trained_on_deleted(self) -> bool:
+        """Whether the shared model was trained on somebody who has been deleted since."""
         return not _read_others(self.path).hashes.isdisjoint(self.card.deleted)
 
     def remove_weights(self, others: Sequence[User]) -> None:
-        """Before learning from other `others`. The users' adapters go first, as they need the model."""
+        """Clear the store for retraining. The users' adapters go first, as they need the model."""
         for folder in (*self.path.glob(f"users/*/{ADAPTER}"), self.path / MODEL, self.path / SHARED):
             files.remove(folder)
         files.remove(RunFolder(self.path).checkpoints.folder)
-        note_others(self.path, others)
+        write_others(self.path, others)
 
-    def listed(self, user: User) -> Listed:
-        folder, found = self.folder(user.id) / ADAPTER, (user.id, len(user.history), len(user.queries))
+    def describe_user(self, user: User) -> Listed:
+        folder, counts = self.folder(user.id) / ADAPTER, (user.id, len(user.history), len(user.queries))
         if (folder / TRAINED).is_file():
             trained = read_versioned(folder / TRAINED, Trained, _RETRAIN)
             if trained.history == digest_of(user):
                 return Listed(
-                    *found, folder, trained.seconds, sum(f.stat().st_size for f in folder.iterdir())
+                    *counts, folder, trained.seconds, sum(f.stat().st_size for f in folder.iterdir())
                 )
-        return Listed(*found, None, 0.0, 0)
+        return Listed(*counts, None, 0.0, 0)
 
 
 @contextmanager
@@ -294,7 +316,7 @@ def load_engine(store: Path, recipe: UsersRecipe, deterministic: bool = False) -
     return Engine.load(model, recipe.engine, seed=derive(recipe.seed, "user"), deterministic=deterministic)
 
 
-def note_others(store: Path, others: Sequence[User]) -> None:
+def write_others(store: Path, others: Sequence[User]) -> None:
     hashes, alike = (sorted({hashed(spell(user.id)) for user in others}) for spell in (str, folded))
     files.write_json(store / OTHERS, {"format": FORMAT, "hashes": hashes, "folded": alike})
 
@@ -305,6 +327,7 @@ def _read_others(store: Path) -> _Others:
 
 
 def refuse_others(store: Path, users: Iterable[User], case_sensitive: bool) -> None:
+    """Refuse users whom the shared adapter was trained on."""
     others = _read_others(store)
     for user in users:
         if hashed(user.id) in others.hashes:

@@ -1,4 +1,4 @@
-"""What is asked for: one of LaMP's seven tasks, or labels, ratings or text from a plain table."""
+"""The tasks of a user store: the seven of the LaMP benchmark, or labels, ratings or text from a table."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,23 +19,30 @@ class UserTask:
     instruction: str = ""
     input: str = ""
     output: str = ""
-    """The fields of a history item in LaMP's files."""
-    opening: str = "(?!)"
-    """Matches LaMP's own instruction in a query. Ours replaces it, so that queries read as history does."""
+    """`input` and `output` name the fields of a history item in LaMP's files."""
+    lamp_instruction: str = "(?!)"
+    """A pattern for LaMP's instruction in a query. Ours replaces it, so that queries look like history."""
     labels: tuple[str, ...] = ()
-    past: str | None = None
-    """The instruction for history, where that is another task than the queries'."""
+    history_instruction: str | None = None
+    """The instruction for history items, if they are another task than the queries."""
 
 
-def _choice(what: str, labels: str, given: str, wanted: str, opening: str) -> UserTask:
+def _choice(what: str, labels: str, input_field: str, output_field: str, lamp_instruction: str) -> UserTask:
     instruction = f"Give this {what}, out of: {labels}."
-    return UserTask("labels", instruction, given, wanted, opening, tuple(labels.split(", ")))
+    return UserTask(
+        "labels", instruction, input_field, output_field, lamp_instruction, tuple(labels.split(", "))
+    )
 
 
-# A file is taken for the first whose fields it has.
+# A file's task is the first one whose fields it has.
 TASKS = {
     "LaMP_1": UserTask(
-        "labels", "", "title", "citation", labels=("[1]", "[2]"), past="Cite a work for this paper."
+        "labels",
+        "",
+        "title",
+        "citation",
+        labels=("[1]", "[2]"),
+        history_instruction="Cite a work for this paper.",
     ),
     "LaMP_2N": _choice("article's category", NEWS, "text", "category", r"Which category .*?\] article:"),
     "LaMP_2M": _choice("film's tag", FILMS, "description", "tag", r"Which tag .*?\] description:"),
