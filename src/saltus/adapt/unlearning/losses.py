@@ -81,7 +81,9 @@ def backward(batch: Batch) -> dict[str, float]:
     """Backpropagate the loss. Returns it, and the unweighted value of each term."""
     weights = batch.settings.weights()
     terms = {name: registry.load("unlearn", name)(batch) for name in weights}
-    examples = [(name, *example) for name, term in terms.items() if not callable(term) for example in term]
+    examples = [
+        (name, call, loss) for name, term in terms.items() if not callable(term) for call, loss in term
+    ]
     values: dict[str, float] = defaultdict(float)
 
     def weighted_loss(i: int, logprobs: Tensor) -> Tensor:
