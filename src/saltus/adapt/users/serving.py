@@ -106,7 +106,8 @@ def open_users(name: str, changes: Mapping[str, Any], checkpoint: str | None) ->
         raise SaltusError(f"{name!r} names both the store and a user; give the store by another path")
     if recipe.prompt.retrieved:
         require("search", "bm25s")
-    shared, tested = _shared_stamp(store), Tested(temperature=0, closes_reasoning=True)  # As in `eval`.
+    shared = _shared_stamp(store)
+    tested = Tested(temperature=0, closes_reasoning=True)  # As in `eval`.
     return ServedUsers(load_engine(store.path, recipe), name, store, recipe, shared, tested=tested)
 
 
