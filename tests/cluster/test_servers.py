@@ -72,13 +72,23 @@ def run(tmp_path_factory):
     def run(out, kind="vllm", changes=None, lora_rank=2, resume=False, asleep=False, **faults):
         stand_in = StandIn(model := ModelSettings(name=base, lora_rank=lora_rank), **faults)
         stand_in.aborts, stand_in.asleep = 1, asleep
-        own = {"model": model.model_dump(include={"name", "lora_rank"}), "deterministic": False}
-        own |= {"env.name": Chatter, "agent.cut_off": "send", "warmup.updates": 0, "credit.method": "grpo"}
-        own |= {"rollout": {"reply_tokens": 3, "group_size": 2}, "train.updates": 3, "eval.tasks": 1}
+        settings = {"model": model.model_dump(include={"name", "lora_rank"}), "deterministic": False}
+        settings |= {
+            "env.name": Chatter,
+            "agent.cut_off": "send",
+            "warmup.updates": 0,
+            "credit.method": "grpo",
+        }
+        settings |= {"rollout": {"reply_tokens": 3, "group_size": 2}, "train.updates": 3, "eval.tasks": 1}
         with served(stand_in) as url, pytest.MonkeyPatch.context() as patch:
             patch.setattr(servers, "PAUSE", 0)
-            own |= {"cluster.server": kind, "cluster.urls": [url], "eval.every": 0, "train.minibatches": 1}
-            train(recipe, own | (changes or {}), out=out, resume=resume)
+            settings |= {
+                "cluster.server": kind,
+                "cluster.urls": [url],
+                "eval.every": 0,
+                "train.minibatches": 1,
+            }
+            train(recipe, settings | (changes or {}), out=out, resume=resume)
         return stand_in
 
     return run
@@ -117,7 +127,7 @@ def test_vllm_samples_choices_with_the_probabilities_that_training_gives_them(ru
         ({"train.learning_rate": 1e-4}, {"deaf": True}, "the update did not arrive"),
         ({"rollout.temperature": 0.5}, {"raw": True}, "processed_logprobs"),
         ({"cluster.max_gap": 1e-12}, {}, "raise cluster.max_gap"),
-        ({"env.name": "support.runs:Doors"}, {"kind": "sglang"}, "cannot confine a reply"),
+        ({"env.name": "support.runs:Doors"}, {"kind": "sglang"}, "cannot constrain a reply"),
         ({"cluster.sleep": True, "cluster.staleness": 1}, {}, "cannot go with cluster.staleness"),
     ],
 )
@@ -169,16 +179,18 @@ def test_trouble_with_a_server_that_had_whole_weights(
     troubles, said, warnings, tmp_path, monkeypatch, caplog
 ):
     engine, troubles = make_engine(), iter(troubles)
-    engine.samplers = own = servers.Servers(engine, "vllm", ["http://127.0.0.1"], tmp_path, 1, 1, "hush-hush")
+    engine.samplers = samplers = servers.Servers(
+        engine, "vllm", ["http://127.0.0.1"], tmp_path, 1, 1, "hush-hush"
+    )
 
     def answer(request):
-        found = next(troubles) if request.url.path == "/v1/completions" else httpx.Response(200)
-        if isinstance(found, Exception):
-            raise found
-        return found
+        response = next(troubles) if request.url.path == "/v1/completions" else httpx.Response(200)
+        if isinstance(response, Exception):
+            raise response
+        return response
 
     monkeypatch.setattr(servers, "PAUSE", 0)
-    monkeypatch.setattr(own, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
+    monkeypatch.setattr(samplers, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
     with pytest.raises(SaltusError, match=said):
         sample(engine, [Request((5,), 0, 1)])
     assert caplog.text.count("trying again") == warnings and "hush-hush" not in caplog.text
@@ -187,7 +199,7 @@ def test_trouble_with_a_server_that_had_whole_weights(
 def test_a_request_waits_while_others_are_answered_and_not_on_a_silent_server(tmp_path, monkeypatch):
     clock, answered = SimpleNamespace(now=0.0), []
     monkeypatch.setattr(servers, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    own = servers.Servers(make_engine(), "vllm", ["http://127.0.0.1"], tmp_path, 1, 1, patience=0.01)
+    samplers = servers.Servers(make_engine(), "vllm", ["http://127.0.0.1"], tmp_path, 1, 1, patience=0.01)
 
     async def answer(request):
         if request.url.path == "/hangs":
@@ -198,25 +210,25 @@ def test_a_request_waits_while_others_are_answered_and_not_on_a_silent_server(tm
         for _ in range(5):
             await asyncio.sleep(0.011)
             clock.now += 0.006
-            answered.append(await own._post(0, ("/works", {})))
+            answered.append(await samplers._post(0, ("/works", {})))
         clock.now += 1
 
-    monkeypatch.setattr(own, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
+    monkeypatch.setattr(samplers, "_client", httpx.AsyncClient(transport=httpx.MockTransport(answer)))
     with pytest.raises(SaltusError, match=r"/hangs has answered nothing for 0\.01 s.*cluster\.patience"):
-        run_sync(gather([own._post(0, ("/hangs", {})), others()]))
+        run_sync(gather([samplers._post(0, ("/hangs", {})), others()]))
     assert len(answered) == 5
 
 
 def schema_of(file, name):
     """The class's fields and types, and the bounds of its seed. A type of the server's own counts as any."""
-    [found] = [
-        own for own in ast.parse((SOURCES / file).read_text()).body if getattr(own, "name", "") == name
+    [definition] = [
+        node for node in ast.parse((SOURCES / file).read_text()).body if getattr(node, "name", "") == name
     ]
     known = vars(builtins) | vars(typing) | {"Field": pydantic.Field, "StrictInt": pydantic.StrictInt}
     known |= {"_INT64_MIN": -(2**63), "_INT64_MAX": 2**63 - 1}
     fields = {}
-    for line in (line for line in found.body if isinstance(line, ast.AnnAssign)):
-        names = {own.id for own in ast.walk(line.annotation) if isinstance(own, ast.Name)}
+    for line in (line for line in definition.body if isinstance(line, ast.AnnAssign)):
+        names = {node.id for node in ast.walk(line.annotation) if isinstance(node, ast.Name)}
         if "ClassVar" not in names and not line.target.id.startswith("_"):
             kind = eval(ast.unparse(line.annotation), known) if names <= known.keys() else typing.Any
             default = eval(ast.unparse(line.value), known) if line.target.id == "seed" else None
@@ -229,9 +241,9 @@ def test_every_request_fits_the_servers_own_schema(run, tmp_path):
     schemas, seen = {route: schema_of(*place) for route, place in SCHEMAS.items()}, set()
 
     def validate(route, body):
-        for name, own in {route: body, "sampling_params": body.get("sampling_params")}.items():
-            if name in schemas and own is not None:
-                schemas[name].model_validate(own)
+        for name, fields in {route: body, "sampling_params": body.get("sampling_params")}.items():
+            if name in schemas and fields is not None:
+                schemas[name].model_validate(fields)
                 seen.add(name)
 
     for number, (kind, lora_rank) in enumerate([("vllm", 2), ("sglang", 2), ("sglang", 0)]):

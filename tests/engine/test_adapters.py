@@ -53,8 +53,10 @@ def test_requests_under_different_adapters_share_only_the_frozen_layers(settings
         plain[name] = twin(engine, model, tmp_path / str(name))
     ann, bob = (engine.load_adapter(tmp_path / name, name) for name in ("ann", "bob"))
     order = [ann, None, bob, ann, bob, None]
-    calls = sample(engine, [Request((5, 6, 7, 8), 0, 3 + at, adapter=own) for at, own in enumerate(order)])
-    assert [call.adapter for call in calls] == [own and own.name for own in order]
+    calls = sample(
+        engine, [Request((5, 6, 7, 8), 0, 3 + i, adapter=adapter) for i, adapter in enumerate(order)]
+    )
+    assert [call.adapter for call in calls] == [adapter and adapter.name for adapter in order]
     assert len({round(call.logprobs[0], 3) for call in calls}) == 3
     with torch.no_grad():
         for call in calls:

@@ -1,4 +1,4 @@
-"""Which tokens may follow the start of a reply that is confined to choices."""
+"""Which tokens may follow the start of a reply that is constrained to choices."""
 
 import random
 from itertools import product

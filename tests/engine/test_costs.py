@@ -13,7 +13,7 @@ from support.models import make_engine, nudge, random_calls, random_model, relat
 
 from saltus import Call, Episode, SaltusError, Step
 from saltus.credit import Credit
-from saltus.engine import Engine, blocks, tree
+from saltus.engine import Engine, block_attention, tree
 from saltus.engine.budgets import ALONE, Budgets, Footprint
 from saltus.engine.network import Network
 from saltus.engine.scoring import context_of
@@ -38,11 +38,15 @@ def distinct_tokens(episodes):
 
 @pytest.mark.parametrize("episodes", [8, 80, 800])
 def test_attention_costs_what_the_paths_cost(episodes):
-    draw = random.Random(0)
-    rows = [(number // 8,) * 100 + tuple(draw.choices(range(99), k=400)) for number in range(episodes)]
+    rng = random.Random(0)
+    rows = [(number // 8,) * 100 + tuple(rng.choices(range(99), k=400)) for number in range(episodes)]
     packed = tree.pack(rows)
     visible = sum(sum(range(start + 1, len(path) + 1)) for path, start in packed.chains)
-    assert visible <= sum(block.height * block.width for block in blocks.plan(packed.chains)) < 1.4 * visible
+    assert (
+        visible
+        <= sum(block.height * block.width for block in block_attention.plan(packed.chains))
+        < 1.4 * visible
+    )
 
 
 @pytest.mark.parametrize("batch_tokens", [16, 100, 10_000])
@@ -107,8 +111,8 @@ def with_little_memory(monkeypatch, most):
     """Passes of over `most` tokens, and caches of over ten times that, fail as on a full GPU: part way."""
     forward = Network.tree
 
-    def limited(network, tokens, chains, layers=None, hidden=None, store=None, seam=None):
-        result = forward(network, tokens, chains, layers, hidden, store, seam)
+    def limited(network, tokens, chains, layers=None, hidden=None, store=None, boundary=None):
+        result = forward(network, tokens, chains, layers, hidden, store, boundary)
         if len(result) > most or (store and store.capacity > 10 * most and len(chains[0].path) > 60):
             raise torch.OutOfMemoryError
         return result
@@ -129,15 +133,15 @@ def test_running_out_of_memory_lowers_the_budgets_and_changes_no_result(monkeypa
 
     (calls, gradient), small = update(make_engine()), make_engine(cache_tokens=2000, batch_tokens=1000)
     with_little_memory(monkeypatch, most=70)
-    found, found_gradient = update(small)
+    retried, retried_gradient = update(small)
     assert (
         small.budgets.cache_tokens <= 700
         and small.budgets.batch_tokens <= 70
         and "out of memory" in caplog.text
     )
-    assert [call.reply for call in found] == [call.reply for call in calls]
-    assert relative_error(sampled_logprobs(found), sampled_logprobs(calls)) < 1e-5
-    assert relative_error(found_gradient, gradient) < 1e-4
+    assert [call.reply for call in retried] == [call.reply for call in calls]
+    assert relative_error(sampled_logprobs(retried), sampled_logprobs(calls)) < 1e-5
+    assert relative_error(retried_gradient, gradient) < 1e-4
 
 
 @pytest.mark.parametrize("stage", ["sampling", "training"])

@@ -20,7 +20,7 @@ from support.models import (
     uneven_model,
 )
 
-from saltus.engine import blocks, budgets, decoding, fast_paths, fused, kernels
+from saltus.engine import block_attention, budgets, decoding, fast_paths, fused, kernels, resources
 from saltus.engine.adapters import Adapter
 from saltus.engine.generation import Request
 from saltus.engine.projection import Projection
@@ -29,7 +29,7 @@ from saltus.engine.trie import Trie
 
 @pytest.fixture(autouse=True)
 def _at_any_width(monkeypatch):
-    monkeypatch.setattr(fast_paths, "NARROWEST", 0)
+    monkeypatch.setattr(fast_paths, "MIN_HIDDEN_SIZE", 0)
     monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 0)
 
 
@@ -124,8 +124,8 @@ def test_bfloat16_does_not_round_a_small_adapter_away():
 
 
 def test_decoding_gathers_no_keys(monkeypatch):
-    engine, gathered, gather = cpu_engine(uneven_model()), [], blocks._gather
-    monkeypatch.setattr(blocks, "_gather", lambda *given: gathered.append(1) or gather(*given))
+    engine, gathered, gather = cpu_engine(uneven_model()), [], block_attention._gather
+    monkeypatch.setattr(block_attention, "_gather", lambda *given: gathered.append(1) or gather(*given))
     engine.template.end_tokens = frozenset()
     sample(engine, [Request(tuple(range(5, 25)), 0, 30)])
     assert len(gathered) == 2 * 3  # The prompt's keys and values, in each layer.
@@ -162,13 +162,15 @@ def test_weights_are_packed_only_where_memory_allows(monkeypatch):
 
 
 @pytest.mark.parametrize("file", ["jobs/memory.max", "memory/memory.limit_in_bytes"])
-def test_a_containers_limit_bounds_the_free_memory(file, tmp_path):
+def test_a_containers_limit_bounds_the_free_memory(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "membership")
     (tmp_path / "membership").write_text("0::/jobs/mine\n")
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text("max\n")
-    assert budgets.available_memory(tmp_path, tmp_path / "membership") > 2**20
+    assert resources.available_memory() > 2**20
     (tmp_path / file).write_text(f"{2**20}\n")
-    assert budgets.available_memory(tmp_path, tmp_path / "membership") < 0
+    assert resources.available_memory() < 0
 
 
 def test_a_guessed_path_never_changes_what_the_trie_finds():

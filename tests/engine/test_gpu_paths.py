@@ -30,7 +30,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux alone")
 
 from saltus.engine import fast_paths
 from saltus.engine.adapters import Adapter
-from saltus.engine.blocks import BlockAttention
+from saltus.engine.block_attention import BlockAttention
 from saltus.engine.cuda import attention, graphs, kernels, tiles
 from saltus.engine.cuda.attention import KernelAttention
 from saltus.engine.fast_paths import AttentionShape, compare_attention
@@ -75,8 +75,8 @@ def paths_of(engine):
 def test_each_kernel_equals_the_plain_path(seed, shape):
     pairs = list(compare_attention(KernelAttention, shape, torch.device(DEVICE), seed % 2 == 1, seed))
     assert len(pairs) == 4 + 5  # The output and three gradients, and each chain from the cache.
-    for found, expected in pairs:
-        assert relative_error(found.float(), expected.float()) < (
+    for actual, expected in pairs:
+        assert relative_error(actual.float(), expected.float()) < (
             1e-5 if shape.dtype.itemsize == 4 else 0.015
         )
 

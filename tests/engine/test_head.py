@@ -50,14 +50,18 @@ def test_rows_may_be_scored_in_any_order_twice_or_never(lora_rank, biased, monke
     model.lm_head.bias = torch.nn.Parameter(torch.randn(model.lm_head.out_features)) if biased else None
     output = make_engine(model, lora_rank=lora_rank).network.head
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * len(output.weight))
-    hidden, heat = torch.randn(12, output.weight.shape[1], requires_grad=True), torch.rand(12) + 0.5
+    hidden, temperature = torch.randn(12, output.weight.shape[1], requires_grad=True), torch.rand(12) + 0.5
     # None is in the second chunk, or in the last.
     rows, targets, weights = torch.tensor([7, 0, 2, 7, 6]), torch.tensor([1, 2, 3, 4, 5]), torch.randn(5)
-    inputs = [own for own in (hidden, output.weight, output.bias) if own is not None and own.requires_grad]
-    ours = output.score_free(hidden, heat, rows, targets, False)[0]
-    plain = output.free(hidden, heat)[rows, targets]
+    inputs = [
+        tensor
+        for tensor in (hidden, output.weight, output.bias)
+        if tensor is not None and tensor.requires_grad
+    ]
+    ours = output.score_free(hidden, temperature, rows, targets, False)[0]
+    plain = output.free(hidden, temperature)[rows, targets]
     torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(own, inputs, weights) for own in (ours, plain)))
+    torch.testing.assert_close(*(torch.autograd.grad(tensor, inputs, weights) for tensor in (ours, plain)))
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ A, B, WIDE, TALL = picture(0), picture(1), picture(2, 48, 16), picture(3, 16, 40
 
 
 def said(*contents):
-    return [{"role": ("user", "assistant")[at % 2], "content": own} for at, own in enumerate(contents)]
+    return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
 
 
 CHATS = [
@@ -65,7 +65,9 @@ def assert_matches_the_model(engine, name, chats, folder):
     nudge(engine, 0.02)
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     plain = Seeing(twin(engine, model, folder), engine, chats)
-    calls = sample(engine, [Request(prompt_of(engine, own), seed, 3) for seed, own in enumerate(chats)])
+    calls = sample(
+        engine, [Request(prompt_of(engine, messages), seed, 3) for seed, messages in enumerate(chats)]
+    )
     assert relative_error(sampled_logprobs(calls), engine.score(calls).logprobs) < 1e-4
     assert_matches_rows(engine, plain, calls)
 
@@ -104,7 +106,7 @@ def test_the_real_model_equals_its_own_pass_from_pixels(tmp_path):
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_two_pages_with_the_same_placeholders_share_no_node(folders, kind):
     engine = load(folders[kind])
-    first, second = (prompt_of(engine, own) for own in CHATS[:2])
+    first, second = (prompt_of(engine, messages) for messages in CHATS[:2])
     assert engine.template.decode(first) == engine.template.decode(second)
     before_the_image = [token < 0 for token in first].index(True)
     assert shared_length(first, second) == before_the_image
@@ -115,7 +117,7 @@ def test_two_pages_with_the_same_placeholders_share_no_node(folders, kind):
 
 def test_embeddings_that_were_dropped_for_room_come_back(folders, monkeypatch):
     engine = load(folders["qwen2_5_vl"])
-    calls = [Call(prompt_of(engine, own), (7,), "s") for own in CHATS]
+    calls = [Call(prompt_of(engine, messages), (7,), "s") for messages in CHATS]
     expected = load(folders["qwen2_5_vl"]).score(calls).logprobs
     monkeypatch.setattr(vision, "FEATURE_BYTES", 0)
     engine.score(calls)

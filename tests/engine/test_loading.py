@@ -20,7 +20,6 @@ from saltus import SaltusError
 from saltus.engine import Engine, loading
 from saltus.engine.embedding import encoder
 from saltus.engine.generation import Request
-from saltus.engine.guidance import Guide
 from saltus.engine.settings import EngineSettings, ModelSettings
 
 WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
@@ -159,12 +158,12 @@ def test_a_truncated_adapter_is_not_served(saved, tmp_path):
         load(saved / "model").load_adapter(tmp_path / "adapter", "ann")
 
 
-def test_diverged_weights_are_named_at_load_and_under_a_guide(tmp_path):
+def test_diverged_weights_are_named_at_load_and_never_reach_a_logits_processor(tmp_path):
     nudge(engine := make_engine(), float("nan"))
     engine.save(tmp_path)
     with pytest.raises(SaltusError, match="have diverged"):
         load(tmp_path)
-    engine.guide = Guide(lambda sequences: torch.stack([torch.zeros(()) for _ in sequences]), 1.0, 3)
+    engine.logits_processor = lambda generations, logprobs: torch.zeros_like(logprobs)
     with pytest.raises(SaltusError, match="have diverged"):
         sample(engine, [Request((5,), 0, 2)])
 

@@ -1,7 +1,12 @@
+"""The sampler draws from the distribution that training scores, however replies are batched and cached."""
+
 import asyncio
+import math
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,9 +38,9 @@ def test_choices_are_drawn_as_often_as_training_scores_them(temperature):
     )
     counts, one_each = Counter(call.reply for call in calls), {call.reply: call for call in calls}
     assert [one_each[choice].origins for choice in choices] == ["ss", "ssf", "sfsf", "sfsf"]
-    chances = [plain_scores(model, [one_each[choice]])[0].sum().exp().item() for choice in choices]
-    assert sum(chances) == pytest.approx(1)
-    assert [counts[choice] / 3000 for choice in choices] == pytest.approx(chances, abs=0.03)
+    probabilities = [plain_scores(model, [one_each[choice]])[0].sum().exp().item() for choice in choices]
+    assert sum(probabilities) == pytest.approx(1)
+    assert [counts[choice] / 3000 for choice in choices] == pytest.approx(probabilities, abs=0.03)
 
 
 @pytest.mark.pitfall(35)
@@ -45,9 +50,47 @@ def test_a_models_default_top_k_and_penalties_are_off():
         do_sample=True, top_k=1, top_p=0.1, repetition_penalty=9.0, temperature=0.1
     )
     calls = sample(make_engine(model), [Request(PROMPT, seed, 1) for seed in range(3000)])
-    chances = model(torch.tensor([PROMPT])).logits[0, -1].softmax(-1).detach()
-    shares = torch.bincount(torch.tensor([call.reply[0] for call in calls]), minlength=len(chances)) / 3000
-    assert (shares.cumsum(0) - chances.cumsum(0)).abs().max() < 0.03
+    probabilities = model(torch.tensor([PROMPT])).logits[0, -1].softmax(-1).detach()
+    shares = (
+        torch.bincount(torch.tensor([call.reply[0] for call in calls]), minlength=len(probabilities)) / 3000
+    )
+    assert (shares.cumsum(0) - probabilities.cumsum(0)).abs().max() < 0.03
+
+
+def test_a_logits_processor_need_not_normalise():
+    def three_to_one(generations, logprobs):
+        logits = torch.full_like(logprobs, -torch.inf)
+        logits[:, 20], logits[:, 21] = 5 + math.log(3), 5
+        return logits
+
+    engine = make_engine()
+    engine.logits_processor = three_to_one
+    calls = sample(engine, [Request(PROMPT, seed, 1) for seed in range(20)])
+    probabilities = {call.reply: math.exp(call.logprobs[0]) for call in calls}
+    assert probabilities == pytest.approx({(20,): 0.75, (21,): 0.25})
+
+
+def test_a_sample_hook_can_continue_a_reply_and_keeps_its_entropies():
+    async def in_two_parts(request, sample):
+        return await sample(request, await sample(replace(request, max_tokens=2), None))
+
+    engine, request = make_engine(), Request(PROMPT, 0, 5, temperature=0, measure=True)
+    [whole] = sample(engine, [request])
+    engine.sample_hook = in_two_parts
+    [joined] = sample(engine, [request])
+    assert joined.reply == whole.reply and len(whole.reply) == 5
+    assert joined.logprobs == pytest.approx(whole.logprobs, abs=1e-5)
+    assert joined.signals["entropy"] == pytest.approx(whole.signals["entropy"], abs=1e-5)
+
+
+def test_remote_samplers_do_not_silently_skip_a_logits_processor():
+    engine = make_engine()
+    engine.samplers, engine.logits_processor = (
+        SimpleNamespace(ready=nullcontext),
+        lambda _, logprobs: logprobs,
+    )
+    with pytest.raises(SaltusError, match="needs the local sampler"):
+        sample(engine, [Request(PROMPT, 0, 1)])
 
 
 def test_temperature_zero_is_greedy():
@@ -69,7 +112,7 @@ def test_each_distinct_token_is_computed_once_across_turns_and_episodes():
     engine = make_engine()
     calls = calls_of(*play(engine, count=6, agent=partial(chat, cut_off="send"), reply_tokens=4))
     rows = [call.prompt + call.reply[:-1] for call in calls]
-    distinct = len({row[: at + 1] for row in rows for at in range(len(row))})
+    distinct = len({row[: i + 1] for row in rows for i in range(len(row))})
     assert engine.network.computed == distinct < sum(map(len, rows)) / 3
     engine.score(calls)
     assert engine.network.computed == 2 * distinct

@@ -1,4 +1,4 @@
-"""Tokens in, samples and scores out, with each distinct token computed once."""
+"""The engine samples and scores tokens on a prefix tree, so that a shared prefix is computed once."""
 
 from saltus.engine.engine import Engine
 from saltus.engine.scoring import Scores

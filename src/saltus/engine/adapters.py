@@ -1,4 +1,4 @@
-"""Other values for the weights that train, which a request can ask for."""
+"""Swapping in other values for the trainable weights, so that each request can name its adapter."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,27 +8,27 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A value for each of `Engine.parameters`. Only requests with this very object share a pass."""
+    """A tensor for each of `Engine.parameters`. Only requests with the same `Adapter` object share a pass."""
 
     name: str
     weights: Mapping[str, Tensor]
 
 
-class Switch:
-    """Puts an adapter's weights in the engine's place, without copying. Only the model's thread may."""
+class AdapterSwitch:
+    """Swaps an adapter's weights into the model without copying. Only the model's thread may use it."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], changed: Callable[[], None]) -> None:
-        self._parameters, self._changed = parameters, changed
-        self._present: Adapter | None = None
-        self._own: Mapping[str, Tensor] = {}
+    def __init__(self, parameters: Mapping[str, Tensor], on_change: Callable[[], None]) -> None:
+        self._parameters, self._on_change = parameters, on_change
+        self._active: Adapter | None = None
+        self._original: Mapping[str, Tensor] = {}
 
     def to(self, adapter: Adapter | None) -> None:
-        """`None` is the engine's own."""
-        if adapter is self._present:
+        """Activate `adapter`, or with `None` the engine's original weights."""
+        if adapter is self._active:
             return
-        if self._present is None:
-            self._own = {name: weight.data for name, weight in self._parameters.items()}
-        self._present = adapter
+        if self._active is None:
+            self._original = {name: weight.data for name, weight in self._parameters.items()}
+        self._active = adapter
         for name, weight in self._parameters.items():
-            weight.data = (adapter.weights if adapter else self._own)[name]
-        self._changed()  # Of the cache, only the frozen layers' part holds for another adapter.
+            weight.data = (adapter.weights if adapter else self._original)[name]
+        self._on_change()  # Only the frozen layers' KV cache stays valid under another adapter.

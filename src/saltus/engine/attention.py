@@ -1,4 +1,4 @@
-"""The attention function that `transformers` calls, which owns the cache and the mask."""
+"""The attention function that Saltus registers with `transformers`. It handles the KV cache and the mask."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from saltus.engine.slice_gradients import Seam
+from saltus.engine.slice_gradients import SliceBoundary
 from saltus.engine.store import Store
 
 NAME = "saltus_tree"
@@ -22,25 +22,28 @@ class UnsupportedError(Exception):
 
 
 Attend = Callable[[Tensor, Any, Any, float, int | None, float | None], Tensor]
-"""From queries, keys, values, a scale, a sliding window and a cap on the logits, to the output."""
+"""A function from (query, key, value, scale, sliding window, logit softcap) to the attention output.
+
+Queries are [token, head, head dim], in the chains' order. Keys and values are [node, head, head dim].
+"""
 
 
 @dataclass
 class TreePass:
-    """What one forward pass is to do. It travels as a keyword, which a recomputed layer gets again."""
+    """The state of one forward pass. It is passed as a keyword, so a checkpointed layer gets it again."""
 
     attend: Attend
     layers: range
     hidden: Tensor | None = None
-    """The input of the first layer, if the pass starts part way; then the output of the last."""
+    """The first layer's input, if the pass starts part way up. Afterwards, the last layer's output."""
     store: Store | None = None
     nodes: Tensor | None = None
-    """Where in the store the keys and values of this pass go."""
-    seam: Seam | None = None
+    """The rows of `store` that get this pass's keys and values."""
+    boundary: SliceBoundary | None = None
     keeps_activations: bool = False
-    """The pass is small enough to do without activation checkpointing."""
+    """Whether the pass is small enough to do without activation checkpointing."""
     rotation: tuple[Tensor, Tensor] | None = None
-    """The rotary embedding as fused layers use it, which the first of them works out for all."""
+    """The rotary embedding in the form that fused layers use. The first of them computes it for all."""
 
     def attention(
         self,
@@ -52,13 +55,16 @@ class TreePass:
         window: int | None,
         softcap: float | None = None,
     ) -> Tensor:
-        """One layer's attention over the new tokens and their ancestors. Tensors are [token, head, width]."""
+        """Compute one layer's attention from the new tokens to themselves and their ancestors."""
         if self.store is not None and self.nodes is not None:
             keys = self.store.write((module, "key"), self.nodes, key)
             values = self.store.write((module, "value"), self.nodes, value)
             return self.attend(query, keys, values, scale, window, softcap)
-        if self.seam is not None:
-            key, value = self.seam.join((module, "key"), key), self.seam.join((module, "value"), value)
+        if self.boundary is not None:
+            key, value = (
+                self.boundary.join((module, "key"), key),
+                self.boundary.join((module, "value"), value),
+            )
         return self.attend(query, key, value, scale, window, softcap)
 
 
@@ -78,7 +84,8 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     if tree is None or attention_mask is not None or is_causal is False:
         raise UnsupportedError("its attention makes a mask of its own")
-    if unknown := [name for name, given in others.items() if given is not None and name not in _HARMLESS]:
+    unknown = [name for name, argument in others.items() if argument is not None and name not in _HARMLESS]
+    if unknown:
         raise UnsupportedError(f"its attention takes an unknown argument, {unknown[0]}")
     if sliding_window is None and _has_window(module):
         raise UnsupportedError("its sliding window is not passed to attention")
@@ -89,7 +96,7 @@ def tree_attention(
 
 
 def _has_window(module: Any) -> bool:
-    """What the configuration says. A probe is too short to notice a window of thousands of tokens."""
+    """Read the configuration, since a probe is too short to notice a window of thousands of tokens."""
     settings = vars(getattr(module, "config", module))
     if settings.get("layer_types"):
         return bool(settings["layer_types"][module.layer_idx] == "sliding_attention")

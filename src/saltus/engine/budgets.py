@@ -1,39 +1,36 @@
-"""How many tokens fit: the first guess, and what to give up when memory runs out."""
+"""Token budgets for the KV cache and for a forward pass: choosing them, and lowering them after OOM."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import psutil
 import torch
 
-from saltus.engine.cpu_threads import control_groups
 from saltus.engine.network import Network
+from saltus.engine.resources import available_memory
 from saltus.engine.settings import EngineSettings
 from saltus.errors import SaltusError
 
 log = logging.getLogger("saltus")
 
 CACHE_SHARE = 0.6
-"""Of the memory that a GPU has left once the weights, their gradients and the optimiser are counted."""
+"""The KV cache's share of the GPU memory left after weights, gradients and optimiser state."""
 ACTIVATION_SHARE = 0.28
-"""Of that same spare memory. The rest is for logits, and for the gradients passed between slices."""
+"""The activations' share of that memory. The rest is for logits, and for gradients between slices."""
 PACKED_SHARE = 1 / 3
-"""Of the free memory of a CPU, the most that a packed copy of the weights may take."""
+"""The largest share of a CPU's free memory that a packed copy of the weights may take."""
 SMALLEST_BATCH, GPU_BATCH = 64, 8192
 SMALLEST_UNCHECKPOINTED = 1024
 """If fewer tokens fit, larger passes with activation checkpointing are used. The value is an estimate."""
 
 
 class Footprint(NamedTuple):
-    """What a run's other models will take of the same GPU, in bytes."""
+    """The bytes that a run's other models will take on the same GPU."""
 
     weights: float = 0
-    """With the gradients and the optimiser of those that train."""
+    """Their weights, with gradients and optimiser state for those that train."""
     per_token: int = 0
-    """Of their KV caches."""
+    """Their KV caches' bytes for each token."""
 
 
 ALONE = Footprint()
@@ -57,28 +54,26 @@ class Budgets:
     def within(
         cls, free: int, settings: EngineSettings, network: Network, trunk: int, beside: Footprint
     ) -> Self:
-        """Also tells `network` which passes can do without activation checkpointing."""
+        """Choose budgets for `free` bytes, and tell `network` which passes need no checkpointing."""
         # Less the gradients, Adam's two moments, and the casts of the weights for sampling and for training.
         trained = sum(weight.nbytes for weight in network.model.parameters() if weight.requires_grad)
-        spare, config, itemsize = (
-            free - 4 * trained - beside.weights,
-            network.config,
-            network.precision.itemsize,
-        )
+        spare = free - 4 * trained - beside.weights
+        config, itemsize = network.config, network.precision.itemsize
         batch_tokens = GPU_BATCH
         if network.fused and settings.checkpoint_activations is None:
             kept = activation_bytes(config, itemsize) * (len(network.layers) - trunk)
-            if (fit := int(ACTIVATION_SHARE * spare / kept)) >= SMALLEST_UNCHECKPOINTED:
+            fit = int(ACTIVATION_SHARE * spare / kept)
+            if fit >= SMALLEST_UNCHECKPOINTED:
                 network.uncheckpointed_tokens, batch_tokens = fit, min(fit, GPU_BATCH)
         per_token = cache_bytes(config, itemsize, settings.cache_bits) + beside.per_token
         # The cap keeps a small model from getting more nodes than any batch has.
         cache_tokens = min(2**20, max(1024, int(CACHE_SHARE * spare / per_token)))
         return cls(settings.cache_tokens or cache_tokens, settings.batch_tokens or batch_tokens)
 
-    def lower(self, least_cache: int = 0) -> None:
-        """Ask for less after running out of memory. A reply in progress needs `least_cache` tokens."""
+    def lower(self, min_cache: int = 0) -> None:
+        """Lower both budgets after running out of memory. A reply in progress needs `min_cache` tokens."""
         before = self.cache_tokens, self.batch_tokens
-        self.cache_tokens = min(self.cache_tokens, max(least_cache, self.cache_tokens * 3 // 4))
+        self.cache_tokens = min(self.cache_tokens, max(min_cache, self.cache_tokens * 3 // 4))
         self.batch_tokens = min(self.batch_tokens, max(SMALLEST_BATCH, self.batch_tokens // 2))
         if (self.cache_tokens, self.batch_tokens) == before:
             raise SaltusError(
@@ -98,26 +93,14 @@ def has_room_to_pack(network: Network) -> bool:
     return weights <= PACKED_SHARE * available_memory()
 
 
-def available_memory(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """In bytes: the machine's, or less if a container's limit leaves this process less."""
-    amounts, used = [psutil.virtual_memory().available], psutil.Process().memory_info().rss
-    for group in control_groups(membership):
-        for file in (cgroups / group / "memory.max", cgroups / "memory" / group / "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):  # No such file, or "max".
-                amounts.append(int(file.read_text()) - used)
-    return min(amounts)
-
-
-def _head_width(config: Any) -> int:
+def _head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def cache_bytes(config: Any, itemsize: int, bits: int | None = None) -> int:
-    """For one token: its keys and values in every layer, and two hidden states."""
+    """Count one token's bytes in the KV cache: its keys and values in every layer, and two hidden states."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = 2 * _head_width(config)
+    width = 2 * _head_dim(config)
     if getattr(config, "kv_lora_rank", None):  # Latent attention is cached as its expanded keys and values.
         heads = config.num_attention_heads
         width = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
@@ -126,6 +109,6 @@ def cache_bytes(config: Any, itemsize: int, bits: int | None = None) -> int:
 
 
 def activation_bytes(config: Any, itemsize: int) -> int:
-    """What one fused layer keeps of one token for the backward pass."""
-    attention = (config.num_attention_heads + config.num_key_value_heads) * _head_width(config)
+    """Count the bytes that one fused layer keeps of one token for the backward pass."""
+    attention = (config.num_attention_heads + config.num_key_value_heads) * _head_dim(config)
     return (4 * config.hidden_size + 3 * attention + 3 * config.intermediate_size) * itemsize

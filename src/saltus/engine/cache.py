@@ -1,4 +1,4 @@
-"""One key-value cache for all replies, turns and episodes, held to a budget of tokens."""
+"""One KV cache with prefix sharing for all replies, turns and episodes, within a budget of tokens."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,22 +12,22 @@ from saltus.engine.cuda.graphs import DecodingGraphs
 from saltus.engine.generation import Generation
 from saltus.engine.network import Network
 from saltus.engine.store import Store
-from saltus.engine.tree import Chain, Nodes, cut, pack
+from saltus.engine.tree import Chain, Nodes, cut, new_nodes, pack
 from saltus.engine.trie import Trie
 from saltus.records import Ids
 
 
 class TreeCache:
-    """Computes each distinct prefix once.
+    """A KV cache that computes each distinct prefix once.
 
-    The lowest `trunk` layers are frozen. What they make of a node outlives a change of weights, and
-    serves training and the reference policy as well as sampling.
+    The trunk is the lowest `trunk` layers, which are frozen. Its cached states stay valid when the weights
+    change, and serve training and the reference policy as well as sampling.
     """
 
     def __init__(self, network: Network, budgets: Budgets, trunk: int = 0, int8: bool = False) -> None:
         self.network, self.budgets, self.trunk, self.int8 = network, budgets, trunk, int8
         self.lender: TreeCache | None = None
-        """Has the same frozen layers, and has most likely computed them already."""
+        """Another cache, with the same trunk, that has most likely computed the trunk's states already."""
         self.clear()
 
     def clear(self) -> None:
@@ -38,7 +38,7 @@ class TreeCache:
         self.held: dict[int, array[int]] = {}
         """The last path of each live episode, which its next prompt will most likely extend."""
         self.reserved = 0
-        """Nodes promised to running replies for the tokens that they may yet write."""
+        """The number of nodes reserved for the tokens that running replies may yet sample."""
 
     def weights_changed(self) -> None:
         self.network.packing.version += 1
@@ -48,7 +48,7 @@ class TreeCache:
             self.clear()
 
     def admit(self, generation: Generation) -> bool:
-        """Start a reply, if there is room for all that it may write."""
+        """Start a reply, if there is room for it at its longest."""
         self._grow_to(generation.limit)
         path = self.trie.find(generation.tokens, self.held.get(generation.request.stream))
         if not self._make_room(generation.limit - len(path), path, generation.request.stream):
@@ -67,7 +67,7 @@ class TreeCache:
         self.held.pop(stream, None)
 
     def read(self, generations: Sequence[Generation]) -> Tensor:
-        """The final hidden state at the last token of each."""
+        """Prefill or decode the replies' new tokens, and return the final hidden state at each one's last."""
         for generation in generations:
             path = self.running[generation]
             self.reserved -= len(generation.tokens) - len(path)
@@ -79,7 +79,7 @@ class TreeCache:
         return self.store.read(self.network.layers.stop, self.network.tensor(last))
 
     def rows_of(self, tokens: list[int]) -> Tensor:
-        """The store's rows for a sequence, brought up to date. Right after sampling, most already are."""
+        """Prefill a sequence, and return its rows in the store. Right after sampling, most are cached."""
         if not tokens:
             return self.network.tensor([])
         self._grow_to(len(tokens))
@@ -88,19 +88,20 @@ class TreeCache:
         return self.network.tensor(path)
 
     def last_states(self, sequences: Sequence[Ids]) -> Tensor | None:
-        """The final hidden state at the end of each; `None` without room for them all."""
+        """Return the final hidden state at the end of each sequence, or `None` if they do not all fit."""
         self._grow_to(max(map(len, sequences)))
-        if (size := len(pack(sequences).tokens)) > self.capacity:
+        size = len(pack(sequences).tokens)
+        if size > self.capacity:
             return None
         paths = self._insert(list(map(list, sequences)), size)
-        self._compute_all([paths[at] for at in sorted(range(len(paths)), key=sequences.__getitem__)])
+        self._compute_all([paths[i] for i in sorted(range(len(paths)), key=sequences.__getitem__)])
         return self.store.read(self.network.layers.stop, self.network.tensor([path[-1] for path in paths]))
 
     def trunk_output(self, tokens: Nodes, chains: Sequence[Chain]) -> Tensor | None:
-        """What the frozen layers make of the chains' new nodes; `None` without a trunk, or room."""
+        """Return the trunk's output for the chains' new nodes, or `None` without a trunk or without room."""
         if self.lender:
             return self.lender.trunk_output(tokens, chains)
-        size = chains[0].start + sum(len(path) - start for path, start in chains)
+        size = chains[0].start + sum(chain.size for chain in chains)
         if not self.trunk or size > self.capacity:
             return None
         paths = self._insert([tokens[path].tolist() for path, _ in chains], size)
@@ -109,16 +110,17 @@ class TreeCache:
         return self.store.read(self.trunk, self.network.tensor(nodes))
 
     def _grow_to(self, length: int) -> None:
-        """Running out of memory may have lowered the budget below what one sequence needs."""
+        """Raise the budget to fit one sequence, since running out of memory may have lowered it too far."""
         if length > self.capacity and not self.running:
             self.budgets.cache_tokens = length
             self.clear()
 
     def _insert(self, sequences: Sequence[list[int]], size: int) -> list[Nodes]:
-        """Give nodes to sequences whose tree has `size` of them. No reply may be running."""
+        """Allocate nodes for sequences whose tree has `size` of them. No reply may be running."""
         paths = [self.trie.find(sequence) for sequence in sequences]
-        if (short := size - len(np.unique(np.concatenate(paths))) - len(self.trie.free)) > 0:
-            self.trie.evict(self.trie.evictable(paths)[:short])
+        missing = size - len(np.unique(np.concatenate(paths))) - len(self.trie.free)
+        if missing > 0:
+            self.trie.evict(self.trie.evictable(paths)[:missing])
         for path, sequence in zip(paths, sequences, strict=True):
             self.trie.extend(path, sequence)
             self.trie.touch(path)
@@ -131,36 +133,37 @@ class TreeCache:
 
     @torch.no_grad()
     def _compute(self, paths: Sequence[Nodes], layers: range) -> None:
-        """Take every node on `paths` through `layers`, unless it has been."""
+        """Run the nodes on `paths` through `layers`, except those that are cached."""
         chains = []
         for path in paths:
-            if (start := self.trie.first_undone(path, layers.stop)) < len(path):
+            start = self.trie.first_undone(path, layers.stop)
+            if start < len(path):
                 self.trie.layers_done[path[start:]] = layers.stop
                 chains.append(Chain(path, start))
         for group in cut(chains, self.budgets.batch_tokens):
             if self.graphs and self.graphs.suits(group):
                 self.graphs.run(self.trie.tokens, group, layers)
                 continue
-            index = self.network.tensor(np.concatenate([path[start:] for path, start in group]))
-            below = self.store.read(layers.start, index) if layers.start else None
-            hidden = self.network.tree(self.trie.tokens, group, layers, below, self.store)
+            index = self.network.tensor(new_nodes(group))
+            inputs = self.store.read(layers.start, index) if layers.start else None
+            hidden = self.network.tree(self.trie.tokens, group, layers, inputs, self.store)
             self.store.write_hidden(layers.stop, index, hidden)
 
     def _make_room(self, needed: int, path: "array[int]", stream: int) -> bool:
-        """Evict what no live episode needs. Failing that, younger episodes give way, the youngest first.
+        """Evict what no live episode needs. Failing that, preempt younger episodes, the youngest first.
 
         So the episodes that fit run to their end, in place of all evicting one another at every turn.
         """
-        short = needed + self.reserved - len(self.trie.free)
-        if short <= 0:
+        missing = needed + self.reserved - len(self.trie.free)
+        if missing <= 0:
             return True
-        # With nothing running, waiting would free nothing, so even older episodes give way.
-        yielding = sorted(other for other in self.held if other > stream or not self.running)
-        held = {other: path for other, path in self.held.items() if other != stream}
-        while len(spare := self.trie.evictable([path, *self.running.values(), *held.values()])) < short:
-            if not yielding:
+        # With nothing running, waiting would free nothing, so even older episodes are preempted.
+        preemptible = sorted(other for other in self.held if other > stream or not self.running)
+        pinned = {other: path for other, path in self.held.items() if other != stream}
+        while len(spare := self.trie.evictable([path, *self.running.values(), *pinned.values()])) < missing:
+            if not preemptible:
                 return False
-            held.pop(yielding.pop(), None)
-        self.held = held
-        self.trie.evict(spare[: max(short, self.capacity // 16)])  # Some more, to search less often.
+            pinned.pop(preemptible.pop(), None)
+        self.held = pinned
+        self.trie.evict(spare[: max(missing, self.capacity // 16)])  # Some more, to search less often.
         return True

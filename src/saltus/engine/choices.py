@@ -1,7 +1,7 @@
-"""Confining a reply to a list of choices, token by token.
+"""Constrained decoding over a list of choices.
 
-At each token the model's distribution is renormalised over the tokens that keep the reply within some
-choice. The sampler and the trainer both ask this module, so they use one distribution.
+At each token the model's distribution is renormalised over the tokens that keep the reply within some choice.
+Sampling and training both call this module, so they use one distribution.
 """
 
 from bisect import bisect_left, bisect_right
@@ -11,32 +11,33 @@ from saltus.records import FORCED, Ids
 
 
 class _Trie(dict[Ids, Ids]):
-    """From the start of a reply to the tokens that may follow. A node is made when it is first asked for."""
+    """A map from a reply's prefix to the tokens that may follow. A node is made when it is first read."""
 
     def __init__(self, choices: tuple[Ids, ...]) -> None:
         self._sorted = sorted(choices)
 
-    def __missing__(self, start: Ids) -> Ids:
+    def __missing__(self, prefix: Ids) -> Ids:
         choices, allowed = self._sorted, []
-        i = bisect_right(choices, start)
-        while i < len(choices) and choices[i][: len(start)] == start:
-            allowed.append(token := choices[i][len(start)])
-            i = bisect_left(choices, (*start, token + 1), i)
-        self[start] = tuple(allowed)
-        return self[start]
+        i = bisect_right(choices, prefix)
+        while i < len(choices) and choices[i][: len(prefix)] == prefix:
+            token = choices[i][len(prefix)]
+            allowed.append(token)
+            i = bisect_left(choices, (*prefix, token + 1), i)
+        self[prefix] = tuple(allowed)
+        return self[prefix]
 
 
 _trie_of = lru_cache(maxsize=1024)(_Trie)
 
 
-def allowed_after(choices: tuple[Ids, ...], start: Ids) -> Ids:
-    """The tokens that may follow `start`; none once it is a whole choice."""
-    return _trie_of(choices)[start]
+def allowed_after(choices: tuple[Ids, ...], prefix: Ids) -> Ids:
+    """Return the tokens that may follow `prefix`: none once it is a whole choice."""
+    return _trie_of(choices)[prefix]
 
 
 @lru_cache(maxsize=1024)
 def origins_of(reply: Ids, choices: tuple[Ids, ...] | None, origin: str) -> str:
-    """`origin` for each token of `reply` that was a decision, and `FORCED` for the others."""
+    """Make a reply's loss mask: `FORCED` for each token that was the only one allowed, and else `origin`."""
     if choices is None:
         return origin * len(reply)
     trie = _trie_of(choices)

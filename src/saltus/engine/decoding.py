@@ -6,13 +6,13 @@ So its scores come from a sampled sparse product, and its output from a weighted
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from saltus.engine.blocks import BlockAttention
+from saltus.engine.block_attention import BlockAttention
 from saltus.engine.tree import Chain
 
 MAX_QUERIES = 3
@@ -20,7 +20,7 @@ MAX_QUERIES = 3
 
 
 class _Pattern(NamedTuple):
-    """Which rows of the cache each head of each query sees, as a sparse matrix and as its parts."""
+    """The rows of the KV cache that each head of each query sees, as a CSR matrix and as its parts."""
 
     matrix: Tensor
     offsets: Tensor
@@ -29,10 +29,10 @@ class _Pattern(NamedTuple):
 
 
 class DecodingAttention:
-    """For one pass without gradients, in float32. Longer chains, such as new prompts, go to dense blocks."""
+    """Attention for one float32 pass without gradients. Prefill goes to dense blocks instead."""
 
     def __init__(self, chains: Sequence[Chain], device: torch.device) -> None:
-        sizes = np.array([len(path) - start for path, start in chains])
+        sizes = np.array([chain.size for chain in chains])
         is_short = sizes <= MAX_QUERIES
         self.contexts = [
             path[: position + 1]
@@ -47,26 +47,17 @@ class DecodingAttention:
         )
         self._patterns: dict[tuple[int | None, int, int], _Pattern] = {}
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
-        """Queries are [token, head, width] in the chains' order; keys and values are [node, head, width]."""
-        rest = key, value, scale, window, softcap
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        """Attend as `attention.Attend` describes."""
+        rest = key, value, *options
         if not self.blocks:
             return self._in_place(query, *rest)
         if not self.contexts:
             return self.blocks(query, *rest)
         output = query.new_empty(*query.shape[:2], value.shape[-1])
         output.index_copy_(0, self.short_rows, self._in_place(query.index_select(0, self.short_rows), *rest))
-        return output.index_copy_(
-            0, self.long_rows, self.blocks(query.index_select(0, self.long_rows), *rest)
-        )
+        output.index_copy_(0, self.long_rows, self.blocks(query.index_select(0, self.long_rows), *rest))
+        return output
 
     def _in_place(
         self,
@@ -77,7 +68,8 @@ class DecodingAttention:
         window: int | None,
         softcap: float | None,
     ) -> Tensor:
-        if (kind := (window, query.shape[1], key.shape[1])) not in self._patterns:
+        kind = window, query.shape[1], key.shape[1]
+        if kind not in self._patterns:
             self._patterns[kind] = self._pattern(*kind, len(key))
         matrix, offsets, rows, columns = self._patterns[kind]
         keys, values = key.flatten(0, 1), value.flatten(0, 1)

@@ -12,12 +12,12 @@ from transformers import AutoModel
 from saltus.engine import hub, loading
 
 BATCH = 8
-REMEMBERED = 20_000
+CACHED_TEXTS = 20_000
 
 
 @cache
 def encoder(name: str) -> Callable[[list[str]], NDArray[np.float32]]:
-    """A function from texts to the mean of each one's last hidden states. It runs on the CPU."""
+    """Load a function from texts to their mean-pooled last hidden states. It runs on the CPU."""
     with loading.reading("encoder", name):
         source = hub.options_for(name)
         model = loading.load_model(name, source, AutoModel, dtype=torch.float32).eval()
@@ -31,10 +31,10 @@ def encoder(name: str) -> Callable[[list[str]], NDArray[np.float32]]:
     @torch.inference_mode()
     def compute(texts: list[str]) -> NDArray[np.float32]:
         vectors = np.empty((len(texts), model.config.hidden_size), dtype=np.float32)
-        order = sorted(range(len(texts)), key=lambda at: len(texts[at]))  # Like lengths need little padding.
+        order = sorted(range(len(texts)), key=lambda i: len(texts[i]))  # This minimises padding.
         for start in range(0, len(order), BATCH):
             rows = order[start : start + BATCH]
-            batch = [texts[at].encode(errors="replace").decode() for at in rows]  # No lone surrogates.
+            batch = [texts[i].encode(errors="replace").decode() for i in rows]  # No lone surrogates.
             inputs = tokenizer(batch, padding=True, truncation=True, max_length=limit, return_tensors="pt")
             mask = inputs["attention_mask"].unsqueeze(-1)
             if mask.shape[1] == limit:
@@ -42,14 +42,14 @@ def encoder(name: str) -> Callable[[list[str]], NDArray[np.float32]]:
             vectors[rows] = ((model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)).numpy()
         return vectors
 
-    known: dict[str, NDArray[np.float32]] = {}
+    cached: dict[str, NDArray[np.float32]] = {}
 
     def encode(texts: list[str]) -> NDArray[np.float32]:
-        """Groups and updates meet the same texts again and again."""
-        if len(known) > REMEMBERED:
-            known.clear()
-        new = [text for text in dict.fromkeys(texts) if text not in known]
-        known.update(zip(new, compute(new), strict=True))
-        return np.array([known[text] for text in texts])
+        """Embed only the texts that are not cached, since groups and updates repeat many."""
+        if len(cached) > CACHED_TEXTS:
+            cached.clear()
+        new = [text for text in dict.fromkeys(texts) if text not in cached]
+        cached.update(zip(new, compute(new), strict=True))
+        return np.array([cached[text] for text in texts])
 
     return encode

@@ -1,4 +1,4 @@
-"""Turning on, when a model loads, each fast path that gives the results of the plain one."""
+"""Turning on, when a model loads, each fast path that a probe shows to match the plain one."""
 
 import logging
 import random
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from saltus.engine.attention import Attend
-from saltus.engine.blocks import BlockAttention
+from saltus.engine.block_attention import BlockAttention
 from saltus.engine.budgets import Budgets, has_room_to_pack
 from saltus.engine.cache import TreeCache
 from saltus.engine.cuda.graphs import EAGER_PASSES
@@ -24,18 +24,18 @@ from saltus.errors import describe
 
 log = logging.getLogger("saltus")
 
-NARROWEST = 257
+MIN_HIDDEN_SIZE = 257
 """A narrower model spends its time in Python, and gains nothing from the fast paths of a CPU."""
 
-Pairs = Iterator[tuple[Tensor, Tensor]]
-"""What a fast path gave, and what the plain one did."""
+Comparisons = Iterator[tuple[Tensor, Tensor]]
+"""Pairs of a fast path's result and the plain path's."""
 
 
 def enable(network: Network, settings: EngineSettings, trunk: int) -> None:
     on_gpu = is_gpu(network.device)
     has_kernels = settings.attention == "triton" or (on_gpu and settings.attention == "auto")
     has_kernels = has_kernels and _enable_kernels(network, settings.cache_bits == 8)
-    if network.device.type == "mps" or not (on_gpu or network.config.hidden_size >= NARROWEST):
+    if network.device.type == "mps" or not (on_gpu or network.config.hidden_size >= MIN_HIDDEN_SIZE):
         return
     fuses = settings.fuse_layers and network.can_fuse_layers(on_gpu)
 
@@ -45,7 +45,7 @@ def enable(network: Network, settings: EngineSettings, trunk: int) -> None:
     expected = results()
 
     def is_right(path: str) -> bool:
-        return _passes(
+        return _check_path(
             path, lambda: all(agree(network, *pair) for pair in zip(results(), expected, strict=True))
         )
 
@@ -57,10 +57,10 @@ def enable(network: Network, settings: EngineSettings, trunk: int) -> None:
         network.packing.enabled = True
         if not is_right("packed weights"):
             network.packing.enabled = False
-            network.fuse_layers(bool(network.fused), on_gpu)  # New ones, which frees the copies.
+            network.fuse_layers(bool(network.fused), on_gpu)  # Rebuilding frees the copies.
     if on_gpu:
         if settings.cuda_graphs and has_kernels and network.fused and not network.vision:
-            network.uses_graphs = _passes("CUDA graphs", lambda: _graphs_agree(network, settings, trunk))
+            network.uses_graphs = _check_path("CUDA graphs", lambda: _graphs_agree(network, settings, trunk))
     elif not (has_kernels or settings.cache_bits) and (network.fused or network.precision == torch.float32):
         network.cached_attention = DecodingAttention
         if not is_right("attention in place"):
@@ -72,7 +72,7 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _passes(path: str, check: Callable[[], bool]) -> bool:
+def _check_path(path: str, check: Callable[[], bool]) -> bool:
     try:
         if check():
             return True
@@ -85,13 +85,13 @@ def _passes(path: str, check: Callable[[], bool]) -> bool:
 
 @torch.no_grad()
 def _sampled(network: Network, trunk: int) -> list[Tensor]:
-    """Hidden states and logits, as sampling computes them."""
+    """Return the probe's hidden states and logits, as sampling computes them."""
     hidden = from_cache(network, probe_rows(network), trunk)
     return [hidden, network.head.logits(hidden)]
 
 
 def _top_gradients(network: Network) -> list[Tensor]:
-    """The gradients of the top layer's input and of its weights. The other layers run the same code."""
+    """Return the gradients of the top layer's input and weights. The other layers run the same code."""
     tree, top = pack(probe_rows(network)), network.layers[-1:]
     inputs, direction = _random(2, len(tree.tokens), network.config.hidden_size).to(network.device)
     weights = [weight for weight in find_layers(network.model)[-1].parameters() if weight.requires_grad]
@@ -121,7 +121,7 @@ def _graphs_agree(network: Network, settings: EngineSettings, trunk: int) -> boo
 
 
 class AttentionShape(NamedTuple):
-    """All that decides which kernels one layer's attention compiles."""
+    """Everything that decides which kernels one layer's attention compiles."""
 
     heads: int
     key_heads: int
@@ -144,12 +144,12 @@ def _enable_kernels(network: Network, int8: bool) -> bool:
         network.training_attention = network.cached_attention = KernelAttention
         return True
 
-    return _passes("the Triton attention kernels", check)
+    return _check_path("the Triton attention kernels", check)
 
 
 @torch.no_grad()
 def _attention_shapes(network: Network) -> set[AttentionShape]:
-    """Those of the model's layers. A window is narrowed, so that a small tree reaches past it."""
+    """Collect the shapes of the model's layers. A window is narrowed, so that a small tree exceeds it."""
     shapes = set()
 
     def recording(chains: Sequence[Chain], device: torch.device) -> Attend:
@@ -171,8 +171,8 @@ def _attention_shapes(network: Network) -> set[AttentionShape]:
 
 def compare_attention(
     fast: AttentionFor, shape: AttentionShape, device: torch.device, int8: bool = False, seed: int = 0
-) -> Pairs:
-    """On a random tree: the output and each gradient of a slice, and then prefill and decoding together."""
+) -> Comparisons:
+    """Compare on a random tree: a slice's output and gradients, and then prefill and decoding together."""
     rng, rows = random.Random(seed), [tuple(range(150))]
     for branch, length in enumerate((1, 2, rng.randint(9, 40), rng.randint(41, 140)), 1):
         parent = rng.choice(rows)
@@ -181,7 +181,7 @@ def compare_attention(
     options = shape.width**-0.5, shape.window, shape.softcap
 
     def tensors(queries: int, nodes: int) -> list[Tensor]:
-        """Queries, the gradient of their outputs, keys and values."""
+        """Make random queries, output gradients, keys and values."""
         sizes = [(queries, shape.heads), (nodes, shape.key_heads)]
         shapes = [(*size, width) for size in sizes for width in (shape.width, shape.value_width)]
         return [_random(*size, seed=4 * seed + i).to(device, shape.dtype) for i, size in enumerate(shapes)]
@@ -189,7 +189,7 @@ def compare_attention(
     piece = Slice(list(cut(tree.chains, len(tree.tokens) - 1))[-1])
     chains = [Chain(piece.local(path), start) for path, start in piece.chains]
     count = piece.nodes.stop - piece.nodes.start
-    query, grad, key, value = tensors(count, len(piece.stem) + count)
+    query, grad, key, value = tensors(count, len(piece.prefix) + count)
     inputs, results = [tensor.requires_grad_() for tensor in (query, key, value)], []
     for kind in (fast, BlockAttention):
         with torch.enable_grad(), torch.cuda.device_of(query):
@@ -197,11 +197,11 @@ def compare_attention(
         results.append([output.detach(), *torch.autograd.grad(output, inputs, grad)])
     yield from zip(*results, strict=True)
 
-    places = np.random.default_rng(seed).permutation(len(tree.tokens))
-    sizes = [len(path) - start for path, start in tree.chains]
-    chains = [Chain(places[path], start) for path, start in tree.chains]
-    query, _, key, value = tensors(len(places), len(places))
-    store, nodes = Store(len(places), int8), torch.arange(len(places), device=device)
+    shuffled = np.random.default_rng(seed).permutation(len(tree.tokens))
+    sizes = [chain.size for chain in tree.chains]
+    chains = [Chain(shuffled[path], start) for path, start in tree.chains]
+    query, _, key, value = tensors(len(shuffled), len(shuffled))
+    store, nodes = Store(len(shuffled), int8), torch.arange(len(shuffled), device=device)
     keys, values = store.write("key", nodes, key), store.write("value", nodes, value)
     with torch.no_grad(), torch.cuda.device_of(query):
         outputs = [kind(chains, device)(query, keys, values, *options) for kind in (fast, BlockAttention)]

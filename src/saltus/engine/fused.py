@@ -1,4 +1,4 @@
-"""A Llama-style decoder layer in few operations.
+"""A fused Llama-style decoder layer.
 
 It does what the layer of `transformers` does, without the adapters' wrappers. On a CPU it has four matrix
 products in place of seven, hand-written gradients for the element-wise steps, and all but the products in
@@ -68,7 +68,7 @@ class FusedLayer:
 
 
 def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """As [token, 1, width], with the minus sign of the rotation's first half put into the sines."""
+    """Reshape the rotary embedding to [token, 1, head dim], with the first half's sign in the sines."""
     first, second = sin[0, :, None].chunk(2, -1)
     return cos[0, :, None], torch.cat([-first, second], -1)
 
@@ -78,7 +78,7 @@ def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 class _GpuNorm:
-    """RMSNorm, with the weight and the epsilon of a model's own. On a GPU, PyTorch's is one kernel."""
+    """RMSNorm with a model's weight and epsilon. On a GPU, PyTorch's is one kernel."""
 
     def __init__(self, module: Any) -> None:
         self.weight, self.epsilon = module.weight, module.variance_epsilon
@@ -88,7 +88,7 @@ class _GpuNorm:
 
 
 class _Norm:
-    """The same for a CPU, in fewer passes over memory than PyTorch makes there."""
+    """RMSNorm for a CPU, in fewer passes over memory than PyTorch makes there."""
 
     def __init__(self, module: Any) -> None:
         self.weight, self.epsilon = module.weight, torch.tensor(module.variance_epsilon)
@@ -108,7 +108,8 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: Tensor) -> Tensor:
         scale = _inverse_rms(x, epsilon)
-        ctx.save_for_backward(normed := x * scale, scale, weight)
+        normed = x * scale
+        ctx.save_for_backward(normed, scale, weight)
         return normed * weight
 
     @staticmethod

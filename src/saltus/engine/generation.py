@@ -1,8 +1,8 @@
-"""One reply as it is written, a token at a time."""
+"""Sampling requests, and the step that adds one token to each reply in progress."""
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,45 +31,72 @@ class Request:
     seed: int
     max_tokens: int = 256
     temperature: float = 1.0
-    """0 takes the likeliest token."""
+    """0 is greedy decoding."""
     choices: tuple[Ids, ...] | None = None
-    """Whole replies, each with its end token. `max_tokens` does not cut them."""
+    """Constrains decoding to these whole replies, each with its end token. `max_tokens` does not cut them."""
     stop: tuple[str, ...] = ()
-    """Text that ends a free reply, and stays in it."""
+    """Stop strings for an unconstrained reply. The reply keeps the one that ends it."""
     stream: int = 0
-    """The episode that asks, from `Engine.stream`."""
+    """The id of the episode that asks, from `Engine.stream`."""
     schema: Mapping[str, Any] | None = None
     """A JSON schema that the reply must fit. Training cannot score that, so its tokens count as forced."""
     adapter: Adapter | None = None
     measure: bool = False
-    """Keep each token's uncertainty in the call's `signals`."""
+    """Whether to record each token's entropy, and the other `MEASURES`, in the call's `signals`."""
     enough: Enough | None = None
-    """It needs `measure`."""
+    """A stopping rule, which needs `measure`."""
 
     @property
     def longest_reply(self) -> int:
         return max(map(len, self.choices)) if self.choices else self.max_tokens
 
 
+LogitsProcessor = Callable[[Sequence["Generation"], Tensor], Tensor]
+"""A function from replies in progress, and next-token log-probabilities, to the logits to sample from.
+
+Each reply has a row, with temperature and constraints applied. `Generation.token_at` names a column's token.
+"""
+Sample = Callable[[Request, Call | None], Awaitable[Call]]
+"""A function that samples a reply, or continues the given cut-off one, up to `max_tokens` in all."""
+SampleHook = Callable[[Request, Sample], Awaitable[Call]]
+"""A function that answers a request by sampling as many replies, or parts of replies, as it likes."""
+
+
 class Generation:
-    def __init__(self, request: Request, end_tokens: frozenset[int], decode: Callable[[Ids], str]) -> None:
+    """A reply in progress. `tokens` holds the prompt and the reply so far, which starts as `prefix`'s."""
+
+    def __init__(
+        self,
+        request: Request,
+        end_tokens: frozenset[int],
+        decode: Callable[[Ids], str],
+        prefix: Call | None = None,
+    ) -> None:
         self.request, self.end_tokens, self.decode = request, end_tokens, decode
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.longest_reply
         self.logprobs: list[float] = []
         self.measured: dict[str, list[float]] = {name: [] for name in MEASURES if request.measure}
-        self.random = random.Random(request.seed)  # Its own, so that its neighbours in a batch do not matter.
+        self.rng = random.Random(request.seed)  # One for each reply, so that batching cannot change it.
         self.allowed: Ids = ()
         self.done = self.cut_off = False
         self.watch: Callable[[Ids], object] | None = None
         self.grammar: Grammar | None = None
-        self.tilt: Callable[[Sequence[Generation], Tensor], Tensor] | None = None
+        self.logits_processor: LogitsProcessor | None = None
+        if prefix:
+            self.tokens += prefix.reply
+            self.logprobs += prefix.logprobs
+            self.measured = {name: list(prefix.signals[name]) for name in self.measured}
         if request.choices:
             self._skip_forced(request.choices)
 
     @property
     def reply(self) -> Ids:
         return tuple(self.tokens[len(self.request.prompt) :])
+
+    def token_at(self, column: int) -> int:
+        """Map a column of the next token's distribution, which may cover only `allowed`, to a token id."""
+        return self.allowed[column] if self.allowed else column
 
     def append(self, token: int, logprob: float, measured: Sequence[float] = ()) -> None:
         self._add(token, logprob, measured)
@@ -88,11 +115,11 @@ class Generation:
     def _add(self, token: int, logprob: float = 0.0, measured: Sequence[float] = ()) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        for at, values in enumerate(self.measured.values()):
-            values.append(measured[at] if measured else 0.0)
+        for i, values in enumerate(self.measured.values()):
+            values.append(measured[i] if measured else 0.0)
 
     def _skip_forced(self, choices: tuple[Ids, ...]) -> None:
-        """Where only one token is allowed the model is not asked; it reads them all in its next pass."""
+        """Append tokens without sampling while only one is allowed. The next pass prefills them together."""
         while len(allowed := allowed_after(choices, self.reply)) == 1:
             self._add(allowed[0])
         self.allowed, self.done = allowed, not allowed
@@ -119,40 +146,41 @@ class Generation:
 
 
 def draw(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
-    """Add a token to each, given the hidden state at its last one. The device is read once."""
-    confined = [row for row, generation in enumerate(generations) if generation.allowed]
+    """Sample one more token for each reply, given its last hidden state. The device is read once."""
+    constrained = [row for row, generation in enumerate(generations) if generation.allowed]
     free = [row for row, generation in enumerate(generations) if not generation.allowed]
     size = head.chunk_rows
-    chunks = list(filter(None, [confined, *(free[i : i + size] for i in range(0, len(free), size))]))
+    chunks = list(filter(None, [constrained, *(free[i : i + size] for i in range(0, len(free), size))]))
     measure = any(generation.measured for generation in generations)
-    drawn = [
-        _draw_alike([generations[row] for row in rows], hidden[rows] if chunks[1:] else hidden, head, measure)
+    sampled = [
+        _sample_chunk(
+            [generations[row] for row in rows], hidden[rows] if chunks[1:] else hidden, head, measure
+        )
         for rows in chunks
     ]
-    results = torch.cat(drawn).tolist() if drawn else []
+    results = torch.cat(sampled).tolist() if sampled else []
     if not all(math.isfinite(total) for total, *_ in results):
         raise SaltusError(DIVERGED)
-    for row, (_, column, logprob, *measured) in zip(confined + free, results, strict=True):
-        generation = generations[row]
-        token = generation.allowed[int(column)] if generation.allowed else int(column)
-        generation.append(token, logprob, measured)
+    for row, (_, column, logprob, *measured) in zip(constrained + free, results, strict=True):
+        generations[row].append(generations[row].token_at(int(column)), logprob, measured)
 
 
-def _draw_alike(generations: Sequence[Generation], hidden: Tensor, head: Head, measure: bool) -> Tensor:
-    """A row for each: its total probability, the column drawn, its log-probability, and any measures."""
+def _sample_chunk(generations: Sequence[Generation], hidden: Tensor, head: Head, measure: bool) -> Tensor:
+    """Return a row for each reply: total probability, sampled column, log-probability, and any measures."""
     allowed = [generation.allowed for generation in generations]
     # In (0, 1], so that neither end of the search can land on a token of probability 0.
     numbers = [
-        (g.request.temperature or 1.0, 1 - g.random.random(), not g.request.temperature) for g in generations
+        (g.request.temperature or 1.0, 1 - g.rng.random(), not g.request.temperature) for g in generations
     ]
     temperature, uniform, greedy = torch.tensor(numbers, dtype=torch.float32, device=hidden.device).unbind(1)
     logprobs = head.confined(hidden, temperature, allowed) if allowed[0] else head.free(hidden, temperature)
-    if grammars := {row: g.grammar for row, g in enumerate(generations) if g.grammar}:
+    grammars = {row: g.grammar for row, g in enumerate(generations) if g.grammar}
+    if grammars:
         rows = torch.tensor(list(grammars), device=hidden.device)
         forbidden = torch.stack([grammar.forbidden() for grammar in grammars.values()]).to(hidden.device)
         logprobs[rows] = logprobs[rows].masked_fill(forbidden, -torch.inf).log_softmax(-1)
-    if (tilt := generations[0].tilt) and not logprobs.isnan().any():
-        logprobs = tilt(generations, logprobs)
+    if generations[0].logits_processor and not logprobs.isnan().any():
+        logprobs = generations[0].logits_processor(generations, logprobs).log_softmax(-1)
     # A GPU adds in parallel, so in float32 its sums could step up at a token of probability 0.
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64 if logprobs.is_cuda else None)
     totals = cumulative[:, -1:]

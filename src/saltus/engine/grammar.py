@@ -1,4 +1,4 @@
-"""Confining a reply to a JSON schema, with llguidance."""
+"""Constrained decoding under a JSON schema, with llguidance."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def _vocabulary(template: Template, size: int) -> Any:
 
 
 class Grammar:
-    """Follows one reply. `size` is the number of the model's logits."""
+    """The grammar's state for one reply. `size` is the number of the model's logits."""
 
     def __init__(self, schema: Mapping[str, Any], template: Template, size: int) -> None:
         require("evolve", "llguidance")
@@ -33,14 +33,17 @@ class Grammar:
         self._matcher = LLMatcher(_vocabulary(template, size), rules, log_level=0)
         self._end = template.end_token
         if self._matcher.is_error():
-            raise SaltusError(f"a reply cannot be confined to this schema: {self._matcher.get_error():.200}")
+            raise SaltusError(
+                f"a reply cannot be constrained to this schema: {self._matcher.get_error():.200}"
+            )
 
     def forbidden(self) -> torch.Tensor:
-        """For each token, whether it may not come next."""
+        """Return a mask of the tokens that may not come next."""
         return torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8) == 0
 
     def after(self, token: int) -> list[int]:
-        """Take a token, and give those that must follow it, the end token among them."""
+        """Consume a token, and return those that must follow it, the end token among them."""
         self._matcher.consume_token(token)
-        self._matcher.consume_tokens(forced := self._matcher.compute_ff_tokens())
+        forced = self._matcher.compute_ff_tokens()
+        self._matcher.consume_tokens(forced)
         return [*forced, self._end] if self._matcher.is_stopped() and token != self._end else forced

@@ -1,4 +1,4 @@
-"""From hidden states to probabilities, computing logits only where they are needed."""
+"""The output layer: from hidden states to log-probabilities, with logits computed in chunks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +14,14 @@ from saltus.records import Ids
 CHUNK_LOGITS = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27}
 """The most logits that exist at one time, in the forward or the backward pass."""
 VALUE_SCALE = 4.0
-"""The length that a value head gives hidden states. Theirs differs a hundredfold between models, and would
-decide how fast it learns."""
+"""The norm to which a value head scales hidden states.
+
+Theirs differs a hundredfold between models, and would decide how fast the head learns.
+"""
 
 
 class ValueHead(nn.Linear):
-    """Gives numbers in place of tokens, which makes an engine a critic."""
+    """A linear head that predicts values in place of tokens, which makes an engine a critic."""
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__(width, outputs)
@@ -48,7 +50,7 @@ class Head:
         return max(1, CHUNK_LOGITS[self.weight.device.type] // len(self.weight))
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """In float32, for the whole vocabulary or for `tokens` alone."""
+        """Compute float32 logits, for the whole vocabulary or for `tokens` alone."""
         if tokens is None:
             [logits] = self.projection(hidden.float())
         else:
@@ -59,11 +61,11 @@ class Head:
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
     def free(self, hidden: Tensor, temperature: Tensor) -> Tensor:
-        """Log-probabilities over the vocabulary, a row for each hidden state."""
+        """Compute log-probabilities over the whole vocabulary, a row for each hidden state."""
         return (self.logits(hidden) / temperature[:, None]).log_softmax(-1)
 
     def confined(self, hidden: Tensor, temperature: Tensor, allowed: Sequence[Ids]) -> Tensor:
-        """Log-probabilities over each row's allowed tokens, in their order, padded with minus infinity."""
+        """Compute log-probabilities over each row's allowed tokens, in order, padded with minus infinity."""
         width = max(map(len, allowed))
         padded = np.array([tokens + (-1,) * (width - len(tokens)) for tokens in allowed])
         tokens, columns = np.unique(padded.clip(0), return_inverse=True)
@@ -75,7 +77,7 @@ class Head:
     def score_free(
         self, hidden: Tensor, temperature: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        """For each `i`, the log-probability of `targets[i]` in row `rows[i]`, and that row's entropy.
+        """Return the log-probability of each `targets[i]` in row `rows[i]`, and that row's entropy.
 
         Logits are made a chunk of rows at a time and dropped. If need be, the backward pass makes them again.
         """
@@ -88,7 +90,7 @@ class Head:
 
         def score(states: Tensor, chunk: _Chunk) -> Tensor:
             table = self.free(states, temperature[chunk.span])
-            return pick(table, chunk.rows, targets[chunk.uses], with_entropy)
+            return pick(table, chunk.rows, targets[chunk.indices], with_entropy)
 
         logprobs, entropies = _RecomputedScores.apply(hidden, self.weight, self.bias, score, chunks)
         return logprobs, entropies
@@ -103,23 +105,23 @@ class _Chunk(NamedTuple):
     """
 
     span: slice
-    uses: Tensor
-    """The places of its scores among all."""
+    indices: Tensor
+    """The indices of the chunk's scores among all."""
     rows: Tensor
-    """The row of each, counted from the start of `span`."""
+    """The row of each score, counted from the start of `span`."""
 
 
 def _chunks(rows: Tensor, size: int) -> list[_Chunk]:
     parts = rows.argsort().split(torch.bincount(rows // size).tolist())
     return [
-        _Chunk(slice(at * size, (at + 1) * size), uses, rows[uses] % size)
-        for at, uses in enumerate(parts)
-        if len(uses)
+        _Chunk(slice(i * size, (i + 1) * size), indices, rows[indices] % size)
+        for i, indices in enumerate(parts)
+        if len(indices)
     ]
 
 
 class _RecomputedScores(torch.autograd.Function):
-    """Any head's scores. The backward pass makes each chunk's logits again."""
+    """Scores for any head. The backward pass computes each chunk's logits again."""
 
     @staticmethod
     def forward(
@@ -130,9 +132,9 @@ class _RecomputedScores(torch.autograd.Function):
         score: Callable[[Tensor, _Chunk], Tensor],
         chunks: list[_Chunk],
     ) -> Tensor:
-        scores = hidden.new_empty(2, sum(len(chunk.uses) for chunk in chunks), dtype=torch.float32)
+        scores = hidden.new_empty(2, sum(len(chunk.indices) for chunk in chunks), dtype=torch.float32)
         for chunk in chunks:
-            scores[:, chunk.uses] = score(hidden[chunk.span], chunk)
+            scores[:, chunk.indices] = score(hidden[chunk.span], chunk)
         ctx.save_for_backward(hidden, weight, bias)
         ctx.score, ctx.chunks = score, chunks
         return scores
@@ -141,14 +143,18 @@ class _RecomputedScores(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, *parameters = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden)
-        sums = {own: torch.zeros_like(own) for own in parameters if own is not None and own.requires_grad}
+        sums = {
+            weight: torch.zeros_like(weight)
+            for weight in parameters
+            if weight is not None and weight.requires_grad
+        }
 
         def add(chunk: _Chunk) -> None:
             states = hidden[chunk.span].detach().requires_grad_()
             with torch.enable_grad():
-                slopes = torch.autograd.grad(ctx.score(states, chunk), [states, *sums], grad[:, chunk.uses])
-            for total, slope in zip([grad_hidden[chunk.span], *sums.values()], slopes, strict=True):
-                total.add_(slope)
+                grads = torch.autograd.grad(ctx.score(states, chunk), [states, *sums], grad[:, chunk.indices])
+            for total, part in zip([grad_hidden[chunk.span], *sums.values()], grads, strict=True):
+                total.add_(part)
 
         for chunk in ctx.chunks:
             add(chunk)
@@ -156,7 +162,7 @@ class _RecomputedScores(torch.autograd.Function):
 
 
 class _FrozenScores(torch.autograd.Function):
-    """Two products in place of three, for a plain head that does not train.
+    """Scores for a plain, frozen head, in two matrix products instead of three.
 
     The gradient of a log-probability is the target's row of weights less the expected row, so it can be
     worked out while the logits are at hand.
@@ -173,11 +179,11 @@ class _FrozenScores(torch.autograd.Function):
     ) -> Tensor:
         logprobs, expected = hidden.new_empty(len(targets)), torch.zeros_like(hidden)
 
-        def score(span: slice, uses: Tensor, rows: Tensor) -> None:
+        def score(span: slice, indices: Tensor, rows: Tensor) -> None:
             [table] = projection.forward(hidden[span])
-            shifted = table.sub_(table.amax(-1, keepdim=True))[rows, targets[uses]]
+            shifted = table.sub_(table.amax(-1, keepdim=True))[rows, targets[indices]]
             totals = table.exp_().sum(-1, keepdim=True)
-            logprobs[uses] = shifted - totals[rows, 0].log()
+            logprobs[indices] = shifted - totals[rows, 0].log()
             expected[span] = _weighted_rows(table, weight.to(projection.dtype)) / totals
 
         for chunk in chunks:
@@ -190,14 +196,14 @@ class _FrozenScores(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, targets, expected = ctx.saved_tensors
         grad_hidden = torch.zeros_like(expected)
-        for span, uses, rows in ctx.chunks:
-            slopes = weight[targets[uses]].to(ctx.dtype) - expected[span][rows]
-            grad_hidden[span].index_add_(0, rows, grad[uses, None] * slopes)
+        for span, indices, rows in ctx.chunks:
+            jacobian = weight[targets[indices]].to(ctx.dtype) - expected[span][rows]
+            grad_hidden[span].index_add_(0, rows, grad[indices, None] * jacobian)
         return grad_hidden, None, None, None, None
 
 
 def _weighted_rows(table: Tensor, weight: Tensor) -> Tensor:
-    """`table @ weight`, for a table whose rows each peak at 1. It is changed.
+    """Compute `table @ weight`, for a table whose rows each peak at 1. The table is overwritten.
 
     In 16 bits the peak's row is added apart. A confident token's gradient is the little that the other rows
     add to it, which rounding the sum would lose.
@@ -209,7 +215,7 @@ def _weighted_rows(table: Tensor, weight: Tensor) -> Tensor:
 
 
 def pick(logprobs: Tensor, rows: Tensor, columns: Tensor, with_entropy: bool) -> Tensor:
-    """Entries of a table of log-probabilities, stacked on their rows' entropies (0 unless asked for)."""
+    """Gather log-probabilities, and stack them on their rows' entropies (0 unless asked for)."""
     picked = logprobs[rows, columns]
     if not with_entropy:
         return torch.stack([picked, torch.zeros_like(picked)])

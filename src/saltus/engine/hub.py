@@ -14,14 +14,15 @@ FROM_DISK: Mapping[str, Any] = {"local_files_only": True, "trust_remote_code": F
 
 
 class NotLoadable(ValueError):
-    """Its message is the cause and the fix. The caller says what was being loaded."""
+    """A model cannot be loaded. The message has the cause and the fix, and the caller adds the name."""
 
 
 def options_for(name: str) -> Mapping[str, Any]:
-    """For `from_pretrained`. What the hub does not give is read from the cache, if it is there."""
+    """Choose the options for `from_pretrained`. What the hub does not give is read from the local cache."""
     if Path(name).is_dir():
         return FROM_DISK
-    if not (trouble := _ask_hub(name)):
+    trouble = _ask_hub(name)
+    if not trouble:
         return {**FROM_DISK, "local_files_only": False}
     if isinstance(try_to_load_from_cache(name, CONFIG), str):
         return FROM_DISK
@@ -29,7 +30,7 @@ def options_for(name: str) -> Mapping[str, Any]:
 
 
 def _ask_hub(name: str) -> str | None:
-    """Why the hub does not give the model; `None` if it does."""
+    """Say why the hub does not give the model, or return `None` if it does."""
     try:
         get_hf_file_metadata(hf_hub_url(name, CONFIG), timeout=TIMEOUT)
     except errors.HFValidationError:

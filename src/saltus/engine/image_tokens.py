@@ -1,7 +1,7 @@
-"""Images as token ids, so that a tree, its cache and a log tell two pages apart with no help.
+"""Images as token ids, so that the token tree, the KV cache and a log tell two images apart.
 
 Where a model has its placeholder token, a prompt has a negative id: part of the image's hash, and the token's
-place in the image. The album leads back from such an id to the image.
+index in the image. A process-wide store on disk leads back from such an id to the image.
 """
 
 import tempfile
@@ -16,32 +16,33 @@ from saltus.engine.tree import Nodes
 from saltus.errors import SaltusError
 from saltus.records import Episode, Ids, Image, images_in
 
-PLACE_BITS, KEY_BITS = 16, 47
+INDEX_BITS, KEY_BITS = 16, 47
 Id = TypeVar("Id", int, Nodes)
 _writing = threading.Lock()
 
 
 def ids_of(key: int, count: int) -> Ids:
-    if count > 2**PLACE_BITS:
+    if count > 2**INDEX_BITS:
         raise SaltusError(f"an image would take {count} tokens; make it smaller, or see model.image_options")
-    return tuple(~(key << PLACE_BITS | place) for place in range(count))
+    return tuple(~(key << INDEX_BITS | index) for index in range(count))
 
 
-def key_and_place(token: Id) -> tuple[Id, Id]:
-    return ~token >> PLACE_BITS, ~token & 2**PLACE_BITS - 1
+def key_and_index(token: Id) -> tuple[Id, Id]:
+    return ~token >> INDEX_BITS, ~token & 2**INDEX_BITS - 1
 
 
 @cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
-    """On disk, since a long run sees more pages than memory holds."""
+    """Make the store's folder. It is on disk, since a long run sees more images than memory holds."""
     return tempfile.TemporaryDirectory(prefix="saltus-images-")
 
 
 def add(image: Image) -> int:
-    """The image's key."""
+    """Store an image, and return its key."""
     key = int(image.digest, 16) % 2**KEY_BITS
     with _writing:
-        if not (file := Path(_folder().name, str(key))).exists():
+        file = Path(_folder().name, str(key))
+        if not file.exists():
             with files.atomic(file) as scratch:  # Or, after a full disk, it would look like another image.
                 scratch.write_bytes(image.data)
         elif file.read_bytes() != image.data:
@@ -50,13 +51,14 @@ def add(image: Image) -> int:
 
 
 def add_all(episodes: Iterable[Episode]) -> None:
-    """For episodes that were read back with their calls."""
+    """Store the images of episodes that were read back from a file, so that their calls can be scored."""
     for step in (step for episode in episodes for step in episode.steps):
         for image in images_in(step.observation):
             add(image)
 
 
 def find(key: int) -> bytes:
-    if not (file := Path(_folder().name, str(key))).exists():
+    file = Path(_folder().name, str(key))
+    if not file.exists():
         raise SaltusError("a recorded prompt has an image that is in none of its episode's observations")
     return file.read_bytes()

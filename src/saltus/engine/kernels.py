@@ -1,4 +1,4 @@
-"""Faster linear layers for CPUs, with the same results up to rounding.
+"""Faster matrix products for CPUs, with the same results up to rounding.
 
 PyTorch sends float32 products to MKL, which on AMD processors runs at half the rate of oneDNN, the other
 library that PyTorch ships. oneDNN reads the weights where they are, either way round, so nothing is copied.
@@ -38,14 +38,14 @@ def suits_onednn(weight: Tensor) -> bool:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, outside autograd."""
+    """Compute `x @ weight.T + bias`, outside autograd."""
     if weight.is_mkldnn or (suits_onednn(weight) and torch.backends.mkldnn.enabled):
         return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
 
 def float_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`product` at the weight's precision, as float32. A GPU gives that without rounding it first."""
+    """Compute `product` at the weight's precision, as float32. A GPU gives that without rounding it first."""
     x = x.to(weight.dtype)
     if weight.dtype == torch.float32:
         return product(x, weight, bias)
@@ -54,7 +54,7 @@ def float_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def add_product(total: Tensor | None, grad: Tensor, weight: Tensor) -> Tensor:
-    """`total + grad @ weight` in float32, in place. This way round, oneDNN wins only with AVX-512."""
+    """Add `grad @ weight` to `total` in float32. For this transposition, oneDNN wins only with AVX-512."""
     if weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() != "AVX512":
         return grad @ weight if total is None else total.addmm_(grad, weight)
     term = float_product(grad, weight.T)
@@ -62,7 +62,7 @@ def add_product(total: Tensor | None, grad: Tensor, weight: Tensor) -> Tensor:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """The weight in the layout that `product` reads fastest, which nothing else may be able to read."""
+    """Reorder a weight into the layout that `product` reads fastest. Nothing else may be able to read it."""
     if weight.is_cpu and _has_onednn() and torch.backends.mkldnn.enabled:
         with suppress(AttributeError, RuntimeError):  # oneDNN has no bfloat16 on processors before AVX-512.
             return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)

@@ -1,6 +1,6 @@
 """Loading a model and choosing which of its weights train.
 
-A model may be a stranger's, so no code that its files hold or name is run, and weights are safetensors.
+A model may be untrusted, so no code that its files hold or name is run, and weights are safetensors.
 """
 
 import copy
@@ -51,7 +51,7 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the bars and tables that `transformers` prints for each load and save."""
+    """Silence the progress bars and tables that `transformers` prints for each load and save."""
     from transformers.utils import logging
 
     hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
@@ -66,7 +66,7 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def reading(what: str, name: object) -> Iterator[None]:
-    """Any failure inside becomes one line."""
+    """Turn any failure to load `name` into a one-line `SaltusError`."""
     try:
         yield
     except SaltusError:
@@ -79,7 +79,7 @@ def reading(what: str, name: object) -> Iterator[None]:
 
 
 def load_tokenizer(name: str, source: Mapping[str, Any] = hub.FROM_DISK) -> Any:
-    """Here and below, `source` is from `hub.options_for`."""
+    """Load a tokenizer. Here and below, `source` comes from `hub.options_for`."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, **source)
@@ -113,7 +113,7 @@ def auto_class(config: Any) -> Any:
 
 
 def load_model(name: str, source: Mapping[str, Any], loader: Any = None, **options: Any) -> Any:
-    """With every weight read from the files. By default, the class is that of a language model."""
+    """Load a model, and refuse it if any weight is missing. The default `loader` is for language models."""
     config = load_config(name, source)
     _refuse_pickles(Path(name), config)
     # Or, for a model that has only pickles, transformers would ask the hub to open a pull request on it.
@@ -121,21 +121,20 @@ def load_model(name: str, source: Mapping[str, Any], loader: Any = None, **optio
     options |= {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     options["adapter_kwargs"] = {"local_files_only": source["local_files_only"]}  # It is not passed on.
     with quietly():
-        model, found = (loader or auto_class(config)).from_pretrained(
-            name, config=config, **source, **options
-        )
+        model, info = (loader or auto_class(config)).from_pretrained(name, config=config, **source, **options)
     # These have been given random values. An encoder's pooler is never used.
-    made_up = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
-    if made_up := {key for key in made_up if not key.startswith("pooler.")}:
+    missing = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+    missing = {key for key in missing if not key.startswith("pooler.")}
+    if missing:
         raise NotLoadable(
-            f"{min(made_up)} is missing from its weights, or has another shape than {hub.CONFIG} says; "
+            f"{min(missing)} is missing from its weights, or has another shape than {hub.CONFIG} says; "
             "fetch it again, or choose another"
         )
     return model
 
 
 def _refuse_pickles(folder: Path, config: Any) -> None:
-    """Even when told to use safetensors, transformers opens any file that these name."""
+    """Check the index and the config: even with `use_safetensors`, transformers opens what they name."""
     named = [getattr(config, "transformers_weights", None) or "model.safetensors"]
     for index in {folder / "model.safetensors.index.json", folder / named[0]}:
         if index.suffix == ".json" and index.is_file():
@@ -148,7 +147,7 @@ def _refuse_pickles(folder: Path, config: Any) -> None:
 def load_pretrained(
     name: str, dtype: torch.dtype, device: torch.device, quantize: bool, merge: bool = False
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer, from the hub or a folder, which with `merge` may be an adapter's."""
+    """Load a model and its tokenizer from the hub or a folder, which with `merge` may be an adapter's."""
     options = _in_four_bits(dtype, device) if quantize else {}
     with reading("model", name):
         if merge and Path(name, ADAPTER_CONFIG).is_file():
@@ -180,7 +179,7 @@ def _merged(folder: Path, dtype: torch.dtype, device: torch.device) -> tuple[Any
 
 
 def read_adapter(folder: Path, shapes: Mapping[str, torch.Size]) -> dict[str, torch.Tensor]:
-    """A saved adapter's weights, which must have these names and shapes in the model."""
+    """Read a saved adapter's weights, which must have these names and shapes in the model."""
     saved = load_file(folder / ADAPTER_WEIGHTS)
     # peft leaves the adapter's name out of what it saves.
     keys = {name: name.replace(".default", "").replace("_vector.weight", "_vector") for name in shapes}
@@ -222,7 +221,7 @@ def _in_four_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
 
 @cache
 def import_bitsandbytes() -> None:
-    """If it is installed, and without the inference kernel that it fetches from the hub, or warns about."""
+    """Import bitsandbytes, if it is installed, without the kernel that it would fetch from the hub."""
     modules: dict[str, Any] = sys.modules
     kernels, modules["kernels"] = modules.get("kernels"), None  # Importing that now fails.
     log = logging.getLogger("bitsandbytes.backends.cpu.ops")
@@ -242,13 +241,13 @@ def _peft() -> Any:
 
 
 def with_same_weights(model: Any, frozen_only: bool = False) -> Any:
-    """A copy of the modules alone, or of them and the weights that train."""
+    """Copy a model's modules, and share its tensors. With `frozen_only`, trainable weights are copied too."""
     shared = [*(w for w in model.parameters() if not (frozen_only and w.requires_grad)), *model.buffers()]
     return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
 
 
 def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any, int]:
-    """The model to save, which wraps `model` if it has an adapter, and how many low layers stay frozen."""
+    """Freeze layers and add any adapter. Return the model to save, and the number of frozen low layers."""
     layers = find_layers(model)
     if (settings.top_layers or 0) > len(layers):
         raise SaltusError(
@@ -274,7 +273,8 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> tuple[Any,
         if m in inside and isinstance(m, torch.nn.Linear | Conv1D) and not name.endswith(".router")
     }
     config = _adapter_config(settings, list(targets), any(isinstance(m, Conv1D) for m in targets.values()))
-    if settings.adapter == "lora" and (experts := routed_experts(model, trained)):
+    experts = routed_experts(model, trained)
+    if settings.adapter == "lora" and experts:
         config.target_parameters = experts
     with seeded(seed):
         return _peft().get_peft_model(model, config), trunk
@@ -294,7 +294,7 @@ def _adapter_config(settings: ModelSettings, targets: list[str], transposed: boo
 
 
 def routed_experts(model: Any, part: torch.nn.Module) -> list[str]:
-    """Their names. A layer's experts are stacked in one tensor for each projection, not in linear layers."""
+    """Name the MoE experts' weights in `part`. They are stacked in 3-D tensors, and are not linear layers."""
     inside = set(part.parameters())
     return [
         name

@@ -1,8 +1,8 @@
-"""Reads a chat template's source, to tell how far one message's text depends on the others.
+"""Static analysis of a chat template, to tell how far one message's text depends on the others.
 
-Trial conversations cannot show that: a template may change at the hundredth message, or remember a rare
-word. So the source is searched for each way in which Jinja can carry something between messages, and only
-those known to be harmless are accepted.
+Trial conversations cannot show that: a template may change at the hundredth message, or remember a rare word.
+So the source is searched for each way in which Jinja can carry something between messages, and only those
+known to be harmless are accepted.
 """
 
 import re
@@ -26,7 +26,7 @@ _ENDS = (nodes.Const(0), nodes.Const(1), nodes.Neg(nodes.Const(1)))
 
 
 def reach_of(source: str, options: Mapping[str, Any]) -> Reach:
-    """The reach of a template that is given these options. When in doubt, it is "any"."""
+    """Find the reach of a template that is given these options. When in doubt, it is "any"."""
     source = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source)
     try:
         tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
@@ -40,7 +40,7 @@ def reach_of(source: str, options: Mapping[str, Any]) -> Reach:
 
 
 def _variable(node: Node) -> str | None:
-    """The name of a variable, or of a namespace's attribute, as in `ns.count`."""
+    """Return the name of a variable, or of a namespace's attribute, as in `ns.count`."""
     match node:
         case nodes.Name(name=name):
             return name
@@ -81,7 +81,8 @@ class _Analysis:
 
     def _ancestors(self, node: Node) -> Iterator[Node]:
         while parent := self.parents.get(id(node)):
-            yield (node := parent)
+            yield parent
+            node = parent
 
     def _is_list(self, node: Node) -> bool:
         if isinstance(node, nodes.Getitem) and node.arg in _SLICES:
@@ -124,8 +125,8 @@ class _Analysis:
     def _is_stored(self, node: Node) -> bool:
         """Whether the node is a side of an assignment that `_assignments` follows."""
         parent = self.parents[id(node)]
-        if isinstance(parent, nodes.Keyword) and _is_call(call := self.parents[id(parent)], "namespace"):
-            parent = self.parents[id(call)]
+        if isinstance(parent, nodes.Keyword) and _is_call(self.parents[id(parent)], "namespace"):
+            parent = self.parents[id(self.parents[id(parent)])]
         return isinstance(parent, nodes.Assign) and _variable(parent.target) is not None
 
     def _reads_locally(self, use: Node) -> bool:
@@ -172,7 +173,8 @@ class _Analysis:
         scopes = (
             n for n in self._ancestors(target) if self._is_message_loop(n) or isinstance(n, nodes.Macro)
         )
-        if not (scope := next(scopes, None)):
+        scope = next(scopes, None)
+        if not scope:
             return False
         for assignment in scope.find_all(nodes.Assign):
             if _variable(assignment.target) == target.name and _is_call(assignment.node, "namespace"):

@@ -18,7 +18,7 @@ FOLDER = "roles"
 
 
 class MultiAdapterEngine(Engine):
-    """Each adapter is a sibling engine, which scores the calls that name it. This one samples for all."""
+    """An engine that samples for several adapters. A sibling engine scores and trains each of them."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self.adapters: dict[str, Adapter] = {}
@@ -27,38 +27,40 @@ class MultiAdapterEngine(Engine):
         super().__init__(*arguments, **options)
 
     def add(self, name: str) -> None:
-        """A new adapter starts as a copy of the policy's."""
+        """Add an adapter, which starts as a copy of the policy's."""
         member = self._members[name] = self._learning[name] = self.sibling(0)
         # The same storage, so the sampler sees each optimiser step.
-        self.adapters[name] = Adapter(name, {key: own.detach() for key, own in member.parameters.items()})
+        self.adapters[name] = Adapter(
+            name, {key: weight.detach() for key, weight in member.parameters.items()}
+        )
 
     def train_only(self, names: Collection[str]) -> None:
         """Keep the other adapters from any new optimiser, whose weight decay would move them."""
-        self._learning = {name: own for name, own in self._members.items() if name in names}
+        self._learning = {name: member for name, member in self._members.items() if name in names}
 
     def trainable(self) -> Mapping[str, Tensor]:
-        return self.parameters | _named({name: own.parameters for name, own in self._learning.items()})
+        return self.parameters | _named({name: member.parameters for name, member in self._learning.items()})
 
     def score(self, calls: Sequence[Call], *, entropy: bool = False) -> Scores:
-        if not (calls := [call for call in calls if call.scored]):
+        calls = [call for call in calls if call.scored]
+        if not calls:
             return super().score(calls, entropy=entropy)
         parts = (
             (indices, Engine.score(engine, [calls[index] for index in indices], entropy=entropy))
-            for engine, indices in self._shares(calls).items()
+            for engine, indices in self._by_engine(calls).items()
         )
         return scoring.in_order(calls, parts)
 
     def micro_batches(self, calls: Sequence[Call], *, entropy: bool = False) -> Iterator[MicroBatch]:
-        for engine, indices in self._shares(calls).items():
-            own = [calls[index] for index in indices]
-            for some, scores in Engine.micro_batches(engine, own, entropy=entropy):
-                yield [indices[at] for at in some], scores
+        for engine, indices in self._by_engine(calls).items():
+            for batch, scores in Engine.micro_batches(engine, [calls[i] for i in indices], entropy=entropy):
+                yield [indices[i] for i in batch], scores
 
-    def _shares(self, calls: Sequence[Call]) -> dict[Engine, list[int]]:
-        shares: dict[Engine, list[int]] = {}
+    def _by_engine(self, calls: Sequence[Call]) -> dict[Engine, list[int]]:
+        indices: dict[Engine, list[int]] = {}
         for index, call in enumerate(calls):
-            shares.setdefault(self._members.get(call.adapter or "", self), []).append(index)
-        return shares
+            indices.setdefault(self._members.get(call.adapter or "", self), []).append(index)
+        return indices
 
     def lower_budgets(self, longest: int) -> None:
         for engine in (self, *self._learning.values()):
@@ -77,9 +79,9 @@ class MultiAdapterEngine(Engine):
             member.keep_reference(wanted and name in self._learning)
         return self.kept_reference
 
-    def move_reference(self, share: float) -> None:
+    def move_reference(self, tau: float) -> None:
         for engine in (self, *self._learning.values()):
-            Engine.move_reference(engine, share)
+            Engine.move_reference(engine, tau)
 
     @contextmanager
     def reference(self) -> Iterator[None]:
@@ -90,7 +92,7 @@ class MultiAdapterEngine(Engine):
 
     @property
     def kept_reference(self) -> Mapping[str, Tensor]:
-        return self._reference | _named({name: own.kept_reference for name, own in self._learning.items()})
+        return self._reference | _named({name: m.kept_reference for name, m in self._learning.items()})
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -103,9 +105,9 @@ class MultiAdapterEngine(Engine):
 
     def restore_adapters(self, folder: Path) -> None:
         for name, member in self._members.items():
-            (own := folder / FOLDER / name).stat()  # Or transformers would look for it on the hub.
-            member.restore(own)
+            (folder / FOLDER / name).stat()  # Or transformers would look for it on the hub.
+            member.restore(folder / FOLDER / name)
 
 
-def _named(weights: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {f"{FOLDER}/{name}/{key}": one for name, own in weights.items() for key, one in own.items()}
+def _named(members: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{FOLDER}/{name}/{key}": weight for name in members for key, weight in members[name].items()}

@@ -1,4 +1,4 @@
-"""A `transformers` model, run over a token tree or over one plain row."""
+"""The forward pass of a `transformers` model, over a token tree or over one plain sequence."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from saltus.engine import attention
 from saltus.engine.attention import Attend, TreePass
-from saltus.engine.blocks import BlockAttention
+from saltus.engine.block_attention import BlockAttention
 from saltus.engine.fused import FusedLayer, can_fuse
 from saltus.engine.head import Head
 from saltus.engine.projection import Packing, accelerate
-from saltus.engine.slice_gradients import Seam
+from saltus.engine.slice_gradients import SliceBoundary
 from saltus.engine.store import Store
-from saltus.engine.tree import Chain, Nodes
+from saltus.engine.tree import Chain, Nodes, new_nodes
 from saltus.engine.vision import Vision
 from saltus.errors import SaltusError
 
@@ -28,7 +28,7 @@ AttentionFor = Callable[[Sequence[Chain], torch.device], Attend]
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For making new weights, which leaves PyTorch's own random stream where it was."""
+    """Seed the initialisation of new weights, and restore PyTorch's global RNG afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -56,26 +56,27 @@ class Network:
         self.model = model.eval()  # Always: dropout would make a token's score differ between passes.
         self.config = model.config.get_text_config()
         decoder = model.get_decoder()
-        self.decoder = decoder.model if hasattr(decoder, "lm_head") else decoder  # Llama 4 gives itself.
+        self.decoder = decoder.model if hasattr(decoder, "lm_head") else decoder  # Llama 4 returns itself.
         self.packing = Packing(precision)
         self.head, self.vision = Head(model, self.packing), vision
         self.value_head: nn.Linear | None = None
         self.device: torch.device = self.head.weight.device
         self.precision = precision
-        self.layers = range(len(stack := find_layers(model)))
+        stack = find_layers(model)
+        self.layers = range(len(stack))
         self.training_attention: AttentionFor = BlockAttention
         self.cached_attention: AttentionFor = BlockAttention
-        """For passes that read a KV cache, whose nodes are scattered."""
+        """The attention for passes that read the KV cache, whose nodes are scattered."""
         self.uses_graphs = False
         self.uncheckpointed_tokens = 0
         """A pass of up to this many tokens keeps its activations, even with `checkpoint_activations`."""
         self.fused: dict[int, FusedLayer] = {}
-        """By index, what stands in for the model's layers on a token tree."""
+        """The fused layers that replace the model's on a token tree, by index."""
         self.computed = 0
-        """Tokens that have gone through the top layer."""
+        """The number of tokens that have gone through the top layer."""
         # The default kernel cannot cap attention scores.
         capped = getattr(self.config, "attn_logit_softcapping", None)
-        self._own_attention = self.config._attn_implementation = (
+        self._native_attention = self.config._attn_implementation = (
             "eager" if capped else self.config._attn_implementation
         )
         self._cache_keyword = (
@@ -100,10 +101,10 @@ class Network:
 
     def use_tree_attention(self, on: bool) -> None:
         # Set on the text model alone, and left set: checkpointed layers run again in the backward pass.
-        self.config._attn_implementation = attention.NAME if on else self._own_attention
+        self.config._attn_implementation = attention.NAME if on else self._native_attention
 
     def autocast(self) -> torch.autocast:
-        """Weights that train are kept in float32, where small steps are not rounded away."""
+        """Use mixed precision when trainable weights are in float32, which keeps small steps."""
         is_mixed = self.precision != self.head.weight.dtype
         return torch.autocast(self.device.type, self.precision, enabled=is_mixed)
 
@@ -114,42 +115,42 @@ class Network:
         layers: range | None = None,
         hidden: Tensor | None = None,
         store: Store | None = None,
-        seam: Seam | None = None,
+        boundary: SliceBoundary | None = None,
     ) -> Tensor:
-        """The hidden state of each new node of `chains`, after `layers`. `tokens[path]` spells a path."""
+        """Run the chains' new nodes through `layers`, and return their states. `tokens` is by node."""
         layers = layers or self.layers
-        nodes = np.concatenate([path[start:] for path, start in chains])
+        nodes = new_nodes(chains)
         if self.vision and self.vision.on_grid:
             positions = [self.vision.positions(tokens[path])[:, start:] for path, start in chains]
         else:
             positions = [np.arange(start, len(path)) for path, start in chains]
         attend = (self.training_attention if store is None else self.cached_attention)(chains, self.device)
-        work = TreePass(attend, layers, hidden, store, self.tensor(nodes), seam)
-        work.keeps_activations = len(nodes) <= self.uncheckpointed_tokens
+        state = TreePass(attend, layers, hidden, store, self.tensor(nodes), boundary)
+        state.keeps_activations = len(nodes) <= self.uncheckpointed_tokens
         # A pass that starts part way up has no use for embeddings.
         inputs = self._inputs(tokens[nodes] if hidden is None else tokens[nodes].clip(0))
-        output = self.run(inputs, self.tensor(np.concatenate(positions, axis=-1)), work)
+        output = self.run(inputs, self.tensor(np.concatenate(positions, axis=-1)), state)
         self.computed += len(nodes) * (layers.stop == self.layers.stop)
         return output
 
-    def run(self, inputs: dict[str, Tensor], positions: Tensor, work: TreePass) -> Tensor:
-        """The part of `tree` that is all on the device."""
+    def run(self, inputs: dict[str, Tensor], positions: Tensor, state: TreePass) -> Tensor:
+        """Run the decoder. This part of `tree` is all on the device, so a CUDA graph can record it."""
         # Triton launches on the current card, whichever holds its tensors.
         with torch.cuda.device_of(positions), nullcontext() if self.fused else self.autocast():
-            output = self.decoder(**inputs, position_ids=positions.unsqueeze(-2), use_cache=False, tree=work)
-        if work.layers.stop == self.layers.stop:
+            output = self.decoder(**inputs, position_ids=positions.unsqueeze(-2), use_cache=False, tree=state)
+        if state.layers.stop == self.layers.stop:
             return output.last_hidden_state[0]
-        assert work.hidden is not None
-        return work.hidden
+        assert state.hidden is not None
+        return state.hidden
 
     def row(self, tokens: Sequence[int]) -> Tensor:
-        """The hidden state at each position of one sequence, as the model itself computes it."""
+        """Return the hidden states of one sequence, computed by the model's native attention."""
         self.computed += len(tokens)
         with self.autocast():
             return self.decoder(**self._row_inputs(tokens, 0), use_cache=False).last_hidden_state[0]
 
     def extend_row(self, tokens: Sequence[int], seen: int, past: Any) -> tuple[Tensor, Any]:
-        """The last hidden state, and the model's own cache if it returns one. `past` has `seen` tokens."""
+        """Return the last hidden state, and the model's native KV cache. `past` holds `seen` tokens."""
         self.computed += len(tokens) - seen
         with self.autocast():
             output = self.decoder(
@@ -165,13 +166,14 @@ class Network:
 
     def _inputs(self, tokens: Nodes) -> dict[str, Tensor]:
         ids = self.tensor(tokens.clip(0))[None]
-        if not len(shown := np.flatnonzero(tokens < 0)):
+        image_positions = np.flatnonzero(tokens < 0)
+        if not len(image_positions):
             return {"input_ids": ids}
         if not self.vision:
             raise SaltusError(f"a prompt has an image, and {type(self.model).__name__} is given none")
         embedded = self.decoder.get_input_embeddings()(ids)
-        images = self.vision.embeddings(tokens[shown]).to(embedded)
-        return {"inputs_embeds": embedded.index_copy(1, self.tensor(shown), images[None])}
+        images = self.vision.embeddings(tokens[image_positions]).to(embedded)
+        return {"inputs_embeds": embedded.index_copy(1, self.tensor(image_positions), images[None])}
 
     def tensor(self, numbers: Sequence[int] | Nodes) -> Tensor:
         return torch.as_tensor(numbers, dtype=torch.long, device=self.device)
@@ -186,16 +188,16 @@ def _run_layer(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Lets a pass cover only some of the layers, which the model's own loop cannot do."""
-    work: TreePass | None = kwargs.get("tree")
-    if work is not None:
-        if index == work.layers.stop:
-            work.hidden = hidden[0]
-        if index not in work.layers:
+    """Run one layer, or skip it: a pass may cover only some layers, which the model's loop cannot do."""
+    state: TreePass | None = kwargs.get("tree")
+    if state is not None:
+        if index == state.layers.stop:
+            state.hidden = hidden[0]
+        if index not in state.layers:
             return hidden
-        if index == work.layers.start and work.hidden is not None:
-            hidden = work.hidden[None]
-        forward, recompute = fused.get(index, forward), recompute and not work.keeps_activations
+        if index == state.layers.start and state.hidden is not None:
+            hidden = state.hidden[None]
+        forward, recompute = fused.get(index, forward), recompute and not state.keeps_activations
     if recompute and torch.is_grad_enabled():
         return checkpoint(partial(forward, **kwargs), hidden, *args, use_reentrant=False)
     return forward(hidden, *args, **kwargs)

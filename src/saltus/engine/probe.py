@@ -1,4 +1,4 @@
-"""Finding out, when a model loads, whether a token tree gives what the model itself gives."""
+"""The load-time probe of whether a model gives the same output on a token tree as on plain sequences."""
 
 import random
 
@@ -32,7 +32,7 @@ def check_head(network: Network) -> None:
 
 @torch.no_grad()
 def why_not_tree(network: Network, trunk: int) -> str | None:
-    """Why the model must run row by row, or `None` if it need not."""
+    """Say why the model must run one sequence at a time, or return `None` if it need not."""
     if reason := _known_obstacle(network):
         return reason
     rows = probe_rows(network)
@@ -53,14 +53,14 @@ def why_not_tree(network: Network, trunk: int) -> str | None:
 
 
 def from_cache(network: Network, rows: list[Ids], trunk: int) -> Tensor:
-    """Each row's last hidden state. Passes this small make later tokens read earlier ones from the cache."""
+    """Return each row's last hidden state, in passes so small that later tokens must read the KV cache."""
     cache = TreeCache(network, Budgets(cache_tokens=64, batch_tokens=len(pack(rows).tokens) // 2 + 1), trunk)
     generations = [Generation(Request(row, seed=0, max_tokens=1), frozenset(), str) for row in rows]
     return cache.read([generation for generation in generations if cache.admit(generation)])
 
 
 def _known_obstacle(network: Network) -> str | None:
-    """What only shows on inputs longer than a probe, or hides in the rounding of bfloat16."""
+    """Find what would show only on inputs longer than the probe's, or hide in bfloat16's rounding."""
     config = network.config
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds:
@@ -75,11 +75,11 @@ def _known_obstacle(network: Network) -> str | None:
 
 
 def probe_rows(network: Network) -> list[Ids]:
-    draw = random.Random(0)
-    stem, *twigs = (tuple(draw.choices(range(len(network.head.weight)), k=length)) for length in (4, 3, 2, 1))
-    return [stem + twig for twig in twigs]
+    rng = random.Random(0)
+    prefix, *suffixes = (tuple(rng.choices(range(len(network.head.weight)), k=n)) for n in (4, 3, 2, 1))
+    return [prefix + suffix for suffix in suffixes]
 
 
-def agree(network: Network, found: Tensor, expected: Tensor) -> bool:
+def agree(network: Network, actual: Tensor, expected: Tensor) -> bool:
     tolerance = 3e-4 if network.precision == torch.float32 else 0.08
-    return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())

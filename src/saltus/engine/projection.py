@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from saltus.engine import kernels
 
 T = TypeVar("T")
+Forward = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Weights(NamedTuple):
@@ -28,7 +29,7 @@ class Weights(NamedTuple):
 
 
 def weights_of(module: Any) -> Weights | None:
-    """`None` unless the module is a plain linear layer, with at most a plain LoRA."""
+    """Return a module's weights, or `None` unless it is a plain linear layer with at most a plain LoRA."""
     base = getattr(module, "base_layer", module)
     if type(base) is not nn.Linear:
         return None
@@ -43,19 +44,19 @@ def weights_of(module: Any) -> Weights | None:
 
 @dataclass
 class Packing:
-    """When the projections of one model may use their working copies."""
+    """The state that tells a model's projections when their packed copies may be used."""
 
     precision: torch.dtype
     enabled: bool = False
     version: int = 0
-    """Raised whenever the weights that train change, which outdates the copies that hold them."""
+    """A counter of changes to the trainable weights, which make the copies that hold them stale."""
     paused: bool = False
-    """The weights that train are swapped out for a moment, which is not worth a new copy."""
+    """Whether the trainable weights are swapped out for a moment, which is not worth a new copy."""
     copies_made: int = 0
 
 
 class WorkingCopy(Generic[T]):
-    """What `make` builds from some of the model's tensors, built again when they have changed."""
+    """A cache of what `make` builds from some of the model's tensors. It is rebuilt when they change."""
 
     def __init__(self, make: Callable[[], T], tensors: Iterable[Tensor | None], packing: Packing) -> None:
         self._make, self._packing = make, packing
@@ -82,41 +83,30 @@ class WorkingCopy(Generic[T]):
 
 
 class Projection:
-    """Inputs and outputs are float32, whatever the weights are."""
+    """Linear layers that share an input. Inputs and outputs are float32, whatever the weights are."""
 
     def __init__(self, layers: Sequence[Weights], packing: Packing) -> None:
         self.layers, self.packing = layers, packing
         self.sizes = [len(layer.weight) for layer in layers]
-        self.tensors = [tensor for layer in layers for tensor in layer[:4]]
         self.merges = packing.precision == torch.float32
         """In bfloat16 a merge would round a small LoRA away, so there it stays a product of its own."""
-        copied = self.tensors if self.merges else [tensor for layer in layers for tensor in layer[:2]]
+        copied = [tensor for layer in layers for tensor in layer[: 4 if self.merges else 2]]
         self.copy = WorkingCopy(self._pack, copied, packing)
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the large products."""
+        """The precision of the large matrix products."""
         return self.packing.precision if self.packing.enabled else self.layers[0].weight.dtype
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        """Each layer's output for `x`, which is [token, width]."""
-        if torch.is_grad_enabled():
-            return _Project.apply(x, self, *self.tensors)
-        return self.forward(x)
+        """Return each layer's output for `x`, which is [token, features]."""
+        return _project(x, self.layers, self.dtype, self.forward)
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
-        if self.copy.usable:
-            outputs = kernels.float_product(x, *self.copy.get()).split_with_sizes(self.sizes, 1)
-            if self.merges:
-                return outputs
-        else:
-            outputs = tuple(
-                kernels.float_product(x, layer.weight.to(self.dtype), layer.bias) for layer in self.layers
-            )
-        for output, layer in zip(outputs, self.layers, strict=True):
-            if layer.lora_a is not None and layer.lora_b is not None:
-                output.addmm_(x @ layer.lora_a.T, layer.lora_b.T, alpha=layer.scale)
-        return outputs
+        if not self.copy.usable:
+            return _unpacked_forward(self.layers, self.dtype, x)
+        outputs = kernels.float_product(x, *self.copy.get()).split_with_sizes(self.sizes, 1)
+        return outputs if self.merges else _add_lora(outputs, x, self.layers)
 
     def _pack(self) -> tuple[Tensor, Tensor | None]:
         first, *others = self.layers
@@ -132,12 +122,32 @@ class Projection:
         return kernels.pack(weight), torch.cat(biases)
 
 
+def _unpacked_forward(layers: Sequence[Weights], dtype: torch.dtype, x: Tensor) -> Sequence[Tensor]:
+    outputs = [kernels.float_product(x, layer.weight.to(dtype), layer.bias) for layer in layers]
+    return _add_lora(outputs, x, layers)
+
+
+def _add_lora(outputs: Sequence[Tensor], x: Tensor, layers: Sequence[Weights]) -> Sequence[Tensor]:
+    for output, layer in zip(outputs, layers, strict=True):
+        if layer.lora_a is not None and layer.lora_b is not None:
+            output.addmm_(x @ layer.lora_a.T, layer.lora_b.T, alpha=layer.scale)
+    return outputs
+
+
+def _project(x: Tensor, layers: Sequence[Weights], dtype: torch.dtype, forward: Forward) -> Sequence[Tensor]:
+    """Call `forward`, which is opaque to autograd, and give it the backward pass of `layers`."""
+    if not torch.is_grad_enabled():
+        return forward(x)
+    tensors = [tensor for layer in layers for tensor in layer[:4]]
+    return _Project.apply(x, (forward, [layer.scale for layer in layers], dtype), *tensors)
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, projection: Projection, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, constants: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        forward, ctx.scales, ctx.dtype = constants
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *tensors)
-        ctx.scales, ctx.dtype = [layer.scale for layer in projection.layers], projection.dtype
-        return tuple(projection.forward(x))
+        return tuple(forward(x))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -160,7 +170,7 @@ class _Project(torch.autograd.Function):
 def _lora_backward(
     x: Tensor, layers: Sequence[Weights], grads: Sequence[Tensor], grad_x: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The gradients of each adapter's A and B. Their share of the input's is added to `grad_x`.
+    """Return the gradients of each LoRA's A and B, and add their part of the input's to `grad_x`.
 
     The adapters' A matrices are stacked, so that `x` is read twice in all and not twice for each.
     """
@@ -181,15 +191,17 @@ def _lora_backward(
 
 
 def accelerate(decoder: nn.Module) -> None:
-    """Send a float32 model's large linear layers, with their adapters, through `Projection`."""
+    """Send a float32 model's large linear layers, with their adapters, through oneDNN."""
     for module in decoder.modules():
-        if (weights := weights_of(module)) and kernels.suits_onednn(weights.weight):
+        weights = weights_of(module)
+        if weights and kernels.suits_onednn(weights.weight):
             module.forward = partial(_accelerated, module)
 
 
 def _accelerated(module: Any, x: Tensor) -> Tensor:
-    """The weights are looked up for each call, since sharding a model replaces them."""
+    """Run one linear layer. Its weights are looked up on each call, since sharding replaces them."""
     weights = weights_of(module.base_layer if getattr(module, "disable_adapters", False) else module)
     assert weights
-    [output] = Projection([weights], Packing(torch.float32))(x.flatten(0, -2) if x.dim() > 1 else x[None])
+    layers, dtype = [weights], weights.weight.dtype
+    [output] = _project(x.reshape(-1, x.shape[-1]), layers, dtype, partial(_unpacked_forward, layers, dtype))
     return output.view(*x.shape[:-1], -1)

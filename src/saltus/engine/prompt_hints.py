@@ -1,4 +1,4 @@
-"""Changing what a recorded call was told, while its reply stays id for id."""
+"""Editing the prompt of a recorded call at the level of tokens, while its reply keeps its ids."""
 
 import bisect
 from dataclasses import replace
@@ -9,18 +9,19 @@ from saltus.records import Call, Ids
 
 
 def with_hint(template: Template, call: Call, hint: str) -> Call:
-    """The hint opens the first message. The old log-probabilities no longer hold, and are dropped."""
-    mark, ask = "\N{SNOWMAN}", {"role": "user", "content": "?"}
-    probes = ([{"role": "system", "content": mark}, ask], [{**ask, "content": mark}])
+    """Insert a hint at the start of the first message. The old log-probabilities are dropped as stale."""
+    mark, question = "\N{SNOWMAN}", {"role": "user", "content": "?"}
+    probes = ([{"role": "system", "content": mark}, question], [{**question, "content": mark}])
     headers = (template.encode(template.render(probe).partition(mark)[0], opening=True) for probe in probes)
     # Tools can change a header part way. Then the hint goes where it changes.
-    _, at = max(((shared := shared_length(own, call.prompt)) == len(own), shared) for own in headers)
-    said = template.encode(template.escape(f"{hint}\n\n"))
-    return replace(call, prompt=call.prompt[:at] + said + call.prompt[at:], logprobs=())
+    matches = [(shared_length(header, call.prompt), len(header)) for header in headers]
+    _, start = max((shared == length, shared) for shared, length in matches)
+    ids = template.encode(template.escape(f"{hint}\n\n"))
+    return replace(call, prompt=call.prompt[:start] + ids + call.prompt[start:], logprobs=())
 
 
 def span_of(template: Template, ids: Ids, start: int, end: int) -> slice:
-    """The fewest tokens that hold those characters of the decoded text."""
+    """Find the fewest tokens that cover the characters from `start` to `end` of the decoded text."""
 
     def begun(count: int) -> int:
         return len(template.decode(ids[:count]))
@@ -28,14 +29,15 @@ def span_of(template: Template, ids: Ids, start: int, end: int) -> slice:
     def finished(count: int) -> int:  # A character's bytes may lie in several tokens.
         return len(template.decode(ids[:count]).rstrip("\N{REPLACEMENT CHARACTER}"))
 
-    places = range(len(ids) + 1)
-    return slice(bisect.bisect(places, start, key=begun) - 1, bisect.bisect_left(places, end, key=finished))
+    counts = range(len(ids) + 1)
+    return slice(bisect.bisect(counts, start, key=begun) - 1, bisect.bisect_left(counts, end, key=finished))
 
 
 def with_words(template: Template, ids: Ids, old: str, new: str) -> Ids | None:
-    """With the last `old` replaced; `None` if it is not there."""
-    if (at := template.decode(ids).rfind(old)) < 0:
+    """Replace the last `old` in the text of `ids` with `new`, or return `None` if it is not there."""
+    start = template.decode(ids).rfind(old)
+    if start < 0:
         return None
-    span = span_of(template, ids, at, at + len(old))
+    span = span_of(template, ids, start, start + len(old))
     words = template.decode(ids[: span.stop])[len(template.decode(ids[: span.start])) :]
     return ids[: span.start] + template.encode(template.escape(words.replace(old, new))) + ids[span.stop :]

@@ -19,20 +19,24 @@ from saltus.errors import SaltusError, describe
 T = TypeVar("T")
 
 
-class Wish(IntEnum):
-    """The highest wins the vote."""
+class Phase(IntEnum):
+    """What a rank wants to do next. The highest wins the vote."""
 
     NOTHING = 0
     TRAIN = 1
-    READ = 2
+    INFERENCE = 2
     COMMAND = 3
 
 
 class Ranks:
-    """The process group must be up. `fill` makes an empty pass."""
+    """Coordinates the ranks of a running process group. `dummy_pass` runs one token, to keep in step."""
 
-    def __init__(self, fill: Callable[[Wish], None]) -> None:
-        self.rank, self.count, self._fill = distributed.get_rank(), distributed.get_world_size(), fill
+    def __init__(self, dummy_pass: Callable[[Phase], None]) -> None:
+        self.rank, self.count, self._dummy_pass = (
+            distributed.get_rank(),
+            distributed.get_world_size(),
+            dummy_pass,
+        )
         # Followers wait here while episodes are played, however long that takes.
         self.group: Any = distributed.new_group(backend="gloo", timeout=timedelta(days=30))
         self.commands: dict[str, Callable[..., Any]] = {}
@@ -41,33 +45,33 @@ class Ranks:
         self._fault: str | None = None
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Run a command on every rank, and give this one's result."""
+        """Run a command on every rank, and return this rank's result."""
         if self.together:
             return self.commands[name](*arguments)
         with self.guarded():
-            self._vote(Wish.COMMAND)
+            self._vote(Phase.COMMAND)
             distributed.broadcast_object_list([(name, arguments)], 0, self.group)
             return self._run(name, arguments)
 
     def follow(self) -> None:
-        """Until the leader dismisses them."""
-        while wish := self._vote(Wish.NOTHING):
-            if wish is Wish.COMMAND:
+        """Take part in rank 0's commands and passes, until it dismisses the others."""
+        while phase := self._vote(Phase.NOTHING):
+            if phase is Phase.COMMAND:
                 message: list[Any] = [None]
                 distributed.broadcast_object_list(message, 0, self.group)
                 self._run(*message[0])
             else:
-                self._fill(wish)
+                self._dummy_pass(phase)
 
     def dismiss(self) -> None:
         if not self._fault:
             with self.guarded():
-                self._vote(Wish.NOTHING)
+                self._vote(Phase.NOTHING)
 
-    def wait_for(self, wish: Wish) -> None:
+    def wait_for(self, phase: Phase) -> None:
         """Return when it is time for this kind of pass; for `NOTHING`, when no rank has any left."""
-        while (agreed := self._vote(wish)) is not wish:
-            self._fill(agreed)
+        while (agreed := self._vote(phase)) is not phase:
+            self._dummy_pass(agreed)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.count
@@ -76,7 +80,7 @@ class Ranks:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """After a failure part way through, no rank knows where the others are."""
+        """Refuse all further work after a failure inside, since the ranks may then be out of step."""
         if self._fault:
             raise SaltusError(self._fault)
         try:
@@ -96,6 +100,7 @@ class Ranks:
         finally:
             self.together = False
 
-    def _vote(self, wish: Wish) -> Wish:
-        distributed.all_reduce(votes := torch.tensor([int(wish)]), distributed.ReduceOp.MAX, self.group)
-        return Wish(int(votes))
+    def _vote(self, phase: Phase) -> Phase:
+        votes = torch.tensor([int(phase)])
+        distributed.all_reduce(votes, distributed.ReduceOp.MAX, self.group)
+        return Phase(int(votes))

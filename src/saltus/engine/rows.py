@@ -1,4 +1,4 @@
-"""Computing row by row, for models that a tree would get wrong."""
+"""Computing each sequence (a row) on its own, for models that the token tree would get wrong."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from saltus.records import Ids
 
 
 def compute_rows(network: Network, sequences: Iterable[Ids]) -> tuple[Tensor, dict[Ids, Nodes]]:
-    """Hidden states for each distinct sequence, one after another, and where each one's are."""
+    """Return the hidden states of the distinct sequences, concatenated, and each sequence's indices."""
     rows = list(dict.fromkeys(sequences))
     ends = np.cumsum([len(row) for row in rows])
     paths = {row: np.arange(end - len(row), end) for row, end in zip(rows, ends, strict=True)}
@@ -23,7 +23,7 @@ def compute_rows(network: Network, sequences: Iterable[Ids]) -> tuple[Tensor, di
 
 
 class RowCache:
-    """Gives each reply the model's own cache, and shares nothing."""
+    """Stands in for `TreeCache`: each reply gets the model's native KV cache, and nothing is shared."""
 
     def __init__(self, network: Network, budgets: Budgets) -> None:
         self.network, self.budgets = network, budgets
@@ -33,10 +33,10 @@ class RowCache:
         self.running.clear()
 
     def weights_changed(self) -> None:
-        """Nothing outlives a reply."""
+        """Do nothing, since no cache outlives its reply."""
 
     def release(self, stream: int) -> None:
-        """Nothing is held for an episode."""
+        """Do nothing, since no cache is kept between an episode's turns."""
 
     def admit(self, generation: Generation) -> bool:
         if self.running and sum(g.limit for g in [*self.running, generation]) > self.budgets.cache_tokens:

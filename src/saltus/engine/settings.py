@@ -9,12 +9,12 @@ from saltus.settings import Config
 
 
 class ModelSettings(Config):
-    """Which model, and which of its weights train."""
+    """The `[model]` table: which model to load, and which of its weights train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     adapter: Literal["lora", "dora", "ia3", "lokr"] = "lora"
     lora_rank: NonNegativeInt = 16
-    """0 trains the weights themselves."""
+    """The rank of the adapter. 0 fine-tunes the model's own weights."""
     lora_alpha: PositiveFloat = 32.0
     top_layers: PositiveInt | None = None
     """Train only this many layers, counted from the output."""
@@ -24,30 +24,31 @@ class ModelSettings(Config):
     """A Jinja file to use in place of the model's chat template."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     image_options: dict[str, Any] = Field(default_factory=dict)
-    """For a vision-language model's image processor, such as `do_image_splitting` or `max_pixels`."""
+    """Options for a vision-language model's image processor, such as `max_pixels`."""
     date: datetime.date = Field(default_factory=datetime.date.today)
-    """What a chat template is told that today is."""
+    """The date that a chat template is given as today's."""
 
 
 class EngineSettings(Config):
-    """How the model is computed. These change the cost, and the result only by rounding."""
+    """The `[engine]` table: how the model is computed. It changes the result only by rounding."""
 
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     share_prefixes: bool = True
-    """False computes row by row."""
+    """Whether to compute shared prefixes once. False computes each sequence on its own."""
     cache_tokens: PositiveInt | None = None
+    """The size of the KV cache in tokens. By default, 32,768, or on CUDA what the free memory allows."""
     batch_tokens: PositiveInt | None = None
-    """The most tokens in one pass. `Budgets` chooses these two by default."""
+    """The most tokens in one forward pass. By default, it is chosen for the device and the model."""
     cache_bits: Literal[8] | None = None
-    """Keep keys and values in 8 bits, and not at the model's precision."""
+    """Set this to 8 to quantise the KV cache."""
     checkpoint_activations: bool | None = None
-    """By default on CUDA, for passes whose activations would not fit."""
+    """Activation checkpointing. By default, it is used on CUDA for passes that would not fit without it."""
     attention: Literal["auto", "blocks", "triton"] = "auto"
     fuse_layers: bool = True
-    """False runs the model's own layers."""
+    """Whether to use fused Llama-style layers. False runs the layers of `transformers`."""
     pack_weights: bool | None = None
-    """On a CPU, give fused layers a second copy of the weights. By default, if memory allows."""
+    """Whether fused layers on a CPU keep a packed copy of the weights. By default, they do if it fits."""
     cuda_graphs: bool = True
 
     @field_validator("attention", mode="before")

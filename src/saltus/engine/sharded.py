@@ -18,7 +18,7 @@ from saltus.engine import passes, scoring
 from saltus.engine.engine import Engine
 from saltus.engine.network import find_layers
 from saltus.engine.passes import MicroBatch
-from saltus.engine.ranks import Ranks, Wish
+from saltus.engine.ranks import Phase, Ranks
 from saltus.engine.scoring import Scores
 from saltus.engine.tree import Chain
 from saltus.errors import SaltusError
@@ -26,23 +26,23 @@ from saltus.records import Call
 
 
 def shares_of(calls: Sequence[Call], count: int) -> list[list[int]]:
-    """Cut the tree so that the largest share computes as few tokens as it can. Some may be empty."""
+    """Split the calls among `count` ranks, minimising the busiest one's tokens. Some may get none."""
     contexts = list(map(scoring.context_of, calls))
     budgets = range(sum(map(len, contexts)) + 1)
-    least = bisect.bisect_left(budgets, True, key=lambda own: len(passes.neighbours(contexts, own)) <= count)
+    least = bisect.bisect_left(budgets, True, key=lambda n: len(passes.neighbours(contexts, n)) <= count)
     return [*passes.neighbours(contexts, least), *([] for _ in range(count))][:count]
 
 
 class ShardedEngine(Engine):
-    """Every rank makes one at the same time. Its `parameters` are this rank's shards, as plain tensors."""
+    """An FSDP engine, which all ranks make at once. `parameters` are this rank's shards, as plain tensors."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         if not self.shares_prefixes or self.network.vision:
             raise SaltusError("several trainers need a text model that runs on the token tree")
         self._whole = dict(self.parameters)
-        self.parameters |= {name: nn.Parameter(_local(own.detach())) for name, own in self._whole.items()}
-        self.ranks, self._tree = Ranks(self._fill), self.network.tree
+        self.parameters |= {name: nn.Parameter(_local(w.detach())) for name, w in self._whole.items()}
+        self.ranks, self._tree = Ranks(self._dummy_pass), self.network.tree
         self.network.tree = self._voted_tree  # type: ignore[method-assign]
         self.ranks.commands |= {
             "keep_reference": super().keep_reference,
@@ -52,9 +52,9 @@ class ShardedEngine(Engine):
             "restore": self._restore,
         }
 
-    def _place(self, device: torch.device) -> None:
-        """A layer goes to the device only as its shard."""
-        self._blank = None
+    def _move_to(self, device: torch.device) -> None:
+        """Shard each layer first, so that only its shard reaches the device."""
+        self._unwrapped = None
         self.settings = self.settings.model_copy(update={"fuse_layers": False})
         layers, mesh = find_layers(self.model), init_device_mesh(device.type, (distributed.get_world_size(),))
         for layer in layers:
@@ -66,62 +66,63 @@ class ShardedEngine(Engine):
 
     def _voted_tree(self, *arguments: Any, **options: Any) -> Tensor:
         with self.ranks.guarded():
-            self.ranks.wait_for(Wish.TRAIN if torch.is_grad_enabled() else Wish.READ)
+            self.ranks.wait_for(Phase.TRAIN if torch.is_grad_enabled() else Phase.INFERENCE)
             return self._tree(*arguments, **options)
 
-    def _fill(self, wish: Wish) -> None:
+    def _dummy_pass(self, phase: Phase) -> None:
         node = np.zeros(1, np.int64)
-        with torch.set_grad_enabled(wish is Wish.TRAIN):
+        with torch.set_grad_enabled(phase is Phase.TRAIN):
             hidden = self._tree(node, [Chain(node, 0)])
         self.network.computed -= 1
-        if wish is Wish.TRAIN:
+        if phase is Phase.TRAIN:
             hidden.backward(torch.zeros_like(hidden))
 
     def score(self, calls: Sequence[Call], *, entropy: bool = False) -> Scores:
-        """Never with gradients."""
+        """Score calls on all ranks, never with gradients."""
         return self.ranks.call("score", [call for call in calls if call.scored], entropy)
 
     @torch.no_grad()
     def _score_shares(self, calls: Sequence[Call], entropy: bool) -> Scores:
         shares = shares_of(calls, self.ranks.count)
-        ours = super().score([calls[at] for at in shares[self.ranks.rank]], entropy=entropy)
-        self.ranks.wait_for(Wish.NOTHING)
+        scores = super().score([calls[i] for i in shares[self.ranks.rank]], entropy=entropy)
+        self.ranks.wait_for(Phase.NOTHING)
         if not calls:
-            return ours
-        found = self.ranks.gather(ours.to(torch.device("cpu")))
-        return scoring.in_order(calls, zip(shares, found, strict=True)).to(self.network.device)
+            return scores
+        gathered = self.ranks.gather(scores.to(torch.device("cpu")))
+        return scoring.in_order(calls, zip(shares, gathered, strict=True)).to(self.network.device)
 
     def micro_batches(self, calls: Sequence[Call], *, entropy: bool = False) -> Iterator[MicroBatch]:
-        """Every rank is given all the calls, and yields its share."""
-        if share := shares_of(calls, self.ranks.count)[self.ranks.rank]:
-            for indices, scores in super().micro_batches([calls[at] for at in share], entropy=entropy):
-                yield [share[at] for at in indices], scores
-        self.ranks.wait_for(Wish.NOTHING)
+        """Yield this rank's share of the micro-batches. Every rank is given all the calls."""
+        share = shares_of(calls, self.ranks.count)[self.ranks.rank]
+        if share:
+            for indices, scores in super().micro_batches([calls[i] for i in share], entropy=entropy):
+                yield [share[i] for i in indices], scores
+        self.ranks.wait_for(Phase.NOTHING)
         for name, whole in self._whole.items():
-            found, whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad, None
-            if isinstance(found, DTensor):
-                found = found.to_local() * self.ranks.count  # FSDP takes the mean, and shares must add up.
+            grad, whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad, None
+            if isinstance(grad, DTensor):
+                grad = grad.to_local() * self.ranks.count  # FSDP takes the mean, and shares must add up.
             else:
-                distributed.all_reduce(found)
-            own = self.parameters[name]
-            own.grad = found if own.grad is None else own.grad + found
+                distributed.all_reduce(grad)
+            shard = self.parameters[name]
+            shard.grad = grad if shard.grad is None else shard.grad + grad
 
     def fits_one_pass(self, calls: Sequence[Call]) -> bool:
         return False
 
     def summed(self, metrics: Mapping[str, float]) -> dict[str, float]:
         total = Counter[str]()
-        for own in self.ranks.gather(dict(metrics)):
-            total.update(own)
+        for rank_metrics in self.ranks.gather(dict(metrics)):
+            total.update(rank_metrics)
         return dict(total)
 
     def gradient_norm(self) -> Tensor:
-        ours = [
-            own.grad
-            for name, own in self.parameters.items()
-            if own.grad is not None and (isinstance(self._whole[name], DTensor) or not self.ranks.rank)
+        grads = [
+            shard.grad
+            for name, shard in self.parameters.items()
+            if shard.grad is not None and (isinstance(self._whole[name], DTensor) or not self.ranks.rank)
         ]
-        squares = self.ranks.gather(float(torch.nn.utils.get_total_norm(ours)) ** 2)
+        squares = self.ranks.gather(float(torch.nn.utils.get_total_norm(grads)) ** 2)
         return torch.tensor(sum(squares)).sqrt()
 
     def lower_budgets(self, longest: int) -> None:
@@ -141,21 +142,23 @@ class ShardedEngine(Engine):
 
     @torch.no_grad()
     def _swap_shards(self) -> None:
-        """In place, since FSDP holds the same memory."""
-        for name, own in self.parameters.items():
-            kept, self._reference[name] = self._reference[name], own.clone()
-            own.copy_(kept)
+        """Exchange the weights and the reference in place, since FSDP holds the same memory."""
+        for name, shard in self.parameters.items():
+            kept, self._reference[name] = self._reference[name], shard.clone()
+            shard.copy_(kept)
 
     def spread(self, name: str, shard: Tensor) -> Tensor:
-        """A tensor that goes with this rank's shard of a weight, as part of the whole. They share memory."""
-        if not isinstance(whole := self._whole[name], DTensor):
+        """Wrap a tensor that is shaped like this rank's shard of a weight as a `DTensor`, without copying."""
+        whole = self._whole[name]
+        if not isinstance(whole, DTensor):
             return shard
         layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
         return DTensor.from_local(shard.detach(), whole.device_mesh, whole.placements, **layout)
 
     def shard_of(self, name: str, tensor: Tensor) -> Tensor:
-        """The reverse, for a tensor that every rank has whole."""
-        if not isinstance(whole := self._whole[name], DTensor):
+        """Take this rank's shard of a tensor that every rank has whole."""
+        whole = self._whole[name]
+        if not isinstance(whole, DTensor):
             return tensor
         return distribute_tensor(tensor, whole.device_mesh, whole.placements, src_data_rank=None).to_local()
 
@@ -163,19 +166,19 @@ class ShardedEngine(Engine):
         return self.ranks.call("gather", False)
 
     def _gather(self, frozen_too: bool) -> dict[str, Tensor]:
-        """Only the leader keeps them."""
-        found = {}
-        for name, own in (self.model.state_dict() if frozen_too else self._whole).items():
-            whole = own.full_tensor() if isinstance(own, DTensor) else own
+        """Gather the unsharded weights on rank 0."""
+        weights = {}
+        for name, weight in (self.model.state_dict() if frozen_too else self._whole).items():
+            whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
             if not self.ranks.rank:
-                found[name] = whole.detach().cpu()
-        return found
+                weights[name] = whole.detach().cpu()
+        return weights
 
     def save_weights(self, folder: Path, **options: Any) -> None:
         super().save_weights(folder, state_dict=self.ranks.call("gather", not self.has_adapter))
 
     def restore(self, folder: Path) -> None:
-        self.read_weights(folder)  # A damaged file should be met before the others are told.
+        self.read_weights(folder)  # A damaged file should fail before the other ranks are told.
         self.ranks.call("restore", folder.resolve())
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Int8Rows:
-    """Keys or values in 8 bits, as [node, head, width], with a scale for each head of each node."""
+    """Keys or values in 8 bits, as [node, head, head dim], with a scale for each head of each node."""
 
     codes: Tensor
     scales: Tensor
@@ -40,7 +40,7 @@ Rows = Tensor | Int8Rows
 
 
 class Store:
-    """Each tensor is made when it is first written."""
+    """Keys, values and hidden states by node. Each tensor is allocated when it is first written."""
 
     def __init__(self, capacity: int, int8: bool = False) -> None:
         self.capacity, self.int8 = capacity, int8
@@ -55,7 +55,8 @@ class Store:
 
     def write(self, name: object, nodes: Tensor, rows: Tensor) -> Rows:
         """Store one layer's new keys, or its values, and return all of them."""
-        if (stored := self.keys_and_values.get(name)) is None:
+        stored = self.keys_and_values.get(name)
+        if stored is None:
             stored = self.keys_and_values[name] = (
                 Int8Rows.empty(self.capacity, rows)
                 if self.int8

@@ -21,14 +21,14 @@ OPEN, CLOSE = "<think>", "</think>"
 # Put inside a role marker that occurs in somebody's text. Text is tokenised apart on either side of it.
 _BREAK = "\ufdd0\ufdef\ufdd1"
 _IMAGE = "\ufdd2"
-"""Followed by an image's key, and between two breaks, this stands for the image in rendered text."""
+"""The mark of an image in rendered text. The image's key follows it, and a `_BREAK` is on each side."""
 # Stands in for the clock that templates are given, since they take no functions from outside.
 _CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
     "{% for code, value in saltus_today.items() %}{% set date.text = date.text.replace(code, value) %}"
     "{% endfor %}{{ date.text }}{% endmacro %}{{ '' }}"
 )
-_ASK, _ANSWER, _AGAIN = (
+_QUESTION, _ANSWER, _FOLLOW_UP = (
     {"role": "user", "content": "First question."},
     {"role": "assistant", "content": "First answer."},
     {"role": "user", "content": "Second question."},
@@ -49,7 +49,7 @@ _CALL = ToolCall("find", {"word": "7", "most": 2})
 
 
 class Template:
-    """A tokenizer and its chat template. What the template can do is found by trying it."""
+    """A tokenizer and its chat template. Trial conversations show which features the template supports."""
 
     def __init__(
         self,
@@ -77,10 +77,10 @@ class Template:
         self.encode_choices = lru_cache(maxsize=1024)(self._encode_choices)
         self._rendered: dict[str, str] = {}
         self.prompts_compared = 0
-        """How many prompts that `Transcript` extended have been compared with the whole rendering."""
+        """The number of incremental prompts that `Transcript` has checked against a full rendering."""
 
-        dialogue = self._apply([_ASK, _ANSWER, _AGAIN])
-        if not all(message["content"] in dialogue for message in (_ASK, _ANSWER, _AGAIN)):
+        dialogue = self._apply([_QUESTION, _ANSWER, _FOLLOW_UP])
+        if not all(message["content"] in dialogue for message in (_QUESTION, _ANSWER, _FOLLOW_UP)):
             raise SaltusError("the chat template does not show plain text messages; try model.template")
         added = tokenizer.added_tokens_decoder.values()
         markers = {t.content for t in added if t.special or t.content in dialogue} - {OPEN, CLOSE}
@@ -97,47 +97,49 @@ class Template:
         self.end_tokens = frozenset({self.end_token, tokenizer.eos_token_id, *end_tokens})
         ending = tokenizer.added_tokens_decoder.get(self.end_token)
         self.end_marker: str = ending.content if ending else ""
-        """The text of `end_token`; empty unless it is an added token."""
+        """The text of `end_token`, or "" unless it is an added token."""
         self.longest_marker = max((len(token.content) for token in added), default=0)
 
-        invitation = self._apply([_ASK])
-        gap = dialogue.removeprefix(invitation).partition(_ANSWER["content"])[0]
-        if dialogue.startswith(invitation):
+        first_prompt = self._apply([_QUESTION])
+        gap = dialogue.removeprefix(first_prompt).partition(_ANSWER["content"])[0]
+        if dialogue.startswith(first_prompt):
             template_checks.refuse_channels(gap.replace(OPEN, "").replace(CLOSE, "").strip())
         self.lead = gap if gap == " " else ""
-        """A space that the template puts before a past reply but leaves the model to write, as SmolVLM's."""
+        """The space, if any, that the template puts before a past reply but leaves the model to write."""
 
         opened = re.search(rf"{OPEN}\s*\Z", dialogue)
         self.opener = opened[0] if opened else ""
-        """How the prompt opens a reasoning block; empty if it opens none."""
-        self._takes_system = "Some rules." in self._try([{"role": "system", "content": "Some rules."}, _ASK])
-        thought = self._try(
-            [_ASK, {**_ANSWER, "content": f"{OPEN}Some thought.{CLOSE}First answer."}, _AGAIN]
+        """The text with which the generation prompt opens a reasoning block, or "" if it opens none."""
+        self._takes_system = "Some rules." in self._try(
+            [{"role": "system", "content": "Some rules."}, _QUESTION]
         )
-        turn = thought.partition(_ASK["content"])[2].partition(_AGAIN["content"])[0]
+        thought = self._try(
+            [_QUESTION, {**_ANSWER, "content": f"{OPEN}Some thought.{CLOSE}First answer."}, _FOLLOW_UP]
+        )
+        turn = thought.partition(_QUESTION["content"])[2].partition(_FOLLOW_UP["content"])[0]
         self._reasoning_apart = turn.count(OPEN) > 1 or turn.count(CLOSE) > 1
         reasoned = {**_ANSWER, "reasoning_content": "Some thought."}
-        last_turn = self._try([_ASK, reasoned], invite=False).partition(_ASK["content"])[2]
+        last_turn = self._try([_QUESTION, reasoned], add_prompt=False).partition(_QUESTION["content"])[2]
         if "Some thought." in last_turn and CLOSE not in last_turn:
             template_checks.refuse_thinking(options)
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
-        """The prompt for the next reply, as text for `encode`."""
+        """Render the prompt for the next reply, as text for `encode`."""
         images = [image for message in messages for image in images_in(message.get("content"))]
         key = repr((messages, tools, [image.digest for image in images]))
         if key not in self._rendered:
             if len(self._rendered) >= 256:
                 self._rendered.clear()
             try:
-                text = self._render(messages, tools or (), plainly=False)
+                text = self._render(messages, tools or (), as_plain=False)
             except SaltusError:
                 # The template refuses something that the policy may have written, which must not stop a run.
-                text = self._render(messages, tools or (), plainly=True)
+                text = self._render(messages, tools or (), as_plain=True)
             self._rendered[key] = self._with_images(text, images) if images else text
         return self._rendered[key]
 
-    def _render(self, messages: Sequence[Message], tools: Tools, plainly: bool) -> str:
-        fitted, shown = self._fit(self.escape(messages), self.escape(tools), plainly)
+    def _render(self, messages: Sequence[Message], tools: Tools, as_plain: bool) -> str:
+        fitted, shown = self._adapt(self.escape(messages), self.escape(tools), as_plain)
         text = self._apply(fitted, shown)
         template_checks.check_tools_shown(text, fitted, shown)
         return text
@@ -163,24 +165,24 @@ class Template:
 
     @cached_property
     def takes_tools(self) -> bool:
-        """Whether it shows tools and results, and writes calls in a way that we can read back."""
+        """Whether the template shows tools and results, and writes calls in a form that Saltus can parse."""
         call = tool_syntax.as_message("", [_CALL], 1)
         result = {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": "Found it."}
-        text = self._try([_ASK, call, {**result, "name": _CALL.name}], [_TOOL])
+        text = self._try([_QUESTION, call, {**result, "name": _CALL.name}], [_TOOL])
         shown = "Finds it." in text and "Found it." in text
         if shown and tool_syntax.split_calls(self._write_calls([_CALL]), [_TOOL])[1] == (_CALL,):
             return True
-        log.info("The chat template has no tool calls that Saltus can read, so the prompt explains its own.")
+        log.info("Saltus cannot parse this chat template's tool format, so it adds one to the system prompt.")
         return False
 
     @cached_property
     def _takes_parallel_calls(self) -> bool:
         calls = tool_syntax.as_message("", [_CALL, _CALL._replace(name="seek")], 1)
-        return "seek" in self._try([_ASK, calls], [_TOOL], invite=False)
+        return "seek" in self._try([_QUESTION, calls], [_TOOL], add_prompt=False)
 
     def _write_calls(self, calls: Sequence[ToolCall]) -> str:
-        dialogue = self._try([_ASK, tool_syntax.as_message("", calls, 1)], [_TOOL], invite=False)
-        text = dialogue.partition(_ASK["content"])[2]
+        dialogue = self._try([_QUESTION, tool_syntax.as_message("", calls, 1)], [_TOOL], add_prompt=False)
+        text = dialogue.partition(_QUESTION["content"])[2]
         opening = tool_syntax.OPENING.search(text)
         ends = "|".join(re.escape(self.decode((token,))) for token in self.end_tokens)
         return re.split(ends, text[opening.start() :])[0].rstrip() if opening else ""
@@ -204,12 +206,12 @@ class Template:
                 continue
             # Some tokenizers put a space at the start of a text, but not after a special token.
             anchor = "" if opening and not index else self.tokenizer.eos_token
-            own = self.tokenizer.encode(anchor + piece, add_special_tokens=False, verbose=False)
-            ids += own[1:] if anchor else own
+            tokens = self.tokenizer.encode(anchor + piece, add_special_tokens=False, verbose=False)
+            ids += tokens[1:] if anchor else tokens
         return tuple(ids)
 
     def encode_reply(self, action: str, tools: bool = False) -> Ids:
-        """With `tools`, an action that holds calls is written as the model would write them."""
+        """Tokenise an action as a whole reply. With `tools`, its calls are written in the model's format."""
         text = self.escape(action)
         if tools and (calls := read_calls(text)):
             text = self._write_calls(calls) if self.takes_tools else tool_syntax.tagged(calls)
@@ -228,13 +230,13 @@ class Template:
         return reply[:-1] if reply[-1] in self.end_tokens else reply
 
     def offsets(self, call: Call) -> list[int]:
-        """Where in the call's text each reply token ends."""
-        return [min(len(self.decode(call.reply[: at + 1])), len(call.text)) for at in range(len(call.reply))]
+        """Return the character offset in the call's text at which each reply token ends."""
+        return [min(len(self.decode(call.reply[: i + 1])), len(call.text)) for i in range(len(call.reply))]
 
-    def _fit(
-        self, messages: list[dict[str, Any]], tools: Tools, plainly: bool
+    def _adapt(
+        self, messages: list[dict[str, Any]], tools: Tools, as_plain: bool
     ) -> tuple[list[dict[str, Any]], Tools]:
-        """The conversions that docs/agents.md lists. They change only copies."""
+        """Convert copies of the messages to what the template supports: tools, reasoning and system role."""
         for message in messages:
             message["content"] = self._content(message.get("content") or "", message["role"])
             for entry, call in zip(
@@ -244,14 +246,15 @@ class Template:
         uses_tools = tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
         if uses_tools and not self.takes_tools:
             messages, tools = tool_syntax.as_plain_text(messages, tools), ()
-        elif plainly:
+        elif as_plain:
             messages = tool_syntax.as_plain_text(messages, ())
         elif uses_tools and not self._takes_parallel_calls:
             messages = _one_call_a_turn(messages)
         for message in messages:
-            if plainly and message["role"] == "assistant":
+            if as_plain and message["role"] == "assistant":
                 message["content"] = message["content"] or " "
-            if message["role"] == "assistant" and CLOSE in (content := message["content"]):
+            content = message["content"]
+            if message["role"] == "assistant" and CLOSE in content:
                 if self._reasoning_apart:
                     message["reasoning_content"], message["content"] = split_reasoning(content)
                 elif OPEN not in content:
@@ -260,10 +263,10 @@ class Template:
             system, first, *rest = messages
             messages = [{**first, "content": joined([system["content"], first["content"]], "\n\n")}, *rest]
         for message in messages:
-            if not isinstance(parts := message["content"], str):
+            if not isinstance(message["content"], str):
                 message["content"] = [
                     {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                    for part in parts
+                    for part in message["content"]
                 ]
         return messages, tools
 
@@ -284,7 +287,7 @@ class Template:
             raise SaltusError(f"an image goes in a user's message, not in one of the role {role}")
         return tuple(parts)
 
-    def _apply(self, messages: Sequence[Message], tools: Tools | None = None, invite: bool = True) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Tools | None = None, add_prompt: bool = True) -> str:
         try:
             source = self.tokenizer.get_chat_template(tools=tools or None)
             return self.tokenizer.apply_chat_template(
@@ -292,7 +295,7 @@ class Template:
                 chat_template=_CLOCK + source if "strftime_now" in source else source,
                 tools=tools or None,
                 tokenize=False,
-                add_generation_prompt=invite,
+                add_generation_prompt=add_prompt,
                 **self.options,
             )
         except Exception as error:  # A template is a program, and can raise anything.
@@ -301,15 +304,15 @@ class Template:
                 f"the chat template refused the roles {roles} ({describe(error)}); try model.template"
             ) from error
 
-    def _try(self, messages: Sequence[Message], tools: Tools | None = None, invite: bool = True) -> str:
+    def _try(self, messages: Sequence[Message], tools: Tools | None = None, add_prompt: bool = True) -> str:
         try:
-            return self._apply(messages, tools, invite)
+            return self._apply(messages, tools, add_prompt)
         except SaltusError:
             return ""
 
 
 def split_reasoning(text: str, opened: bool = False) -> tuple[str, str]:
-    """A reply's reasoning, and the rest. If `opened`, the prompt has opened the block already."""
+    """Split a reply into its reasoning and the rest. `opened` says that the prompt opened the block."""
     reasoning, closed, rest = text.partition(CLOSE)
     if closed or opened or text.lstrip().startswith(OPEN):
         return reasoning.strip().removeprefix(OPEN).strip(), rest.strip()
@@ -317,11 +320,12 @@ def split_reasoning(text: str, opened: bool = False) -> tuple[str, str]:
 
 
 def _one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A turn of several calls as a turn for each, followed by its result."""
+    """Split each turn of parallel tool calls into a turn for each call, followed by its result."""
     turns: list[dict[str, Any]] = []
     waiting: list[Any] = []
     for message in messages:
-        if len(calls := message.get("tool_calls") or []) > 1:
+        calls = message.get("tool_calls") or []
+        if len(calls) > 1:
             message, waiting = message | {"tool_calls": calls[:1]}, calls[1:]
         elif message["role"] == "tool" and waiting and turns[-1]["role"] == "tool":
             turns.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})

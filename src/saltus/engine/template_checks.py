@@ -10,16 +10,15 @@ from saltus.errors import SaltusError
 
 
 def tokens_without_rows(tokenizer: Any, embedding_rows: int, dialogue: str) -> set[str]:
-    """Added tokens that the model has no embedding for, which text must therefore spell in pieces.
+    """Find the added tokens that the model has no embedding for, which text must spell in pieces.
 
     Some released models have one, such as Gemma 3's image token. It is an error if the template needs it.
     """
     missing = {token for token, number in tokenizer.get_vocab().items() if number >= embedding_rows}
     added = {token.content for token in tokenizer.added_tokens_decoder.values()}
     written = f"{dialogue}{tokenizer.eos_token}{tokenizer.chat_template}"
-    if needed := [
-        token for token in missing if token not in added or token in written or len(token.strip()) < 2
-    ]:
+    needed = [token for token in missing if token not in added or token in written or len(token.strip()) < 2]
+    if needed:
         raise SaltusError(
             f"the tokenizer has more tokens than the model has embeddings ({embedding_rows}), such as "
             f"{min(needed)!r}; use the model's own tokenizer, or resize_token_embeddings and save it"
@@ -28,7 +27,7 @@ def tokens_without_rows(tokenizer: Any, embedding_rows: int, dialogue: str) -> s
 
 
 def refuse_channels(header: str) -> None:
-    """`header` is what the template puts before a past reply's text, and leaves the model to write."""
+    """Refuse markup in `header`, which the template puts before a reply but leaves the model to write."""
     if re.search(r"<[^<>\s]+>", header):
         raise SaltusError(
             f"the chat template has a reply open with {header!r:.60}, and Saltus cannot read such channels; "
@@ -37,7 +36,7 @@ def refuse_channels(header: str) -> None:
 
 
 def refuse_thinking(options: Mapping[str, Any]) -> None:
-    """For a template that marks reasoning otherwise than with `<think>`."""
+    """Refuse to turn reasoning on in a template that does not mark it with `<think>`."""
     for name in ("enable_thinking", "thinking", "reasoning_effort"):
         if options.get(name) not in (None, False, "none"):
             raise SaltusError(
@@ -47,7 +46,7 @@ def refuse_thinking(options: Mapping[str, Any]) -> None:
 
 
 def check_tools_shown(text: str, messages: Sequence[Message], tools: Tools) -> None:
-    """Many templates skip what they do not know, without a word."""
+    """Check that the prompt has every tool, call and result. Many templates silently skip these."""
     calls = [call for message in messages for call in message.get("tool_calls") or ()]
     names = [entry.get("function", entry)["name"] for entry in [*tools, *calls]]
     for name, count in Counter(names).items():

@@ -17,13 +17,13 @@ MAX_WORDS = 2000
 
 
 def tiny_shape(name: str) -> tuple[int, int] | None:
-    """Width and depth, if `name` is `tiny` (64 by 2) or like `tiny-128x4`."""
+    """Return the hidden size and the depth, if `name` is `tiny` (64 by 2) or like `tiny-128x4`."""
     match = re.fullmatch(r"tiny(?:-([1-9]\d*)x([1-9]\d*))?", name)
     return match and (int(match[1] or 64), int(match[2] or 2))
 
 
 def tiny_tokenizer(texts: Iterable[str] = ()) -> Any:
-    """Gives one token to each common word of `texts`, and spells all else in bytes."""
+    """Make a tokenizer with one token for each common word of `texts`, which spells all else in bytes."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -32,13 +32,11 @@ def tiny_tokenizer(texts: Iterable[str] = ()) -> Any:
     counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(scrub(text)))
     words = sorted(word for word, _ in counts.most_common(MAX_WORDS))
     vocabulary = dict.fromkeys([*MARKERS, *sorted(splitter.alphabet()), *words])
-    core = Tokenizer(
-        models.BPE({word: number for number, word in enumerate(vocabulary)}, [], ignore_merges=True)
-    )
-    core.pre_tokenizer, core.decoder = splitter, decoders.ByteLevel()
-    core.add_special_tokens(MARKERS)
+    backend = Tokenizer(models.BPE({word: i for i, word in enumerate(vocabulary)}, [], ignore_merges=True))
+    backend.pre_tokenizer, backend.decoder = splitter, decoders.ByteLevel()
+    backend.add_special_tokens(MARKERS)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token=MARKERS[0], pad_token=MARKERS[0], chat_template=TEMPLATE
+        tokenizer_object=backend, eos_token=MARKERS[0], pad_token=MARKERS[0], chat_template=TEMPLATE
     )
 
 

@@ -1,4 +1,4 @@
-"""From the text of an argument to a value of the type that its tool's schema gives."""
+"""Converting the text of a tool's argument to the type that its JSON schema gives."""
 
 import ast
 import json
@@ -8,32 +8,32 @@ from contextlib import suppress
 from typing import Any
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_MOST_SCHEMAS = 200
-"""A schema may refer to itself."""
+_MAX_SCHEMAS = 200
+"""A bound on the search, since a schema may refer to itself."""
 
 warnings.filterwarnings("ignore", module="<argument>")  # Such as an invalid escape in a string.
 
 
 def typed(text: str, name: str, parameters: Any) -> Any:
-    """The value of the parameter `name`, which may be written as JSON or as Python writes it.
+    """Parse the value of the parameter `name`, which may be written as JSON or as a Python literal.
 
     Text stays text wherever the schema allows it, except for the words that stand for null.
     """
     declared = [
         _entry(_entry(schema, "properties"), name) for schema in _alternatives(parameters, parameters)
     ]
-    schemas = [schema for one in declared for schema in _alternatives(one, parameters)]
-    listed = [value for schema in schemas for value in _listed(schema)]
-    kinds = {kind for schema in schemas if not _listed(schema) for kind in _kinds(schema)}
-    if text in listed:
+    schemas = [schema for option in declared for schema in _alternatives(option, parameters)]
+    enum = [value for schema in schemas for value in _enum_values(schema)]
+    types = {kind for schema in schemas if not _enum_values(schema) for kind in _types(schema)}
+    if text in enum:
         return text
-    if text.strip() in ("None", "null") and ("null" in kinds or None in listed):
+    if text.strip() in ("None", "null") and ("null" in types or None in enum):
         return None
-    if "string" in kinds or (listed and not kinds and all(isinstance(value, str) for value in listed)):
+    if "string" in types or (enum and not types and all(isinstance(value, str) for value in enum)):
         return text
-    value = _literal(text, as_python=bool(kinds or listed))
+    value = _literal(text, as_python=bool(types or enum))
     is_whole = (
-        isinstance(value, float) and value.is_integer() and "integer" in kinds and "number" not in kinds
+        isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types
     )
     return int(value) if is_whole else value
 
@@ -50,29 +50,29 @@ def _literal(text: str, as_python: bool) -> Any:
 
 
 def _alternatives(schema: Any, root: Any) -> list[Any]:
-    """A schema, and all that it refers to or combines."""
+    """List a schema, and all that it refers to or combines."""
     schemas = [schema]
-    for one in schemas:
-        if len(schemas) > _MOST_SCHEMAS:
+    for current in schemas:
+        if len(schemas) > _MAX_SCHEMAS:
             break
-        if isinstance(reference := _entry(one, "$ref"), str):
+        if isinstance(reference := _entry(current, "$ref"), str):
             target = root
             for key in reference.split("/")[1:]:
                 target = _entry(target, key)
             schemas.append(target)
         for key in ("anyOf", "oneOf", "allOf"):
-            schemas += _items(_entry(one, key))
+            schemas += _items(_entry(current, key))
     return schemas
 
 
-def _kinds(schema: Any) -> Iterator[str]:
+def _types(schema: Any) -> Iterator[str]:
     kind = _entry(schema, "type")
     yield from (name for name in (kind, *_items(kind)) if isinstance(name, str))
     if _entry(schema, "nullable") is True:
         yield "null"
 
 
-def _listed(schema: Any) -> list[Any]:
+def _enum_values(schema: Any) -> list[Any]:
     return [schema["const"]] if _entry(schema, "const") is not None else _items(_entry(schema, "enum"))
 
 
@@ -81,5 +81,5 @@ def _items(value: Any) -> list[Any]:
 
 
 def _entry(schema: Any, key: str) -> Any:
-    """A schema may be `true`, and a client may send anything for one."""
+    """Read a key of a schema, which may be `true` or anything else that a client sends."""
     return schema.get(key) if isinstance(schema, Mapping) else None

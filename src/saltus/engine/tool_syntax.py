@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls, and a way for those whose template has none."""
+"""Parsing the formats in which models write tool calls, and a fallback format for templates with none."""
 
 import json
 import re
@@ -22,25 +22,26 @@ _MARKED = re.compile(
 _PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PAIR = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
 _BETWEEN = re.compile(r"(?:\s|</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\])*(?:([\w.:/-]+)\[ARGS\])?")
-_HOW = (
+_INSTRUCTIONS = (
     "You can call these tools:\n{}\n"
     "To call one, write a JSON object with its name and arguments between <tool_call> and </tool_call>."
 )
 
 
 def split_calls(text: str, tools: Tools) -> tuple[str, tuple[ToolCall, ...]]:
-    """The text before a reply's calls, and the calls. If any cannot be read, it is all text."""
+    """Split a reply into its leading text and its tool calls. If any call is malformed, it is all text."""
     if opening := OPENING.search(text):
         written = text[opening.start() :]
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            if calls := tuple(_marked_up(written, tools)) or tuple(_in_json(written)):
+            if calls := tuple(_parse_tags(written, tools)) or tuple(_parse_json(written)):
                 return text[: opening.start()].strip(), calls
     return text, ()
 
 
-def _marked_up(text: str, tools: Tools) -> Iterator[ToolCall]:
-    """Qwen's and GLM's tags quote nothing, so only the schema tells the text "7" from the number."""
-    schemas = {(f := tool.get("function", tool))["name"]: f.get("parameters") or {} for tool in tools}
+def _parse_tags(text: str, tools: Tools) -> Iterator[ToolCall]:
+    """Parse Qwen's and GLM's tags. They quote nothing, so only the schema tells "7" from 7."""
+    functions = [tool.get("function", tool) for tool in tools]
+    schemas = {function["name"]: function.get("parameters") or {} for function in functions}
     # Both in one pass, so that an argument that quotes the other's tags is left alone.
     for call in _MARKED.finditer(text) if re.match(r"(<tool_call>\s*)?(<function=|\w)", text) else ():
         name, body, argument = (call[1], call[2], _PARAMETER) if call[1] else (call[3], call[4], _PAIR)
@@ -49,8 +50,8 @@ def _marked_up(text: str, tools: Tools) -> Iterator[ToolCall]:
         yield ToolCall(name, {k: typed(text, k, schemas.get(name)) for k, text in argument.findall(body)})
 
 
-def _in_json(text: str) -> Iterator[ToolCall]:
-    """Hermes's, Llama's and Mistral's."""
+def _parse_json(text: str) -> Iterator[ToolCall]:
+    """Parse the JSON calls of Hermes, Llama and Mistral."""
     end = 0
     while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
         if end and text[gap.end()] not in "{[" and "<tool_call>" not in text[end:]:
@@ -60,13 +61,12 @@ def _in_json(text: str) -> Iterator[ToolCall]:
             if gap[1]:
                 yield ToolCall(gap[1], call)
             else:
-                yield ToolCall(
-                    call["name"].strip(), call["parameters" if "parameters" in call else "arguments"]
-                )
+                key = "parameters" if "parameters" in call else "arguments"
+                yield ToolCall(call["name"].strip(), call[key])
 
 
 def as_message(content: str, calls: Iterable[ToolCall], turn: int) -> Message:
-    """In OpenAI's form, with the arguments as an object. Mistral takes only ids of nine letters or digits."""
+    """Make an assistant message in OpenAI's form. Mistral takes only ids of nine letters or digits."""
     listed = [
         {"id": f"c{turn:05d}{number:03d}", "type": "function", "function": call._asdict()}
         for number, call in enumerate(calls)
@@ -75,7 +75,7 @@ def as_message(content: str, calls: Iterable[ToolCall], turn: int) -> Message:
 
 
 def calls_in(message: Message) -> list[ToolCall]:
-    """The API sends arguments as text."""
+    """Read a message's tool calls, whose arguments OpenAI's API sends as JSON text."""
     calls = []
     for call in message.get("tool_calls") or ():
         function = call.get("function", call)
@@ -91,7 +91,7 @@ def tagged(calls: Iterable[ToolCall]) -> str:
 
 
 def as_plain_text(messages: Sequence[Message], tools: Tools) -> list[dict[str, Any]]:
-    """The tools in the system prompt, calls in `<tool_call>` tags, and results as the user's words."""
+    """Put the tools in the system prompt, calls in `<tool_call>` tags, and results in user messages."""
     plain: list[dict[str, Any]] = []
     after_result = False
     for message in messages:
@@ -105,9 +105,9 @@ def as_plain_text(messages: Sequence[Message], tools: Tools) -> list[dict[str, A
         plain.append({"role": role, "content": content})
         after_result = message["role"] == "tool"
     if tools:
-        own = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
-        how = _HOW.format("\n".join(_json(tool.get("function", tool)) for tool in tools))
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*own, how])})
+        system = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
+        instructions = _INSTRUCTIONS.format("\n".join(_json(tool.get("function", tool)) for tool in tools))
+        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
     return plain
 
 

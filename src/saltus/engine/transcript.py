@@ -1,4 +1,4 @@
-"""An episode's prompts, as text and as ids, each made by extending an earlier one."""
+"""Incremental rendering and tokenising: each prompt of an episode extends an earlier one."""
 
 import logging
 from collections import deque
@@ -35,13 +35,14 @@ class Transcript:
         self._written: dict[str, Ids] = {}
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
-        """The same text as `Template.render`. A long conversation's middle is not rendered again."""
+        """Return the text of `Template.render`, without rendering a long conversation's middle again."""
         template = self.template
         if len(messages) < LONG_CONVERSATION or template.reach == "any":
             return template.render(messages, tools)
         messages = list(messages)
         text = None
-        if window := next((window for window in self._windows if window.fits(messages)), None):
+        window = next((window for window in self._windows if window.fits(messages)), None)
+        if window:
             self._windows.remove(window)
             text = window.render(messages, tools)
         if not window or text is None:
@@ -49,7 +50,8 @@ class Transcript:
         elif template.prompts_compared < _TRIAL_PROMPTS or len(messages) >= 2 * window.compared_at:
             template.prompts_compared += 1
             window.compared_at = len(messages)
-            if text != (whole := template.render(messages, tools)):
+            whole = template.render(messages, tools)
+            if text != whole:
                 log.warning("The chat template changes earlier turns, so every prompt is now rendered whole.")
                 template.reach = "any"
                 return whole
@@ -58,7 +60,7 @@ class Transcript:
         return text
 
     def encode(self, text: str) -> Ids:
-        """The ids of the latest remembered text that this one starts with, then those of the rest."""
+        """Tokenise a prompt, reusing the ids of the latest remembered text that it starts with."""
         earlier = next(filter(text.startswith, reversed(self._written)), "")
         rest = text[len(earlier) :]
         tokenise = self.template.encode if len(rest) < LONG_TEXT else self._encode_long
@@ -69,7 +71,7 @@ class Transcript:
         self._written[text] = ids
 
     def _encode_long(self, text: str, opening: bool) -> Ids:
-        """The same ids as `Template.encode`, reusing those of a recent text that starts alike.
+        """Return the ids of `Template.encode`, reusing those of a recent text with the same prefix.
 
         A tokenizer splits at an added token before all else, so the two sides of one do not interact.
         """
@@ -99,7 +101,7 @@ class _Window:
     def __init__(self, template: Template, length: int) -> None:
         self.template = template
         self.compared_at = length
-        """How many messages there were when the conversation was last rendered whole."""
+        """The number of messages when the conversation was last rendered whole."""
         self._head_end = self._tail_start = 0
         self._whole_opening = self._window_opening = ""
         self._context: object = None
@@ -117,7 +119,7 @@ class _Window:
         )
 
     def render(self, messages: list[Message], tools: Tools | None) -> str | None:
-        """The whole prompt, or `None` if the text of the messages that are left out may have changed."""
+        """Return the whole prompt, or `None` if the text of the skipped messages may have changed."""
         text = self._render_window(messages, tools)
         if text is None or not text.startswith(self._window_opening):
             return None
@@ -130,8 +132,8 @@ class _Window:
         if self._settled and len(messages) - self._tail_start <= _LONGEST_TAIL:
             return True
         # Both cuts come just before a reply, so roles still alternate and results stay with their calls.
-        places = range(self._tail_start, len(messages) - _SHORTEST_TAIL + 1)
-        replies = [i for i in places if messages[i]["role"] == "assistant"]
+        indices = range(self._tail_start, len(messages) - _SHORTEST_TAIL + 1)
+        replies = [i for i in indices if messages[i]["role"] == "assistant"]
         if not self._settled:
             if len(replies) < 3:
                 return False
@@ -139,7 +141,8 @@ class _Window:
         if not tools and _has_calls(messages[self._tail_start :]):
             return False
         self._tail_start = replies[-1]
-        if (text := self._render_window(messages, tools)) is None:
+        text = self._render_window(messages, tools)
+        if text is None:
             return False
         shared = shared_length(text[::-1], whole[-len(text) :][::-1])
         self._window_opening, self._whole_opening = text[: len(text) - shared], whole[: len(whole) - shared]
@@ -156,7 +159,7 @@ class _Window:
         return None
 
     def _context_of(self, messages: list[Message], tools: Tools | None) -> object:
-        """All that the text of the messages that are left out depends on, besides the settled messages."""
+        """Collect all that the skipped messages' text depends on, besides the settled messages."""
         tail = messages[self._tail_start :]
         kinds = set(map(_kind, tail)) if self.template.reach == "last_query" else set()
         # Tools or calls, wherever they are, may make `Template.render` convert every message.
@@ -167,7 +170,7 @@ _QUERY = ("user", False, False)
 
 
 def _kind(message: Message) -> tuple[str, bool, bool]:
-    """The role, and whether the text is tagged as a tool's result, before and after it is trimmed."""
+    """Return the role, and whether the text is tagged as a tool's result, before and after trimming."""
     content = message.get("content") or ""
     text = content if isinstance(content, str) else "".join(part for part in content if isinstance(part, str))
     return message["role"], _is_result(text), _is_result(text.strip())
@@ -182,7 +185,7 @@ def _has_calls(messages: Sequence[Message]) -> bool:
 
 
 def _copy(value: Any) -> Any:
-    """Copies only the containers: texts and images stay the same objects, which compare at once."""
+    """Copy only the containers. Texts and images stay the same objects, which compare at once."""
     if isinstance(value, Mapping):
         return {key: _copy(item) for key, item in value.items()}
     if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""Sequences as paths in one tree, where each distinct prefix is a node."""
+"""The token tree: a prefix tree of sequences, in which each distinct prefix is one node."""
 
 import math
 from bisect import bisect_left
@@ -20,10 +20,18 @@ class Chain(NamedTuple):
     path: Nodes
     start: int
 
+    @property
+    def size(self) -> int:
+        return len(self.path) - self.start
+
+
+def new_nodes(chains: Iterable[Chain]) -> Nodes:
+    return np.concatenate([path[start:] for path, start in chains])
+
 
 @dataclass(frozen=True)
 class TokenTree:
-    """Nodes numbered depth first."""
+    """A prefix tree, numbered depth first: its nodes' tokens, its chains, and each sequence's path."""
 
     tokens: Nodes
     chains: list[Chain]
@@ -31,7 +39,7 @@ class TokenTree:
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """Of the start that two tuples, lists or strings have in common."""
+    """Return the length of the common prefix of two tuples, lists or strings."""
     if b[: len(a)] == a:
         return len(a)
     return bisect_left(range(min(len(a), len(b))), True, key=lambda last: a[: last + 1] != b[: last + 1])
@@ -53,8 +61,8 @@ def pack(sequences: Iterable[Ids]) -> TokenTree:
 
 
 def cut(chains: Sequence[Chain], budget: int) -> Iterator[list[Chain]]:
-    """The same nodes in the same order, in as few even runs of at most `budget` as will do."""
-    total = sum(len(path) - start for path, start in chains)
+    """Split chains, in order, into the fewest even groups of at most `budget` new nodes."""
+    total = sum(chain.size for chain in chains)
     room = size = math.ceil(total / math.ceil(total / budget)) if total else 0
     group: list[Chain] = []
     for path, start in chains:
@@ -71,13 +79,13 @@ def cut(chains: Sequence[Chain], budget: int) -> Iterator[list[Chain]]:
 
 @dataclass(frozen=True)
 class Slice:
-    """A run of a tree's nodes. Being depth first, it has no ancestors outside it but those of its first."""
+    """A run of consecutive nodes. In depth-first order, its only outside ancestors are those of its first."""
 
     chains: list[Chain]
 
     @property
-    def stem(self) -> Nodes:
-        """Those ancestors."""
+    def prefix(self) -> Nodes:
+        """The ancestors of the slice's first node."""
         path, start = self.chains[0]
         return path[:start]
 
@@ -87,6 +95,6 @@ class Slice:
         return slice(int(path[start]), int(self.chains[-1].path[-1]) + 1)
 
     def local(self, path: Nodes) -> Nodes:
-        """A path renumbered so that the stem comes first, and then the slice."""
+        """Renumber a path so that the prefix comes first, and then the slice."""
         first = self.nodes.start
-        return np.where(path < first, np.arange(len(path)), path - first + len(self.stem))
+        return np.where(path < first, np.arange(len(path)), path - first + len(self.prefix))

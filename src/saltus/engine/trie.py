@@ -1,4 +1,4 @@
-"""The nodes of the cache: which prefixes have one, and which to give up when room runs out."""
+"""The index of the KV cache: which prefixes have a node, and which nodes to evict (least recently used)."""
 
 from array import array
 from bisect import bisect_left
@@ -12,7 +12,7 @@ ROOT = -1
 
 
 class Trie:
-    """At most `capacity` nodes, numbered from 0. A node is a token below a parent."""
+    """A prefix tree of at most `capacity` nodes, numbered from 0. A node is a token below a parent."""
 
     def __init__(self, capacity: int) -> None:
         self.children: dict[tuple[int, int], int] = {}
@@ -21,33 +21,35 @@ class Trie:
         self.tokens = np.zeros(capacity, np.int64)
         self.depths = np.zeros(capacity, np.int64)
         self.layers_done = np.zeros(capacity, np.int64)
-        """Through how many layers the stored states of a node hold for the present weights."""
+        """For each node, the number of layers whose cached states are valid under the current weights."""
         self.last_used = np.zeros(capacity, np.int64)
-        """0 for a free node. A node is used whenever one below it is."""
+        """The time of each node's last use, or 0 if it is free. Using a node uses its ancestors."""
         self.clock = 1
 
     def find(self, tokens: Sequence[int], guess: "array[int] | None" = None) -> "array[int]":
-        """The path of the longest prefix of `tokens` that has one. What `guess` has right is not walked."""
+        """Return the path of the longest cached prefix of `tokens`. `guess` is an earlier, similar path."""
         path = guess[: self._matched(guess, tokens)] if guess else array("q")
         node = path[-1] if path else ROOT
         for token in tokens[len(path) :]:
-            if (node := self.children.get((node, token), ROOT)) == ROOT:
+            node = self.children.get((node, token), ROOT)
+            if node == ROOT:
                 break
             path.append(node)
         return path
 
     def _matched(self, guess: "array[int]", tokens: Sequence[int]) -> int:
-        """How far an earlier path spells `tokens`. Its nodes may have been evicted and used again since."""
+        """Count how far an earlier path still spells `tokens`. Its nodes may have been evicted and reused."""
         nodes = np.array(guess[: len(tokens)])
-        right = (self.tokens[nodes] == tokens[: len(nodes)]) & (self.last_used[nodes] > 0)
-        right &= self.parents[nodes] == np.concatenate([[ROOT], nodes[:-1]])
-        return len(nodes) if right.all() else int(right.argmin())
+        matches = (self.tokens[nodes] == tokens[: len(nodes)]) & (self.last_used[nodes] > 0)
+        matches &= self.parents[nodes] == np.concatenate([[ROOT], nodes[:-1]])
+        return len(nodes) if matches.all() else int(matches.argmin())
 
     def extend(self, path: "array[int]", tokens: Sequence[int]) -> None:
         """Grow `path` until it spells `tokens`. The caller has made room, and will `touch` the path."""
         for depth in range(len(path), len(tokens)):
             edge = (path[-1] if path else ROOT, tokens[depth])
-            if (node := self.children.get(edge)) is None:
+            node = self.children.get(edge)
+            if node is None:
                 node = self.children[edge] = self.free.pop()
                 self.parents[node], self.tokens[node] = edge
                 self.depths[node], self.layers_done[node] = depth, 0
@@ -60,11 +62,11 @@ class Trie:
         self.clock += 1
 
     def first_undone(self, path: Nodes, layers: int) -> int:
-        """The first position on `path` whose node has been through fewer layers than that."""
+        """Return the first position on `path` whose node has been through fewer than `layers` layers."""
         return bisect_left(path, True, key=lambda node: self.layers_done[node] < layers)
 
     def evictable(self, kept: Iterable["array[int]"]) -> Nodes:
-        """The nodes on none of the `kept` paths, longest unused first, and each before its parent."""
+        """List the nodes on none of the `kept` paths, least recently used first, each before its parent."""
         spare = self.last_used > 0
         for path in kept:
             spare[np.asarray(path)] = False

@@ -1,4 +1,4 @@
-"""What a vision-language model makes of an image: its tokens, their embeddings, and their positions."""
+"""Images for a vision-language model: their tokens, their embeddings, and their positions."""
 
 import io
 import threading
@@ -16,10 +16,12 @@ from saltus.errors import SaltusError, describe
 from saltus.records import Ids
 
 TILED, GRIDDED = ("idefics3", "smolvlm"), ("qwen2_vl", "qwen2_5_vl")
-"""The kinds of model whose images are plain embeddings under a causal mask. Others, such as Gemma 3 and
-Qwen3-VL, let them attend both ways or feed them to several layers, which a token tree would miss."""
+"""The model types whose images are plain embeddings under a causal mask.
+
+Gemma 3 and Qwen3-VL attend to them both ways or feed them to several layers, which a token tree would miss.
+"""
 FEATURE_BYTES = 2**31
-"""Past this, the embeddings that were used longest ago are dropped, to be computed again if need be."""
+"""The size of the LRU cache of image embeddings."""
 
 
 def takes_images(config: Any) -> bool:
@@ -29,10 +31,10 @@ def takes_images(config: Any) -> bool:
 @dataclass(frozen=True)
 class Layout:
     ids: Ids
-    """What stands for the image in a prompt, with any tokens that frame its tiles."""
+    """The tokens that stand for the image in a prompt, with any that frame its tiles."""
     rows: int = 0
     columns: int = 0
-    """Of a model that gives an image's tokens positions on a grid."""
+    """The size of the grid, for a model that gives an image's tokens 2-D positions."""
 
 
 class Vision:
@@ -44,7 +46,7 @@ class Vision:
         self.placeholder: int = model.config.image_token_id
         self.on_grid = model.config.model_type in GRIDDED
         self.encoded = 0
-        """Images that have gone through the tower."""
+        """The number of images that have gone through the tower."""
         self._layouts: dict[int, Layout] = {}
         self._features: OrderedDict[int, Tensor] = OrderedDict()
         self._processing = threading.Lock()  # Agents ask for layouts while the model's thread encodes.
@@ -57,27 +59,27 @@ class Vision:
                 self._layouts[key] = Layout(image_tokens.ids_of(key, rows * columns), rows, columns)
             else:
                 framed = inputs["input_ids"][0].tolist()
-                own = iter(image_tokens.ids_of(key, framed.count(self.placeholder)))
-                self._layouts[key] = Layout(tuple(next(own) if t == self.placeholder else t for t in framed))
+                ids = iter(image_tokens.ids_of(key, framed.count(self.placeholder)))
+                self._layouts[key] = Layout(tuple(next(ids) if t == self.placeholder else t for t in framed))
         return self._layouts[key]
 
     def embeddings(self, tokens: Nodes) -> Tensor:
-        """A row for each of these ids, which are all of images."""
-        keys, places = image_tokens.key_and_place(tokens)
+        """Return the embedding of each of these image tokens."""
+        keys, offsets = image_tokens.key_and_index(tokens)
         rows = self._weight.new_empty(len(tokens), self._weight.shape[1])
         for key in np.unique(keys).tolist():
-            own = np.flatnonzero(keys == key)
-            rows[own] = self._features_of(key)[places[own]].to(rows)
+            indices = np.flatnonzero(keys == key)
+            rows[indices] = self._features_of(key)[offsets[indices]].to(rows)
         return rows
 
     def positions(self, tokens: Nodes) -> Nodes:
-        """Time, row and column for each token of a sequence. An image counts as long as its longer side."""
+        """Return each token's (time, row, column) position. An image counts as long as its longer side."""
         advance, offsets = np.ones(len(tokens), np.int64), np.zeros((3, len(tokens)), np.int64)
-        keys, places = image_tokens.key_and_place(tokens)
+        keys, indices = image_tokens.key_and_index(tokens)
         for key in np.unique(keys[tokens < 0]).tolist():
-            layout, own = self.layout(key), keys == key
-            offsets[1:, own] = np.divmod(places[own], layout.columns)
-            advance[own] = (places[own] == len(layout.ids) - 1) * max(layout.rows, layout.columns)
+            layout, mask = self.layout(key), keys == key
+            offsets[1:, mask] = np.divmod(indices[mask], layout.columns)
+            advance[mask] = (indices[mask] == len(layout.ids) - 1) * max(layout.rows, layout.columns)
         return np.cumsum(advance) - advance + offsets
 
     @torch.no_grad()
@@ -85,14 +87,14 @@ class Vision:
         if key not in self._features:
             inputs = self._process(key).to(self._weight.device)
             wanted = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
-            found = self._encode(
+            output = self._encode(
                 **{name: inputs[name] for name in wanted if name in inputs}, return_dict=True
             )
-            features = torch.cat(list(found.pooler_output)).cpu()
+            features = torch.cat(list(output.pooler_output)).cpu()
             if len(features) != sum(token < 0 for token in self.layout(key).ids):
                 raise SaltusError("the model and its processor disagree on how many tokens an image has")
             self.encoded += 1
-            while self._features and sum(own.nbytes for own in self._features.values()) > FEATURE_BYTES:
+            while self._features and sum(cached.nbytes for cached in self._features.values()) > FEATURE_BYTES:
                 self._features.popitem(last=False)
             self._features[key] = features
         self._features.move_to_end(key)
@@ -111,7 +113,7 @@ class Vision:
 
 
 def _on_white(picture: Any) -> Any:
-    """Some processors just drop transparency, which turns black ink on a clear page all black."""
+    """Put a picture on white. Some processors drop transparency, which turns a clear page black."""
     from PIL import Image
 
     if picture.mode.startswith("I"):  # A 16-bit scan, which converting would clip to white.

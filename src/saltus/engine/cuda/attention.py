@@ -17,7 +17,7 @@ DECODING_PROGRAMS = 1024
 
 
 class Launch(NamedTuple):
-    """The queries and the keys that a program holds at once, and its warps and pipeline stages."""
+    """A kernel's launch configuration: its block sizes of queries and keys, warps and pipeline stages."""
 
     ROWS: int
     KEYS: int
@@ -33,14 +33,14 @@ class Launches(NamedTuple):
 
 
 LARGE = Launches(Launch(16, 64, 4, 3), Launch(128, 64, 8, 3), Launch(128, 64, 8, 3), Launch(64, 128, 8, 3))
-"""For 16-bit heads of width 128 or less, on a card with the shared memory of an A100 or more."""
+"""The launches for 16-bit heads of 128 or less, on a card with the shared memory of an A100 or more."""
 SMALL = Launches(Launch(16, 32, 4, 2), Launch(32, 32, 4, 1), Launch(32, 32, 4, 1), Launch(32, 32, 4, 1))
 MEDIUM = Launches(Launch(16, 64, 4, 2), Launch(64, 64, 4, 2), Launch(64, 32, 4, 2), Launch(32, 64, 4, 2))
 
 
 @cache
 def shared_memory(device: torch.device) -> int:
-    """In bytes, for one program. Triton's interpreter, which runs on a CPU, has no limit."""
+    """Return the bytes that one program may use. Triton's interpreter, on a CPU, has no limit."""
     if device.type != "cuda":
         return 2**30
     properties: Any = torch.cuda.get_device_properties(device)
@@ -78,7 +78,7 @@ class _Layer(NamedTuple):
 
 
 def _padded(size: int) -> int:
-    """A block's sides are powers of two, and those of a product at least 16."""
+    """Round up to a power of two, as a block's sides must be, and to the 16 that a product needs."""
     return max(16, 1 << (size - 1).bit_length())
 
 
@@ -90,7 +90,7 @@ def _inputs(query: Tensor, key: Rows, value: Rows) -> tuple[Tensor | None, ...]:
 
 
 class Decoding:
-    """Attention for tiles of one query, in one launch a layer. It touches no memory of the host's."""
+    """Decoding attention, for tiles of one query, in one launch a layer. It touches no host memory."""
 
     def __init__(self, tiles: Tensor, paths: Tensor) -> None:
         self.tiles, self.paths = tiles, paths
@@ -137,7 +137,7 @@ class KernelAttention:
     def __call__(
         self, query: Tensor, key: Rows, value: Rows, scale: float, window: int | None, softcap: float | None
     ) -> Tensor:
-        """Queries are [token, head, width] in the chains' order; keys and values are [node, head, width]."""
+        """Attend as `engine.attention.Attend` describes."""
         layer, query = _Layer.of(query, key, value, scale, window, softcap), query.contiguous()
         if torch.is_grad_enabled():
             return _Attention.apply(query, key, value, self, layer)

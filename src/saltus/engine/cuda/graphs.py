@@ -21,7 +21,7 @@ from saltus.engine.tree import Chain, Nodes
 MAX_BATCH = 512
 """A larger batch keeps the GPU busy however slowly its kernels are launched."""
 EAGER_PASSES = 2
-"""Passes run plainly before a graph is recorded. They compile the kernels and make the working copies."""
+"""The eager passes before a graph is recorded. They compile the kernels and make the working copies."""
 
 
 class Recorder:
@@ -30,10 +30,10 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
         self.latest: Any = None
-        """It keeps the pool alive for the next."""
+        """The last graph, which keeps the memory pool alive for the next."""
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`torch.cuda.graph` would also collect garbage and empty the allocator's cache, each time."""
+        """Record `work`. `torch.cuda.graph` would also collect garbage and empty the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
         self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
         with torch.cuda.stream(self.stream):
@@ -59,7 +59,7 @@ def padded_size(count: int) -> int:
 
 
 class DecodingGraphs:
-    """For one store, whose last row is spare: the rows that pad a batch write to it."""
+    """The graphs of one KV store. Its last row is spare: the rows that pad a batch write to it."""
 
     def __init__(self, network: Network, store: Store) -> None:
         self.network, self.store = network, store
@@ -82,7 +82,8 @@ class DecodingGraphs:
             self._inputs = self._inputs.new_empty(max(2**20, 2 * len(inputs)))
         self._inputs[: len(inputs)].copy_(torch.from_numpy(inputs))
         packing = self.network.packing
-        if (stamp := (packing.version, packing.copies_made, len(self._inputs))) != self._stamp:
+        stamp = packing.version, packing.copies_made, len(self._inputs)
+        if stamp != self._stamp:
             self._graphs, self._passes, self._stamp = {}, Counter(), stamp
         self._passes[key] += 1
         if self._passes[key] <= EAGER_PASSES:
@@ -94,7 +95,7 @@ class DecodingGraphs:
         self.network.computed += count * (layers.stop == self.network.layers.stop)
 
     def _pack(self, tokens: Nodes, chains: Sequence[Chain], size: int) -> tiles.Table:
-        """All that a pass is told, for one upload: tokens, positions, nodes, tiles, and then the paths."""
+        """Pack a pass's inputs for one upload: tokens, positions, nodes, tiles, and then the paths."""
         nodes = np.concatenate([path[start:] for path, start in chains])
         padding = [Chain(np.array([self.store.capacity - 1]), 0)] * (size - len(nodes))
         chains = [*chains, *padding]

@@ -155,7 +155,7 @@ def forward(
 def _combine(
     partials: tl.tensor, index: int, output: tl.tensor, VALUE_WIDTH: tl.constexpr, PADDED: tl.constexpr
 ) -> None:
-    """Other programs wrote the splits, so the loads go past this multiprocessor's own cache."""
+    """Combine the splits of one head. Other programs wrote them, so the loads bypass the L1 cache."""
     splits, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
     exists = splits < tl.num_programs(1)
     pointers = partials + (index * tl.num_programs(1) + splits) * (PADDED + 16)

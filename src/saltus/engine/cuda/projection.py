@@ -20,11 +20,11 @@ class _Cast(NamedTuple):
 
 
 class CastProjection:
-    """Sampling casts the float32 weights that train once after each update, and not for every token.
+    """Linear layers that cast their trainable weights for sampling once an update, not once a token.
 
     The LoRA is not merged. In bfloat16 that would round a small update away, and take a second copy of the
-    weights from the KV cache. Its product comes first and the base's is added to it, so their sum is
-    rounded once.
+    weights from the KV cache. Its product comes first and the base's is added to it, so their sum is rounded
+    once.
     """
 
     def __init__(self, layers: Sequence[Weights], packing: Packing) -> None:
@@ -32,7 +32,7 @@ class CastProjection:
         self.copy = WorkingCopy(self._cast, [tensor for layer in layers for tensor in layer[:4]], packing)
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        """Each layer's output for `x`, which is [token, width]."""
+        """Return each layer's output for `x`, which is [token, features]."""
         cast = self.copy.get() if self.copy.usable and not torch.is_grad_enabled() else self._cast()
         if cast.stacked_a is None:
             return [linear(x, weight, bias) for weight, bias in zip(cast.weights, cast.biases, strict=True)]

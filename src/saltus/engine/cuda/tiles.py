@@ -1,4 +1,4 @@
-"""What the attention kernels are told of a token tree: its paths, cut into tiles of queries."""
+"""The kernels' description of a token tree: its paths, cut into tiles of queries."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def paths_of(chains: Sequence[Chain]) -> Table:
 
 
 def tiles_of(chains: Sequence[Chain], size: int, wanted: Sequence[bool]) -> Table:
-    """The `wanted` chains as tiles of up to `size` queries, a row each, as `kernels` describes them.
+    """Cut the `wanted` chains into tiles of up to `size` queries, a row each, as `kernels` describes.
 
     The costliest come first, so that no long one is left running at the end of a launch.
     """
@@ -35,7 +35,7 @@ def tiles_of(chains: Sequence[Chain], size: int, wanted: Sequence[bool]) -> Tabl
 
 
 def descendants_of(chains: Sequence[Chain]) -> Table:
-    """Two rows: each node's last descendant, and its depth. Nodes must be numbered depth first."""
+    """Tabulate each node's last descendant, and its depth. Nodes must be numbered depth first."""
     table = np.zeros((2, int(chains[-1].path[-1]) + 1), np.int32)
     for path, _ in chains:
         table[0, path], table[1, path] = path[-1], np.arange(len(path))

@@ -1,4 +1,4 @@
-"""Refusing to train where the weights that train cannot learn the task."""
+"""Refusing to train when the trainable weights cannot learn the task."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ UNTRAINED_DISTANCE = 0.05
 
 
 class Trainability:
-    """Checked before the first gradient and not at load, so that any model can be evaluated and served."""
+    """Checks a model before its first gradient, and not at load, so that any model can be served."""
 
     def __init__(self, network: Network, template: Template, settings: ModelSettings) -> None:
         self.network, self.template, self.settings = network, template, settings
@@ -29,10 +29,12 @@ class Trainability:
                 "use lora"
             )
         free = [call for call in calls if not call.choices]
-        if not free or self.network.value_head or not (untrained := self._untrained_ends):
+        if not free or self.network.value_head:
             return
+        untrained = self._untrained_ends
         taught = {call.reply[-1] for call in free if call.origins[-1] == DEMONSTRATED}
-        if stuck := untrained if untrained == self.template.end_tokens else untrained & taught:
+        stuck = untrained if untrained == self.template.end_tokens else untrained & taught
+        if stuck:
             raise SaltusError(
                 f"the model never trained its end token {self.template.decode((min(stuck),))}, and cannot "
                 "learn to write it while its output layer is frozen; use an instruction-tuned model, or set "
@@ -47,9 +49,10 @@ class Trainability:
     @cached_property
     @torch.no_grad()
     def _untrained_ends(self) -> set[int]:
-        """Those that no hidden state can tell from some token that does not end a reply."""
-        weight, ends = self.network.head.weight, sorted(self.template.end_tokens)
-        if weight.requires_grad or not (ends := [end for end in ends if end < len(weight)]):
+        """The end tokens whose output embeddings are nearly those of a token that does not end a reply."""
+        weight = self.network.head.weight
+        ends = sorted(end for end in self.template.end_tokens if end < len(weight))
+        if weight.requires_grad or not ends:
             return set()
         rows = weight[ends].float()
         distances = torch.cat([torch.cdist(rows, part.float()) for part in weight.split(4096)], 1)

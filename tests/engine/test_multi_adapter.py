@@ -38,7 +38,7 @@ def test_each_call_is_sampled_scored_and_trained_under_its_own_adapter(top_layer
     lora = ModelSettings(lora_rank=4, top_layers=top_layers)
     engine = MultiAdapterEngine(copy.deepcopy(model), tiny_tokenizer(), lora, settings)
     engine.add("other")
-    calls = [replace(call, adapter=[None, "other"][at % 2]) for at, call in enumerate(random_calls(0))]
+    calls = [replace(call, adapter=[None, "other"][i % 2]) for i, call in enumerate(random_calls(0))]
     shake(engine, 0)
     engine.keep_reference()
     with torch.no_grad():
@@ -53,19 +53,21 @@ def test_each_call_is_sampled_scored_and_trained_under_its_own_adapter(top_layer
     def by_rows(calls):
         return torch.cat([plain_scores(plain[call.adapter], [call])[0] for call in calls])
 
-    drawn = sample(
-        engine, [Request((5, 6, 7), 0, 3, adapter=own) for own in (None, engine.adapters["other"])]
+    sampled = sample(
+        engine, [Request((5, 6, 7), 0, 3, adapter=adapter) for adapter in (None, engine.adapters["other"])]
     )
-    assert relative_error(sampled_logprobs(drawn), by_rows(drawn)) < 1e-4
+    assert relative_error(sampled_logprobs(sampled), by_rows(sampled)) < 1e-4
     expected, places = by_rows(calls), places_of(calls)
     assert relative_error(engine.score(calls).logprobs, expected) < 1e-4 < relative_error(before, expected)
     with engine.reference():
         assert relative_error(engine.score(calls).logprobs, before) < 1e-5
 
-    slopes = torch.linspace(-1, 2, len(expected), device=expected.device)
+    coefficients = torch.linspace(-1, 2, len(expected), device=expected.device)
     for indices, scores in engine.micro_batches(calls):
-        (slopes[[place for index in indices for place in places[index]]] @ scores.logprobs).backward()
-    weights = [dict(own.named_parameters())[key] for own in plain.values() for key in engine.parameters]
-    wanted = gradient(slopes @ expected, weights)
+        (coefficients[[place for index in indices for place in places[index]]] @ scores.logprobs).backward()
+    weights = [
+        dict(peft_model.named_parameters())[key] for peft_model in plain.values() for key in engine.parameters
+    ]
+    wanted = gradient(coefficients @ expected, weights)
     assert relative_error(torch.cat([w.grad.flatten() for w in engine.trainable().values()]), wanted) < 1e-4
     assert float(engine.gradient_norm()) == pytest.approx(float(wanted.norm()), rel=1e-4)

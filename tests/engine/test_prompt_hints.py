@@ -1,3 +1,5 @@
+"""A recorded prompt can be edited token by token, under any chat template."""
+
 import datetime
 
 import pytest
@@ -29,9 +31,9 @@ def template_of(text):
 
 def hinted(template, messages, tools=None):
     call = Call(template.encode(template.render(messages, tools), opening=True), (7, 8), "ss", (-1.0, -1.0))
-    told = with_hint(template, call, "Psst.")
-    assert (told.reply, told.origins, told.logprobs) == (call.reply, call.origins, ())
-    return template.decode(told.prompt)
+    hinted_call = with_hint(template, call, "Psst.")
+    assert (hinted_call.reply, hinted_call.origins, hinted_call.logprobs) == (call.reply, call.origins, ())
+    return template.decode(hinted_call.prompt)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -67,9 +69,11 @@ def test_a_hint_cannot_close_the_message():
 @pytest.mark.parametrize("word", ["two", "wo", "café", "日本", "🙂"])
 def test_spans_and_replacements_hold_whole_characters(word):
     template, text = template_of(TEMPLATE), "one two café 日本🙂 two café 日本🙂 three"
-    ids, at = template.encode(text), text.rindex(word)
-    assert template.decode(ids[span_of(template, ids, at, at + len(word))]) == (
+    ids, start = template.encode(text), text.rindex(word)
+    assert template.decode(ids[span_of(template, ids, start, start + len(word))]) == (
         " two" if "wo" in word else word
     )
-    assert template.decode(with_words(template, ids, word, "X")) == f"{text[:at]}X{text[at + len(word) :]}"
+    assert (
+        template.decode(with_words(template, ids, word, "X")) == f"{text[:start]}X{text[start + len(word) :]}"
+    )
     assert with_words(template, ids, "four", "X") is None

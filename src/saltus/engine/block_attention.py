@@ -24,27 +24,29 @@ KEY_COST = 12
 
 @dataclass
 class Block:
+    """Neighbouring queries (`height` of them), and the union of their ancestors as keys (`width`)."""
+
     chains: list[Chain] = field(default_factory=list)
     columns: list[Nodes] = field(default_factory=list)
-    """For each chain, where the nodes of its path stand among the keys."""
+    """For each chain, the indices of its path's nodes among the block's keys."""
     keys: list[Nodes] = field(default_factory=list)
     height: int = 0
     width: int = 0
     pairs: int = 0
-    """Of a query and a key that it may see."""
+    """The number of query-key pairs that are not masked."""
 
     def add(self, chain: Chain, shared: int) -> None:
-        """Take in a chain whose first `shared` nodes are also those of the last chain."""
+        """Add a chain whose first `shared` nodes are also those of the last chain."""
         new = np.arange(self.width, self.width + len(chain.path) - shared)
         self.columns.append(np.concatenate([self.columns[-1][:shared], new]) if shared else new)
         self.chains.append(chain)
         self.keys.append(chain.path[shared:])
-        self.height += len(chain.path) - chain.start
+        self.height += chain.size
         self.width += len(new)
         self.pairs += _pairs(chain)
 
     def mask(self, window: int | None) -> Tensor:
-        """0 where a query may see a key, and minus infinity elsewhere."""
+        """Make the additive mask: 0 where a query may see a key, and minus infinity elsewhere."""
         mask = np.full((self.height, self.width), -np.inf, np.float32)
         row = 0
         for (path, start), columns in zip(self.chains, self.columns, strict=True):
@@ -60,13 +62,12 @@ def plan(chains: Iterable[Chain]) -> list[Block]:
     """Group chains, in order. A block grows for as long as that lowers its cost for each visible pair."""
     blocks: list[Block] = []
     for chain in _pieces(chains):
-        height, width = len(chain.path) - chain.start, len(chain.path)
-        if blocks and (last := blocks[-1]).height + height <= MAX_QUERIES:
+        height, width = chain.size, len(chain.path)
+        if blocks and blocks[-1].height + height <= MAX_QUERIES:
+            last = blocks[-1]
             shared = _shared_nodes(last.chains[-1].path, chain.path)
-            cost, joined = (
-                _cost(last.height, last.width),
-                _cost(last.height + height, last.width + width - shared),
-            )
+            cost = _cost(last.height, last.width)
+            joined = _cost(last.height + height, last.width + width - shared)
             if joined - cost <= min(_cost(height, width), cost * _pairs(chain) / last.pairs):
                 last.add(chain, shared)
                 continue
@@ -84,7 +85,7 @@ def _pieces(chains: Iterable[Chain]) -> Iterator[Chain]:
 
 
 def _pairs(chain: Chain) -> int:
-    return (len(chain.path) - chain.start) * (len(chain.path) + chain.start + 1) // 2
+    return chain.size * (len(chain.path) + chain.start + 1) // 2
 
 
 def _cost(height: int, width: int) -> int:
@@ -107,15 +108,9 @@ class BlockAttention:
         self._masks: dict[int | None, list[Tensor]] = {}
 
     def __call__(
-        self,
-        query: Tensor,
-        key: Rows,
-        value: Rows,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
+        self, query: Tensor, key: Rows, value: Rows, scale: float, window: int | None, softcap: float | None
     ) -> Tensor:
-        """Queries are [token, head, width] in the chains' order; keys and values are [node, head, width]."""
+        """Attend as `attention.Attend` describes."""
         if window not in self._masks:
             self._masks[window] = [block.mask(window).to(query) for block in self.blocks]
         blocks = list(zip(self.heights, self.keys, self._masks[window], strict=True))
@@ -139,13 +134,12 @@ class _Attention(torch.autograd.Function):
             ctx.save_for_backward(query, key, value)
         ctx.blocks, ctx.scale, ctx.softcap = blocks, scale, softcap
         outputs = []
-        for queries, (height, nodes, mask) in zip(
-            query.split([block[0] for block in blocks]), blocks, strict=True
-        ):
+        heights = [block[0] for block in blocks]
+        for queries, (height, nodes, mask) in zip(query.split(heights), blocks, strict=True):
             keys, values = _gather(key, nodes), _gather(value, nodes)
             if softcap:
-                chances, _ = _chances(_fold(queries, len(keys)), keys, mask, scale, softcap)
-                outputs.append(_unfold(chances.to(values.dtype) @ values, height))
+                weights, _ = _attention_weights(_fold(queries, len(keys)), keys, mask, scale, softcap)
+                outputs.append(_unfold(weights.to(values.dtype) @ values, height))
             else:
                 # Key heads as the batch: CUDA's fused kernels take a mask or grouped queries, not both.
                 grouped = queries.transpose(0, 1).unflatten(0, (len(keys), -1))
@@ -164,10 +158,10 @@ class _Attention(torch.autograd.Function):
         ):
             keys, values = _gather(key, nodes), _gather(value, nodes)
             queries, grads = _fold(queries, len(keys)), _fold(grads, len(keys))
-            chances, slope = _chances(queries, keys, mask, ctx.scale, ctx.softcap)
-            grad_value.index_add_(0, nodes, (chances.mT @ grads).transpose(0, 1).contiguous())
-            scores = (grads @ values.mT).mul_(chances)
-            scores.addcmul_(chances, scores.sum(-1, keepdim=True), value=-1).mul_(slope)
+            weights, slope = _attention_weights(queries, keys, mask, ctx.scale, ctx.softcap)
+            grad_value.index_add_(0, nodes, (weights.mT @ grads).transpose(0, 1).contiguous())
+            scores = (grads @ values.mT).mul_(weights)
+            scores.addcmul_(weights, scores.sum(-1, keepdim=True), value=-1).mul_(slope)
             grad_key.index_add_(0, nodes, (scores.mT @ queries).transpose(0, 1).contiguous())
             grad_queries.append(_unfold(scores @ keys, height))
         return torch.cat(grad_queries), grad_key, grad_value, None, None, None
@@ -178,7 +172,7 @@ def _gather(states: Rows, nodes: Tensor) -> Tensor:
 
 
 def _fold(queries: Tensor, key_heads: int) -> Tensor:
-    """From [token, head, width] to [key head, row, width]: the heads that share keys are stacked as rows."""
+    """Reshape [token, head, head dim] to [key head, row, head dim], stacking the heads that share keys."""
     return queries.transpose(0, 1).reshape(key_heads, -1, queries.shape[-1])
 
 
@@ -186,10 +180,10 @@ def _unfold(rows: Tensor, height: int) -> Tensor:
     return rows.view(-1, height, rows.shape[-1]).transpose(0, 1)
 
 
-def _chances(
+def _attention_weights(
     queries: Tensor, keys: Tensor, mask: Tensor, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor | float]:
-    """The attention weights, and how fast their logits grow with the products of queries and keys."""
+    """Return the softmax weights, and the derivative of their logits by the query-key products."""
     scores = (queries @ keys.mT).float().mul_(scale)
     slope: Tensor | float = scale
     if softcap:

@@ -1,3 +1,5 @@
+"""The thread count stays within the cores that the process may use, and that are free."""
+
 import os
 import subprocess
 import sys
@@ -6,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from saltus.engine import cpu_threads
+from saltus.engine import cpu_threads, resources
 
 
 @pytest.mark.parametrize(
@@ -25,7 +27,9 @@ def test_affinity_and_quota(files, expected, tmp_path, monkeypatch):
     for name, text in {**files, "membership": "0::/jobs/mine"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cpu_threads.available_cores(tmp_path, tmp_path / "membership") == expected
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "membership")
+    assert resources.available_cores() == expected
 
 
 def test_threads_follow_the_load_within_the_quota_and_the_users_setting(monkeypatch):

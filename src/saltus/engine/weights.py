@@ -1,0 +1,113 @@
+"""A model's trainable weights: reading and writing them, and keeping a reference copy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from saltus.engine import hub, loading
+from saltus.engine.adapters import Adapter
+from saltus.engine.settings import ModelSettings
+from saltus.engine.vision import Vision
+from saltus.files import os_errors
+
+
+class ModelWeights:
+    """The part of `Engine` that runs no forward pass. It adds any adapter to `model`, in place."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        vision: Vision | None,
+        settings: ModelSettings,
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self.model_settings, self.has_adapter = settings, bool(settings.lora_rank)
+        self.model, self.frozen_layers = loading.make_trainable(model, settings, seed)
+        self._move_to(device)
+        self.parameters = {
+            name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
+        }
+        self._preprocessors = [vision.processor, tokenizer] if vision else [tokenizer]
+        self._reference: dict[str, Tensor] = {}
+
+    def _move_to(self, device: torch.device) -> None:
+        self.model.to(device)
+
+    def trainable(self) -> Mapping[str, Tensor]:
+        """Return every weight that an optimiser should step."""
+        return self.parameters
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: weight.shape for name, weight in self.parameters.items()}
+
+    def gradient_norm(self) -> Tensor:
+        gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def keep_reference(self, wanted: bool = True) -> Mapping[str, Tensor]:
+        """Copy the current weights as the reference policy, or as a target network, and return the copy."""
+        self._reference = {
+            name: weight.detach().clone() for name, weight in self.parameters.items() if wanted
+        }
+        return self._reference
+
+    @property
+    def kept_reference(self) -> Mapping[str, Tensor]:
+        return self._reference
+
+    def move_reference(self, tau: float) -> None:
+        """Move the reference weights the fraction `tau` of the way towards the current ones."""
+        for name, weight in self.parameters.items():
+            self._reference[name].lerp_(weight.detach(), tau)
+
+    def trained(self) -> dict[str, Tensor]:
+        """Return the trainable weights, unsharded and on the CPU."""
+        return {name: weight.detach().cpu().contiguous() for name, weight in self.parameters.items()}
+
+    @torch.no_grad()
+    def take(self, weights: Mapping[str, Tensor]) -> None:
+        """Overwrite the trainable weights."""
+        for name, weight in self.parameters.items():
+            weight.copy_(weights[name])
+
+    def save(self, folder: Path) -> None:
+        """Write the adapter or the model, with its tokenizer, in the Hugging Face layout."""
+        self.save_weights(folder)
+        with os_errors(folder):
+            for preprocessor in self._preprocessors:
+                preprocessor.save_pretrained(folder)
+
+    def save_weights(self, folder: Path, **options: Any) -> None:
+        # Left to decide, peft asks the hub whether the vocabulary grew.
+        options |= {"save_embedding_layers": False} if self.has_adapter else {}
+        with os_errors(folder), loading.quietly():
+            self.model.save_pretrained(folder, **options)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is a blank form.
+
+    def save_merged(self, folder: Path) -> None:
+        """Write a whole model, with any adapter merged into it. The engine cannot be used afterwards."""
+        if self.has_adapter:
+            self.model, self.has_adapter = self.model.merge_and_unload(), False
+        self.save(folder)
+
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        """Read the trainable weights from a folder that `save` wrote."""
+        if self.has_adapter:
+            return loading.read_adapter(folder, self.shapes())
+        saved = loading.load_model(str(folder), hub.FROM_DISK, dtype=torch.float32).state_dict()
+        return {key: saved[key] for key in self.parameters}
+
+    def load_adapter(self, folder: Path, name: str) -> Adapter:
+        """Read saved weights for `Request.adapter`, leaving the model as it is. Any thread may call this."""
+        with loading.reading("adapter", folder):
+            saved = self.read_weights(folder)
+        return Adapter(name, {key: saved[key].to(like, copy=True) for key, like in self.parameters.items()})
+
+    def restore(self, folder: Path) -> None:
+        """Overwrite the trainable weights with those that `save` wrote."""
+        self.take(self.read_weights(folder))
