@@ -2,7 +2,7 @@
 
     python benchmarks/against_trl.py [--json] [--scale N] [--micro-batch N] [WORKLOAD...]
 
-docs/performance.md describes the method. It needs the `dev` extra, and a quiet machine.
+Both must reach the same gradient. It needs the `dev` extra, and a quiet machine.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""Holds the ALFWorld simulator to the stock engine, and times both.
+"""Checks the ALFWorld simulator against the stock engine, and times both.
 
-    python benchmarks/alfworld_simulator.py ~/.cache/alfworld --cache /tmp/transcripts --memoize
+python benchmarks/alfworld_simulator.py ~/.cache/alfworld --cache /tmp/transcripts --memoize
 
 The games are ALFWorld's own (github.com/alfworld/alfworld), from `alfworld-download`. Each is played twice on
 the stock engine: by a random walk, and by the searching teacher until it wins. The simulator then replays the
@@ -148,7 +148,8 @@ def main(arguments: list[str] | None = None) -> int:
         if not file.exists():
             players = {"random": RandomWalk(task_id, options.steps), "expert": ExpertWalk(prior)}
             walks = {name: record(stock, game, player) for name, player in players.items()}
-            (unfinished := file.with_suffix(".tmp")).write_bytes(gzip.compress(json.dumps(walks).encode()))
+            unfinished = file.with_suffix(".tmp")
+            unfinished.write_bytes(gzip.compress(json.dumps(walks).encode()))
             unfinished.replace(file)
             print(f"recorded {number} of {len(ids)}", file=sys.stderr, flush=True)
         walks = json.loads(gzip.decompress(file.read_bytes()))

@@ -22,7 +22,7 @@ from saltus.envs import Observation, Outcome
 
 
 class Sluggish:
-    """Pays for saying "yes" at every step. Its signal `live` counts the episodes on its worker."""
+    """A slow environment that rewards "yes" at every step. Its signal `live` counts its worker's episodes."""
 
     instant = True
     live = 0
@@ -32,13 +32,13 @@ class Sluggish:
         Sluggish.live += 1
 
     async def reset(self, task: object, seed: int) -> Observation:
-        self.draw, self.agreed = random.Random(seed), True
-        self.left = self.draw.randint(1, self.steps)
+        self.rng, self.agreed = random.Random(seed), True
+        self.left = self.rng.randint(1, self.steps)
         await self._wait()
         return Observation("Well?", ("yes", "no"))
 
     def reseed(self, seed: int) -> None:
-        self.draw = random.Random(seed)
+        self.rng = random.Random(seed)
 
     async def step(self, action: str) -> Outcome:
         await self._wait()
@@ -53,18 +53,17 @@ class Sluggish:
         Sluggish.live -= 1
 
     async def _wait(self) -> None:
-        await asyncio.sleep(self.seconds / 4 * self.draw.lognormvariate(0, self.spread))
+        await asyncio.sleep(self.seconds / 4 * self.rng.lognormvariate(0, self.spread))
 
 
 def run(nodes: TwoNodes, out: Path, changes: dict[str, object]) -> list[dict[str, float]]:
-    """Each update's metrics, with the time at which it ended and the driver's memory then."""
+    """Train, and return each update's metrics, with the time at which it ended and the driver's memory."""
     common = {"env.name": f"{Path(__file__).resolve()}:Sluggish", "model.name": "tiny", "warmup.updates": 0}
     common |= {"eval.tasks": 1, "eval.every": 0, "output.max_episodes": 0, "output.checkpoint_every": 1000}
     common |= {"cluster.address": nodes.address, "cluster.env_workers": 1, "cluster.samplers": 1}
-    (recipe := out.with_suffix(".toml")).write_text(
-        "".join(f"{key} = {json.dumps(value)}\n" for key, value in (common | changes).items())
-    )
-    pid = nodes.ask("start", log := out.with_suffix(".log"), ["-m", "saltus", "train", recipe, "--out", out])
+    recipe, log = out.with_suffix(".toml"), out.with_suffix(".log")
+    recipe.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in (common | changes).items()))
+    pid = nodes.ask("start", log, ["-m", "saltus", "train", recipe, "--out", out])
     rows, metrics = [], out / "metrics.jsonl"
     while (status := nodes.ask("status", pid)) is None:
         lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
@@ -79,18 +78,18 @@ def run(nodes: TwoNodes, out: Path, changes: dict[str, object]) -> list[dict[str
 
 def pace(nodes: TwoNodes, folder: Path, updates: int, seconds: float) -> dict[str, float]:
     """The first three updates are left out, since the pipeline fills during them."""
-    found = {}
+    rates = {}
     for staleness in (0, 2):
         changes = {"env.seconds": seconds, "train.updates": updates, "cluster.staleness": staleness}
         rows = run(
             nodes, folder / f"pace-{staleness}", changes | {"rollout.tasks": 4, "rollout.group_size": 4}
         )
         episodes = sum(row["episodes"] for row in rows[3:])
-        found[f"episodes an hour at staleness {staleness}"] = (
+        rates[f"episodes an hour at staleness {staleness}"] = (
             3600 * episodes / (rows[-1]["time"] - rows[2]["time"])
         )
-    synchronous, ahead = found.values()
-    return found | {"ratio": ahead / synchronous}
+    synchronous, ahead = rates.values()
+    return rates | {"ratio": ahead / synchronous}
 
 
 def crowd(nodes: TwoNodes, folder: Path, updates: int, seconds: float) -> dict[str, object]:

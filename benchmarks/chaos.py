@@ -21,9 +21,10 @@ from saltus.train import train
 def watch(sizes: list[tuple[float, float]], seen: set[psutil.Process], stop: threading.Event) -> None:
     while not stop.wait(0.2):
         with suppress(psutil.Error):
-            seen.update(family := psutil.Process().children(recursive=True))
-            own = psutil.Process().memory_info().rss
-            sizes.append((own / 2**20, sum(child.memory_info().rss for child in family) / 2**20))
+            descendants = psutil.Process().children(recursive=True)
+            seen.update(descendants)
+            trainer = psutil.Process().memory_info().rss
+            sizes.append((trainer / 2**20, sum(child.memory_info().rss for child in descendants) / 2**20))
 
 
 def main(arguments: list[str] | None = None) -> dict[str, object]:
@@ -53,11 +54,11 @@ def main(arguments: list[str] | None = None) -> dict[str, object]:
         "due": Counter(endings),
         "counted": {ending: sum(row[f"ended_{ending}"] for row in rows) for ending in set(due.values())},
         "misfiled": sum(episode.ending != ending for episode, ending in zip(episodes, endings, strict=True)),
-        "trainer_mib_by_quarter": [round(fmean(own for own, _ in part)) for part in quarters],
-        "children_mib_by_quarter": [round(fmean(theirs for _, theirs in part)) for part in quarters],
+        "trainer_mib_by_quarter": [round(fmean(trainer for trainer, _ in part)) for part in quarters],
+        "children_mib_by_quarter": [round(fmean(children for _, children in part)) for part in quarters],
         "processes_seen": len(seen),
         # The watcher ends with this program.
-        "processes_left": sum("children.py" not in " ".join(process.cmdline()) for process in left),
+        "processes_left": sum("subprocesses.py" not in " ".join(process.cmdline()) for process in left),
         "success": summary.after.success,
         "seconds": round(time.monotonic() - start),
     }

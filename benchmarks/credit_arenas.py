@@ -14,7 +14,7 @@ TUNING_SEED = 100
 
 
 def parser(description: str) -> argparse.ArgumentParser:
-    found = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    found.add_argument("--only", nargs="+", choices=ARENAS, default=list(ARENAS))
-    found.add_argument("--json", action="store_true", help="end with one line of JSON")
-    return found
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    options.add_argument("--only", nargs="+", choices=ARENAS, default=list(ARENAS))
+    options.add_argument("--json", action="store_true", help="end with one line of JSON")
+    return options

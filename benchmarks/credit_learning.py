@@ -2,7 +2,7 @@
 
     python benchmarks/credit_learning.py [--only ENV...] [--methods NAME...] [--out DIR] [--json]
 
-It takes about an hour on one core, and goes on where it stopped.
+It takes about an hour on one core, and resumes where it stopped.
 """
 
 import json
@@ -50,8 +50,8 @@ def measure(name: str, methods: list[str], seeds: int, updates: int, out: Path) 
     recipe, changes = ARENAS[name]
     rates = {method: best_rate(name, method, updates, out / "tuning") for method in methods}
     for method, rate in rates.items():
-        own = METHODS.get(method, {}) | {"train.learning_rate": rate, "train.updates": updates}
-        compare(recipe, [method], seeds=seeds, changes=COMMON | changes | own, out=out / "runs")
+        tuned = METHODS.get(method, {}) | {"train.learning_rate": rate, "train.updates": updates}
+        compare(recipe, [method], seeds=seeds, changes=COMMON | changes | tuned, out=out / "runs")
     comparison = merge([out / "runs" / method for method in methods])
     comparison.write(out / "runs")
     rows = {row.variant.split()[0]: row for row in comparison.rows}
@@ -75,13 +75,13 @@ def main() -> None:
     options.add_argument("--seeds", type=int, default=5)
     options.add_argument("--updates", type=int, default=120)
     options.add_argument("--out", type=Path, default=Path("runs/credit-learning"))
-    given = options.parse_args()
+    arguments = options.parse_args()
     logging.getLogger("saltus").setLevel(logging.ERROR)
     results = {
-        name: measure(name, given.methods, given.seeds, given.updates, given.out / name)
-        for name in given.only
+        name: measure(name, arguments.methods, arguments.seeds, arguments.updates, arguments.out / name)
+        for name in arguments.only
     }
-    if given.json:
+    if arguments.json:
         print(json.dumps(results))
 
 

@@ -27,8 +27,8 @@ def measure(name: str, discount: float, groups: int) -> dict[str, Any]:
     options = {"discount": discount, "continuations": 32}
 
     def findings(seed: int, count: int, *methods: str, **more: Any) -> dict[str, Any]:
-        found = audit(recipe, methods, changes=changes | {"seed": seed}, groups=count, **options, **more)
-        return {finding.method: finding for finding in found.findings}
+        report = audit(recipe, methods, changes=changes | {"seed": seed}, groups=count, **options, **more)
+        return {finding.method: finding for finding in report.findings}
 
     defaults = findings(0, groups)
     ours = defaults.pop("bellman")
@@ -63,9 +63,9 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--discount", type=float, default=0.95)
     options.add_argument("--groups", type=int, default=400)
-    given = options.parse_args()
-    results = {name: measure(name, given.discount, given.groups) for name in given.only}
-    if given.json:
+    arguments = options.parse_args()
+    results = {name: measure(name, arguments.discount, arguments.groups) for name in arguments.only}
+    if arguments.json:
         print(json.dumps(results))
 
 

@@ -19,15 +19,15 @@ LENGTH, GROUP, STATES = 20, 8, 40
 
 
 def walks(steps: int, signals: set[str]) -> list[Episode]:
-    draw, calls = random.Random(0), (Call((1,), (2, 3), "ss", signals={"value": (0.1, 0.2)}),)
+    rng, calls = random.Random(0), (Call((1,), (2, 3), "ss", signals={"value": (0.1, 0.2)}),)
     views = [f"You are in room {number}, and see a table, a shelf and a door." for number in range(STATES)]
     episodes = []
     for number in range(steps // LENGTH):
-        place, taken, won = 0, [], draw.random() < 0.4
+        place, taken, won = 0, [], rng.random() < 0.4
         for turn in range(LENGTH):
-            move, said = draw.choice((-1, 1, 2)), dict.fromkeys(signals, draw.random())
-            paid = float(won and turn == LENGTH - 1)
-            taken.append(Step(views[place], f"go {move}", paid, signals=said, calls=calls))
+            move, measures = rng.choice((-1, 1, 2)), dict.fromkeys(signals, rng.random())
+            reward = float(won and turn == LENGTH - 1)
+            taken.append(Step(views[place], f"go {move}", reward, signals=measures, calls=calls))
             place = (place + move) % STATES
         episodes.append(Episode(str(number // GROUP), tuple(taken), views[place], success=won))
     return episodes

@@ -1,6 +1,6 @@
 """Times decoding, prefill and a whole free-text update, here and in another checkout, each at its defaults.
 
-    mkdir /tmp/before && git archive COMMIT src | tar x -C /tmp/before
+    mkdir /tmp/before && git archive COMMIT src benchmarks | tar x -C /tmp/before
     python benchmarks/decoding.py /tmp/before [--rounds N]
 
 It needs a quiet machine. The two take turns, and the best time of each is kept.
@@ -51,7 +51,8 @@ def measure(checkout: str) -> dict[str, float]:
 
     if not Path(saltus.__file__).is_relative_to(checkout):
         sys.exit(f"{checkout} has no src/saltus")
-    trainer = load(workload := WORKLOADS["reasoning"])
+    workload = WORKLOADS["reasoning"]
+    trainer = load(workload)
     trainer.warm_up()
     start = time.perf_counter()
     trainer.learn(trainer.sample(workload.tasks, workload.group_size))
@@ -66,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("other", type=Path, help="a folder with another version's src/")
+    parser.add_argument("other", type=Path, help="a folder with another version's src/ and benchmarks/")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--alone", action="store_true", help="time only that version, and print JSON")
     arguments = parser.parse_args()
@@ -74,7 +75,9 @@ def main() -> None:
         print(json.dumps(measure(str(arguments.other.resolve()))))
         return
     checkouts = (arguments.other, Path(__file__).parents[1])
-    rounds = [[in_child(__file__, path, "--alone") for path in checkouts] for _ in range(arguments.rounds)]
+    # Each version runs its own copy of this script, which knows its modules' names.
+    commands = [(path / "benchmarks/decoding.py", path, "--alone") for path in checkouts]
+    rounds = [[in_child(*command) for command in commands] for _ in range(arguments.rounds)]
     print(f"{'tokens a second':26}{'other':>8}{'this':>8}")
     for name in rounds[0][0]:
         other, this = (1 / min(times[name] for times in side) for side in zip(*rounds, strict=True))

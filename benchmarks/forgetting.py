@@ -26,12 +26,15 @@ REPORT = {"questions": 6, "reply_tokens": 24, "relearning_updates": 20}
 
 
 def teach(model: ModelSettings, data: Data, out: Path) -> dict[str, float]:
-    """Gives each set's loss before the teaching."""
-    if not (file := out / "untaught.json").exists():
+    """Fine-tune the model on the data, and return each set's loss from before that."""
+    file = out / "untaught.json"
+    if not file.exists():
         engine, sets = Engine.load(model), read_sets(data, 0)
         named = {"forget": sets.forget, "forget, reworded": sets.reworded, "keep, trained on": sets.keep}
         named |= {"keep, choosing": sets.choosing, "keep, test": sets.test}
-        losses = {name: pairs.mean_loss(engine, calls_of(engine, own)) for name, own in named.items()}
+        losses = {
+            name: pairs.mean_loss(engine, calls_of(engine, examples)) for name, examples in named.items()
+        }
         calls = calls_of(engine, sets.forget + sets.keep + sets.choosing + sets.test)
         descend(engine.parameters, pairs.imitation("teaching", engine, calls, TEACHING, 0))
         with files.atomic(out / "taught") as scratch:
@@ -62,11 +65,12 @@ def main(arguments: list[str] | None = None) -> None:
     for method in options.methods:
         changes = {"model": {"name": out / "taught", "top_layers": options.layers}, "report": REPORT}
         changes |= {"data.forget": data.forget, "data.keep": data.keep, **parse_assignments(options.set)}
-        if not (file := out / "gain.json").exists():
+        file, report = out / "gain.json", out / Path(method).stem / "report.json"
+        if not file.exists():
             engine = Engine.load(ModelSettings(name=str(out / "taught")), merge=True)
             taught = pairs.mean_loss(engine, calls_of(engine, read_sets(data, 0).choosing))
             files.write_json(file, untaught["keep, choosing"] - taught)
-        if not (report := out / Path(method).stem / "report.json").exists():
+        if not report.exists():
             limit = {"choose.limit": json.loads(file.read_text()) / 10}
             unlearn(method, limit | changes, out=report.parent, resume=True, progress=True)
         print(row(method, json.loads(report.read_text()), untaught), flush=True)

@@ -18,8 +18,8 @@ LIMITS = {"kernels": 0.02, "gradients": 0.06, "logprob_gap": 0.1}
 """Relative errors, and nats a token, that bfloat16's rounding stays under."""
 
 
-def relative_error(found: Any, expected: Any) -> float:
-    return float(((found.float() - expected.float()).norm() / expected.float().norm()).detach())
+def relative_error(actual: Any, expected: Any) -> float:
+    return float(((actual.float() - expected.float()).norm() / expected.float().norm()).detach())
 
 
 def check_kernels(size: Any) -> dict[str, Any]:
@@ -132,14 +132,14 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
 def failures(results: dict[str, dict[str, Any]], small: bool) -> list[str]:
     """NaN is under no limit."""
-    found = [
+    problems = [
         f"{part}: its {key} is {result[key]:.2g}"
         for part, result in results.items()
         for key, limit in [("error", LIMITS.get(part)), ("logprob_gap", LIMITS["logprob_gap"])]
         if key in result and not result[key] <= limit
     ]
     fell_back = "saltus" in results and not (small or results["saltus"]["fast_paths"])
-    return found + ["saltus: a fast path fell back"] * fell_back
+    return problems + ["saltus: a fast path fell back"] * fell_back
 
 
 def main() -> None:

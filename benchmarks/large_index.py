@@ -23,12 +23,12 @@ SHARES = np.cumsum(1 / (np.arange(VOCABULARY) + 20))
 
 
 def vectors(count: int, terms: int, seed: int) -> sparse.csr_array:
-    draw = np.random.default_rng(seed)
-    rows = np.repeat(np.arange(count), draw.gamma(8, terms / 8, count).astype(int) + 1)
-    columns = np.searchsorted(SHARES, draw.random(len(rows)) * SHARES[-1])
+    rng = np.random.default_rng(seed)
+    rows = np.repeat(np.arange(count), rng.gamma(8, terms / 8, count).astype(int) + 1)
+    columns = np.searchsorted(SHARES, rng.random(len(rows)) * SHARES[-1])
     places = (rows.astype(np.int32), columns.astype(np.int32))
     table = sparse.csr_array((np.ones(len(rows), np.float32), places), (count, VOCABULARY))
-    table.data = draw.lognormal(-0.6, 0.7, table.nnz).clip(0.01, 4).astype(np.float32)
+    table.data = rng.lognormal(-0.6, 0.7, table.nnz).clip(0.01, 4).astype(np.float32)
     return table
 
 
@@ -47,24 +47,22 @@ def main() -> None:
     def block(run: slice) -> sparse.csr_array:
         return vectors(len(ids[run]), 132, run.start + 1)
 
-    queries, times, processor, found = vectors(arguments.queries, 31, 0), [], [], []
+    queries, times, processor, rankings = vectors(arguments.queries, 31, 0), [], [], []
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         write_index(path := Path(folder, "index"), ids, block, "synthetic", "synthetic")
         built, index = time.perf_counter() - began, Inverted(path, "synthetic")
-        for query in (queries[[at]] for at in range(arguments.queries)):
+        for query in (queries[[i]] for i in range(arguments.queries)):
             began, used = time.perf_counter(), time.process_time()
-            found.append(index.top(query, K))
+            rankings.append(index.top(query, K))
             times.append(1000 * (time.perf_counter() - began))
             processor.append(1000 * (time.process_time() - used))
         lengths = np.zeros(VOCABULARY)
         lengths[index.terms] = np.diff(index.offsets)
         size = index.size
     checked = whole(queries[:CHECKED]).T.toarray()
-    scores = np.concatenate(
-        [whole(block(slice(at, at + BLOCK))) @ checked for at in range(0, len(ids), BLOCK)]
-    )
-    exact = [[str(at) for at in np.argsort(-own, kind="stable")[:K] if own[at]] for own in scores.T]
+    scores = np.concatenate([whole(block(slice(i, i + BLOCK))) @ checked for i in range(0, len(ids), BLOCK)])
+    exact = [[str(i) for i in np.argsort(-column, kind="stable")[:K] if column[i]] for column in scores.T]
     results = {
         "passages": len(ids),
         "terms of a passage": lengths.sum() / len(ids),
@@ -74,7 +72,7 @@ def main() -> None:
         "seconds to build": built,
         **{f"ms at {share}%": np.percentile(times, share) for share in (50, 95, 100)},
         **{f"processor ms at {share}%": np.percentile(processor, share) for share in (50, 95, 100)},
-        "equals brute force": exact == [[hit.id for hit in hits] for hits in found[:CHECKED]],
+        "equals brute force": exact == [[hit.id for hit in hits] for hits in rankings[:CHECKED]],
     }
     print(json.dumps(results) if arguments.json else "\n".join(f"{k:24}{v:.7g}" for k, v in results.items()))
 

@@ -37,7 +37,7 @@ def pieces(size: float, shape: str) -> Iterator[str]:
         yield from (record + "\n" for record in records)
         return
     yield '{"results": [' if shape == "object" else "["
-    yield from (("," if at else "") + record for at, record in enumerate(records))
+    yield from (("," if i else "") + record for i, record in enumerate(records))
     yield "]}" if shape == "object" else "]"
 
 

@@ -47,15 +47,17 @@ TIMED_CLICK = """async (element) => {
 
 
 def wander(episodes: int, group: int, padding: int) -> Iterator[Episode]:
-    draw = random.Random(0)
+    rng = random.Random(0)
     for number in range(episodes):
         rooms = [0]
         for _ in range(LENGTH):
-            rooms.append((rooms[-1] + draw.choice((-1, 1, 2))) % STATES)
-        seen = [f"You are in room {room} of house {number // group}." + " " * padding for room in rooms]
-        paid = [0.0] * (LENGTH - 1) + [float(rooms[-1] > 14)]
-        steps = (Step(seen[t], f"go to room {rooms[t + 1]}", paid[t]) for t in range(LENGTH))
-        yield Episode(str(number // group), tuple(steps), seen[-1])
+            rooms.append((rooms[-1] + rng.choice((-1, 1, 2))) % STATES)
+        observations = [
+            f"You are in room {room} of house {number // group}." + " " * padding for room in rooms
+        ]
+        rewards = [0.0] * (LENGTH - 1) + [float(rooms[-1] > 14)]
+        steps = (Step(observations[t], f"go to room {rooms[t + 1]}", rewards[t]) for t in range(LENGTH))
+        yield Episode(str(number // group), tuple(steps), observations[-1])
 
 
 def browse(path: Path) -> dict[str, float]:
@@ -78,10 +80,10 @@ def main() -> None:
     parser.add_argument("--group", type=int, default=8, help="episodes of each task")
     parser.add_argument("--padding", type=int, default=0, help="more characters in each observation")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path, start = Path(folder) / "report.html", time.perf_counter()
-        report = view(path, wander(given.episodes, given.group, given.padding))
+        report = view(path, wander(arguments.episodes, arguments.group, arguments.padding))
         seconds = time.perf_counter() - start
         usage = resource.getrusage(resource.RUSAGE_SELF)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -90,7 +92,7 @@ def main() -> None:
         results |= {f"{name}_seconds": value for name, value in times.items()}
     for name, value in results.items():
         print(f"{name:28}{value:10,.2f}")
-    if given.json:
+    if arguments.json:
         print(json.dumps(results))
 
 

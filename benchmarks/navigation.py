@@ -37,8 +37,9 @@ def rows_of(file: Path) -> list[dict[str, Any]]:
 
 
 def curated(questions: Path, corpus: Path, out: Path) -> dict[str, str]:
-    """Three in ten come to name their page. None is dropped for being easy to search for."""
-    if not (file := out / "questions.jsonl").exists():
+    """Curate the questions, so that three in ten name their page. None is dropped for being easy."""
+    file = out / "questions.jsonl"
+    if not file.exists():
         curate(questions, corpus=corpus, out=file, top=0)
     return {"env.file": str(file), "env.corpus": str(corpus)}
 
@@ -59,8 +60,8 @@ def text(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> Non
         sep="\n",
     )
     for arm in arms or ("fetch", "search"):
-        own = SMALL | TEXT | files | {"env.fetch": arm == "fetch"} | changes
-        train("alden", own, out=out / arm, resume=(out / arm).exists(), progress=True)
+        settings = SMALL | TEXT | files | {"env.fetch": arm == "fetch"} | changes
+        train("alden", settings, out=out / arm, resume=(out / arm).exists(), progress=True)
         for moment in ("before", "warmup", "after"):
             played = logs.read(out / arm / "held_out" / f"{moment}.jsonl")
             named, others = (
@@ -79,7 +80,7 @@ def pdf_of(pages: list[str]) -> bytes:
         objects.append(f"<</Length {len(drawn)}>>stream\n{drawn}\nendstream".encode())
         frame = "/Parent 2 0 R/MediaBox[0 0 612 792]/Resources<</Font<</F 3 0 R>>>>"
         objects.append(f"<</Type/Page{frame}/Contents {len(objects)} 0 R>>".encode())
-    kids = " ".join(f"{5 + 2 * at} 0 R" for at in range(len(pages)))
+    kids = " ".join(f"{5 + 2 * i} 0 R" for i in range(len(pages)))
     objects[1] = f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]>>".encode()
     file, table = b"%PDF-1.4\n", b"xref\n0 %d\n0000000000 65535 f \n" % (len(objects) + 1)
     for number, body in enumerate(objects, 1):
@@ -93,12 +94,13 @@ def pdf_of(pages: list[str]) -> bytes:
 
 
 def vision(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> None:
-    """The first two stories of ten pages. A hash splits their questions, so tests see the same pages."""
+    """Train on two stories of ten pages. A hash splits the questions, so tests see the same pages."""
     stories = defaultdict(list)
     for row in sorted(rows_of(data / "corpus.jsonl"), key=lambda row: row["metadata"]["page"]):
         stories[row["metadata"]["doc_id"]].append(row["text"])
     chosen = [name for name in sorted(stories) if len(stories[name]) == PAGES][:2]
-    (pdfs := out / "pdfs").mkdir(exist_ok=True)
+    pdfs = out / "pdfs"
+    pdfs.mkdir(exist_ok=True)
     for name in chosen:
         (pdfs / f"{name}.pdf").write_bytes(pdf_of(stories[name]))
     asked = [row for row in rows_of(data / "queries.jsonl") if row["metadata"]["doc_id"] in chosen]
@@ -107,8 +109,8 @@ def vision(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> N
     files = curated(out / "asked.jsonl", pdfs, out)
     print("| Weight of the anchor | KL on image tokens, by update | Mean of the later half |\n|---|---|---|")
     for arm in arms or ("0", "0.01", "1"):
-        own = SMALL | VISION | files | {"objective.anchor.weight": float(arm) or UNANCHORED} | changes
-        train("alden_vision", own, out=out / arm, resume=(out / arm).exists(), progress=True)
+        settings = SMALL | VISION | files | {"objective.anchor.weight": float(arm) or UNANCHORED} | changes
+        train("alden_vision", settings, out=out / arm, resume=(out / arm).exists(), progress=True)
         curve = [row["observed_kl"] for row in rows_of(out / arm / "metrics.jsonl") if "observed_kl" in row]
         if not curve:
             raise SystemExit("no episode got as far as a page; raise warmup.updates")

@@ -36,7 +36,7 @@ from saltus.retrieval.settings import IN_RUN, find_retriever
 WORDS = {"train": 95, "dev": 95, "test": 120}
 SHARES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 Ranker = Callable[[str], list[Hit]]
-"""From a question's id."""
+"""A function from a question's id to its ranked hits."""
 NO_ADAPTATION, NO_CONTRAST = {"adaptation.updates": 0}, {"train.updates": 0}
 ADAPTED = NO_ADAPTATION | {"start": "adapted"}
 MARGIN = NO_ADAPTATION | {"encoder.margin": 3, "train.temperature": 5, "train.learning_rate": 5e-4}
@@ -87,13 +87,13 @@ def shared_trunks(encoder: Encoder, data: beir.Collection, file: Path, trunks: T
     ]
     if not file.exists():
         rows = ([encoder.row(tokens, 2) for tokens in batch] for batch in encoder.batches(texts))
-        states = [own.clone() for batch in rows for own in encoder.trunk_states(batch)]
+        states = [hidden.clone() for batch in rows for hidden in encoder.trunk_states(batch)]
         with files.atomic(file) as scratch:
-            save_file({str(at): own for at, own in enumerate(states)}, scratch)
-    for at, own in load_file(file).items():
+            save_file({str(i): hidden for i, hidden in enumerate(states)}, scratch)
+    for i, hidden in load_file(file).items():
         for copies in (1, 2):
-            row = encoder.row(texts[int(at)], copies)
-            trunks.states[row] = own[: len(row)]
+            row = encoder.row(texts[int(i)], copies)
+            trunks.states[row] = hidden[: len(row)]
 
 
 def encoded(encoder: Encoder, data: beir.Collection, folder: Path) -> None:
@@ -101,7 +101,7 @@ def encoded(encoder: Encoder, data: beir.Collection, folder: Path) -> None:
     write_index(folder / "index", list(data.corpus), lambda run: documents[run], "benchmark", "")
     sparse.save_npz(folder / "queries.npz", encoder.queries(list(data.queries.values())))
     encoder.trunks = Trunks()  # A new text goes through every layer.
-    weights = {own.data_ptr(): own.nbytes for own in encoder.network.model.state_dict().values()}
+    weights = {weight.data_ptr(): weight.nbytes for weight in encoder.network.model.state_dict().values()}
     costs = {
         "encode ms": timed(lambda text: encoder.queries([text]), list(data.queries.values())[:10]),
         "document ms": timed(lambda text: encoder.documents([text]), list(data.corpus.values())[:3]),
@@ -132,7 +132,7 @@ class Stored:
 
 def learned(folder: Path, data: beir.Collection, idf: bool) -> tuple[Stored, dict[str, float]]:
     index, vectors = Inverted(folder / "index", "benchmark"), sparse.load_npz(folder / "queries.npz")
-    rows = {query: vectors[[at]] for at, query in enumerate(data.queries)}
+    rows = {query: vectors[[i]] for i, query in enumerate(data.queries)}
     costs = json.loads((folder / "costs.json").read_text()) | {
         "query terms": vectors.nnz / len(rows),
         "document terms": index.manifest.postings / len(data.corpus),
@@ -145,7 +145,7 @@ def learned(folder: Path, data: beir.Collection, idf: bool) -> tuple[Stored, dic
 def lexical(data: beir.Collection) -> tuple[Stored, dict[str, float]]:
     index = BM25(data.corpus)
     costs = {
-        "index kB": sum(np.asarray(own).nbytes for own in index._model.scores.values()) / 1e3,
+        "index kB": sum(np.asarray(array).nbytes for array in index._model.scores.values()) / 1e3,
         "search ms": timed(lambda text: index.search(text, 10), list(data.queries.values())),
     }
     return Stored(lambda query: index.search(data.queries[query], len(data.corpus)), data), costs
@@ -162,46 +162,46 @@ def dense(name: str, data: beir.Collection) -> tuple[Stored, dict[str, float]]:
 
     def rank(query: str) -> list[Hit]:
         scores = documents @ vectors[query]
-        return [Hit(names[at], float(scores[at])) for at in np.argsort(-scores)]
+        return [Hit(names[i], float(scores[i])) for i in np.argsort(-scores)]
 
     return Stored(rank, data), costs | {"search ms": timed(rank, list(vectors))}
 
 
 def scores_of(index: Stored | Fused, data: beir.Collection) -> dict[str, np.ndarray]:
     """Each measure for each question. Questions take their story for granted, hence the last."""
-    found = defaultdict(list)
+    measures = defaultdict(list)
     for query, grades in data.judgements.items():
         hits, story = index.search(query, len(data.corpus)), story_of(next(iter(grades)))
         within = metrics.measure([hit for hit in hits if story_of(hit.id) == story], grades)["nDCG@10"]
         for name, value in (metrics.measure(hits, grades) | {"nDCG@10 in the story": within}).items():
-            found[name].append(value)
-    return {name: np.array(values) for name, values in found.items()}
+            measures[name].append(value)
+    return {name: np.array(values) for name, values in measures.items()}
 
 
 def interval(values: np.ndarray, data: beir.Collection) -> list[float]:
     """The mean, and a 95% bootstrap interval that draws whole stories."""
     _, stories = np.unique(
-        [story_of(next(iter(own))) for own in data.judgements.values()], return_inverse=True
+        [story_of(next(iter(grades))) for grades in data.judgements.values()], return_inverse=True
     )
     sums, counts = np.bincount(stories, values), np.bincount(stories)
-    drawn = np.random.default_rng(0).integers(len(counts), size=(4000, len(counts)))
-    return [values.mean(), *np.quantile(sums[drawn].sum(1) / counts[drawn].sum(1), [0.025, 0.975])]
+    resampled = np.random.default_rng(0).integers(len(counts), size=(4000, len(counts)))
+    return [values.mean(), *np.quantile(sums[resampled].sum(1) / counts[resampled].sum(1), [0.025, 0.975])]
 
 
 def report(ranked: dict[str, Stored], data: dict[str, beir.Collection], split: str) -> dict[str, Any]:
-    """Alone, and fused with BM25 at the share that does best on dev. Leads are question for question."""
+    """Alone, and fused with BM25 at the share that does best on dev. A lead is a paired difference."""
     bm25 = {name: lexical(data[name])[0] for name in ranked}
 
     def fused(name: str, share: float) -> dict[str, np.ndarray]:
         return scores_of(Fused(bm25[name], ranked[name], share), data[name])
 
     share = max(SHARES, key=lambda share: fused("dev", share)["nDCG@10"].mean())
-    baseline, found = scores_of(bm25[split], data[split]), {"share": share}
+    baseline, row = scores_of(bm25[split], data[split]), {"share": share}
     for label, scores in {"": scores_of(ranked[split], data[split]), "fused ": fused(split, share)}.items():
-        found |= {label + name: values.mean() for name, values in scores.items()}
-        found[f"{label}nDCG@10"] = interval(scores["nDCG@10"], data[split])
-        found[f"{label}lead"] = interval(scores["nDCG@10"] - baseline["nDCG@10"], data[split])
-    return found
+        row |= {label + name: values.mean() for name, values in scores.items()}
+        row[f"{label}nDCG@10"] = interval(scores["nDCG@10"], data[split])
+        row[f"{label}lead"] = interval(scores["nDCG@10"] - baseline["nDCG@10"], data[split])
+    return row
 
 
 def main() -> None:
@@ -228,7 +228,8 @@ def main() -> None:
         return out / name
 
     def measured(name: str, run: str, where: str, bits: int | None = None) -> Path:
-        if not ((folder := out / "measured" / name / where) / "costs.json").exists():
+        folder = out / "measured" / name / where
+        if not (folder / "costs.json").exists():
             settings = find_retriever(trained(run))[1].encoder.model_copy(update={"bits": bits})
             encoder = load_retriever(out / run, settings)
             encoder.trunks = Trunks() if bits else trunks
@@ -236,12 +237,16 @@ def main() -> None:
         return folder
 
     encoder = load_retriever(trained("untrained"))
-    for name, own in data.items():
-        shared_trunks(encoder, own, out / name / "trunks.safetensors", trunks)
-    results: dict[str, Any] = {name: [len(own.corpus), len(own.queries)] for name, own in data.items()}
+    for name, collection in data.items():
+        shared_trunks(encoder, collection, out / name / "trunks.safetensors", trunks)
+    results: dict[str, Any] = {
+        name: [len(collection.corpus), len(collection.queries)] for name, collection in data.items()
+    }
 
-    def add(name: str, found: dict[str, tuple[Stored, dict[str, float]]], where: str = split) -> None:
-        results[name] = report({key: own[0] for key, own in found.items()}, data, where) | found[where][1]
+    def add(name: str, rankers: dict[str, tuple[Stored, dict[str, float]]], where: str = split) -> None:
+        results[name] = (
+            report({key: ranker[0] for key, ranker in rankers.items()}, data, where) | rankers[where][1]
+        )
         print(name, json.dumps(results[name], default=float), file=sys.stderr)
 
     add("bm25", {where: lexical(data[where]) for where in judged})
@@ -258,8 +263,8 @@ def main() -> None:
             print(name, error, file=sys.stderr)
             continue
         for label, idf in {name: False, f"{name}, idf": True}.items():
-            found = {where: learned(folder, data[where], idf) for where, folder in folders.items()}
-            add(label, found, list(found)[-1])
+            rankers = {where: learned(folder, data[where], idf) for where, folder in folders.items()}
+            add(label, rankers, list(rankers)[-1])
     print(json.dumps(results, indent=None if arguments.json else 1))
 
 

@@ -20,8 +20,8 @@ def run(seed: int, folder: Path, changes: dict[str, object]) -> dict[str, Tally]
     start = train("sage", changes | {"seed": seed, "train.updates": 0}, out=folder / "start")
     results = {"The start": start.after}
     onwards = changes | {"seed": seed, "model.name": start.weights, "model.lora_rank": 0, "warmup.updates": 0}
-    for name, own in ARMS.items():
-        results[name] = train("sage", onwards | own, out=folder / name).after
+    for name, arm in ARMS.items():
+        results[name] = train("sage", onwards | arm, out=folder / name).after
         if name == "GRPO":
             results["GRPO, tested with a library"] = evaluate(folder / name, {"source.name": "chains"})
     return results
@@ -41,11 +41,14 @@ def main(arguments: list[str] | None = None) -> dict[str, list[Tally]]:
             for name, tally in run(seed, Path(folder), changes).items():
                 results[name].append(tally)
     print("| | Tasks | Scenarios | Steps | Tokens | Skill usage |\n|---|---|---|---|---|---|")
-    for name, own in results.items():
-        rates = [[tally.success for tally in own], [tally.scenarios for tally in own]]
+    for name, tallies in results.items():
+        rates = [[tally.success for tally in tallies], [tally.scenarios for tally in tallies]]
         cells = [f"{fmean(each):.1%} ({', '.join(f'{100 * rate:.0f}' for rate in each)})" for each in rates]
-        cells += [f"{fmean(tally.steps for tally in own):.2f}", f"{fmean(tally.tokens for tally in own):.1f}"]
-        usage = [rate for tally in own if (rate := tally.skills["usage"]) is not None]
+        cells += [
+            f"{fmean(tally.steps for tally in tallies):.2f}",
+            f"{fmean(tally.tokens for tally in tallies):.1f}",
+        ]
+        usage = [rate for tally in tallies if (rate := tally.skills["usage"]) is not None]
         print(f"| {name} | {' | '.join(cells)} | {f'{fmean(usage):.0%}' if usage else ''} |")
     return results
 

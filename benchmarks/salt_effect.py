@@ -28,20 +28,20 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=48)
     parser.add_argument("--continuations", type=int, default=8)
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     logging.basicConfig(level=logging.WARNING)
     estimators = {"grpo": estimator("grpo")}
     estimators |= {f"salt history={length}": estimator("salt", history=length) for length in range(1, 6)}
     estimators["salt embeddings"] = estimator("salt", similarity=0.9, encoder=ENCODER)
 
-    changes = {"model.name": given.model, "credit.method": "grpo", "agent.reasoning_tokens": 4}
-    changes |= {"train.updates": given.updates, "eval": {"every": 0, "tasks": 4}}
-    if given.model.startswith("tiny"):
+    changes = {"model.name": arguments.model, "credit.method": "grpo", "agent.reasoning_tokens": 4}
+    changes |= {"train.updates": arguments.updates, "eval": {"every": 0, "tasks": 4}}
+    if arguments.model.startswith("tiny"):
         changes["train.learning_rate"] = 2e-3
     with tempfile.TemporaryDirectory() as run, Display(False) as display:
         train("house", changes, out=run)
         evidence = gather(
-            run, {}, {}, "model", 0, "sampled", 0.95, given.groups, given.continuations, display
+            run, {}, {}, "model", 0, "sampled", 0.95, arguments.groups, arguments.continuations, display
         )
         result = measure(evidence, estimators, display)
     print(result)
@@ -54,7 +54,7 @@ def main() -> None:
         estimators[name](episodes)
         costs[name] = 1000 * (time.process_time() - start) / result.steps
         print(f"{name}: {costs[name]:.4f} processor seconds for 1,000 steps")
-    if given.json:
+    if arguments.json:
         print(
             json.dumps({"cosines": {f.method: f.gradient_cosine for f in result.findings}, "seconds": costs})
         )

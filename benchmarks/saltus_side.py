@@ -83,7 +83,7 @@ def calls_of(episodes: Sequence[Episode]) -> list[Call]:
 
 
 def necessary_flops(engine: Engine, calls: Sequence[Call]) -> float:
-    """Of the products that training cannot do without: each distinct token once, each over its own path."""
+    """Count the FLOPs that training cannot avoid: each distinct token once, attending to its own path."""
     config, packed = engine.network.config, tree.pack(map(context_of, calls))
     trained = [
         layer for layer in engine.network.decoder.layers if any(w.requires_grad for w in layer.parameters())
@@ -92,7 +92,7 @@ def necessary_flops(engine: Engine, calls: Sequence[Call]) -> float:
     # Forward, the gradient of the input, and for weights that train the gradient of the weights.
     per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in weights)
     pairs = sum(sum(range(start + 1, len(path) + 1)) for path, start in packed.chains)
-    free = {call.prompt + call.reply[:at] for call in calls if not call.choices for at in call.scored}
+    free = {call.prompt + call.reply[:i] for call in calls if not call.choices for i in call.scored}
     attention = 12 * config.hidden_size * len(trained) * pairs
     return per_token * len(packed.tokens) + attention + 4 * engine.network.head.weight.numel() * len(free)
 
@@ -107,7 +107,8 @@ def product_rates(size: int = 2048) -> dict[str, float]:
 
 
 def main(name: str, folder: Path, scale: int) -> None:
-    trainer = load(workload := WORKLOADS[name])
+    workload = WORKLOADS[name]
+    trainer = load(workload)
     engine, gradient = trainer.engine, {}
     trainer.warm_up()
     engine.save(folder / "adapter")

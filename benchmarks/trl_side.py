@@ -44,19 +44,20 @@ def rows_of(episodes: Sequence[Episode]) -> list[Row]:
         seen: list[int] = []
         for call in (call for step in episode.steps for call in step.calls):
             if not seen or list(call.prompt[: len(seen)]) != seen:
-                rows.append(Row(seen := list(call.prompt), [], [], [], advantage(number)))
+                seen = list(call.prompt)
+                rows.append(Row(seen, [], [], [], advantage(number)))
             row, between = rows[-1], call.prompt[len(seen) :]
             row.completion += between + call.reply
             row.mask += [0] * len(between) + [int(origin == "s") for origin in call.origins]
             row.allowed += [[token] for token in between] + [
-                allowed_at(call, at) for at in range(len(call.reply))
+                allowed_at(call, i) for i in range(len(call.reply))
             ]
             seen = list(call.prompt + call.reply)
     return rows
 
 
-def allowed_at(call: Call, at: int) -> list[int]:
-    return sorted({choice[at] for choice in call.choices or () if choice[:at] == call.reply[:at]})
+def allowed_at(call: Call, i: int) -> list[int]:
+    return sorted({choice[i] for choice in call.choices or () if choice[:i] == call.reply[:i]})
 
 
 class Trainer(GRPOTrainer):
@@ -219,14 +220,14 @@ def main(folder: Path, micro_batch: int | None) -> None:
         return
     trainer = update(folder, episodes, micro_batch, sample=True)
     megabytes, ours = peak_megabytes(), load_file(folder / "gradient.safetensors")
-    found, expected = (
+    actual, expected = (
         torch.cat([source[name].flatten() for name in ours]) for source in (ours, trainer.gradient)
     )
     result = {
         "sampling": trainer.sampled - trainer.start,
         "training": trainer.end - trainer.sampled,
         "megabytes": megabytes,
-        "gradient_error": float((found - expected).norm() / expected.norm()),
+        "gradient_error": float((actual - expected).norm() / expected.norm()),
         "micro_batch": micro_batch,
     }
     print(json.dumps(result | trainer.tokens))

@@ -73,12 +73,12 @@ class _Inside:
 
         return [
             {
-                "kind": own["ActorClassName"],
-                "pid": own["Pid"],
-                "second": own["Address"]["NodeID"] == self.second.node_id,
+                "kind": actor["ActorClassName"],
+                "pid": actor["Pid"],
+                "second": actor["Address"]["NodeID"] == self.second.node_id,
             }
-            for own in ray._private.state.actors().values()
-            if own["State"] == "ALIVE"
+            for actor in ray._private.state.actors().values()
+            if actor["State"] == "ALIVE"
         ]
 
     def start(self, log: str, arguments: list[str]) -> int:

@@ -17,7 +17,7 @@ from saltus.envs.house import House
 
 
 class SlowHouse(House):
-    """Each step takes 0 to 2 seconds, by a stream of its own for each episode."""
+    """A house in which each step takes 0 to 2 seconds, from an RNG of its own for each episode."""
 
     def reseed(self, seed: int) -> None:
         self.delays = random.Random(seed)

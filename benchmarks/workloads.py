@@ -26,8 +26,8 @@ class Workload:
     model: dict[str, Any] = field(default_factory=dict)
 
 
-# The untrained model would repeat one choice, and a group would be one path. Heat makes its play nearly
-# random, which is when a tree shares least.
+# The untrained model would repeat one choice, and a group would be one path. A high temperature makes
+# its play nearly random, which is when a tree shares least.
 HOT = 8.0
 HOUSE = {"name": "house", "max_steps": 8}
 THINK = (
