@@ -47,15 +47,14 @@ class DecodingAttention:
         )
         self._patterns: dict[tuple[int | None, int, int], _Pattern] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    def __call__(self, query: Tensor, *rest: Any) -> Tensor:
         """Attend as `attention.Attend` describes."""
-        rest = key, value, *options
         if not self.blocks:
             return self._in_place(query, *rest)
         if not self.contexts:
             return self.blocks(query, *rest)
-        output = query.new_empty(*query.shape[:2], value.shape[-1])
-        output.index_copy_(0, self.short_rows, self._in_place(query.index_select(0, self.short_rows), *rest))
+        decoded = self._in_place(query.index_select(0, self.short_rows), *rest)
+        output = query.new_empty(len(query), *decoded.shape[1:]).index_copy_(0, self.short_rows, decoded)
         output.index_copy_(0, self.long_rows, self.blocks(query.index_select(0, self.long_rows), *rest))
         return output
 

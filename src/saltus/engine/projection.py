@@ -90,7 +90,7 @@ class Projection:
         self.sizes = [len(layer.weight) for layer in layers]
         self.merges = packing.precision == torch.float32
         """In bfloat16 a merge would round a small LoRA away, so there it stays a product of its own."""
-        copied = [tensor for layer in layers for tensor in layer[: 4 if self.merges else 2]]
+        copied = [tensor for layer in layers for tensor in (layer[:4] if self.merges else layer[:2])]
         self.copy = WorkingCopy(self._pack, copied, packing)
 
     @property
