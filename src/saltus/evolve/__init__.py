@@ -1,4 +1,4 @@
-"""Improving text with the weights frozen: instructions, teams of agents and experience."""
+"""Prompt optimisation: improving an agent's text while its weights stay frozen."""
 
 from saltus.evolve.lab import Lab
 from saltus.evolve.method import Method, Proposal

@@ -1,4 +1,4 @@
-"""What a method has to work with. The test tasks are not among it."""
+"""The rollouts and the writer that a prompt optimiser works with, and how its candidates are scored."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from typing import Any
 
 from saltus import logs
 from saltus.endpoint import REFUSAL
-from saltus.evolve.prompts import excerpt
+from saltus.evolve.prompts import TRIAL
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
 from saltus.rollout import Attempt
@@ -27,12 +27,12 @@ from saltus.seeds import wide
 log = logging.getLogger("saltus")
 
 Given = Mapping[str, Any]
-"""A candidate, as `Attempt.given` hands it to the agent."""
+"""A candidate, in the form in which `Attempt.given` hands it to the agent."""
 
 
 @dataclass
 class Lab:
-    """A run resumes by doing all again from what is on disk, so a method draws all its chance from `draw`."""
+    """A prompt optimiser's context: it runs rollouts and queries the writer. It has no test task."""
 
     arena: Arena
     writer: Writer
@@ -43,102 +43,101 @@ class Lab:
     validation_temperature: float
     folder: Path
     draw: Random
+    """The rng. A run resumes by running the method again on cached replies, so use no other."""
     counts: Counter[str] = field(default_factory=Counter)
-    """A method adds the proposals that it drops unscored, under the reason."""
+    """The proposals that the method dropped unscored, by reason: `duplicate` or `invalid`."""
     broken: int = 0
     """How many episodes could not be scored, or were refused. Each has counted against its candidate."""
-    _worst: list[Episode] = field(default_factory=list)
-    _drawn: int = 0
+    _worst_episode: list[Episode] = field(default_factory=list)
+    _tasks_drawn: int = 0
     _batches: int = 0
-    _requests: int = 0
-    _refused: int = -1
+    _writer_requests: int = 0
+    _last_refused_batch: int = -1
 
     def fresh(self, count: int) -> list[Attempt]:
-        """At the next training tasks."""
-        self._drawn += count
-        return self.training(range(self._drawn - count, self._drawn))
+        """Return one attempt for each of the next `count` training tasks."""
+        self._tasks_drawn += count
+        return self.training(range(self._tasks_drawn - count, self._tasks_drawn))
 
     def play(self, candidates: Sequence[Given], attempts: Sequence[Attempt]) -> list[list[Episode]]:
-        """Each candidate's episodes."""
-        return self._each(candidates, attempts, self.arena)
+        """Roll out every candidate on every attempt, and return each candidate's episodes."""
+        return self._play_all_pairs(candidates, attempts, self.arena)
 
     def validate(
         self, candidates: Sequence[Given], attempts: Sequence[Attempt] | None = None
     ) -> list[list[Episode]]:
-        """The same, on all or some of `validation`, at the temperature of evaluation."""
-        cool = adjusted(self.arena, temperature=self.validation_temperature)
-        return self._each(candidates, attempts or self.validation, cool)
+        """Roll out every candidate at `eval.temperature`, by default on all validation tasks."""
+        arena = adjusted(self.arena, temperature=self.validation_temperature)
+        return self._play_all_pairs(candidates, attempts or self.validation, arena)
 
     def write(self, prompts: Sequence[str], form: type[Form]) -> list[Form | None]:
-        """The writer's reply to each, or `None` where it does not fit the form."""
-        self._requests += 1
-        return self.writer.write(prompts, form, self._requests)
+        """Return the writer's reply to each prompt as the pydantic model `form`, or `None` if invalid."""
+        self._writer_requests += 1
+        return self.writer.write(prompts, form, self._writer_requests)
 
-    def excerpt(self, episode: Episode, turns: int | None = None) -> str:
-        return excerpt(episode, self.writer.settings.excerpt_chars, turns)
+    def play_each(self, attempts: Sequence[Attempt], arena: Arena | None = None) -> list[Episode]:
+        """Roll out attempts that each carry their own candidate in `given`."""
+        if not attempts:
+            return []
+        episodes = charged(self._load_or_play(attempts, arena or self.arena), self._worst_episode)
+        self._worst_episode = sorted(rewarded([*self._worst_episode, *episodes]), key=reward_of)[:1]
+        self.broken += sum(episode.broken for episode in episodes)
+        return episodes
 
-    def _each(
+    def _play_all_pairs(
         self, candidates: Sequence[Given], attempts: Sequence[Attempt], arena: Arena
     ) -> list[list[Episode]]:
         pairs = itertools.product(enumerate(candidates), attempts)
-        batch = [replace(one, id=f"{one.id}/{number}", given=given) for (number, given), one in pairs]
+        batch = [replace(attempt, id=f"{attempt.id}/{i}", given=given) for (i, given), attempt in pairs]
         episodes = iter(self.play_each(batch, arena))
         return [list(itertools.islice(episodes, len(attempts))) for _ in candidates]
 
-    def play_each(self, attempts: Sequence[Attempt], arena: Arena | None = None) -> list[Episode]:
-        """For attempts that each have their own `given`. A finished batch is never played again."""
-        if not attempts:
-            return []
-        played = charged(self._play_once(attempts, arena or self.arena), self._worst)
-        self._worst = sorted(rewarded([*self._worst, *played]), key=reward_of)[:1]
-        self.broken += sum(episode.broken for episode in played)
-        return played
-
-    def _play_once(self, attempts: Sequence[Attempt], arena: Arena) -> list[Episode]:
+    def _load_or_play(self, attempts: Sequence[Attempt], arena: Arena) -> list[Episode]:
+        """Each finished batch is stored, so that a resumed run does not play it again."""
         self._batches += 1
         path = self.folder / f"update-{self._batches:06d}.jsonl"
-        trials = [f"{wide(one.id, one.seed, json.dumps(one.given, default=repr)):016x}" for one in attempts]
+        hashes = [f"{wide(a.id, a.seed, json.dumps(a.given, default=repr)):016x}" for a in attempts]
         stored = logs.read(path) if path.exists() else []
-        if [episode.metadata.get("trial") for episode in stored] == trials and not _outages(stored):
+        if [episode.metadata.get(TRIAL) for episode in stored] == hashes and not _has_outage(stored):
             return stored
         try:
-            played = arena.play(attempts)
+            episodes = arena.play(attempts)
         except AllBroken as failure:
-            played = failure.episodes
-            if all(episode.ending != "unscored" for episode in played):
+            episodes = failure.episodes
+            if all(episode.ending != "unscored" for episode in episodes):
                 # An endpoint may refuse one candidate's text. Two in a row say that the fault is elsewhere.
-                if self._refused == self._batches - 1 or not REFUSAL.search(str(failure)):
+                if self._last_refused_batch == self._batches - 1 or not REFUSAL.search(str(failure)):
                     raise
-                self._refused = self._batches
-                return played
+                self._last_refused_batch = self._batches
+                return episodes
         except EmptyBatch as failure:
             log.warning("a candidate gets no score, since %s", failure)
-            played = failure.episodes
-        if _outages(played):
-            check_unbroken(played)
-        played = [noted(own, {"trial": trial}) for own, trial in zip(played, trials, strict=True)]
-        logs.write(path, played)
-        return played
+            episodes = failure.episodes
+        if _has_outage(episodes):
+            check_unbroken(episodes)
+        episodes = [noted(episode, {TRIAL: digest}) for episode, digest in zip(episodes, hashes, strict=True)]
+        logs.write(path, episodes)
+        return episodes
 
 
-def _outages(episodes: Sequence[Episode]) -> bool:
-    """Whether any broke for a cause that the candidate can have no part in."""
+def _has_outage(episodes: Sequence[Episode]) -> bool:
+    """Say whether an episode broke for a reason that the candidate cannot have caused."""
     return any(e.broken and e.ending != "unscored" and not REFUSAL.search(e.error or "") for e in episodes)
 
 
-def scores(episodes: Sequence[Episode]) -> list[float | None]:
-    """One with no reward gets the lowest of the others', and at most 0; `None` if none has a reward."""
-    known = [None if episode.broken else episode.reward for episode in episodes]
-    lowest = min((min(score, 0.0) for score in known if score is not None), default=None)
-    return [lowest if score is None else score for score in known]
+def episode_scores(episodes: Sequence[Episode]) -> list[float | None]:
+    """Return the rewards. A missing one becomes the lowest of the others, at most 0, if there are any."""
+    rewards = [None if episode.broken else episode.reward for episode in episodes]
+    lowest = min((min(reward, 0.0) for reward in rewards if reward is not None), default=None)
+    return [lowest if reward is None else reward for reward in rewards]
 
 
 def mean_score(episodes: Sequence[Episode]) -> float | None:
-    known = [score for score in scores(episodes) if score is not None]
-    return fmean(known) if known else None
+    scores = [score for score in episode_scores(episodes) if score is not None]
+    return fmean(scores) if scores else None
 
 
 def gain(new: Sequence[Episode], old: Sequence[Episode]) -> float:
-    """Over all tasks, with the two scored together, so that breaking off an episode gains nothing."""
-    both = [score or 0.0 for score in scores(charged([*new, *old]))]
-    return round(sum(both[: len(new)]) - sum(both[len(new) :]), 9)
+    """Return the difference in total score. Both are scored together, so breaking episodes gains nothing."""
+    scores = [score or 0.0 for score in episode_scores(charged([*new, *old]))]
+    return round(sum(scores[: len(new)]) - sum(scores[len(new) :]), 9)

@@ -1,4 +1,4 @@
-"""Every reply that was paid for: kept on disk, counted against the budget, and never asked for twice."""
+"""A cache of model replies on disk, which also enforces the budget of calls and tokens."""
 
 import asyncio
 import hashlib
@@ -22,16 +22,17 @@ T = TypeVar("T")
 FORMAT = 1
 TEST = "test"
 """The account of the held-out tests, which are outside the budget."""
-FRAME = 200
-"""More tokens than a chat template, or our own wording, adds to a request."""
+TEMPLATE_TOKENS = 200
+"""An upper bound on the tokens that a chat template, or our own wording, adds to a request."""
 
 
 class Budget(Config):
-    """The `[budget]` table. Calls and tokens are the acting and the writing model's together."""
+    """The `[budget]` table. Calls and tokens are those of the acting model and the writer together."""
 
     rounds: PositiveInt = 20
     calls: PositiveInt | None = None
     tokens: PositiveInt | None = None
+    """Prompts count too. A request is sent only if the most that it could cost still fits."""
 
 
 class OutOfBudget(SaltusError):
@@ -39,103 +40,107 @@ class OutOfBudget(SaltusError):
 
 
 class Ledger:
+    """Appends every reply to `path` as it arrives, and never sends the same request twice."""
+
     def __init__(self, path: Path | None, budget: Budget) -> None:
         self.path, self.budget = path, budget
         self.spent: dict[str, Counter[str]] = defaultdict(Counter)
-        """Calls and tokens, for each account."""
+        """The calls and tokens of each account."""
         self._entries: dict[str, dict[str, Any]] = {}
-        self._pending: dict[str, Counter[str]] = {}
-        self._settled = asyncio.Condition()
-        # A last line that a crash cut short is written over.
-        self._whole = (text := path.read_bytes() if path and path.exists() else b"").rfind(b"\n") + 1
-        for number, line in enumerate(text[: self._whole].splitlines(), 1):
+        self._reserved: dict[str, Counter[str]] = {}
+        """The highest possible cost of each request in flight."""
+        self._request_ended = asyncio.Condition()
+        data = path.read_bytes() if path and path.exists() else b""
+        self._valid_bytes = data.rfind(b"\n") + 1  # A last line that a crash cut short is written over.
+        for number, line in enumerate(data[: self._valid_bytes].splitlines(), 1):
             try:
-                check_format(path, (entry := json.loads(line))["format"], FORMAT)
-                self._enter(entry)
-                if "refused" in entry and not entry["too_long"]:  # Its cause, as a quota, may have passed.
+                entry = json.loads(line)
+                check_format(path, entry["format"], FORMAT)
+                self._record(entry)
+                if "refused" in entry and not entry["too_long"]:  # The cause, say a quota, may have passed.
                     del self._entries[entry["key"]]
             except (ValueError, KeyError, TypeError):
                 raise SaltusError(f"{path}, line {number}, is damaged; delete that line") from None
 
-    async def answer(self, speaker: Speaker, account: str, ask: Ask) -> Answer:
-        fields = asdict(ask if ask.temperature else replace(ask, seed=0))
-        asked = json.dumps([account, fields], default=bytes.hex).encode()  # An image's.
-        key = hashlib.sha256(asked).hexdigest()[:32]
-        # No token is shorter than a byte.
-        most = Counter(calls=1, tokens=len(asked) + FRAME + _longest_reply(speaker, ask))
-        cost = Counter[str]() if account == TEST else most
-        async with self._settled:
-            # What is under way may cost less than was set aside, and is in any case let finish.
-            await self._settled.wait_for(
+    async def answer(self, model: Speaker, account: str, request: Ask) -> Answer:
+        fields = asdict(request if request.temperature else replace(request, seed=0))
+        encoded = json.dumps([account, fields], default=bytes.hex).encode()  # An image is bytes.
+        key = hashlib.sha256(encoded).hexdigest()[:32]
+        # No token is shorter than a byte, so the bytes bound the prompt's tokens.
+        max_tokens = len(encoded) + TEMPLATE_TOKENS + _max_reply_tokens(model, request)
+        cost = Counter[str]() if account == TEST else Counter(calls=1, tokens=max_tokens)
+        async with self._request_ended:
+            # Requests in flight may cost less than was reserved, so wait for them before giving up.
+            await self._request_ended.wait_for(
                 lambda: (
                     key in self._entries
-                    or not self._pending
-                    or (key not in self._pending and not self._exceeded(cost))
+                    or not self._reserved
+                    or (key not in self._reserved and not self._exceeded_limit(cost))
                 )
             )
         if key not in self._entries:
-            if limit := self._exceeded(cost):
+            if limit := self._exceeded_limit(cost):
                 raise OutOfBudget(f"budget.{limit} = {getattr(self.budget, limit)} is spent")
-            await self._buy(speaker, ask, {"format": FORMAT, "key": key, "account": account}, cost)
-        if "refused" in (entry := self._entries[key]):
+            await self._send(model, request, {"format": FORMAT, "key": key, "account": account}, cost)
+        entry = self._entries[key]
+        if "refused" in entry:
             raise (TooLong if entry["too_long"] else Refused)(entry["refused"])
         return Answer(**entry["answer"])
 
-    async def _buy(self, speaker: Speaker, ask: Ask, entry: dict[str, Any], cost: Counter[str]) -> None:
-        self._pending[entry["key"]] = cost
+    async def _send(self, model: Speaker, request: Ask, entry: dict[str, Any], cost: Counter[str]) -> None:
+        self._reserved[entry["key"]] = cost
         try:
             try:
-                entry["answer"] = asdict(await speaker.answer(ask))
+                entry["answer"] = asdict(await model.answer(request))
             except Refused as refusal:
                 entry |= {"refused": str(refusal), "too_long": isinstance(refusal, TooLong)}
             if self.path:
                 self._append(self.path, scrub(json.dumps(entry)).encode() + b"\n")
-            self._enter(entry)
+            self._record(entry)
         finally:
-            del self._pending[entry["key"]]
-            async with self._settled:
-                self._settled.notify_all()
+            del self._reserved[entry["key"]]
+            async with self._request_ended:
+                self._request_ended.notify_all()
 
     def _append(self, path: Path, line: bytes) -> None:
         try:
             with path.open("ab") as file:
-                file.truncate(self._whole)
+                file.truncate(self._valid_bytes)
                 file.write(line)
         except OSError as error:  # Within an episode, it would pass for the agent's fault.
             raise SaltusError(
-                f"cannot add a reply to {path}: {error.strerror}; mend that, and resume"
+                f"cannot add a reply to {path}: {error.strerror}; fix that, and resume"
             ) from None
-        self._whole += len(line)
+        self._valid_bytes += len(line)
 
-    def _enter(self, entry: dict[str, Any]) -> None:
+    def _record(self, entry: dict[str, Any]) -> None:
         answer = Answer("") if "refused" in entry else Answer(**entry["answer"])
         self._entries[entry["key"]] = entry
         self.spent[entry["account"]].update(calls=1, tokens=answer.prompt_tokens + answer.reply_tokens)
 
-    def _exceeded(self, cost: Counter[str]) -> str | None:
-        owed = [cost, *self._pending.values(), *(own for name, own in self.spent.items() if name != TEST)]
-        for limit in cost:
-            if (most := getattr(self.budget, limit)) and sum(own[limit] for own in owed) > most:
-                return limit
-        return None
+    def _exceeded_limit(self, cost: Counter[str]) -> str | None:
+        """Return the key of `[budget]` that this cost would exceed, if any."""
+        spent = [usage for account, usage in self.spent.items() if account != TEST]
+        total = sum([*self._reserved.values(), *spent], cost)
+        return next((key for key in cost if 0 < (getattr(self.budget, key) or 0) < total[key]), None)
 
 
-def _longest_reply(speaker: Speaker, ask: Ask) -> int:
-    options = speaker.settings.options if isinstance(speaker, RemoteSpeaker) else {}
+def _max_reply_tokens(model: Speaker, request: Ask) -> int:
+    options = model.settings.options if isinstance(model, RemoteSpeaker) else {}
     limit = options.get("max_completion_tokens") or options.get("max_tokens")
-    return int(limit or ask.max_tokens + ask.reasoning_tokens) * int(options.get("n") or 1)
+    return int(limit or request.max_tokens + request.reasoning_tokens) * int(options.get("n") or 1)
 
 
 @dataclass(frozen=True)
 class Paid:
-    """A speaker whose replies go through a ledger."""
+    """A chat model whose requests are cached by a ledger, and charged to one of its accounts."""
 
-    speaker: Speaker
+    model: Speaker
     ledger: Ledger
     account: str
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self.speaker.run(work)
+        return self.model.run(work)
 
-    async def answer(self, ask: Ask) -> Answer:
-        return await self.ledger.answer(self.speaker, self.account, ask)
+    async def answer(self, request: Ask) -> Answer:
+        return await self.ledger.answer(self.model, self.account, request)

@@ -1,4 +1,4 @@
-"""The loop that improves text: propose, evaluate, keep. It names no method."""
+"""The contract of a prompt optimiser, and its loop: propose, evaluate, keep."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,13 @@ from saltus.rollout.prompting import INSTRUCTION
 
 @dataclass(frozen=True)
 class Proposal:
+    """A candidate text."""
+
     text: str
     parent: str = ""
-    """The text that it was made from."""
+    """The text that it was derived from, which the report shows it against."""
     critique: str = ""
-    """Why."""
+    """The reason for the change."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ class Verdict:
 
 
 class Method(ABC):
-    """By default the text is the agent's instruction, and the best is what gains most in validation.
+    """A prompt optimiser. A subclass's parameters after `lab` are its settings, the keys of `[evolve]`.
 
-    A subclass's further parameters are its settings.
+    By default the text is the agent's instruction, and `best` is the one that scores highest in validation.
     """
 
     def __init__(self, lab: Lab) -> None:
@@ -40,25 +42,29 @@ class Method(ABC):
 
     @abstractmethod
     def propose(self) -> Iterator[Sequence[Proposal]]:
-        """Each round's proposals. They are evaluated, and kept or not, before it is asked to go on."""
+        """Yield each round's proposals. They are evaluated, and kept or not, before the generator resumes."""
 
     def evaluate(self, proposals: Sequence[Proposal]) -> Sequence[float | None]:
-        self.validated(*(proposal.text for proposal in proposals))
-        return [mean_score(self._validated[proposal.text]) for proposal in proposals]
+        """Score each proposal, by default with its mean reward on the validation tasks."""
+        return list(map(mean_score, self.validated(*(proposal.text for proposal in proposals))))
 
     def keep(self, proposal: Proposal, score: float | None) -> bool:
-        if better := gain(*self.validated(proposal.text, self.best)) > 0:
+        """Accept or reject a proposal. By default it replaces `best` if it beats that in validation."""
+        is_better = gain(*self.validated(proposal.text, self.best)) > 0
+        if is_better:
             self.best = proposal.text
-        return better
+        return is_better
 
     def given(self, text: str) -> Given:
+        """Wrap a candidate text as the agent receives it."""
         return {INSTRUCTION: text}
 
     def result(self) -> tuple[dict[str, Any], dict[str, str]]:
-        """The changes to the recipe's `[agent]` table, and files to put beside it."""
+        """Return the changes to the recipe's `[agent]` table, and the files to write beside it."""
         return {"instruction": self.best}, {"instruction.txt": f"{self.best}\n"}
 
     def validated(self, *texts: str) -> list[list[Episode]]:
+        """Return each text's validation episodes, which are played only once."""
         new = [text for text in dict.fromkeys(texts) if text not in self._validated]
         self._validated |= zip(new, self.lab.validate(list(map(self.given, new))), strict=True)
         return [self._validated[text] for text in texts]
@@ -67,6 +73,6 @@ class Method(ABC):
 def rounds(method: Method) -> Iterator[list[Verdict]]:
     for number, proposals in enumerate(method.propose(), 1):
         scored = list(zip(proposals, method.evaluate(proposals), strict=True))
-        # The best first, so that of two gains only the greater is kept.
+        # The best comes first, so that of two improvements only the greater is kept.
         scored.sort(key=lambda pair: (pair[1] is None, -(pair[1] or 0)))
         yield [Verdict(number, proposal, score, method.keep(proposal, score)) for proposal, score in scored]

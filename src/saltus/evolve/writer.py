@@ -1,4 +1,4 @@
-"""The model that reads episodes and writes critiques and proposals."""
+"""The writer: the language model that reads episodes, and writes critiques and proposals."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from saltus.aio import gather
 from saltus.endpoint import Refused, Unavailable
 from saltus.errors import SaltusError
 from saltus.evolve.ledger import OutOfBudget
+from saltus.evolve.prompts import transcript, truncate_middle
+from saltus.records import Episode
 from saltus.rollout.forms import Form, read_form, schema_of
 from saltus.rollout.speakers import Ask, Speaker
 from saltus.seeds import wide
@@ -19,48 +21,51 @@ log = logging.getLogger("saltus")
 
 
 class WriterSettings(JudgeSettings):
-    """The `[writer]` table. Its model `policy` is the one that acts."""
+    """The `[writer]` table. With `model = "policy"`, the acting model is also the writer."""
 
     temperature: NonNegativeFloat = 0.8
     text_chars: PositiveInt = 1500
-    """For each text that it writes."""
+    """The longest string in a reply. A local model is stopped there, even in mid-sentence."""
     excerpt_chars: PositiveInt = 4000
-    """For each episode that it reads."""
+    """How much of each episode the writer reads. The middle is left out."""
 
 
 class Writer:
-    """`connect` is called when the first reply is needed, since it may load a model."""
+    """Asks a model for structured output. `connect` may load one, so it is called at the first request."""
 
     def __init__(self, settings: WriterSettings, connect: Callable[[], Speaker], seed: int) -> None:
         self.settings, self._connect, self._seed = settings, connect, seed
         self.invalid = 0
-        """How many replies did not fit their form."""
-        self._spent = False
+        """How many replies did not match their schema."""
+        self._is_out_of_budget = False
 
     @cached_property
-    def _speaker(self) -> Speaker:
+    def _model(self) -> Speaker:
         return self._connect()
 
-    def write(self, prompts: Sequence[str], form: type[Form], occasion: object) -> list[Form | None]:
-        """A form for each prompt, or `None` for an invalid reply. A new `occasion` draws new replies."""
-        settings, schema = self.settings, schema_of(form, self.settings.text_chars)
+    def excerpt(self, episode: Episode, turns: int | None = None) -> str:
+        """Return the episode's transcript, cut to `writer.excerpt_chars`."""
+        return truncate_middle(transcript(episode, turns), self.settings.excerpt_chars)
 
-        async def one(number: int, prompt: str) -> Form | str:
-            messages, seed = [{"role": "user", "content": prompt}], wide(self._seed, occasion, number)
+    def write(self, prompts: Sequence[str], form: type[Form], salt: object) -> list[Form | None]:
+        """Return a `form` for each prompt, or `None` for an invalid reply. `salt` goes into the seeds."""
+        if not prompts:
+            return []
+        model, settings, schema = self._model, self.settings, schema_of(form, self.settings.text_chars)
+
+        async def reply_or_fault(i: int, prompt: str) -> Form | str:
+            messages, seed = [{"role": "user", "content": prompt}], wide(self._seed, salt, i)
             try:
-                answer = await speaker.answer(
+                answer = await model.answer(
                     Ask(messages, settings.reply_tokens, settings.temperature, seed, schema=schema)
                 )
             except Refused as refusal:
                 return str(refusal)
             except Unavailable as outage:
-                raise SaltusError(f"the writer is not to be reached: {outage}") from None
+                raise SaltusError(f"the writer cannot be reached: {outage}") from None
             return "it ran past writer.reply_tokens" if answer.cut_off else read_form(answer.text, form)
 
-        if not prompts:
-            return []
-        speaker = self._speaker
-        replies = speaker.run(gather(one(number, prompt) for number, prompt in enumerate(prompts)))
+        replies = model.run(gather(reply_or_fault(i, prompt) for i, prompt in enumerate(prompts)))
         faults = [reply for reply in replies if isinstance(reply, str)]
         if faults and not self.invalid:
             log.warning(
@@ -69,13 +74,13 @@ class Writer:
         self.invalid += len(faults)
         return [None if isinstance(reply, str) else reply for reply in replies]
 
-    def write_while_affordable(
-        self, prompts: Sequence[str], form: type[Form], occasion: object
+    def write_within_budget(
+        self, prompts: Sequence[str], form: type[Form], salt: object
     ) -> list[Form | None]:
-        """For training, which goes on with the text that it has once the budget is spent."""
+        """Like `write`, but return no replies once the budget is spent, so that training goes on."""
         try:
-            return [] if self._spent else self.write(prompts, form, occasion)
-        except OutOfBudget as spent:
-            log.warning("%s, so the writer is asked no more; the weights train on", spent)
-            self._spent = True
+            return [] if self._is_out_of_budget else self.write(prompts, form, salt)
+        except OutOfBudget as error:
+            log.warning("%s, so the writer is asked no more; the weights train on", error)
+            self._is_out_of_budget = True
             return []

@@ -1,4 +1,4 @@
-"""Finding out, before training, whether an environment's episodes can be branched."""
+"""Checking, before training, that an environment's episodes can be forked."""
 
 from collections.abc import Callable, Sequence
 from random import Random
@@ -13,29 +13,29 @@ from saltus.rollout.episodes import play_one
 from saltus.rollout.game import Game
 from saltus.rollout.settings import RolloutSettings
 
-TURNS = 4
+PROBE_TURNS = 4
 
 
 def check_forks(
     make_env: Callable[[], Environment], tasks: Sequence[Task], settings: RolloutSettings, copies: bool
 ) -> None:
-    """Unless it can `fork()` and `copies` allows that, a short walk must go the same way twice."""
-    firsts = {unlabelled(task)[0] if isinstance(make_env, Mix) else "": task for task in reversed(tasks)}
+    """Replay a short random walk in each member of a mix, unless it has `fork()` and `copies` is set."""
+    probes = {unlabelled(task)[0] if isinstance(make_env, Mix) else "": task for task in reversed(tasks)}
 
-    async def wander(game: Game) -> None:
+    async def random_agent(game: Game) -> None:
         if copies and game.host.has("fork"):
             return
         if getattr(game.host.env, "side_effects", False):
             raise SaltusError("it says side_effects = True")
-        while not game.done and len(game.steps) < TURNS:
+        while not game.done and len(game.steps) < PROBE_TURNS:
             await game.step(Random(len(game.steps)).choice(game.observation.choices or ["look"]))
 
     try:
-        for task in firsts.values():
-            walk = run_sync(play_one(Attempt(task, 0, "probe"), make_env, settings, wander))
+        for task in probes.values():
+            walk = run_sync(play_one(Attempt(task, 0, "probe"), make_env, settings, random_agent))
             if walk.steps and not walk.broken:  # Training meets the same faults, and reports them.
-                again = branch(task, Fork(walk, len(walk.steps) - 1), 0)
-                run_sync(play_one(again, make_env, settings, wander))
+                replay = branch(task, Fork(walk, len(walk.steps) - 1), 0)
+                run_sync(play_one(replay, make_env, settings, random_agent))
     except SaltusError as error:
-        ways = "has fork() or can be replayed" if copies else "can be replayed"
-        raise SaltusError(f"these branches need an environment that {ways}, but {error}") from None
+        requirement = "has fork() or can be replayed" if copies else "can be replayed"
+        raise SaltusError(f"these branches need an environment that {requirement}, but {error}") from None

@@ -1,4 +1,4 @@
-"""The forking rule of the method `aepo`."""
+"""AEPO's forking rule: split the budget by entropy, and damp consecutive forks."""
 
 import math
 from statistics import fmean
@@ -6,7 +6,7 @@ from statistics import fmean
 from pydantic import NonNegativeFloat, PositiveInt
 
 from saltus.declarations import declare
-from saltus.methods.arpo.forks import _as_they_go, _opening_entropy
+from saltus.methods.arpo.forks import fork_after_turns, turn_entropy
 from saltus.rollout.tree import Plans, Tree
 
 
@@ -19,17 +19,22 @@ def entropy_balance(
     tries: PositiveInt = 1,
     tokens: PositiveInt = 20,
 ) -> Plans:
-    """AEPO: as ARPO, but less after forks in a row. With `probe`, a spare episode decides on the roots."""
+    """AEPO: ARPO's rule, with a `penalty` for each round in a row that has forked.
+
+    With `probe`, one extra episode, which is discarded, decides how much of the budget goes to roots.
+    """
     roots = tree.roots
     if probe:
         yield tree.fresh(1)
-        tree.discard(spare := tree.latest[0])
-        if entropies := [_opening_entropy(tree, step, tokens) for step in spare.steps]:
+        [probe_episode] = tree.latest
+        tree.discard(probe_episode)
+        entropies = [turn_entropy(tree, step, tokens) for step in probe_episode.steps]
+        if entropies:
             share = 1 / (1 + math.exp(-0.5 * (entropies[0] - fmean(entropies))))
             roots = min(int(tree.budget * share) + 1, tree.budget)
 
-    def chance(rise: float, streak: int) -> float:
-        left = 1 - penalty * streak
-        return 1 - 0.5 / left + beta * rise if left > 0 else 0.0
+    def probability(rise: float, streak: int) -> float:
+        damping = 1 - penalty * streak
+        return 1 - 0.5 / damping + beta * rise if damping > 0 else 0.0
 
-    yield from _as_they_go(tree, roots, tries, tokens, chance)
+    yield from fork_after_turns(tree, roots, tries, tokens, probability)

@@ -1,4 +1,4 @@
-"""The loss term of the method `aepo`."""
+"""AEPO's loss: entropy-weighted advantages, and a gradient that survives the upper clip."""
 
 from dataclasses import replace
 
@@ -15,10 +15,15 @@ from saltus.objectives.tokens import Tokens, needs
 def entropy_clipped(
     tokens: Tokens, clip: NonNegativeFloat = 0.2, dual_clip: DualClip = 3.0, alpha: NonNegativeFloat = 0.2
 ) -> Tensor:
-    """AEPO: A times 1 + alpha * Z(entropy). Past the upper clip, a good token keeps a constant gradient."""
+    """AEPO: the clipped loss, with the advantage A times max(0, 1 + alpha * Z(entropy)) over the minibatch.
+
+    Past the upper clip, a token with A > 0 keeps a constant gradient.
+    """
     entropies = tokens.entropies.detach()
-    spread = entropies.std().item() if len(entropies) > 1 else 0.0
-    scaled = tokens.advantages * (1 + alpha * (entropies - entropies.mean()) / (spread or 1)).clamp(min=0)
+    std = entropies.std().item() if len(entropies) > 1 else 0.0
+    scaled = tokens.advantages * (1 + alpha * (entropies - entropies.mean()) / (std or 1)).clamp(min=0)
     losses = clipped(replace(tokens, advantages=scaled), clip, dual_clip=dual_clip)
-    above = (scaled > 0) & tokens.metrics["clipped"]
-    return torch.where(above, losses.detach() * (tokens.logprobs - tokens.logprobs.detach()).exp(), losses)
+    past_clip = (scaled > 0) & tokens.metrics["clipped"]
+    return torch.where(
+        past_clip, losses.detach() * (tokens.logprobs - tokens.logprobs.detach()).exp(), losses
+    )

@@ -1,4 +1,4 @@
-"""The file of a network of teams, and what makes one well formed."""
+"""The TOML file that describes a network of teams: its schema, checks, reader and writer."""
 
 import graphlib
 import json
@@ -25,7 +25,9 @@ VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 
 Name = Annotated[str, StringConstraints(pattern=r"^\w+$")]
 Names = Annotated[
-    tuple[Name, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one), Field(min_length=1)
+    tuple[Name, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    Field(min_length=1),
 ]
 
 
@@ -39,6 +41,8 @@ class Node(Config):
 
 
 class Team(Config):
+    """A directed acyclic graph of model calls."""
+
     name: Name
     description: str = ""
     score: float | None = None
@@ -47,11 +51,11 @@ class Team(Config):
     nodes: tuple[Node, ...]
 
     def waves(self) -> list[list[Node]]:
-        """The nodes that the output depends on, in sets that can run side by side."""
+        """Sort the nodes that the output depends on topologically, in sets that can run concurrently."""
         nodes = {node.id: node for node in self.nodes}
         needed = list(self.output)
         for name in needed:
-            needed += [own for own in nodes[name].inputs if own in nodes and own not in needed]
+            needed += [other for other in nodes[name].inputs if other in nodes and other not in needed]
         order = graphlib.TopologicalSorter({name: nodes.keys() & nodes[name].inputs for name in needed})
         order.prepare()
         waves = []
@@ -61,20 +65,20 @@ class Team(Config):
         return waves
 
     def check(self, outside: Sequence[str]) -> None:
-        """Raises `ValueError`. `outside` are the task and the earlier layers."""
+        """Raise `ValueError` if the team is malformed. `outside` names the task and the earlier layers."""
         ids = [node.id for node in self.nodes]
-        _distinct([*outside, *ids], "a node or a layer")
-        _distinct(self.output, "an output")
-        _known(self.output, ids, "the output")
+        _check_distinct([*outside, *ids], "a node or a layer")
+        _check_distinct(self.output, "an output")
+        _check_known(self.output, ids, "the output")
         for node in self.nodes:
-            _known(node.inputs, [*outside, *ids], f"the node {node.id}")
-            _known(VARIABLE.findall(node.prompt), node.inputs, f"the prompt of {node.id}")
+            _check_known(node.inputs, [*outside, *ids], f"the node {node.id}")
+            _check_known(VARIABLE.findall(node.prompt), node.inputs, f"the prompt of {node.id}")
         try:
             used = [node.id for wave in self.waves() for node in wave]
         except graphlib.CycleError as cycle:
-            raise ValueError(f"its nodes form a circle: {' -> '.join(cycle.args[1])}") from None
-        if idle := [name for name in ids if name not in used]:
-            raise ValueError(f"nothing reads the node {idle[0]}")
+            raise ValueError(f"its nodes form a cycle: {' -> '.join(cycle.args[1])}") from None
+        if unread := [name for name in ids if name not in used]:
+            raise ValueError(f"nothing reads the node {unread[0]}")
 
     @property
     def structure(self) -> object:
@@ -105,26 +109,27 @@ class Network(Config):
             re.compile(self.vote_on or "")
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"vote_on is no regular expression: {error}") from None
-        _distinct([TASK, *(layer.name for layer in self.layers)], "a layer")
-        for at, layer in enumerate(self.layers):
-            _distinct((team.name for team in layer.teams), f"a team of {layer.name}")
+        _check_distinct([TASK, *(layer.name for layer in self.layers)], "a layer")
+        for depth, layer in enumerate(self.layers):
+            _check_distinct((team.name for team in layer.teams), f"a team of {layer.name}")
             for team in layer.teams:
                 try:
-                    team.check(self.before(at))
+                    team.check(self.inputs_at(depth))
                 except ValueError as fault:
                     raise ValueError(f"in the team {team.name} of {layer.name}, {fault}") from None
         return self
 
-    def before(self, at: int) -> list[str]:
-        return [TASK, *(layer.name for layer in self.layers[:at])]
+    def inputs_at(self, depth: int) -> list[str]:
+        """Name what the layer at this depth may read: the task, and the earlier layers."""
+        return [TASK, *(layer.name for layer in self.layers[:depth])]
 
-    def with_teams(self, at: int, teams: Iterable[Team]) -> "Network":
-        changed = self.layers[at].model_copy(update={"teams": tuple(teams)})
-        return self.model_copy(update={"layers": (*self.layers[:at], changed, *self.layers[at + 1 :])})
+    def with_teams(self, depth: int, teams: Iterable[Team]) -> "Network":
+        changed = self.layers[depth].model_copy(update={"teams": tuple(teams)})
+        return self.model_copy(update={"layers": (*self.layers[:depth], changed, *self.layers[depth + 1 :])})
 
 
 def as_toml(part: Config) -> str:
-    """With every node as a table of its own, so that a change to one shows as a short diff."""
+    """Write every node as a table of its own, so that a change to one shows as a short diff."""
 
     def lines(table: dict[str, Any], path: str) -> Iterator[str]:
         for key, value in table.items():  # The tables inside it come last.
@@ -149,14 +154,12 @@ def parse_network(text: str, place: object = "the teams") -> Network:
     except tomllib.TOMLDecodeError as error:
         raise SaltusError(f"{place} is not valid TOML: {error}") from None
     except ValidationError as error:
-        fault = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
+        fault = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in fault["loc"])
-        said = (
-            "unknown key"
-            if fault["type"] == "extra_forbidden"
-            else fault["msg"].removeprefix("Value error, ")
-        )
-        raise SaltusError(": ".join(filter(None, [str(place), key, said]))) from None
+        message = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
+        raise SaltusError(
+            ": ".join(filter(None, [str(place), key, message.removeprefix("Value error, ")]))
+        ) from None
 
 
 def read_network(path: Path) -> Network:
@@ -168,11 +171,11 @@ def read_network(path: Path) -> Network:
         raise SaltusError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _distinct(names: Iterable[str], what: str) -> None:
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"the name {twice[0]} is taken, and cannot be {what} too")
+def _check_distinct(names: Iterable[str], what: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"the name {repeated[0]} is taken, and cannot be {what} too")
 
 
-def _known(names: Iterable[str], known: Sequence[str], owner: str) -> None:
-    if strange := [name for name in names if name not in known]:
-        raise ValueError(f"{owner} names {strange[0]}, which is not among {', '.join(known)}")
+def _check_known(names: Iterable[str], known: Sequence[str], owner: str) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"{owner} names {unknown[0]}, which is not among {', '.join(known)}")

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `appo`."""
+"""APPO's advantages: branches score the tokens of the episode that they left."""
 
 from statistics import fmean
 
@@ -11,18 +11,18 @@ from saltus.records import Episode
 
 @method(source="code", reference="APPO: AMAP-ML/APPO")
 def appo(group: list[Episode]) -> list[Credit]:
-    """GRPO, plus how the branches that kept a token fared. Branches themselves get nothing.
+    """GRPO's advantage, plus that of the branches that kept the token. Branches themselves get 0.
 
-    A = Z(R; the first episodes) + the mean of Z(R; the branches) over those forked after the token
+    A = Z(R; the roots) + the mean of Z(R; the branches) over those forked after the token
     """
     scores = _standard(group, np.array([bool(e.fork) for e in group], np.intp), population=True)
 
-    def credit(episode: Episode, own: float) -> Credit:
+    def credit(episode: Episode, score: float) -> Credit:
         forks = _branches(group, episode)
-        later = {end: own + fmean(scores[at] for place, at in forks if place >= end) for end, _ in forks}
-        return _by_place(episode, later, own)
+        spans = {end: score + fmean(scores[i] for place, i in forks if place >= end) for end, _ in forks}
+        return _by_place(episode, spans, score)
 
     return [
-        _by_place(episode, {}, 0.0) if episode.fork else credit(episode, own)
-        for episode, own in zip(group, scores.tolist(), strict=True)
+        _by_place(episode, {}, 0.0) if episode.fork else credit(episode, score)
+        for episode, score in zip(group, scores.tolist(), strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The forking rule of the method `arpo`."""
+"""ARPO's forking rule: branch after the turns whose entropy has risen."""
 
 import itertools
 import math
@@ -14,44 +14,47 @@ from saltus.rollout.played import is_sound
 from saltus.rollout.tree import Plans, Tree
 
 
-def _opening_entropy(tree: Tree, step: Step, tokens: int) -> float:
-    found = [value for call in step.calls for value in call.signals.get(TOP_ENTROPY, ())]
-    return sum(found[:tokens]) / math.log(tree.vocabulary)
-
-
-def _as_they_go(
-    tree: Tree, roots: int, tries: int, tokens: int, chance: Callable[[float, int], float]
-) -> Plans:
-    """Episodes advance together, a turn a round. After each turn, one that goes on may be forked.
-
-    `chance` gets the rise in entropy since the first turn, and how many rounds in a row have forked.
-    It looks only backwards, so it does not matter that each episode has already been played to its end.
-    """
-    yield tree.fresh(roots)
-    going: list[tuple[Episode, int]] = [(episode, 0) for episode in tree.latest]  # With its first round.
-    streak = 0
-    for now in itertools.count(1):
-        going = [(e, began) for e, began in going if is_sound(e) and len(e.steps) > now - began]
-        plans, starts = list[Attempt](), list[int]()
-        for episode, began in going:
-            first, latest = (_opening_entropy(tree, episode.steps[t], tokens) for t in (0, now - began - 1))
-            for _ in range(tries):
-                if len(plans) < tree.room and tree.draw.random() < chance(latest - first, streak):
-                    plans.append(tree.fork(episode, now - began))
-                    starts.append(began)
-        streak = streak + 1 if plans else 0
-        if not tree.room:
-            return
-        if not going:
-            plans, starts = tree.fresh(1), [now]
-        if plans:
-            yield plans
-            going += zip(tree.latest, starts, strict=True)
-
-
 @declare(needs=["sampler_entropy"])
 def entropy_rise(
     tree: Tree, alpha: float = 0.5, beta: float = 0.2, tries: PositiveInt = 1, tokens: PositiveInt = 20
 ) -> Plans:
-    """ARPO: fork after a turn with the chance alpha + beta * (its entropy - the first turn's)."""
-    yield from _as_they_go(tree, tree.roots, tries, tokens, lambda rise, streak: alpha + beta * rise)
+    """ARPO: after a turn, fork `tries` times with probability alpha + beta * (its H - the first turn's H).
+
+    H is the top-10 entropy summed over a turn's first `tokens`, divided by ln of the vocabulary size.
+    """
+    yield from fork_after_turns(tree, tree.roots, tries, tokens, lambda rise, streak: alpha + beta * rise)
+
+
+def turn_entropy(tree: Tree, step: Step, tokens: int) -> float:
+    entropies = [entropy for call in step.calls for entropy in call.signals.get(TOP_ENTROPY, ())]
+    return sum(entropies[:tokens]) / math.log(tree.vocab_size)
+
+
+def fork_after_turns(
+    tree: Tree, roots: int, tries: int, tokens: int, probability: Callable[[float, int], float]
+) -> Plans:
+    """Advance all episodes in lockstep, a turn a round, and after each turn maybe fork the unfinished ones.
+
+    `probability` gets the rise in entropy since the first turn, and how many rounds in a row have forked.
+    It looks only backwards, so it does not matter that each episode has already been played to its end.
+    """
+    yield tree.fresh(roots)
+    active: list[tuple[Episode, int]] = [(episode, 0) for episode in tree.latest]  # With its first round.
+    streak = 0
+    for now in itertools.count(1):
+        active = [(e, start) for e, start in active if is_sound(e) and len(e.steps) > now - start]
+        attempts, starts = list[Attempt](), list[int]()
+        for episode, start in active:
+            first, latest = (turn_entropy(tree, episode.steps[t], tokens) for t in (0, now - start - 1))
+            for _ in range(tries):
+                if len(attempts) < tree.room and tree.rng.random() < probability(latest - first, streak):
+                    attempts.append(tree.fork(episode, now - start))
+                    starts.append(start)
+        streak = streak + 1 if attempts else 0
+        if not tree.room:
+            return
+        if not active:
+            attempts, starts = tree.fresh(1), [now]
+        if attempts:
+            yield attempts
+            active += zip(tree.latest, starts, strict=True)

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `at2po`."""
+"""AT2PO's advantages: values backed up the tree of turns."""
 
 import numpy as np
 
@@ -11,19 +11,19 @@ from saltus.records import Episode
 
 @method(source="code", reference="AT2PO: zzfoutofspace/ATPO")
 def at2po(group: list[Episode]) -> list[Credit]:
-    """The value of the step's node, backed up from the leaves with more weight on unsure turns.
+    """The value of the step's node, backed up from the leaves with more weight on high-entropy turns.
 
     A_t = V(n); V(leaf) = Z(R); V(n) = the sum over its children c of softmax(H)_c * V(c)
     H = the mean of -log p over a turn's sampled tokens
     """
     ids, turns, base = tree.nodes(group), steps.turns(group), _standard(group, population=True)
-    before, count = tree.parents(group, ids), ids.max() + 1
-    unsure, values = np.zeros(count), np.zeros(count + 1)
-    unsure[ids] = highest(np.array([step.surprise for e in group for step in e.steps]), ids)
-    shares = np.exp(unsure - highest(unsure, before))
-    shares /= np.bincount(before, shares)[before]
+    parents, count = tree.parents(group, ids), ids.max() + 1
+    entropies, values = np.zeros(count), np.zeros(count + 1)
+    entropies[ids] = highest(np.array([step.surprise for e in group for step in e.steps]), ids)
+    weights = np.exp(entropies - highest(entropies, parents))
+    weights /= np.bincount(parents, weights)[parents]
     values[ids[steps.left(group) == 1]] = base
     for turn in range(turns.max(), 0, -1):
         level = np.unique(ids[turns == turn])
-        np.add.at(values, before[level], shares[level] * values[level])
+        np.add.at(values, parents[level], weights[level] * values[level])
     return steps.split(group, values[ids], base=base.repeat(steps.lengths(group)))

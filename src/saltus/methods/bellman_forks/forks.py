@@ -1,4 +1,4 @@
-"""The forking rule of the method `bellman_forks`."""
+"""A forking rule that spends its budget where `bellman`'s state values are least certain."""
 
 import math
 
@@ -15,42 +15,46 @@ from saltus.records import Episode
 from saltus.rollout.tree import Plans, Tree
 
 
-def doubts(group: list[Episode], gamma: float, prior: float) -> tuple[Floats, Floats]:
-    """For each node, the variance of r + gamma * V(s') over the steps from it, and their number.
+def td_variances(group: list[Episode], gamma: float, prior: float) -> tuple[Floats, Floats]:
+    """Return each state's mean squared TD error, and its number of visits.
 
-    Both take in the `prior` imagined steps, which have the variance of the group's returns, or 1 if none.
+    Both include `prior` pseudo-visits, which have the variance of the group's returns, or 1 if that is 0.
     """
     graph, rewards, returns = graph_of(group), steps.rewards(group), steps.returns(group, gamma)[0]
-    usual = np.average(returns, weights=graph.weights)
-    scatter = np.average((returns - usual) ** 2, weights=graph.weights)
+    mean_return = np.average(returns, weights=graph.weights)
+    variance = np.average((returns - mean_return) ** 2, weights=graph.weights)
     visits, onward = graph.node_sums() + prior, _onward(group, graph, gamma)
-    values = graph.solve(visits, onward, graph.node_sums(rewards) + prior * usual)
-    errors = rewards + onward * values[graph.targets] - values[graph.sources]
-    return (graph.node_sums(errors**2) + prior * (scatter if scatter > GUARD**2 else 1)) / visits, visits
+    values = graph.solve(visits, onward, graph.node_sums(rewards) + prior * mean_return)
+    td_errors = rewards + onward * values[graph.targets] - values[graph.sources]
+    prior_variance = variance if variance > GUARD**2 else 1
+    return (graph.node_sums(td_errors**2) + prior * prior_variance) / visits, visits
 
 
 def least_certain(tree: Tree, rounds: PositiveInt = 2, gamma: Fraction = 0.9, prior: Positive = 0.7) -> Plans:
-    """Ours: fork in the states where one more try would most reduce the variance of `bellman`'s value.
+    """In each of `rounds`, fork at the states where one more visit most reduces the variance of the value.
 
-    A state is entered by the shortest way that any episode found, which leaves the most turns.
+    Give it the `gamma` and `prior` of the estimator `bellman`. A state is entered by the shortest path that
+    any episode took to it, which leaves the most turns.
     """
     yield tree.fresh(tree.roots)
-    for left in range(rounds, 0, -1):
-        if not (sound := tree.sound):
+    for rounds_left in range(rounds, 0, -1):
+        episodes = tree.sound
+        if not episodes:
             return
-        seen = keyed(sound, tree.keys)
-        group = [own.episode for own in seen]
-        spreads, visits = doubts(group, gamma, prior)
-        # An episode whose steps the keys all skip has one all the same, which is none of its turns.
-        places = [(e.id, turn) for e, own in zip(sound, seen, strict=True) for turn in own.places or [-1]]
+        views = keyed(episodes, tree.keys)
+        group = [view.episode for view in views]
+        variances, visits = td_variances(group, gamma, prior)
+        # If the keys skip all of an episode's steps, it gets one placeholder, which is none of its turns.
+        places = [(e.id, t) for e, view in zip(episodes, views, strict=True) for t in view.places or [-1]]
         state = dict(zip(places, graph_of(group).sources.tolist(), strict=True))
-        ways_in: dict[int, tuple[Episode, int]] = {}
-        for episode, turn in sorted(tree.own_turns(), key=lambda own: own[1]):
+        entries: dict[int, tuple[Episode, int]] = {}
+        for episode, turn in sorted(tree.sampled_turns(), key=lambda node: node[1]):
             if (episode.id, turn) in state:
-                ways_in.setdefault(state[episode.id, turn], (episode, turn))
-        states, plans = tree.draw.sample(list(ways_in), len(ways_in)), []  # Ties fall by chance.
-        for _ in range(math.ceil(tree.room / left) if states else 0):
-            best = states[np.argmax((spreads / (visits * (visits + 1)))[states].round(9))]
+                entries.setdefault(state[episode.id, turn], (episode, turn))
+        states = tree.rng.sample(list(entries), len(entries))  # Shuffled, to break ties at random.
+        attempts = []
+        for _ in range(math.ceil(tree.room / rounds_left) if states else 0):
+            best = states[np.argmax((variances / (visits * (visits + 1)))[states].round(9))]
             visits[best] += 1
-            plans.append(tree.fork(*ways_in[best]))
-        yield plans
+            attempts.append(tree.fork(*entries[best]))
+        yield attempts

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `branpo`."""
+"""BranPO's advantages: prefixes and suffixes are normalised apart."""
 
 import numpy as np
 
@@ -18,19 +18,19 @@ def branpo(group: list[Episode]) -> list[Credit]:
     The worse of two suffixes, which is the failure or else the longer, never gets more than 0.
     """
     (rewards, magnitudes), lengths, won = steps.totals(group), steps.lengths(group), steps.won(group)
-    families = np.arange(len(group))
+    prefix_of = np.arange(len(group))
     splits = np.array([_whole_number(e, SPLIT, max(0, len(e.steps) - 2)) for e in group])
     suffixes = _standard(group)
-    for at, episode in enumerate(group):
+    for i, episode in enumerate(group):
         for (turn, _, _), other in _branches(group, episode):
-            families[other], splits[[at, other]] = at, turn
-            worse = min(at, other, key=lambda own: (won[own], -lengths[own]))
+            prefix_of[other], splits[[i, other]] = i, turn
+            worse = min(i, other, key=lambda j: (won[j], -lengths[j]))
             suffixes[worse] = min(suffixes[worse], 0)
-    heads = np.flatnonzero((families == np.arange(len(group))) & (splits > 0))
+    prefix_owners = np.flatnonzero((prefix_of == np.arange(len(group))) & (splits > 0))
     prefixes = np.zeros(len(group))
-    if len(heads):
-        means = mean(rewards, families)[heads]
-        prefixes[heads] = normalise(means, None, magnitudes[heads])
+    if len(prefix_owners):
+        means = mean(rewards, prefix_of)[prefix_owners]
+        prefixes[prefix_owners] = normalise(means, None, magnitudes[prefix_owners])
     in_prefix = steps.turns(group) < splits.repeat(lengths)
-    found = np.where(in_prefix, prefixes[families].repeat(lengths), suffixes.repeat(lengths))
-    return steps.split(group, found, base=episode_term(group))
+    advantages = np.where(in_prefix, prefixes[prefix_of].repeat(lengths), suffixes.repeat(lengths))
+    return steps.split(group, advantages, base=episode_term(group))

@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `cbpo`."""
+"""CBPO's advantages: more credit at the forks where outcomes differ."""
 
 from collections import defaultdict
 from statistics import fmean, pstdev
@@ -16,33 +16,34 @@ from saltus.errors import SaltusError
 from saltus.records import Episode, Place
 
 
-def _keeps_signs(eta: float, phi: float, **others: Any) -> None:
+def _check_signs(eta: float, phi: float, **others: Any) -> None:
     if eta >= phi:
         raise SaltusError("cbpo needs eta below phi, or an advantage could change its sign")
 
 
-@method(source="paper", reference="arXiv:2608.24300", check=_keeps_signs)
+@method(source="paper", reference="arXiv:2608.24300", check=_check_signs)
 def cbpo(episodes: list[Episode], context: Context, eta: Weight = 0.2, phi: Positive = 2.0) -> list[Credit]:
-    """GRPO, strengthened after the forks whose outcomes differ most.
+    """GRPO's advantage, amplified after the forks whose outcomes differ bound.
 
-    A = Z(R) + eta * sign * clip(Z(the deviation of R at its fork; the batch's forks), +-|Z(R)| / phi)
-    Before a fork, a parent gets the mean Z(R) there; between two, the average of both rules.
+    A = Z(R) + eta * sign * clip(Z(the std of R at its fork; the batch's forks), +-|Z(R)| / phi)
+    Before its first fork, a parent gets the mean Z(R) at that fork. Between two forks, it gets the average
+    of its A at the earlier one and the mean Z(R) at the later.
     """
-    base = by_group(episodes, lambda members: grpo([episodes[at] for at in members]).tolist())
-    parents = {(episode.group_key, episode.id): at for at, episode in enumerate(episodes)}
+    base = by_group(episodes, lambda members: grpo([episodes[i] for i in members]).tolist())
+    index_of = {(episode.group_key, episode.id): i for i, episode in enumerate(episodes)}
     forks: dict[tuple[int, Place], list[int]] = defaultdict(list)
-    for at, episode in enumerate(episodes):
-        if episode.fork and (parent := parents.get((episode.group_key, episode.fork.episode))) is not None:
-            forks[parent, episode.fork.place].append(at)
+    for i, episode in enumerate(episodes):
+        if episode.fork and (episode.group_key, episode.fork.episode) in index_of:
+            forks[index_of[episode.group_key, episode.fork.episode], episode.fork.place].append(i)
     rewards = steps.totals(episodes)[0].tolist()
-    spreads = {key: pstdev(rewards[at] for at in (key[0], *members)) for key, members in forks.items()}
-    middle, scale = (fmean(spreads.values()), pstdev(spreads.values())) if forks else (0.0, 0.0)
-    last, stretches = list(base), defaultdict[int, dict[Place, float]](dict)
+    stds = {key: pstdev(rewards[i] for i in (key[0], *members)) for key, members in forks.items()}
+    mean, scale = (fmean(stds.values()), pstdev(stds.values())) if forks else (0.0, 0.0)
+    final, spans = list(base), defaultdict[int, dict[Place, float]](dict)
     for (parent, place), members in sorted(forks.items()):
-        contrast = (spreads[parent, place] - middle) / scale if scale >= GUARD else 0.0
-        shared = fmean(base[at] for at in (parent, *members))
-        stretches[parent][place] = (last[parent] + shared) / 2 if stretches[parent] else shared
-        for at in (parent, *members):
-            most = abs(base[at]) / phi
-            last[at] = base[at] + eta * np.sign(base[at]) * np.clip(contrast, -most, most)
-    return [_by_place(episode, stretches[at], last[at]) for at, episode in enumerate(episodes)]
+        contrast = (stds[parent, place] - mean) / scale if scale >= GUARD else 0.0
+        shared = fmean(base[i] for i in (parent, *members))
+        spans[parent][place] = (final[parent] + shared) / 2 if spans[parent] else shared
+        for i in (parent, *members):
+            bound = abs(base[i]) / phi
+            final[i] = base[i] + eta * np.sign(base[i]) * np.clip(contrast, -bound, bound)
+    return [_by_place(episode, spans[i], final[i]) for i, episode in enumerate(episodes)]

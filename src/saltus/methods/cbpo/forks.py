@@ -1,4 +1,4 @@
-"""The forking rule of the method `cbpo`."""
+"""CBPO's forking rule: branch at high-entropy windows, balanced over episodes and places."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from saltus.declarations import declare
 from saltus.engine.uncertainty import TOP_ENTROPY
 from saltus.records import Place
-from saltus.rollout.tree import Plans, Tree, decisions
+from saltus.rollout.tree import Plans, Tree
 
 
 @declare(needs=["sampler_entropy"])
@@ -26,22 +26,28 @@ def uncertain_windows(
     per_path: PositiveInt = 4,
     per_node: PositiveInt = 3,
 ) -> Plans:
-    """CBPO: fork before windows with more entropy than the episode's first, spread over paths and places."""
+    """CBPO: fork before windows that have more entropy than the episode's first.
+
+    A window of `window` sampled tokens starts every `every` tokens, and scores alpha + gamma * (H - the first
+    window's H). Each episode offers its best `candidates`. A score decays with the forks already on that
+    episode (`path_decay`, at most `per_path`) and at that place (`node_decay`, at most `per_node`). Forking
+    stops when no score is above `least`.
+    """
     yield tree.fresh(tree.roots)
     parents, raw = tree.sound, dict[tuple[int, Place], float]()
     for number, episode in enumerate(parents):
-        tokens = decisions(episode, TOP_ENTROPY)
+        tokens = tree.sampled_tokens(episode, TOP_ENTROPY)
         entropies = {
-            tokens[at][0]: fmean(own for _, own in tokens[at : at + window]) / math.log(tree.vocabulary)
-            for at in range(0, len(tokens), every)
+            tokens[i][0]: fmean(h for _, h in tokens[i : i + window]) / math.log(tree.vocab_size)
+            for i in range(0, len(tokens), every)
         }
         scores = {
-            place: min(1, max(0, alpha + gamma * (own - entropies[tokens[0][0]])))
-            for place, own in entropies.items()
+            place: min(1, max(0, alpha + gamma * (entropy - entropies[tokens[0][0]])))
+            for place, entropy in entropies.items()
         }
         best = sorted(scores, key=lambda place: -scores[place])[:candidates]
         raw |= {(number, place): scores[place] for place in sorted(best)}
-    on_path, on_node, plans = Counter[int](), Counter[tuple[int, Place]](), []
+    on_path, on_node, attempts = Counter[int](), Counter[tuple[int, Place]](), []
     for _ in range(tree.room):
         balanced = {
             key: score / ((1 + on_path[key[0]]) ** path_decay * (1 + on_node[key]) ** node_decay)
@@ -50,8 +56,8 @@ def uncertain_windows(
         }
         if max(balanced.values(), default=0) <= least:
             break
-        number, place = chosen = max(balanced, key=balanced.__getitem__)
+        number, place = max(balanced, key=balanced.__getitem__)
         on_path[number] += 1
-        on_node[chosen] += 1
-        plans.append(tree.fork(parents[number], *place))
-    yield plans
+        on_node[number, place] += 1
+        attempts.append(tree.fork(parents[number], *place))
+    yield attempts

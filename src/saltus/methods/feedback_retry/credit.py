@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `feedback_retry`."""
+"""Advantages within a round of tries, and across rounds."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from saltus.records import Episode
 
 @method(source="description", reference="multi-turn feedback-guided RL")
 def feedback_retry(group: list[Episode], across: Weight = 1.0) -> Floats:
-    """GRPO within each round of tries, plus how that round did against the task's other rounds.
+    """GRPO within each round of tries, plus `across` times that round's gain over the task's mean.
 
     A = Z(R; its round) + across * (the mean R of its round - the mean R of all)
     """

@@ -1,4 +1,4 @@
-"""The episode source of the method `feedback_retry`."""
+"""The source that retries a failed group with feedback."""
 
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -9,12 +9,13 @@ from pydantic import BaseModel, PositiveInt
 from saltus.credit import Assignment
 from saltus.credit.by_trees import RETRY
 from saltus.declarations import declare
-from saltus.evolve.prompts import excerpt, sections
+from saltus.evolve.prompts import build_prompt
 from saltus.records import Episode, as_text
+from saltus.rollout import Attempt
 from saltus.rollout.forms import Text
 from saltus.rollout.played import in_groups, noted, reward_of, rewarded
 from saltus.rollout.prompting import ADVICE
-from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source, play_late
+from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source, play_extra_round
 
 REVIEW = "This attempt at a task failed. Say briefly what went wrong, and what to do in the next."
 
@@ -24,52 +25,56 @@ class Feedback(BaseModel):
 
 
 @declare(
-    needs=lambda settings: ["environment", *["writer"] * (settings["feedback"] == "writer")],
+    needs=lambda settings: ["environment", "writer"] if settings["feedback"] == "writer" else ["environment"],
     prevents=[*NO_REPLAY, "resampling"],
 )
 @dataclass
 class Retries(Source):
-    """A group that fails tries again, up to `rounds` times, with its best record or the writer's review."""
+    """Plays a group again, up to `rounds` times, if none of it succeeded, with feedback in the prompt.
+
+    The `feedback` is on the best failure: a `record` of its actions and last observation, or a review by
+    the `writer`.
+    """
 
     rounds: PositiveInt = 1
     feedback: Literal["record", "writer"] = "record"
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         arena, attempts = self.supplies.arena, self.attempts(update, memory)
-        played = list(latest := arena.play(attempts))
+        latest = arena.play(attempts)
+        episodes = list(latest)
         for number in range(1, self.rounds + 1):
-            tries = in_groups(rewarded(latest))
-            lost = [max(own, key=reward_of) for own in tries if not any(e.success for e in own)]
-            if not (said := self._feedback(lost, (update, number))):
+            failed = [group for group in in_groups(rewarded(latest)) if not any(e.success for e in group)]
+            feedback = self._feedback([max(group, key=reward_of) for group in failed], (update, number))
+            if not feedback:
                 break
-            again = [
-                replace(
-                    own,
-                    id=f"{own.id}/retry {number}",
-                    given={ADVICE: lambda seen, text=said[own.group]: text},
-                )
-                for own in attempts
-                if own.group in said
+            retries = [_retry(a, number, feedback[a.group]) for a in attempts if a.group in feedback]
+            latest = [
+                noted(episode, {RETRY: number, "feedback": feedback[episode.group]})
+                for episode in play_extra_round(arena, retries)
             ]
-            latest = [noted(e, {RETRY: number, "feedback": said[e.group]}) for e in play_late(arena, again)]
-            played += latest
-        return played
+            episodes += latest
+        return episodes
 
-    def _feedback(self, lost: list[Episode], occasion: object) -> dict[str | None, str]:
-        """For each group. One whose review was invalid, or not affordable, gets no other try."""
+    def _feedback(self, failures: list[Episode], salt: object) -> dict[str | None, str]:
+        """Return each group's feedback. A group whose review is invalid or over the budget has none."""
         writer = self.supplies.writer
         if self.feedback != "writer":
-            return {episode.group: _record(episode, writer.settings.text_chars) for episode in lost}
-        prompts = [sections(REVIEW, Attempt=excerpt(own, writer.settings.excerpt_chars)) for own in lost]
-        reviews = zip(lost, writer.write_while_affordable(prompts, Feedback, occasion), strict=False)
+            return {episode.group: _record(episode, writer.settings.text_chars) for episode in failures}
+        prompts = [build_prompt(REVIEW, Attempt=writer.excerpt(episode)) for episode in failures]
+        reviews = zip(failures, writer.write_within_budget(prompts, Feedback, salt), strict=False)
         return {episode.group: f"Feedback: {review.feedback}" for episode, review in reviews if review}
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
-        first = [bool(e.success) for e in episodes if RETRY not in e.metadata]
-        found = {"retries": sum(RETRY in episode.metadata for episode in episodes)}
-        return found | ({"fresh_success": fmean(first)} if first else {})
+        successes = [bool(e.success) for e in episodes if RETRY not in e.metadata]
+        metrics = {"retries": sum(RETRY in episode.metadata for episode in episodes)}
+        return metrics | ({"fresh_success": fmean(successes)} if successes else {})
 
 
-def _record(episode: Episode, most: int) -> str:
-    told = f"{'; '.join(step.action for step in episode.steps)}\n{as_text(episode.final_observation or '')}"
-    return f"This failed: {told if len(told) <= most else '...' + told[-most:]}"
+def _retry(attempt: Attempt, number: int, feedback: str) -> Attempt:
+    return replace(attempt, id=f"{attempt.id}/retry {number}", given={ADVICE: lambda observation: feedback})
+
+
+def _record(episode: Episode, chars: int) -> str:
+    text = f"{'; '.join(step.action for step in episode.steps)}\n{as_text(episode.final_observation or '')}"
+    return f"This failed: {text if len(text) <= chars else '...' + text[-chars:]}"

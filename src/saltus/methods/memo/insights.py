@@ -7,7 +7,9 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from saltus.rollout.forms import Text
 
-CAPACITY, OVERLAP = 50, 0.6
+CAPACITY = 50
+MAX_OVERLAP = 0.6
+"""An addition that shares more of its words than this with an entry is dropped."""
 
 
 class Add(BaseModel):
@@ -30,25 +32,25 @@ class Operations(BaseModel):
     operations: Annotated[list[Add | Edit | Remove], Field(max_length=12)]
 
 
-def merged(bank: Sequence[str], operations: Sequence[Add | Edit | Remove]) -> tuple[list[str], int]:
-    """The new bank, and how many operations named no entry. Numbers are those of the old bank."""
-    kept, added, stray = dict(enumerate(bank, 1)), [], 0
+def apply_operations(bank: Sequence[str], operations: Sequence[Add | Edit | Remove]) -> tuple[list[str], int]:
+    """Return the new bank, and how many operations named no entry. Numbers are those of the old bank."""
+    kept, added, invalid = dict(enumerate(bank, 1)), [], 0
     for operation in operations:
         if isinstance(operation, Add):
             added.append(operation.insight)
         elif operation.number not in kept:
-            stray += 1
+            invalid += 1
         elif isinstance(operation, Edit):
             kept[operation.number] = operation.insight
         else:
             del kept[operation.number]
     entries = list(kept.values())
     for insight in added:
-        if not any(_overlap(insight, entry) > OVERLAP for entry in entries):
+        if not any(_overlap(insight, entry) > MAX_OVERLAP for entry in entries):
             entries.append(insight)
-    return entries[-CAPACITY:], stray
+    return entries[-CAPACITY:], invalid
 
 
 def _overlap(one: str, other: str) -> float:
-    ours, theirs = set(one.lower().split()), set(other.lower().split())
-    return len(ours & theirs) / min(len(ours), len(theirs))
+    words, other_words = set(one.lower().split()), set(other.lower().split())
+    return len(words & other_words) / min(len(words), len(other_words))

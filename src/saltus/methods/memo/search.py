@@ -12,10 +12,10 @@ from saltus.credit.contract import Fraction
 from saltus.errors import SaltusError
 from saltus.evolve.lab import Lab
 from saltus.evolve.method import Method, Proposal
-from saltus.evolve.prompts import Note, Rewrite, sections
+from saltus.evolve.prompts import Note, Rewrite, build_prompt
 from saltus.extras import require
 from saltus.methods.memo.games import Openings, Positions, outcome
-from saltus.methods.memo.insights import Add, Operations, merged
+from saltus.methods.memo.insights import Add, Operations, apply_operations
 from saltus.records import Episode
 from saltus.rollout import Attempt
 from saltus.rollout.prompting import INSTRUCTION, OPPONENT
@@ -29,7 +29,12 @@ MERGE = "Merge the new insights into the bank: add what is new, edit what is fla
 
 
 class MEMO(Method):
-    """A round is a generation. In it each prompt hosts `deals` deals, each played from both sides."""
+    """Evolves a `population` of prompts by self-play. A round is one generation, with a tournament.
+
+    Each prompt hosts `deals` games, each played from both sides; a share `replay` of them starts from an
+    earlier opening. The best share `keep` of the prompts survives. The writer draws insights from
+    `reflections` games, and from the `positions` whose results are most one-sided.
+    """
 
     def __init__(
         self,
@@ -43,11 +48,11 @@ class MEMO(Method):
     ) -> None:
         require("evolve", "openskill")
         super().__init__(lab)
-        self.elite = math.floor(keep * population)
-        if not 0 < self.elite < population:
+        self.survivor_count = math.floor(keep * population)
+        if not 0 < self.survivor_count < population:
             raise SaltusError("evolve.keep must keep at least one of evolve.population, and not all")
         self.population, self.deals, self.replay = population, deals, replay
-        self.reflections, self.studied = reflections, positions
+        self.reflections, self.position_count = reflections, positions
         self.base, self.survivors = self.best, [self.best]
         self.bank: list[str] = []
         self.games: list[Episode] = []
@@ -58,76 +63,79 @@ class MEMO(Method):
         [[first]] = lab.play([self.given(self.base)], lab.fresh(1))
         if not first.broken and not any(step.actor for step in first.steps):
             raise SaltusError(
-                'memo needs a game in which the model plays both sides, as env.opponent = "self"'
+                'memo needs a game in which the model plays both sides, as with env.opponent = "self"'
             )
-        rules = lab.excerpt(first, 1)
+        rules = lab.writer.excerpt(first, 1)
         while True:
-            guides = [
+            insight_samples = [
                 lab.draw.sample(self.bank, min(INSIGHTS_SHOWN, len(self.bank)))
                 for _ in range(self.population - len(self.survivors))
             ]
-            ways = [
-                "from these insights" if own else f"in a {lab.draw.choice(STYLES)} style" for own in guides
-            ]
-            prompts = [
-                sections(WRITE.format(way), Game=rules, Base_instruction=self.base, Insights=own)
-                for own, way in zip(guides, ways, strict=True)
-            ]
-            replies = zip(lab.write(prompts, Rewrite), guides, ways, strict=True)
-            written = [
-                Proposal(r.instruction, self.best, "\n".join(own) or way) for r, own, way in replies if r
-            ]
+            prompts, reasons = [], []
+            for insights in insight_samples:
+                manner = "from these insights" if insights else f"in a {lab.draw.choice(STYLES)} style"
+                request = WRITE.format(manner)
+                prompts.append(
+                    build_prompt(request, Game=rules, Base_instruction=self.base, Insights=insights)
+                )
+                reasons.append("\n".join(insights) or manner)
+            replies = zip(lab.write(prompts, Rewrite), reasons, strict=True)
+            written = [Proposal(reply.instruction, self.best, reason) for reply, reason in replies if reply]
             new = {proposal.text: proposal for proposal in written if proposal.text not in self.survivors}
             lab.counts["duplicate"] += len(written) - len(new)
             yield list(new.values())
             self._reflect()
 
     def evaluate(self, proposals: Sequence[Proposal]) -> Sequence[float | None]:
-        """Each one's rating, less its uncertainty."""
+        """Play the tournament, and score each proposal by its rating's mean less its standard deviation."""
         from openskill.models import PlackettLuce
 
         prompts = [*self.survivors, *(proposal.text for proposal in proposals)]
-        attempts, league = list(self._fixtures(prompts)), PlackettLuce(beta=4.0)
+        attempts, rater = list(self._matches(prompts)), PlackettLuce(beta=4.0)
         played = zip(attempts, self.lab.play_each(attempts), strict=True)
         games = [(attempt, game) for attempt, game in played if not game.broken]
-        ratings = {prompt: league.rating() for prompt in prompts}
+        ratings = {prompt: rater.rating() for prompt in prompts}
         for attempt, game in games:
             self.openings.add(attempt, game)
             self.positions.add(game)
-            if (own := attempt.given[INSTRUCTION]) != (other := attempt.given[OPPONENT]):
+            player, opponent = attempt.given[INSTRUCTION], attempt.given[OPPONENT]
+            if player != opponent:
                 result = outcome(game)
-                [ratings[own]], [ratings[other]] = league.rate(
-                    [[ratings[own]], [ratings[other]]], ranks=[-result + 1, result + 1]
+                [ratings[player]], [ratings[opponent]] = rater.rate(
+                    [[ratings[player]], [ratings[opponent]]], ranks=[-result + 1, result + 1]
                 )
-        merit = {prompt: rating.mu - rating.sigma for prompt, rating in ratings.items()}
-        self.survivors = sorted(prompts, key=merit.__getitem__, reverse=True)[: self.elite]
+        scores = {prompt: rating.mu - rating.sigma for prompt, rating in ratings.items()}
+        self.survivors = sorted(prompts, key=scores.__getitem__, reverse=True)[: self.survivor_count]
         self.best, self.games = self.survivors[0], [game for _, game in games]
-        return [merit[proposal.text] for proposal in proposals]
+        return [scores[proposal.text] for proposal in proposals]
 
     def keep(self, proposal: Proposal, score: float | None) -> bool:
         return proposal.text in self.survivors
 
-    def _fixtures(self, prompts: Sequence[str]) -> Iterator[Attempt]:
+    def _matches(self, prompts: Sequence[str]) -> Iterator[Attempt]:
         lab = self.lab
-        for deal, (at, host) in itertools.product(range(self.deals), enumerate(prompts)):
-            guest = prompts[(at + 1 + deal % max(1, len(prompts) - 1)) % len(prompts)]
+        for deal, (i, host) in itertools.product(range(self.deals), enumerate(prompts)):
+            guest = prompts[(i + 1 + deal % max(1, len(prompts) - 1)) % len(prompts)]
             [fresh] = lab.fresh(1)
-            start = (self.openings.draw(lab.draw) if lab.draw.random() < self.replay else None) or fresh
-            for side, (own, other) in enumerate([(host, guest), (guest, host)]):
-                yield replace(start, id=f"{fresh.id}/{side}", given={INSTRUCTION: own, OPPONENT: other})
+            start = (self.openings.sample(lab.draw) if lab.draw.random() < self.replay else None) or fresh
+            for side, (player, opponent) in enumerate([(host, guest), (guest, host)]):
+                yield replace(start, id=f"{fresh.id}/{side}", given={INSTRUCTION: player, OPPONENT: opponent})
 
     def _reflect(self) -> None:
         lab = self.lab
         games = lab.draw.sample(self.games, min(self.reflections, len(self.games)))
-        prompts = [sections(REFLECT, Game=lab.excerpt(game)) for game in games]
-        prompts += [sections(STUDY, Position=text) for text in self.positions.telling(self.studied)]
+        prompts = [build_prompt(REFLECT, Game=lab.writer.excerpt(game)) for game in games]
+        prompts += [
+            build_prompt(STUDY, Position=text) for text in self.positions.most_decisive(self.position_count)
+        ]
         new = [reply.note for reply in lab.write(prompts, Note) if reply]
         if self.bank and new:
             numbered = "\n".join(f"{number}. {insight}" for number, insight in enumerate(self.bank, 1))
-            if reply := lab.write([sections(MERGE, Bank=numbered, New_insights=new)], Operations)[0]:
-                self.bank, stray = merged(self.bank, reply.operations)
-                lab.counts["invalid"] += stray
-        self.bank = self.bank or merged([], [Add(do="add", insight=insight) for insight in new])[0]
+            [reply] = lab.write([build_prompt(MERGE, Bank=numbered, New_insights=new)], Operations)
+            if reply:
+                self.bank, invalid = apply_operations(self.bank, reply.operations)
+                lab.counts["invalid"] += invalid
+        self.bank = self.bank or apply_operations([], [Add(do="add", insight=insight) for insight in new])[0]
 
     def result(self) -> tuple[dict[str, object], dict[str, str]]:
         changes, files = super().result()

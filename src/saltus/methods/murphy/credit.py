@@ -1,4 +1,4 @@
-"""The advantage estimator of the method `murphy`."""
+"""MURPHY's advantages: rewards backed up a tree of attempts."""
 
 from typing import Literal
 
@@ -15,21 +15,23 @@ from saltus.records import Episode
 def murphy(
     group: list[Episode], backup: Literal["max", "mean"] = "max", gamma: Fraction = 0.9, score: str = ""
 ) -> list[Credit]:
-    """What an attempt or any later one from it earned, against its siblings.
+    """The best reward of an attempt or of any that followed from it, normalised among its siblings.
 
     A_t = Z(Q; the node's siblings); Q = max(r, the best child's Q), or with backup = "mean",
-    Q = (r + gamma * the children's mean Q) / (turns that the tree has left); r is the reward, or a signal
+    Q = (r + gamma * the children's mean Q) / (turns that the tree has left)
+    r is the reward, or the environment's signal `score` if that is named
     """
     ids, turns = tree.nodes(group), steps.turns(group)
-    before, worth = tree.parents(group, ids), np.zeros(ids.max() + 1)
-    worth[ids] = steps.signal(group, score) if score else steps.rewards(group)
-    for turn in range(depth := turns.max(), 0, -1):
+    parents, values = tree.parents(group, ids), np.zeros(ids.max() + 1)
+    values[ids] = steps.signal(group, score) if score else steps.rewards(group)
+    depth = turns.max()
+    for turn in range(depth, 0, -1):
         level = np.unique(ids[turns == turn])
-        above = before[level]
+        owners = parents[level]
         if backup == "max":
-            np.maximum.at(worth, above, worth[level].copy())
+            np.maximum.at(values, owners, values[level].copy())
         else:
-            worth[above] = (worth[above] + gamma * mean(worth[level], above)) / (depth - turn + 2)
-    siblings = np.unique(before, return_inverse=True)[1]
-    scores = normalise(worth, siblings)
+            values[owners] = (values[owners] + gamma * mean(values[level], owners)) / (depth - turn + 2)
+    siblings = np.unique(parents, return_inverse=True)[1]
+    scores = normalise(values, siblings)
     return steps.split(group, scores[ids], base=episode_term(group))

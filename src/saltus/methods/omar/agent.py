@@ -17,14 +17,15 @@ from saltus.rollout.teachers import expert_play
 from saltus.seeds import derive
 
 
-async def _at_random(env: Game, seed: int) -> str:
-    if not (choices := env.observation.choices):
+async def _random_move(env: Game, seed: int) -> str:
+    choices = env.observation.choices
+    if not choices:
         raise SaltusError('agent.opponent = "random" needs a game that lists its moves; name a function')
     return choices[seed % len(choices)]
 
 
 def _opponent(name: str) -> Teacher:
-    return parts.load(name, {"random": _at_random, "expert": expert_play}, "opponent")
+    return parts.load(name, {"random": _random_move, "expert": expert_play}, "opponent")
 
 
 @declare(check=lambda recipe: _opponent(recipe.agent["opponent"]))
@@ -35,14 +36,17 @@ async def self_play(
     history: History = "full",
     reasoning_tokens: NonNegativeInt = 0,
 ) -> None:
-    """The chat agent. On held-out tasks, the other side is `opponent`: an `async` function (env, seed)."""
+    """The chat agent, on every side. On held-out tasks, `opponent` moves for the other side.
 
-    async def against(messages: Sequence[Message], **options: Any) -> Reply:
+    That is `random`, `expert`, or `./file.py:function`, an `async` function of (env, seed).
+    """
+
+    async def chat_or_opponent(messages: Sequence[Message], **options: Any) -> Reply:
         if not env.observation.actor:
             return await model.chat(messages, **options)
         move = await _opponent(opponent)(env, derive(env.attempt.own_seed, "opponent", len(env.steps)))
         return read_reply(move, options.get("tools"), len(messages), False, chosen=move)
 
-    player = with_chat(model, against) if env.attempt.group is None else model
-    # A forfeit pays nobody, so a side that is losing would learn to ramble.
+    player = with_chat(model, chat_or_opponent) if env.attempt.group is None else model
+    # A reply that is cut off is still sent: a forfeit rewards nobody, so the losing side would ramble.
     await chat(env, player, history=history, reasoning_tokens=reasoning_tokens, cut_off="send")

@@ -11,11 +11,12 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from saltus.credit.embeddings import ENCODER, embed, load_encoder
 from saltus.errors import SaltusError
-from saltus.evolve.lab import Lab, mean_score, scores
+from saltus.evolve.lab import Lab, episode_scores, mean_score
 from saltus.evolve.method import Method, Proposal
-from saltus.evolve.prompts import REWRITE, Note, Rewrite, sections
+from saltus.evolve.prompts import REWRITE, Note, Rewrite, build_prompt
 from saltus.records import Episode
 from saltus.rollout.played import reward_of
+from saltus.rollout.tree import take_cyclically
 
 SUMMARISED_AT_ONCE = 5
 SUMMARISE = "Revise the summary of what makes an instruction succeed or fail, in the light of these episodes."
@@ -24,15 +25,17 @@ SUMMARISE = "Revise the summary of what makes an instruction succeed or fail, in
 @dataclass
 class Candidate:
     episodes: list[Episode] = field(default_factory=list)
-    """On training tasks. The writer never reads those of validation."""
+    """Its training episodes. The writer never reads those of validation."""
     scores: list[float] = field(default_factory=list)
     summarised: bool = False
 
 
 class POLCA(Method):
-    """`exploration` is the weight of a confidence bound, for scores within `score_range`.
+    """Searches for an instruction. Each round, the best `candidates` play a `minibatch` and are rewritten.
 
-    The writer is `shown` so many of a parent's episodes, the worst first.
+    `exploration` weighs an upper confidence bound, for scores within `score_range`. The writer is `shown` so
+    many of a parent's episodes, the worst first. A rewrite is admitted if its embedding by `encoder` is over
+    `epsilon` from all others; with 0, any new text is. The result has at least `least_scores` scores.
     """
 
     def __init__(
@@ -57,80 +60,83 @@ class POLCA(Method):
 
     def propose(self) -> Iterator[Sequence[Proposal]]:
         lab = self.lab
-        for number in itertools.count():
-            ranked = sorted(self.queue, key=lambda text: self.priority(self.queue[text].scores, number))[::-1]
-            # A short queue is filled up with copies.
-            parents = list(itertools.islice(itertools.cycle(ranked), self.candidates))
+        for round_index in itertools.count():
+            ranked = sorted(self.queue, key=lambda text: self.priority(self.queue[text].scores, round_index))[
+                ::-1
+            ]
+            parents = take_cyclically(ranked, self.candidates)  # A short queue is filled up with copies.
             played = lab.play(list(map(self.given, parents)), lab.fresh(self.minibatch))
             for text, episodes in dict(zip(parents, played, strict=True)).items():  # Copies count once.
-                self._note(text, episodes)
+                self._record(text, episodes)
                 self.queue[text].episodes += [e for e in episodes if not e.broken]
             self._summarise()
             prompts = [
-                sections(
+                build_prompt(
                     REWRITE,
                     Summary=self.summary,
-                    Episodes=list(map(lab.excerpt, sorted(own, key=reward_of)[: self.shown])),
+                    Episodes=list(map(lab.writer.excerpt, sorted(episodes, key=reward_of)[: self.shown])),
                     Instruction=text,
                 )
-                for text, own in zip(parents, played, strict=True)
+                for text, episodes in zip(parents, played, strict=True)
             ]
             replies = zip(parents, lab.write(prompts, Rewrite), strict=True)
-            yield self._far_apart([Proposal(r.instruction, text, self.summary) for text, r in replies if r])
+            yield self._epsilon_net([Proposal(r.instruction, text, self.summary) for text, r in replies if r])
 
-    def priority(self, known: Sequence[float], number: int) -> float:
-        if not known:
+    def priority(self, scores: Sequence[float], round_index: int) -> float:
+        if not scores:
             return math.inf
         if not self.exploration:
-            return fmean(known)
+            return fmean(scores)
         low, high = self.score_range
-        bound = fmean(known) + self.exploration * (high - low) * math.sqrt(math.log(number + 2) / len(known))
+        bound = fmean(scores) + self.exploration * (high - low) * math.sqrt(
+            math.log(round_index + 2) / len(scores)
+        )
         return min(high, max(low, bound))
 
     def evaluate(self, proposals: Sequence[Proposal]) -> Sequence[float | None]:
         lab = self.lab
-        some = lab.draw.sample(lab.validation, min(self.minibatch, len(lab.validation)))
-        played = lab.validate([self.given(proposal.text) for proposal in proposals], some)
+        attempts = lab.draw.sample(lab.validation, min(self.minibatch, len(lab.validation)))
+        played = lab.validate([self.given(proposal.text) for proposal in proposals], attempts)
         for proposal, episodes in zip(proposals, played, strict=True):
-            self._note(proposal.text, episodes)
+            self._record(proposal.text, episodes)
         return list(map(mean_score, played))
 
     def keep(self, proposal: Proposal, score: float | None) -> bool:
         """A child need not beat its parent. It has joined the queue with its first scores."""
         return True
 
-    def _note(self, text: str, episodes: Sequence[Episode]) -> None:
-        own = self.queue.setdefault(text, Candidate())
-        own.scores += [score for score in scores(episodes) if score is not None]
-        proven = {
-            text: own.scores for text, own in self.queue.items() if len(own.scores) >= self.least_scores
-        }
+    def _record(self, text: str, episodes: Sequence[Episode]) -> None:
+        candidate = self.queue.setdefault(text, Candidate())
+        candidate.scores += [score for score in episode_scores(episodes) if score is not None]
+        proven = {text: c.scores for text, c in self.queue.items() if len(c.scores) >= self.least_scores}
         self.best = max(proven, key=lambda text: fmean(proven[text]), default=self.best)
 
     def _summarise(self) -> None:
         lab, shown = self.lab, []
-        new = [text for text, own in self.queue.items() if own.episodes and not own.summarised]
+        new = [text for text, c in self.queue.items() if c.episodes and not c.summarised]
         for text in lab.draw.sample(new, min(SUMMARISED_AT_ONCE, len(new))):
-            own = self.queue[text]
-            own.summarised = True
-            sides = ([e for e in own.episodes if (reward_of(e) > 0) == paid] for paid in (True, False))
-            shown += [f"Instruction: {text}\n{lab.excerpt(lab.draw.choice(side))}" for side in sides if side]
-        if shown and (
-            reply := lab.write([sections(SUMMARISE, Summary=self.summary, Episodes=shown)], Note)[0]
-        ):
-            self.summary = reply.note
+            candidate = self.queue[text]
+            candidate.summarised = True
+            sides = ([e for e in candidate.episodes if (reward_of(e) > 0) == won] for won in (True, False))
+            shown += [
+                f"Instruction: {text}\n{lab.writer.excerpt(lab.draw.choice(side))}" for side in sides if side
+            ]
+        if shown:
+            [reply] = lab.write([build_prompt(SUMMARISE, Summary=self.summary, Episodes=shown)], Note)
+            self.summary = reply.note if reply else self.summary
 
-    def _far_apart(self, proposals: list[Proposal]) -> list[Proposal]:
-        """Again and again, admit the one that is farthest from all that are in, while it is over epsilon."""
+    def _epsilon_net(self, proposals: list[Proposal]) -> list[Proposal]:
+        """Admit proposals by farthest-point sampling, while their distance to the queue is over epsilon."""
         waiting = {proposal.text: proposal for proposal in proposals if proposal.text not in self.queue}
         admitted = [] if self.epsilon else list(waiting.values())
         if self.epsilon and waiting:
-            texts, inside = [*self.queue, *waiting], len(self.queue)
+            texts, queued = [*self.queue, *waiting], len(self.queue)
             vectors = embed(texts, load_encoder(self.encoder))
-            distances = np.linalg.norm(vectors[inside:, None] - vectors, axis=-1)
-            nearest = distances[:, :inside].min(1)
-            while nearest[farthest := int(nearest.argmax())] > self.epsilon:
-                admitted.append(waiting[texts[inside + farthest]])
-                nearest = np.minimum(nearest, distances[:, inside + farthest])
+            distances = np.linalg.norm(vectors[queued:, None] - vectors, axis=-1)
+            nearest = distances[:, :queued].min(1)
+            while nearest.max() > self.epsilon:
+                farthest = int(nearest.argmax())
+                admitted.append(waiting[texts[queued + farthest]])
+                nearest = np.minimum(nearest, distances[:, queued + farthest])
         self.lab.counts["duplicate"] += len(proposals) - len(admitted)
         return admitted

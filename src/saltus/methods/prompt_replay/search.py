@@ -8,7 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from saltus.evolve.lab import Lab
 from saltus.evolve.method import Method, Proposal
-from saltus.evolve.prompts import REWRITE, Note, Rewrite, clip, sections
+from saltus.evolve.prompts import REWRITE, Note, Rewrite, build_prompt, truncate_middle
 from saltus.records import Episode
 from saltus.rollout.forms import Text
 
@@ -27,7 +27,10 @@ class TurnFeedback(BaseModel):
 
 
 class PromptReplay(Method):
-    """The rewriter sees the last `replay` instructions with their feedback, besides the present one."""
+    """Each round, the instruction plays `episodes`, gets `feedback` by turn or episode, and is rewritten.
+
+    The writer makes `rewrites`, and also sees the last `replay` instructions with their feedback.
+    """
 
     def __init__(
         self,
@@ -39,41 +42,43 @@ class PromptReplay(Method):
     ) -> None:
         super().__init__(lab)
         self.episodes, self.rewrites, self.feedback = episodes, rewrites, feedback
-        self.earlier: deque[str] = deque(maxlen=replay)
+        self.replay_buffer: deque[str] = deque(maxlen=replay)
 
     def propose(self) -> Iterator[Sequence[Proposal]]:
         lab = self.lab
         while True:
             current = self.best
-            played = [e for e in lab.play([self.given(current)], lab.fresh(self.episodes))[0] if not e.broken]
+            [episodes] = lab.play([self.given(current)], lab.fresh(self.episodes))
+            episodes = [episode for episode in episodes if not episode.broken]
             if self.feedback == "turn":
-                prompts = [
-                    sections(SUMMARISE, Feedback=clip("\n".join(notes), lab.writer.settings.excerpt_chars))
-                    for notes in self._turn_by_turn(played)
+                chars = lab.writer.settings.excerpt_chars
+                texts = [
+                    truncate_middle("\n".join(notes), chars)
+                    for notes in self._turn_feedback(episodes)
                     if notes
                 ]
+                prompts = [build_prompt(SUMMARISE, Feedback=text) for text in texts]
             else:
-                prompts = [sections(WHOLE, Episode=lab.excerpt(episode)) for episode in played]
-            notes = "\n".join(dict.fromkeys(f"- {own.note}" for own in lab.write(prompts, Note) if own))
-            prompt = sections(REWRITE, Earlier_rounds=list(self.earlier), Instruction=current, Feedback=notes)
-            self.earlier.append(f"Instruction: {current}\nFeedback:\n{notes}")
-            yield [
-                Proposal(r.instruction, current, notes)
-                for r in lab.write([prompt] * self.rewrites, Rewrite)
-                if r
-            ]
+                prompts = [build_prompt(WHOLE, Episode=lab.writer.excerpt(episode)) for episode in episodes]
+            notes = "\n".join(dict.fromkeys(f"- {r.note}" for r in lab.write(prompts, Note) if r))
+            prompt = build_prompt(
+                REWRITE, Earlier_rounds=list(self.replay_buffer), Instruction=current, Feedback=notes
+            )
+            self.replay_buffer.append(f"Instruction: {current}\nFeedback:\n{notes}")
+            replies = lab.write([prompt] * self.rewrites, Rewrite)
+            yield [Proposal(reply.instruction, current, notes) for reply in replies if reply]
 
-    def _turn_by_turn(self, episodes: Sequence[Episode]) -> list[list[str]]:
-        """The feedback on a turn is given what came before it, and nothing of what came after."""
+    def _turn_feedback(self, episodes: Sequence[Episode]) -> list[list[str]]:
+        """Collect feedback on each turn. The writer sees what came before it, and nothing that came after."""
         notes: list[list[str]] = [[] for _ in episodes]
         for turn in range(1, max((len(episode.steps) for episode in episodes), default=0) + 1):
-            going = [(e, own) for e, own in zip(episodes, notes, strict=True) if len(e.steps) >= turn]
+            active = [(e, n) for e, n in zip(episodes, notes, strict=True) if len(e.steps) >= turn]
             prompts = [
-                sections(TURN, Episode_so_far=self.lab.excerpt(e, turn), Earlier_feedback=own)
-                for e, own in going
+                build_prompt(TURN, Episode_so_far=self.lab.writer.excerpt(e, turn), Earlier_feedback=earlier)
+                for e, earlier in active
             ]
-            for (_, own), reply in zip(going, self.lab.write(prompts, TurnFeedback), strict=True):
+            for (_, earlier), reply in zip(active, self.lab.write(prompts, TurnFeedback), strict=True):
                 if reply:
                     forecast = "success" if reply.will_succeed else "failure"
-                    own.append(f"Turn {turn}: {reply.reaction} Forecast: {forecast}. {reply.suggestion}")
+                    earlier.append(f"Turn {turn}: {reply.reaction} Forecast: {forecast}. {reply.suggestion}")
         return notes

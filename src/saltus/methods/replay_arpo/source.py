@@ -1,4 +1,4 @@
-"""The episode source of the method `replay_arpo`."""
+"""Replay ARPO's task filter: train only on tasks that can be solved."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,26 +8,21 @@ from pydantic import PositiveInt
 from saltus.credit import Assignment
 from saltus.credit.steps import succeeded
 from saltus.errors import SaltusError
+from saltus.methods.replay_arpo.selection import BUFFERS, REPLAYED
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt
 from saltus.seeds import derive
 from saltus.train.sources.base import Memory, Metrics, Source, SourceContext, draw, grouped
 from saltus.train.tasks import TaskOrder
 
-BUFFERS = "past_successes"
-"""In the memory: each task's episodes, oldest first. They are lines of a log, which cost little to copy."""
+
+def first_tasks(supplies: SourceContext, count: int) -> dict[str, Task]:
+    """Return the first `count` training tasks of the shuffled order, by id."""
+    tasks = [supplies.order[i] for i in range(min(count, len(supplies.tasks.splits["train"])))]
+    return {task.id: task for task in tasks}
 
 
-REPLAYED = "replayed"
-"""In the metadata of an episode that was brought back: its first id."""
-
-
-def _first_tasks(supplies: SourceContext, count: int) -> dict[str, Task]:
-    places = range(min(count, len(supplies.tasks.splits["train"])))
-    return {(task := supplies.order[place]).id: task for place in places}
-
-
-def _replay_metrics(episodes: Sequence[Episode], memory: Memory) -> dict[str, float]:
+def replay_metrics(episodes: Sequence[Episode], memory: Memory) -> dict[str, float]:
     return {
         "replayed": sum(REPLAYED in episode.metadata for episode in episodes),
         "buffered": sum(map(len, memory.get(BUFFERS, {}).values())),
@@ -36,13 +31,13 @@ def _replay_metrics(episodes: Sequence[Episode], memory: Memory) -> dict[str, fl
 
 @dataclass
 class Screened(Source):
-    """Replay ARPO's tasks: those, of `tasks`, that the starting policy solves at least once in `tries`."""
+    """Screens `tasks` training tasks, and keeps those that the initial policy solves once in `tries`."""
 
     tasks: PositiveInt = 256
     tries: PositiveInt = 16
 
     def __post_init__(self) -> None:
-        self.pool = _first_tasks(self.supplies, self.tasks)
+        self.pool = first_tasks(self.supplies, self.tasks)
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         settings = self.supplies.arena.settings
@@ -56,8 +51,9 @@ class Screened(Source):
 
     def _screen(self) -> list[str]:
         order = TaskOrder(list(self.pool.values()), derive(self.supplies.order.seed, "screen"))
-        played = self.supplies.arena.play(grouped(order, range(len(self.pool)), self.tries, 0))
-        if not (solved := sorted({own.task_id for own in played if succeeded(own) and not own.broken})):
+        episodes = self.supplies.arena.play(grouped(order, range(len(self.pool)), self.tries, 0))
+        solved = sorted({e.task_id for e in episodes if succeeded(e) and not e.broken})
+        if not solved:
             raise SaltusError(
                 f"the policy solved none of {len(self.pool)} tasks in {self.tries} tries each; "
                 "give it a warm-up, or raise source.tries"
@@ -65,4 +61,4 @@ class Screened(Source):
         return solved
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
-        return {"solvable_tasks": len(memory["solvable"]), **_replay_metrics(episodes, memory)}
+        return {"solvable_tasks": len(memory["solvable"]), **replay_metrics(episodes, memory)}

@@ -1,4 +1,4 @@
-"""RTPO: the last turn is trained first."""
+"""RTPO's source: the last turn is trained first."""
 
 import json
 from dataclasses import replace
@@ -14,7 +14,7 @@ from saltus.records import Call, Episode
 from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.played import edited, rewarded
 from saltus.train.sources.base import Memory, SourceContext, draw, grouped
-from saltus.train.sources.branching import Forking
+from saltus.train.sources.branching import ForkingSource
 
 
 def _check(recipe: Recipe) -> None:
@@ -23,11 +23,11 @@ def _check(recipe: Recipe) -> None:
 
 
 @declare(check=_check)
-class ReverseTurns(Forking):
-    """Plays `trunks` episodes a task, which only supply states. Each update then takes one turn, backwards.
+class ReverseTurns(ForkingSource):
+    """Plays `trunks` episodes a task, which only supply states. Each update then trains one turn, backwards.
 
-    At that turn of each trunk, `rollout.group_size` siblings play on with the present weights. They form a
-    group, and only their tokens of that turn carry a loss.
+    At that turn of each trunk, `rollout.group_size` siblings play on with the current weights. They form a
+    group, and their tokens of all other turns are masked.
     """
 
     def __init__(self, supplies: SourceContext, trunks: PositiveInt = 2) -> None:
@@ -37,15 +37,16 @@ class ReverseTurns(Forking):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         settings = self.supplies.arena.settings
         if not memory.get("turns_left"):
-            played = self.play(
-                grouped(self.supplies.order, draw(memory, settings.tasks), self._trunks, update)
-            )
-            if not (trunks := rewarded(played)):
-                return played
-            self._spare = len(played)
+            positions = draw(memory, settings.tasks)
+            episodes = self.play(grouped(self.supplies.order, positions, self._trunks, update))
+            trunks = rewarded(episodes)
+            if not trunks:
+                return episodes
+            self.discarded = len(episodes)
             memory["trunks"] = json.loads(json.dumps(list(map(encode, trunks))))
             memory["turns_left"] = max(len(trunk.steps) for trunk in trunks)
-        turn = memory["turns_left"] = memory["turns_left"] - 1
+        memory["turns_left"] -= 1
+        turn = memory["turns_left"]
         tasks = {task.id: task for task in self.supplies.tasks.splits["train"]}
         siblings = [
             replace(branch(tasks[trunk.task_id], Fork(trunk, turn), name), group=f"{trunk.id}/{turn}")
@@ -53,4 +54,4 @@ class ReverseTurns(Forking):
             if turn < len(trunk.steps)
             for name in range(settings.group_size)
         ]
-        return [edited(own, Call.without_loss, turn + 1) for own in self.play(siblings)]
+        return [edited(episode, Call.without_loss, turn + 1) for episode in self.play(siblings)]

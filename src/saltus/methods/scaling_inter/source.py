@@ -1,4 +1,4 @@
-"""The episode source of the method `scaling_inter`."""
+"""ScalingInter-RL's curriculum: a turn limit that rises in steps."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,14 +15,15 @@ from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source, count_
 
 
 def _check(recipe: Recipe) -> None:
-    if (longest := max(map(int, recipe.source["turns"]))) > recipe.rollout.max_turns:
+    longest = max(recipe.source.settings["turns"])
+    if longest > recipe.rollout.max_turns:
         raise SaltusError(f"source.turns goes up to {longest}; raise rollout.max_turns to that")
 
 
 @declare(prevents=NO_REPLAY, check=_check)
 @dataclass
 class Horizons(Source):
-    """ScalingInter-RL: the turn limit moves on to the next of `turns` after `every` updates."""
+    """ScalingInter-RL: the turn limit moves on to the next of `turns` every `every` updates."""
 
     turns: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 20, 30)
     every: PositiveInt = 100
@@ -32,9 +33,8 @@ class Horizons(Source):
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         count_update(memory)
-        return adjusted(self.supplies.arena, max_turns=self._limit(memory)).play(
-            self.attempts(update, memory)
-        )
+        arena = adjusted(self.supplies.arena, max_turns=self._limit(memory))
+        return arena.play(self.attempts(update, memory))
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         return {"horizon": self._limit(memory)}

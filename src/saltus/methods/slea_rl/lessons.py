@@ -15,7 +15,9 @@ LEVELS: dict[Zone, tuple[str, ...]] = {
 }
 CAPACITY: dict[Zone, int] = {"strategy": 100, "warning": 50}
 SHOWN: dict[Zone, int] = {"strategy": 2, "warning": 1}
-ALIKE, CLUSTERS, ADVICE_CHARS = 0.85, 500, 800
+SIMILARITY = 0.85
+"""From this similarity on, two lessons are duplicates, and two observations share a cluster."""
+MAX_CLUSTERS, ADVICE_CHARS = 500, 800
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Lesson:
 
 
 class Lessons:
+    """The library. Each of a zone's three levels has its own capacity."""
+
     def __init__(self, stored: Iterable[Mapping[str, Any]] = ()) -> None:
         self.all = [Lesson(**lesson) for lesson in stored]
 
@@ -33,12 +37,15 @@ class Lessons:
         return [lesson for lesson in self.all if lesson.level in LEVELS[zone]]
 
     def admit(self, new: Lesson, zone: Zone) -> bool:
-        """A duplicate only raises the old lesson's score. A full level takes only a better one."""
-        if old := next((old for old in self.of(zone) if _duplicates(old.content, new.content)), None):
-            old.score = max(old.score, new.score)
-            return False
-        if len(level := [lesson for lesson in self.all if lesson.level == new.level]) >= CAPACITY[zone]:
-            if (worst := min(level, key=lambda lesson: lesson.score)).score >= new.score:
+        """Add a lesson. A duplicate only raises the old one's score; a full level evicts a worse one."""
+        for old in self.of(zone):
+            if _duplicates(old.content, new.content):
+                old.score = max(old.score, new.score)
+                return False
+        level = [lesson for lesson in self.all if lesson.level == new.level]
+        if len(level) >= CAPACITY[zone]:
+            worst = min(level, key=lambda lesson: lesson.score)
+            if worst.score >= new.score:
                 return False
             self.all.remove(worst)
         self.all.append(new)
@@ -52,8 +59,8 @@ class _Cluster:
 
 
 @dataclass
-class Adviser:
-    """From an observation to the lessons for it. Make a new one whenever the lessons change."""
+class Retriever:
+    """Retrieves the lessons for an observation. It caches, so make a new one when the lessons change."""
 
     lessons: Lessons
     ranking: Ranking
@@ -64,35 +71,36 @@ class Adviser:
         if self.ranking != "cluster":
             return self._retrieve(observation)
         clusters, start = self._clusters, observation[:500]
-        founder = next((founder for founder in clusters if _ratio(founder, start, ALIKE) >= ALIKE), start)
-        if founder not in clusters:
-            if len(clusters) >= CLUSTERS:
+        prototype = next((text for text in clusters if _ratio(text, start) >= SIMILARITY), start)
+        if prototype not in clusters:
+            if len(clusters) >= MAX_CLUSTERS:
                 del clusters[min(clusters, key=lambda name: clusters[name].uses)]
-            clusters[founder] = _Cluster(self._retrieve(observation))
-        clusters[founder].uses += 1
-        return clusters[founder].advice
+            clusters[prototype] = _Cluster(self._retrieve(observation))
+        clusters[prototype].uses += 1
+        return clusters[prototype].advice
 
     def _retrieve(self, observation: str) -> str:
         lines = []
         for zone, count in SHOWN.items():
             lessons = self.lessons.of(zone)
-            merits = [lesson.score for lesson in lessons]
+            scores = [lesson.score for lesson in lessons]
             if lessons and self.ranking != "score":
-                vectors = embed([observation, *(one.content for one in lessons)], load_encoder(self.encoder))
-                merits = (vectors[1:] @ vectors[0]).tolist()
-            best = sorted(zip(merits, lessons, strict=True), key=lambda pair: -pair[0])[:count]
+                texts = [observation, *(lesson.content for lesson in lessons)]
+                vectors = embed(texts, load_encoder(self.encoder))
+                scores = (vectors[1:] @ vectors[0]).tolist()
+            best = sorted(zip(scores, lessons, strict=True), key=lambda pair: -pair[0])[:count]
             lines += [f"{zone.title()}: {lesson.content}" for _, lesson in best]
-        room = ADVICE_CHARS // sum(SHOWN.values()) - 1  # So that strategies cannot crowd out the warning.
-        return "\n".join(line if len(line) <= room else f"{line[: room - 3]}..." for line in lines)
+        chars = ADVICE_CHARS // sum(SHOWN.values()) - 1  # So that strategies cannot crowd out the warning.
+        return "\n".join(line if len(line) <= chars else f"{line[: chars - 3]}..." for line in lines)
 
 
 def _duplicates(one: str, other: str) -> bool:
     one, other = one.lower(), other.lower()
-    ours, theirs = set(one.split()), set(other.split())
-    return len(ours & theirs) > ALIKE * len(ours | theirs) or _ratio(one[:300], other[:300], ALIKE) > ALIKE
+    shared, union = set(one.split()) & set(other.split()), {*one.split(), *other.split()}
+    return len(shared) > SIMILARITY * len(union) or _ratio(one[:300], other[:300]) > SIMILARITY
 
 
-def _ratio(one: str, other: str, wanted: float) -> float:
-    """difflib's, or 0 if a quick bound shows it to be under `wanted`."""
+def _ratio(one: str, other: str) -> float:
+    """Return difflib's ratio, or 0 if a quick upper bound shows it to be under the threshold."""
     matcher = SequenceMatcher(None, one, other)
-    return matcher.ratio() if matcher.quick_ratio() >= wanted else 0.0
+    return matcher.ratio() if matcher.quick_ratio() >= SIMILARITY else 0.0

@@ -1,1 +1,1 @@
-"""Where an update's episodes come from."""
+"""Episode sources: the parts that supply each update's batch."""

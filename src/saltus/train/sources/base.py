@@ -1,4 +1,4 @@
-"""The plain source, from which the others inherit."""
+"""The contract of an episode source, which is also the default one: fresh on-policy rollouts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,14 +17,16 @@ from saltus.seeds import derive
 from saltus.train.tasks import Order, Tasks
 
 Memory = dict[str, Any]
-"""All that a source must remember, as JSON values. Checkpoints keep it."""
+"""A source's state, as JSON values. Checkpoints keep it."""
 Metrics = Mapping[str, float]
 NO_REPLAY = ("replay", "expert")
-"""What a source prevents if its episodes take more than a task and a seed to play again."""
+"""What a source prevents if a task and a seed are not enough to replay its episodes."""
 
 
 @dataclass(frozen=True)
 class SourceContext:
+    """What a source is built with. The source keeps it as `supplies`."""
+
     arena: Arena
     order: Order
     """The training tasks, shuffled, without end."""
@@ -33,67 +35,72 @@ class SourceContext:
     instruction: str
     """The recipe's `agent.instruction`."""
     scratch: Path | None = None
-    """In training, a file for episodes that the source collects."""
+    """A file in the run folder, for the episodes that the source collects in training."""
     keys: Keys = ()
     """The recipe's `credit.keys`."""
     imitates_all: bool = False
-    """Whether every episode is learned alike: the credit is uniform, and there is no selection."""
+    """Whether the stage is plain behaviour cloning: the credit is uniform, and there is no selection."""
+    is_training: bool = False
+    """This is false under `saltus eval`, which calls only `held_out` and `export`."""
 
 
 @declare(needs=["environment"])
 @dataclass
 class Source:
-    """Fresh episodes: a group for each of the next tasks. A subclass's other parameters are settings."""
+    """Rolls out a group for each of the next tasks. A subclass's further parameters are its settings."""
 
     warms_up: ClassVar[bool] = False
-    """Whether a teacher's episodes should be drawn in its way too."""
+    """Whether the warm-up collects its teacher's episodes through this source too."""
     logged = False
-    """Whether they come from a log."""
+    """Whether the episodes come from a log."""
 
     supplies: SourceContext
 
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
+        """Plan the update's rollouts. `memory` is the source's state, which checkpoints keep."""
         settings = self.supplies.arena.settings
         return grouped(self.supplies.order, draw(memory, settings.tasks), settings.group_size, update)
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
+        """Return the update's episodes, by default by playing `attempts`."""
         return self.supplies.arena.play(self.attempts(update, memory))
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
-        """Hear how the last batch fared. What it returns joins the metrics."""
+        """Receive the batch with its advantages, and return metrics to log."""
         return {}
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> Sequence[Attempt]:
-        """An evaluation's attempts, with what the agent should be given. `memory` must not change."""
+        """Add to an evaluation's attempts what the agent should be given. `memory` must not change."""
         return attempts
 
     def export(self, run: Path | None) -> None:
-        """Called after a run's last test with its folder, and after `saltus eval` with none."""
+        """Save what was learned, after the last test. `run` is the run folder, or `None` in `saltus eval`."""
 
 
 def draw(memory: Memory, count: int) -> range:
-    """The next places in the order of tasks."""
+    """Advance the cursor in the order of tasks by `count`, and return the positions that it passed."""
     first = memory.get("tasks_drawn", 0)
     memory["tasks_drawn"] = first + count
     return range(first, first + count)
 
 
 def count_update(memory: Memory) -> int:
-    """Count one, and give the stage's total. A source's `update` counts the earlier stages too."""
+    """Count one update, and return the stage's total. A source's `update` counts earlier stages too."""
     memory["updates"] = memory.get("updates", 0) + 1
     return memory["updates"]
 
 
-def grouped(order: Order, places: range, size: int, update: int) -> list[Attempt]:
+def grouped(order: Order, positions: range, size: int, update: int) -> list[Attempt]:
+    """Plan a group of `size` rollouts for the task at each position."""
     return [
-        Attempt(order[place], derive(order.seed, "reset", place), f"{update}.{at}.{member}", f"{update}.{at}")
-        for at, place in enumerate(places)
-        for member in range(size)
+        Attempt(order[position], derive(order.seed, "reset", position), f"{update}.{i}.{j}", f"{update}.{i}")
+        for i, position in enumerate(positions)
+        for j in range(size)
     ]
 
 
-def play_late(arena: Arena, attempts: Sequence[Attempt]) -> list[Episode]:
-    """A round after the first may be one episode or one task, whose failure should not end the run."""
+def play_extra_round(arena: Arena, attempts: Sequence[Attempt]) -> list[Episode]:
+    """Play a round after the first. It may be one episode or one task, so its failure ends no run."""
     try:
         return arena.play(attempts)
     except EmptyBatch as failure:

@@ -1,4 +1,4 @@
-"""Groups that grow as trees: a budget, and a rule for where to fork."""
+"""Tree-structured rollouts: each group grows within a budget, where a forking rule says."""
 
 import inspect
 import logging
@@ -31,36 +31,48 @@ from saltus.train.sources.base import (
     SourceContext,
     draw,
     grouped,
-    play_late,
+    play_extra_round,
 )
 
 log = logging.getLogger("saltus")
 
+FORKS_PREVENT = (*NO_REPLAY, "resampling")
+UNFORKED_UPDATES = 5
+"""After this many updates in a row without a branch, the user is warned."""
 
-@declare(needs=["environment", "repeatable"], prevents=[*NO_REPLAY, "resampling"])
-class Forking(Source):
-    """What the sources that fork have in common."""
+
+@declare(needs=["environment", "repeatable"], prevents=FORKS_PREVENT)
+class ForkingSource(Source):
+    """The base of the sources that fork. It probes the environment, and reports what branching cost."""
 
     def __init__(self, supplies: SourceContext, copies: bool = False) -> None:
         super().__init__(supplies)
         self._fresh: list[Episode] = []
-        self._spare = 0
-        if supplies.scratch:
-            check_forks(
-                supplies.arena.make_env, supplies.tasks.splits["train"], supplies.arena.settings, copies
-            )
+        self.discarded = 0
+        """How many episodes of this update were played and left out: the metric `replays`."""
+        if supplies.is_training:
+            arena = supplies.arena
+            check_forks(arena.make_env, supplies.tasks.splits["train"], arena.settings, copies)
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         arena = self.supplies.arena
-        played = play_late(replace(arena, goes_on=True), attempts) if self._fresh else arena.play(attempts)
-        self._fresh += [episode for episode in played if not episode.fork]
-        return played
+        if self._fresh:
+            episodes = play_extra_round(replace(arena, goes_on=True), attempts)
+        else:
+            episodes = arena.play(attempts)
+        self._fresh += [episode for episode in episodes if not episode.fork]
+        return episodes
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
-        """Branches are no fair sample of the policy, so the success of the others is given apart."""
-        found = {"branches": sum(bool(episode.fork) for episode in episodes), "replays": self._spare}
-        fresh, self._fresh, self._spare = self._fresh, [], 0
-        return found | ({"fresh_success": fmean(bool(e.success) for e in fresh)} if fresh else {})
+        """Branches are a biased sample of the policy, so `fresh_success` leaves them out."""
+        metrics: dict[str, float] = {
+            "branches": sum(bool(e.fork) for e in episodes),
+            "replays": self.discarded,
+        }
+        if self._fresh:
+            metrics["fresh_success"] = fmean(bool(episode.success) for episode in self._fresh)
+        self._fresh, self.discarded = [], 0
+        return metrics
 
 
 def _bind_rule(table: Mapping[str, Any] | None) -> BoundForks:
@@ -69,7 +81,11 @@ def _bind_rule(table: Mapping[str, Any] | None) -> BoundForks:
 
 def _needs(settings: Mapping[str, Any]) -> set[str]:
     """With `copies`, the source finds out for itself whether the environment can be forked."""
-    return {"environment", *["repeatable"] * (not settings["copies"]), *_bind_rule(settings["forks"]).needs}
+    return {
+        "environment",
+        *([] if settings["copies"] else ["repeatable"]),
+        *_bind_rule(settings["forks"]).needs,
+    }
 
 
 def _check(recipe: Recipe) -> None:
@@ -81,17 +97,23 @@ def _check(recipe: Recipe) -> None:
         raise SaltusError("source.roots leaves no room for a branch; raise rollout.group_size")
     if "pairs" in recipe.select.gives and source["loss_on"] != "paths":
         raise SaltusError(
-            'a pair would count a shared beginning for one side only; set source.loss_on = "paths"'
+            'a pair would count a shared prefix for one side only; set source.loss_on = "paths"'
         )
     rule.check(recipe)
 
 
-@declare(needs=_needs, check=_check)
-class Branching(Forking):
-    """`rollout.group_size` is the budget. `roots` of it, by default half, start from the beginning.
+@declare(
+    needs=_needs,
+    gives=lambda settings: _bind_rule(settings["forks"]).gives,
+    prevents=lambda settings: [*FORKS_PREVENT, *_bind_rule(settings["forks"]).prevents],
+    check=_check,
+)
+class Branching(ForkingSource):
+    """Grows each group as a tree of `rollout.group_size` episodes, by the rule in the table `forks`.
 
-    `loss_on` says which tokens train: each once, every path from the start with its copies, or the roots'.
-    With `copies`, a branch starts from the environment's `fork()` if it has one, and not by a replay.
+    `roots` of them, by default half, start from the beginning. `loss_on` is the loss mask: `own` trains on
+    each token once, `paths` once for each episode that holds it, and `roots` on no branch. With `copies`, a
+    branch starts from the environment's `fork()` if it has one; otherwise its first steps are replayed.
     """
 
     def __init__(
@@ -104,79 +126,80 @@ class Branching(Forking):
     ) -> None:
         super().__init__(supplies, copies)
         self.rule, self.roots, self.loss_on, self.copies = _bind_rule(forks), roots, loss_on, copies
-        self._keys, self._unforked = load_keys(supplies.keys), 0
+        self._keys, self._unforked_updates = load_keys(supplies.keys), 0
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        arena = self.supplies.arena
-        template, budget = arena.engine.template, arena.settings.group_size
-        plain = grouped(self.supplies.order, draw(memory, arena.settings.tasks), 1, update)
-        measure, trail = "sampler_entropy" in self.rule.needs, Trail() if self.copies else None
-        firsts = [replace(own, measure=measure, trail=trail) for own in plain]
-        roots, words = self.roots or budget // 2, len(template.tokenizer)
-        trees = [
-            Tree(own, budget, roots, words, template.decode, Random(own.own_seed), self._keys)
-            for own in firsts
-        ]
-        growing = [(tree, self._plans(tree)) for tree in trees]
+        settings = self.supplies.arena.settings
+        trees = list(
+            map(self._new_tree, grouped(self.supplies.order, draw(memory, settings.tasks), 1, update))
+        )
+        rules = [(tree, self._run_rule(tree)) for tree in trees]
         try:
-            # All groups' plans are played together, so that the sampler's batches stay full.
-            while planned := [(tree, own) for tree, plans in growing if (own := next(plans, None))]:
-                played = iter(self.play([attempt for _, own in planned for attempt in own]))
-                for tree, own in planned:
-                    tree.grow([next(played) for _ in own])
+            # All groups' rounds are played together, so that the sampler's batches stay full.
+            while planned := [(tree, attempts) for tree, rule in rules if (attempts := next(rule, None))]:
+                episodes = iter(self.play([attempt for _, attempts in planned for attempt in attempts]))
+                for tree, attempts in planned:
+                    tree.grow([next(episodes) for _ in attempts])
         finally:
-            trails = [own.trail for tree in trees for own in tree.attempts.values() if own.trail]
-            run_sync(close_copies(trails, arena.settings.step_timeout))
-        self._unforked = 0 if any(e.fork for tree in trees for e in tree.episodes) else self._unforked + 1
-        if self._unforked == 5:
-            log.warning("source.forks has kept no branch for 5 updates, so the groups are plain ones")
-        self._spare = sum(len(tree.discarded) for tree in trees)
-        return [episode for tree in trees for episode in self._with_losses(tree)]
+            trails = [attempt.trail for tree in trees for attempt in tree.attempts.values() if attempt.trail]
+            run_sync(close_copies(trails, settings.step_timeout))
+        self.discarded = sum(len(tree.discarded) for tree in trees)
+        batch = [self._with_loss_mask(episode, tree) for tree in trees for episode in tree.episodes]
+        self._unforked_updates = 0 if any(episode.fork for episode in batch) else self._unforked_updates + 1
+        if self._unforked_updates == UNFORKED_UPDATES:
+            log.warning(
+                "source.forks has kept no branch for %d updates, so groups are plain", UNFORKED_UPDATES
+            )
+        return batch
 
-    def _plans(self, tree: Tree) -> Plans:
-        name = self.rule.name
+    def _new_tree(self, attempt: Attempt) -> Tree:
+        template, budget = self.supplies.arena.engine.template, self.supplies.arena.settings.group_size
+        trail = Trail() if self.copies else None
+        first = replace(attempt, measure="sampler_entropy" in self.rule.needs, trail=trail)
+        roots, rng = self.roots or budget // 2, Random(first.own_seed)
+        return Tree(first, budget, roots, len(template.tokenizer), template.decode, rng, self._keys)
+
+    def _run_rule(self, tree: Tree) -> Plans:
+        """Yield the rule's rounds that are not empty, checked, and then one that fills the group up."""
+        rule = f"the rule {self.rule.name}"
         try:
-            for plans in self.rule(tree):
-                if not isinstance(plans, list) or not all(isinstance(own, Attempt) for own in plans):
-                    raise SaltusError(
-                        f"the rule {name} must yield lists of tree.fork(...) and tree.fresh(...)"
-                    )
-                if len(plans) > tree.room:
-                    raise SaltusError(
-                        f"the rule {name} asked for {len(plans)} episodes, with room for {tree.room}"
-                    )
+            for attempts in self.rule(tree):
+                if not isinstance(attempts, list) or not all(isinstance(a, Attempt) for a in attempts):
+                    raise SaltusError(f"{rule} must yield lists of tree.fork(...) and tree.fresh(...)")
+                if len(attempts) > tree.room:
+                    raise SaltusError(f"{rule} asked for {len(attempts)} episodes, with room for {tree.room}")
                 tree.latest = []
-                yield from filter(None, [plans])
+                if attempts:
+                    yield attempts
         except SaltusError:
             raise
         except Exception as error:
-            raise SaltusError(f"the rule {name} raised {locate(error)}") from error
+            raise SaltusError(f"{rule} raised {locate(error)}") from error
         if WHOLE_GROUP not in self.rule.gives and tree.room:
             yield tree.fresh(tree.room)
 
-    def _with_losses(self, tree: Tree) -> list[Episode]:
-        if self.loss_on == "roots":
-            return [edited(own, Call.without_loss) if own.fork else own for own in tree.episodes]
-        if self.loss_on == "paths":
-            return [_as_drawn(episode, tree) for episode in tree.episodes]
-        return tree.episodes
+    def _with_loss_mask(self, episode: Episode, tree: Tree) -> Episode:
+        if self.loss_on == "roots" and episode.fork:
+            return edited(episode, Call.without_loss)
+        return unmask_prefix(episode, tree) if self.loss_on == "paths" else episode
 
 
-def _as_drawn(episode: Episode, tree: Tree) -> Episode:
-    """Its copied tokens get back the origins that they had where they were drawn."""
-    if not (fork := tree.attempts[episode.id].fork):
+def unmask_prefix(episode: Episode, tree: Tree) -> Episode:
+    """Give a branch's copied tokens the loss mask that they had where they were sampled."""
+    fork = tree.attempts[episode.id].fork
+    if not fork:
         return episode
     steps = list(episode.steps)
-    for turn, (step, original) in enumerate(zip(steps, _as_drawn(fork.parent, tree).steps, strict=False)):
-        unused = list(original.calls)
-        steps[turn] = replace(step, calls=tuple(_uncopied(call, unused) for call in step.calls))
+    for turn, (step, original) in enumerate(zip(steps, unmask_prefix(fork.parent, tree).steps, strict=False)):
+        unmatched = list(original.calls)
+        steps[turn] = replace(step, calls=tuple(_unmask_call(call, unmatched) for call in step.calls))
     return replace(episode, steps=tuple(steps))
 
 
-def _uncopied(call: Call, unused: list[Call]) -> Call:
-    """Not by its place in the step: calls made side by side are recorded as they end, and copies at once."""
-    kept = call.origins.count(COPIED)
-    for at, drawn in enumerate(unused if kept else ()):
-        if (drawn.role, drawn.prompt, drawn.reply[:kept]) == (call.role, call.prompt, call.reply[:kept]):
-            return replace(call, origins=unused.pop(at).origins[:kept] + call.origins[kept:])
+def _unmask_call(call: Call, unmatched: list[Call]) -> Call:
+    """Calls are matched by content: concurrent ones are recorded as they end, and their copies at once."""
+    copied = call.origins.count(COPIED)
+    for i, other in enumerate(unmatched if copied else ()):
+        if (other.role, other.prompt, other.reply[:copied]) == (call.role, call.prompt, call.reply[:copied]):
+            return replace(call, origins=unmatched.pop(i).origins[:copied] + call.origins[copied:])
     return call

@@ -1,4 +1,4 @@
-"""Sources of episodes that were played before: by another program, a teacher, or the policy as it was."""
+"""The offline source: episodes that another program, a teacher or the earlier policy played."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,8 +30,6 @@ from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
 from saltus.train.tasks import TaskOrder
 
 UNFIT = "steps that do not fit in the context; try a shorter agent.history"
-
-
 READS_LOGS = "reads_logs"
 """What a source gives if its episodes come from its `file`, or from the environment `log`."""
 
@@ -48,22 +46,19 @@ def _check(recipe: Recipe) -> None:
     source = recipe.source.settings
     if source["options"] and not source["file"]:
         raise SaltusError("source.options are for source.file; for the environment log, set env.options")
-    if (
-        source["player"] == "expert"
-        and not source["file"]
-        and recipe.env.name != LOG
-        and "rewards" not in recipe.source.gives
-    ):
-        check_needs(recipe, {"groups": 'the expert plays each once; set source.player = "policy"'})
+    is_logged = source["file"] or recipe.env.name == LOG
+    if source["player"] == "expert" and not is_logged and "rewards" not in recipe.source.gives:
+        check_needs(recipe, {"groups": 'the expert plays each task once; set source.player = "policy"'})
 
 
 @declare(needs=stored_needs, gives=[READS_LOGS], prevents=stored_prevents, check=_check)
 @dataclass
 class Stored(Source):
-    """The episodes of `file`, or of the environment if it is a log.
+    """Trains offline on the episodes of `file`, read with `options`, or on the environment if it is a log.
 
-    With neither, `player` first plays a group for each of `tasks` training tasks, once. Plain imitation
-    leaves out what a log marks as failed or invalid, unless `failures` is set.
+    With neither, `player` first plays a group for each of `tasks` training tasks, once. `thoughts` trains on
+    a log's reasoning too. Plain imitation leaves out what a log marks as failed or invalid, unless `failures`
+    is set.
     """
 
     file: Path | None = None
@@ -83,26 +78,22 @@ class Stored(Source):
 
     @cached_property
     def groups(self) -> list[list[Episode]]:
-        supplies = self.supplies
         if self.file:
             episodes = self._not_held_out(read_stored(self.file, self.options))
         elif self.log:
             self.thoughts |= self.log.thoughts
-            episodes = [
-                self.log.episodes[at]
-                for task in supplies.tasks.splits["train"]
-                for at in task.data["members"]
-            ]
+            tasks = self.supplies.tasks.splits["train"]
+            episodes = [self.log.episodes[i] for task in tasks for i in task.data["members"]]
         else:
             episodes = self._collected()
         return in_groups(self.usable(episodes))
 
     def _not_held_out(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        """Without the rows that say they are held out. What the environment's log holds out is refused."""
+        """Drop the rows marked as held out, and refuse a task that the environment's log holds out."""
         if self.log:
             splits, prompt = self.supplies.tasks.splits, self.log.families.prompt
-            held_out = (at for task in splits["test"] + splits["validation"] for at in task.data["members"])
-            prompts = {prompt(self.log.episodes[at]) for at in held_out}
+            held_out = (i for task in splits["test"] + splits["validation"] for i in task.data["members"])
+            prompts = {prompt(self.log.episodes[i]) for i in held_out}
             if leaked := next((episode for episode in episodes if prompt(episode) in prompts), None):
                 opening = as_text(leaked.steps[0].observation)
                 raise SaltusError(
@@ -115,18 +106,19 @@ class Stored(Source):
         return kept
 
     def usable(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        """Choose the episodes to train on. A subclass may have its own rule."""
         is_plain = self.logged and self.supplies.imitates_all
         return imitable(episodes, self.failures) if is_plain else episodes
 
     def _collected(self) -> Sequence[Episode]:
+        """Play the episodes once, and store them in the run folder for a resumed run."""
         path = self.supplies.scratch
         assert path
         if not path.exists():
             size = 1 if self.player == "expert" else self.arena.settings.group_size
             arena = replace(self.arena, teacher=TEACHERS.get(self.player))
-            played = arena.play(grouped(self.supplies.order, range(self.tasks), size, 0))
-            logs.write(path, played)
-        episodes = logs.read(path)  # They keep their tokens, and are not shown again.
+            logs.write(path, arena.play(grouped(self.supplies.order, range(self.tasks), size, 0)))
+        episodes = logs.read(path)  # They keep their tokens, so they need no rendering.
         kept = [episode for episode in episodes if episode.steps and not episode.broken]
         if not kept:
             raise SaltusError(f"{path} has no episode with a step in it")
@@ -135,28 +127,31 @@ class Stored(Source):
 
     @cached_property
     def _order(self) -> TaskOrder:
-        return TaskOrder([Task("", {"at": at}) for at in range(len(self.groups))], self.supplies.order.seed)
+        tasks = [Task("", {"index": i}) for i in range(len(self.groups))]
+        return TaskOrder(tasks, self.supplies.order.seed)
 
     def draw_groups(self, update: int, memory: Memory) -> list[list[Episode]]:
-        """`rollout.tasks` of them, each cut down to `rollout.group_size` at random."""
-        settings, found = self.arena.settings, []
-        for number, place in enumerate(draw(memory, settings.tasks)):
-            group = self.groups[self._order[place].data["at"]]
-            if (excess := len(group) - settings.group_size) > 0:
+        """Return the next `rollout.tasks` groups, each subsampled to at most `rollout.group_size`."""
+        settings, groups = self.arena.settings, []
+        for number, position in enumerate(draw(memory, settings.tasks)):
+            group = self.groups[self._order[position].data["index"]]
+            excess = len(group) - settings.group_size
+            if excess > 0:
                 self.dropped.note(
                     "episodes", excess, "what a group has beyond rollout.group_size, drawn anew each pass"
                 )
-                group = Random(derive(self._order.seed, place)).sample(group, settings.group_size)
-            found.append([replace(own, group=f"{update}.{number}") for own in group])
-        return found
+                group = Random(derive(self._order.seed, position)).sample(group, settings.group_size)
+            groups.append([replace(episode, group=f"{update}.{number}") for episode in group])
+        return groups
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         batch = [episode for group in self.draw_groups(update, memory) for episode in group]
         return self.render(self.arena, batch) if self.logged else batch
 
     def render(self, arena: Arena, episodes: Sequence[Episode]) -> list[Episode]:
+        """Tokenise logged episodes as the recipe's agent would have seen them."""
         batch = rendered(arena, episodes, self.thoughts)
-        self.dropped.note("steps", sum(not step.calls for own in batch for step in own.steps), UNFIT)
+        self.dropped.note("steps", sum(not step.calls for e in batch for step in e.steps), UNFIT)
         return batch
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
