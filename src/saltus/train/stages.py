@@ -154,6 +154,7 @@ def make_source(
         folder / "collected" / f"{name}.jsonl" if folder else None,
         recipe.credit.get("keys", ()),
         recipe.imitates_all,
+        is_training=folder is not None,
     )
     if not isinstance(source := recipe.source(supplies), Source):
         raise SaltusError(f"the source {recipe.source['name']} must be a subclass of saltus.train.Source")
