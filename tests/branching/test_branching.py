@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import itertools
+import math
 import random
 import re
 from dataclasses import replace
@@ -16,17 +17,20 @@ from support.games import attempts, calls_of
 from support.harness import assert_learns, scrambled
 from support.models import make_engine, random_model
 from support.registered import loaded
-from support.runs import QUICK, Doors, metrics_of, outcome
+from support.runs import Doors, metrics_of
+from support.sources import (
+    Hinted,
+    losses,
+    quick_run,
+)
 
-from saltus import SaltusError, Task, logs, registry
+from saltus import SaltusError, Task, registry
 from saltus.audit.costs import spending
 from saltus.audit.runs import Run
 from saltus.engine.tiny import tiny_tokenizer
 from saltus.engine.uncertainty import measures
 from saltus.envs import Observation
 from saltus.envs.mix import Mix
-from saltus.methods.bellman_forks import forks as by_outcome
-from saltus.methods.rtpo.source import ReverseTurns
 from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, RolloutSettings, chat
 from saltus.rollout.arena import adjusted
@@ -34,13 +38,18 @@ from saltus.rollout.fork_checks import check_forks
 from saltus.rollout.settings import Role
 from saltus.rollout.trails import Trail
 from saltus.rollout.tree import Tree
-from saltus.train import train
-from saltus.train.sources.branching import _as_drawn
+from saltus.train.sources.branching import unmask_prefix
 
 RULES = loaded("forks")
+
+
+SHORT_WINDOWS = {"source.forks": {"window": 1, "every": 1, "alpha": 0.4}}
 BUILT_IN = loaded("credit")
 
+
 ROOT = Path(__file__).parents[2]
+
+
 RECIPES = [
     "arpo",
     "aepo",
@@ -121,8 +130,8 @@ def planted(engine, env, agent=None):
 def test_a_branch_of_a_branch_keeps_the_past_to_the_token_and_has_its_own_luck(engine, env):
     _, tree, play, first = planted(engine, env)
     [parent] = play([tree.fork(first, 1)])
-    found = play([tree.fork(parent, 2, 0, 1) for _ in range(8)])
-    for episode in found:
+    actual = play([tree.fork(parent, 2, 0, 1) for _ in range(8)])
+    for episode in actual:
         assert [s.observation for s in episode.steps[:3]] == [s.observation for s in parent.steps[:3]]
         assert [c.reply for c in calls_of(episode)[:2]] == [c.reply for c in calls_of(parent)[:2]]
         ours, theirs = calls_of(episode)[2], calls_of(parent)[2]
@@ -130,11 +139,11 @@ def test_a_branch_of_a_branch_keeps_the_past_to_the_token_and_has_its_own_luck(e
         assert ours.scored and episode.fork.place == (2, 0, 1) and episode.fork.episode == parent.id
         with torch.no_grad():
             scores = engine.score([ours], entropy=True)
-        assert scores.logprobs.tolist() == pytest.approx([ours.logprobs[at] for at in ours.scored], abs=1e-4)
-        entropies = [ours.signals["entropy"][at] for at in ours.scored]
+        assert scores.logprobs.tolist() == pytest.approx([ours.logprobs[i] for i in ours.scored], abs=1e-4)
+        entropies = [ours.signals["entropy"][i] for i in ours.scored]
         assert scores.entropies.tolist() == pytest.approx(entropies, abs=1e-4)
-    assert len({episode.steps[3].observation for episode in [parent, *found]}) == 9
-    assert len({episode.steps[2].action for episode in found}) > 1
+    assert len({episode.steps[3].observation for episode in [parent, *actual]}) == 9
+    assert len({episode.steps[2].action for episode in actual}) > 1
 
 
 @pytest.mark.parametrize(("env", "steps"), [(Confined, 4), (Copyable, 1)])
@@ -156,31 +165,19 @@ async def gather(env, model):
 def test_calls_that_ended_in_another_order_than_they_began_keep_their_places(engine):
     _, tree, play, parent = planted(engine, Dice, gather)
     assert [len(call.reply) for call in parent.steps[1].calls] == [2, 6]
-    [found] = play([tree.fork(parent, 1, 0, 1)])
-    assert sorted(call.origins for call in found.steps[1].calls) == ["cs", "ssssss"]
-    assert all(call.origins == "s" * len(call.reply) for call in calls_of(_as_drawn(found, tree)))
+    [actual] = play([tree.fork(parent, 1, 0, 1)])
+    assert sorted(call.origins for call in actual.steps[1].calls) == ["cs", "ssssss"]
+    assert all(call.origins == "s" * len(call.reply) for call in calls_of(unmask_prefix(actual, tree)))
 
 
 def test_the_samplers_measures():
-    [found] = measures(torch.tensor([[0.5, *[0.02] * 25, 0.0]]).log()).tolist()
-    assert found == pytest.approx([2.302585, 0.346574 + 9 * 0.0782405, (0.693147 + 19 * 3.912023) / 20])
+    [actual] = measures(torch.tensor([[0.5, *[0.02] * 25, 0.0]]).log()).tolist()
+    assert actual == pytest.approx([2.302585, 0.346574 + 9 * 0.0782405, (0.693147 + 19 * 3.912023) / 20])
 
 
 @pytest.fixture
 def quick(tmp_path):
-    (recipe := tmp_path / "quick.toml").write_text(QUICK)
-
-    def run(method, changes=(), out="run", **options):
-        short = {"method": method, "warmup.updates": 0, "train.updates": 2, "eval.every": 0}
-        train(recipe, short | dict(changes), out=tmp_path / out, **options)
-        files = sorted((tmp_path / out / "episodes").glob("*"))
-        return metrics_of(tmp_path / out), [episode for file in files for episode in logs.read(file)]
-
-    return run
-
-
-def losses(episode):
-    return [bool(call.scored) for call in calls_of(episode)]
+    return partial(quick_run, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +188,7 @@ def losses(episode):
         ("at2po", {}, [True, True]),
         ("branpo", {}, [False, True]),
         ("appo", {}, [False, False]),
-        ("cbpo", {}, [False, True]),
+        ("cbpo", SHORT_WINDOWS, [False, True]),
         ("murphy", {}, [False, True]),
         ("bellman_forks", {}, [False, True]),
     ],
@@ -201,7 +198,7 @@ def test_each_recipe_trains_on_branches_with_its_own_mask(quick, method, changes
     branches = [episode for episode in episodes if episode.fork]
     assert sum(row["branches"] for row in metrics) == len(branches) > 0
     late = [losses(episode) for episode in branches if episode.fork.step or method in ("at2po", "appo")]
-    assert late and all(own == expected for own in late)
+    assert late and all(mask == expected for mask in late)
     assert all(row["environment_steps"] == 2 * (row["episodes"] + row["replays"]) for row in metrics)
 
 
@@ -220,51 +217,6 @@ def test_a_deterministic_run_keeps_its_cache_between_rounds(quick, monkeypatch):
     assert len(costs) == 2 and all(computed < prompt / 2 for computed, prompt in costs)
 
 
-def test_rtpo_goes_backwards_with_new_weights_and_resumes_between_turns(quick, tmp_path, monkeypatch):
-    metrics, episodes = quick("rtpo")
-    assert [(e.fork.step, losses(e)) for e in episodes] == [(1, [False, True])] * 16 + [
-        (0, [True, False])
-    ] * 16
-    assert [row["groups"] for row in metrics] == [4, 4] and calls_of(episodes[-1])[0].version > 0
-    next_batch = ReverseTurns.next_batch
-
-    def interrupted(source, update, memory):
-        if update == 2:
-            raise KeyboardInterrupt
-        return next_batch(source, update, memory)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ReverseTurns, "next_batch", interrupted)
-        quick("rtpo", out="again")
-    quick("rtpo", out="again", resume=True)
-    assert outcome(tmp_path / "again") == outcome(tmp_path / "run")
-
-
-def test_rtpo_has_a_group_for_each_trunk(quick):
-    assert quick("rtpo", {"source.trunks": 3, "train.updates": 1})[0][0]["groups"] == 6
-
-
-class Hinted(Doors):
-    def step(self, action):
-        return "shut", 0.0, True
-
-
-def test_only_a_group_that_failed_tries_again_and_it_is_told_why(quick):
-    metrics, episodes = quick("feedback_retry", {"env.name": Hinted, "source.rounds": 2, "train.updates": 1})
-    assert [e.metadata.get("retry") for e in episodes] == [None] * 8 + [1] * 8 + [2] * 8
-    assert re.fullmatch("This failed: (left|right)\nshut", episodes[-1].metadata["feedback"])
-    assert len(calls_of(episodes[-1])[0].prompt) > len(calls_of(episodes[0])[0].prompt)
-    metrics, _ = quick("feedback_retry", {"env.doors": ["left"], "train.updates": 1}, out="won")
-    assert metrics[0]["retries"] == 0
-
-
-def test_the_writer_can_give_the_feedback(quick):
-    changes = {"env.name": Hinted, "source.feedback": "writer", "writer.text_chars": 12, "train.updates": 1}
-    _, episodes = quick("feedback_retry", changes)
-    told = [episode.metadata["feedback"] for episode in episodes if "retry" in episode.metadata]
-    assert told and all(text.startswith("Feedback: ") for text in told)
-
-
 @pytest.mark.parametrize(("env", "cause"), [(Unseeded, "went another way"), (Meddling, "side_effects")])
 def test_an_environment_that_can_neither_fork_nor_replay_is_refused(quick, tmp_path, env, cause):
     with pytest.raises(SaltusError, match=cause):
@@ -280,8 +232,8 @@ def test_magrpos_tree_is_probed_as_any_other(quick):
 
 def test_the_copies_of_a_frozen_role_stay_copies(engine):
     arena, tree, _, parent = planted(engine, Confined)
-    [found] = adjusted(arena, roles={"policy": Role(trained=False)}).play([tree.fork(parent, 2)])
-    assert [set(call.origins) for call in calls_of(found)] == [{"c"}, {"c"}, {"f"}, {"f"}]
+    [actual] = adjusted(arena, roles={"policy": Role(trained=False)}).play([tree.fork(parent, 2)])
+    assert [set(call.origins) for call in calls_of(actual)] == [{"c"}, {"c"}, {"f"}, {"f"}]
 
 
 def test_each_member_of_a_mix_is_tried():
@@ -313,7 +265,7 @@ class WordyDoors(Doors):
 
 
 def test_parts_that_cannot_take_branches_are_refused():
-    with pytest.raises(SaltusError, match="counterfactual plays steps again"):
+    with pytest.raises(SaltusError, match=r"counterfactual needs .* does not allow"):
         load_recipe("murphy", {"credit.method": "tcpo"})
     with pytest.raises(SaltusError, match="one side only"):
         load_recipe("branpo", {"select.name": "best_and_worst", "objective.preference.weight": 1})
@@ -334,18 +286,10 @@ def test_faulty_rules_are_named(quick):
         load_recipe("arpo", {"source.forks.alfa": 1})
     with pytest.raises(SaltusError, match="no room for a branch"):
         load_recipe("arpo", {"source.roots": 8})
-    with pytest.raises(SaltusError, match="a server does not give"):
+    with pytest.raises(SaltusError, match=r"cluster\.server does not give"):
         load_recipe("arpo", {"cluster.server": "vllm"})
     with pytest.raises(SaltusError, match="asked for 99 episodes, with room for 4"):
         quick("arpo", {"source.forks.name": greedy})
-
-
-def test_a_method_that_lives_in_its_agent_is_not_taken_without_it():
-    with pytest.raises(SaltusError, match=r"set agent\.name = 't2po'"):
-        load_recipe("quiz", {"method": "t2po"})
-    assert (
-        load_recipe("quiz", {"method": "eapo", "agent.name": "consulting"}).source["name"] == "fading_expert"
-    )
 
 
 def test_a_rule_that_never_forks_is_pointed_out(quick, caplog):
@@ -364,38 +308,72 @@ def test_the_loop_names_no_method():
     }
 
 
-def test_the_manuals_rule_trains(quick, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/branching.md").read_text(), re.DOTALL)[1]
-    (mine := tmp_path / "mine.py").write_text(code)
-    _, episodes = quick("bellman_forks", {"source.forks.name": f"{mine}:halfway"})
-    assert {episode.fork.step for episode in episodes if episode.fork} == {1}
+MINE = """
+from saltus import SaltusError
+from saltus.declarations import declare
+
+
+def check(recipe):
+    if recipe.rollout.group_size < 4:
+        raise SaltusError("peak needs groups of four")
+
+
+@declare(needs=["sampler_entropy"], gives=["whole_group"], check=check)
+def peak(tree, branches: int = 1):
+    yield tree.fresh(1)
+    [episode] = tree.sound
+    place, entropy = max(tree.sampled_tokens(episode), key=lambda token: token[1])
+    tree.note(episode, peak=entropy)
+    yield [tree.fork(episode, *place) for _ in range(branches)]
+
+
+def undeclared(tree):
+    yield from peak(tree)
+
+
+@declare(prevents=["groups"])
+def lonely(tree):
+    yield []
+"""
+
+
+def test_a_users_rule_has_the_powers_of_ours(quick, tmp_path):
+    mine = tmp_path / "mine.py"
+    mine.write_text(MINE)
+    peak = {"source.forks.name": f"{mine}:peak", "source.forks.branches": 2, "train.updates": 1}
+    _, episodes = quick("arpo", peak)
+    assert [bool(episode.fork) for episode in episodes] == [False, True, True] * 2  # No filler is added.
+    assert episodes[0].metadata["peak"] == pytest.approx(math.log(2), abs=0.2)  # There are two doors.
+    for changes, said in [
+        (peak | {"rollout.group_size": 3}, "peak needs groups of four"),
+        (peak | {"cluster.server": "vllm"}, "the sampler's entropy"),
+        ({"source.forks.name": f"{mine}:undeclared"}, r"needs @saltus\.declare"),
+        ({"source.forks.name": f"{mine}:lonely", "select.name": "past_successes"}, "does not allow"),
+    ]:
+        with pytest.raises(SaltusError, match=said):
+            quick("arpo", changes, out="refused")
 
 
 def test_variants_are_compared_at_the_cost_that_all_reached():
     def run(price, successes):
-        costs = {"computed_tokens": [price * (1 + at) for at in range(len(successes))]}
+        costs = {"computed_tokens": [price * (1 + i) for i in range(len(successes))]}
         return [Run(Path(), 0, {}, {}, {}, [], successes, costs, branched=True)]
 
-    [found] = spending({"cheap": run(1, [0] * 7 + [1] * 5), "dear": run(2, [0] * 5 + [1] * 5)})
-    assert (found.budget, found.success, found.target) == (12, {"cheap": [1], "dear": [0.2]}, 0.8)
+    [actual] = spending({"cheap": run(1, [0] * 7 + [1] * 5), "dear": run(2, [0] * 5 + [1] * 5)})
+    assert (actual.budget, actual.success, actual.target) == (12, {"cheap": [1], "dear": [0.2]}, 0.8)
     [seldom] = run(1, [1] * 10)
     [few] = spending({"once": [replace(seldom, only_branches=range(1, 10))], "always": [seldom]})
     assert few.needed == {"once": None, "always": 5}
-    assert found.needed == {"cheap": 11, "dear": 18} and "after 12 computed tokens" in str(found)
+    assert actual.needed == {"cheap": 11, "dear": 18} and "after 12 computed tokens" in str(actual)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_beats_a_scrambled_environment(name, tmp_path):
     changes = {"method": name, "seed": 0, "objective.entropy.weight": 0.2, "train.updates": 30}
+    if name == "cbpo":
+        changes |= SHORT_WINDOWS
     if name == "rtpo":  # An update trains only one of the three turns.
         changes |= {"rollout.group_size": 4, "train.updates": 75}
     assert_learns(ROOT / "benchmarks/small_quiz.toml", changes, tmp_path, margin=0.2, control=scrambled)
     assert sum(row.get("branches", row.get("retries", 0)) for row in metrics_of(tmp_path / "real")) > 0
-
-
-def test_least_certain_is_given_the_recipes_keys(quick, monkeypatch):
-    seen, keyed = [], by_outcome.keyed
-    monkeypatch.setattr(by_outcome, "keyed", lambda group, keys: seen.append(keys) or keyed(group, keys))
-    quick("bellman_forks", {"credit.keys": ["observation"]})
-    assert seen and all(len(keys) == 1 for keys in seen)

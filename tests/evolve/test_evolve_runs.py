@@ -154,7 +154,7 @@ def test_keys_reach_no_file(tmp_path, monkeypatch):
 
 def test_an_outage_stops_the_run_and_loses_nothing(tmp_path):
     down = models(write=lambda request: (503, {}, "down"))
-    with down as (changes, first, _), pytest.raises(SaltusError, match=r"writer is not to be reached.*503"):
+    with down as (changes, first, _), pytest.raises(SaltusError, match=r"writer cannot be reached.*503"):
         run(tmp_path / "run", changes | REPLAY)
     with models() as (changes, second, _):
         result = run(tmp_path / "run", changes | REPLAY, resume=True)

@@ -28,19 +28,19 @@ QUICK = {"model.name": "tiny", "train.updates": 1, "rollout.tasks": 3, "rollout.
 
 
 def say(*texts):
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
 
 
 def dialogue(number, things=("cup",), **more):
     calls = [
-        {"id": own, "type": "function", "function": {"name": "order", "arguments": {"thing": own}}}
-        for own in things
+        {"id": thing, "type": "function", "function": {"name": "order", "arguments": {"thing": thing}}}
+        for thing in things
     ]
     messages = [
         {"role": "system", "content": "Help."},
         *say(f"Order {number}."),
         {"role": "assistant", "content": "", "tool_calls": calls},
-        *({"role": "tool", "tool_call_id": own, "content": f"One {own}."} for own in things),
+        *({"role": "tool", "tool_call_id": thing, "content": f"One {thing}."} for thing in things),
         {"role": "assistant", "content": "Done."},
     ]
     return {"messages": messages, "task_id": str(number), **more}
@@ -59,7 +59,8 @@ def write(path, rows):
 
 
 LOGS = {
-    "paid": [dialogue(n, [own], reward=own == "cup") for n in range(4) for own in ("cup", "hat")],
+    "paid": [dialogue(n, [thing], reward=thing == "cup") for n in range(4) for thing in ("cup", "hat")],
+    "unpaid_groups": [dialogue(n, [thing]) for n in range(4) for thing in ("cup", "hat")],
     "unpaid": [dialogue(n) for n in range(4)],
     "single": [dialogue(n, reward=n % 2) for n in range(4)],
     "preferences": [{"prompt": f"Say {n}.", "chosen": "Yes.", "rejected": "No."} for n in range(4)],
@@ -105,7 +106,7 @@ FORMS = {
     "long implicit": (None, [say("a", "b", "one", "two"), say("a", "b", "one", "three")]),
     "long transcript": (
         None,
-        [f"\n\nHuman: a\n\nAssistant: b\n\nHuman: one\n\nAssistant: {own}" for own in ("two", "three")],
+        [f"\n\nHuman: a\n\nAssistant: b\n\nHuman: one\n\nAssistant: {reply}" for reply in ("two", "three")],
     ),
 }
 
@@ -116,7 +117,7 @@ def test_every_form_of_preference_trains_only_the_replies(arena, tmp_path, form,
     prompt, (chosen, rejected) = FORMS[form]
     row = ({"prompt": prompt} if prompt else {}) | {"chosen": chosen, "rejected": rejected}
     sides = rendered(arena, read_stored(write(tmp_path / f"pairs.{suffix}", [row]), None))
-    assert [(own.reward, len(calls_of(own))) for own in sides] == [(1, 1), (0, 1)]
+    assert [(e.reward, len(calls_of(e))) for e in sides] == [(1, 1), (0, 1)]
     for episode, reply in zip(sides, ("two", "three"), strict=True):
         assert_as_the_template_has_it(arena, episode, say(*["a", "b"] * ("long" in form), "one", reply))
 
@@ -154,7 +155,7 @@ def test_the_model_reads_the_messages_of_the_file(arena, tmp_path, name):
     [episode] = rendered(arena, read_stored(write(tmp_path / "log.jsonl", [row]), None))
     assert_as_the_template_has_it(arena, episode, messages, [TOOL])
     is_context = name.startswith(("a masked", "masked", "a greeting", "an empty"))
-    assert len(calls_of(episode)) == sum(own["role"] == "assistant" for own in messages) - is_context
+    assert len(calls_of(episode)) == sum(message["role"] == "assistant" for message in messages) - is_context
     logs.write(tmp_path / "converted.jsonl", logs.read(tmp_path / "log.jsonl"))
     assert calls_of(*rendered(arena, read_stored(tmp_path / "converted.jsonl", None))) == calls_of(episode)
 
@@ -166,7 +167,7 @@ def test_code_is_not_taught_as_a_tool_call(arena, tmp_path):
 
 
 def taught(run):
-    return {step.action for own in logs.read(run) for step in own.steps if step.calls[0].scored}
+    return {step.action for e in logs.read(run) for step in e.steps if step.calls[0].scored}
 
 
 def test_plain_imitation_leaves_out_what_failed(tmp_path):
@@ -203,7 +204,7 @@ def test_a_run_keeps_the_tasks_that_it_held_out_by_line(tmp_path):
     assert as_tested(RunFolder(run), tasks, arena) is tasks
     (listed := run / "held_out/tasks.json").write_text(json.dumps({"test": [f"{file}#3"], "validation": []}))
     splits = as_tested(RunFolder(run), tasks, arena).splits
-    lines = {split: {at for task in splits[split] for at in task.data["members"]} for split in splits}
+    lines = {split: {i for task in splits[split] for i in task.data["members"]} for split in splits}
     assert lines == {"test": {2}, "validation": set(), "train": set(range(40)) - {2, 22}}
     listed.write_text(json.dumps({"test": ["elsewhere/log.jsonl#3"], "validation": []}))
     with pytest.raises(SaltusError, match="no longer has"):
@@ -211,8 +212,8 @@ def test_a_run_keeps_the_tasks_that_it_held_out_by_line(tmp_path):
 
 
 def test_odd_rows_of_preferences(tmp_path, caplog):
-    rows = [{"prompt": "?", "chosen": '[{"a": 1}]', "rejected": own} for own in ("[]", '[{"a": 1}]')]
-    assert [own.steps[0].action for own in read_stored(write(tmp_path / "a.jsonl", rows), None)] == [
+    rows = [{"prompt": "?", "chosen": '[{"a": 1}]', "rejected": reply} for reply in ("[]", '[{"a": 1}]')]
+    assert [e.steps[0].action for e in read_stored(write(tmp_path / "a.jsonl", rows), None)] == [
         '[{"a": 1}]',
         "[]",
     ]
@@ -270,7 +271,7 @@ def test_a_run_on_preferences_learns_and_can_be_tested_and_viewed(tmp_path):
 def test_a_side_that_does_not_fit_cannot_win_the_test(arena, tmp_path, caplog):
     log = Log(write(tmp_path / "log.jsonl", [row | {"chosen": "one " * 200} for row in LOGS["preferences"]]))
     narrow = replace(arena, settings=RolloutSettings(context_tokens=200))
-    assert [own.success for own in recall(narrow, log, log.tasks("test"))] == [False]
+    assert [e.success for e in recall(narrow, log, log.tasks("test"))] == [False]
     assert "1 held-out steps do not fit" in caplog.text
 
 
@@ -290,9 +291,9 @@ def test_a_file_beside_an_environment_says_what_it_leaves_out(tmp_path, caplog):
     [
         ("rft", "unpaid", {}, "known to have succeeded"),
         ("drift", "unpaid", {}, "drift needs rewards"),
-        ("dpo", "unpaid", {}, "best_and_worst needs rewards"),
+        ("dpo", "unpaid_groups", {}, "best_and_worst needs rewards"),
         ("dmpo", "single", {}, "has one of each"),
-        ("sft", "preferences", {}, "use rft"),
+        ("sft", "preferences", {}, "imitate the rejected replies"),
         ("ppo", "paid", {}, "a log cannot be played"),
         ("sft", "paid", {"env.options.task_feld": "x"}, "task_field"),
         ("dpo", "preferences", {"env.options.task_field": "x"}, "take no options"),

@@ -23,7 +23,7 @@ def _check_signs(eta: float, phi: float, **others: Any) -> None:
 
 @method(source="paper", reference="arXiv:2608.24300", check=_check_signs)
 def cbpo(episodes: list[Episode], context: Context, eta: Weight = 0.2, phi: Positive = 2.0) -> list[Credit]:
-    """GRPO's advantage, amplified after the forks whose outcomes differ bound.
+    """GRPO's advantage, amplified after the forks whose outcomes differ most.
 
     A = Z(R) + eta * sign * clip(Z(the std of R at its fork; the batch's forks), +-|Z(R)| / phi)
     Before its first fork, a parent gets the mean Z(R) at that fork. Between two forks, it gets the average

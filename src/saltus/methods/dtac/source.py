@@ -18,7 +18,7 @@ from saltus.methods.replay_arpo.selection import BUFFERS, MAY_REPLAY
 from saltus.methods.replay_arpo.source import first_tasks, replay_metrics
 from saltus.recipe.schema import Recipe
 from saltus.records import Episode, Task
-from saltus.rollout.episodes import in_groups, noted
+from saltus.rollout.played import in_groups, noted
 from saltus.seeds import derive
 from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
 

@@ -1,4 +1,4 @@
-"""Teams of agents: the file, the forward pass, and ANN's backward pass against scripted models."""
+"""ANN: the file of teams, the forward pass, and the backward pass against scripted models."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def test_ann_keeps_only_well_formed_changes_that_gain_in_validation(tmp_path):
         [
             revision(
                 "doer", node("doer", "Go.", "agent2", role="Doer"), node("agent2", "Go.", "doer")
-            ),  # A circle.
+            ),  # A cycle.
             revision("doer", node("doer", "Follow {{plan}}!", "task", "plan", role="Doer")),  # The same.
             revision("doer", node("doer", "Try hard.", "task", "plan", role="Doer")),  # No better.
             revision("planner", node("planner", "Think alpha.", "task")),
@@ -90,7 +90,7 @@ def test_ann_keeps_only_well_formed_changes_that_gain_in_validation(tmp_path):
         "agent2",
     )
     local = prompts_for(writes, "note")
-    assert [re.findall(r"## Team\nLayer (\w+)", own)[0] for own in local] == [
+    assert [re.findall(r"## Team\nLayer (\w+)", prompt)[0] for prompt in local] == [
         "act",
         "act",
         "act",
@@ -99,7 +99,9 @@ def test_ann_keeps_only_well_formed_changes_that_gain_in_validation(tmp_path):
         "plan",
         "plan",
     ]
-    assert all(section(own, "Critique of the whole") == "All is amiss." and "plan/" in own for own in local)
+    assert all(
+        section(prompt, "Critique of the whole") == "All is amiss." and "plan/" in prompt for prompt in local
+    )
     recalled = re.findall(r"Critique (\d)\. \((\w+)\)", local[6])
     assert recalled == [("4", "accepted"), ("6", "rejected")]
     page = (folder / "report.html").read_text()
@@ -156,6 +158,8 @@ nodes = [
   { id = "d", prompt = "say 1 or 2" }, { id = "e", prompt = "say it is 2" },
 ]
 """
+
+
 MADE = json.dumps(revision("agent2", node("agent2", "say fresh", "task")))
 
 
@@ -185,7 +189,7 @@ def test_a_team_is_picked_or_invented_and_votes(chosen, settings, action, tmp_pa
         (
             '["task", "plan"]',
             '["task", "plan", "doer"]',
-            "team one of act, its nodes form a circle: doer -> doer",
+            "team one of act, its nodes form a cycle: doer -> doer",
         ),
         ('"Think." }', '"Think.", inputs = "act" }', "planner names act, which is not among task, planner"),
         ("{{plan}}", "{{ plans }}", "the prompt of doer names plans"),
@@ -247,3 +251,13 @@ def test_old_scores_are_not_trusted_and_edits_are_neither_lost_nor_overlooked(tm
         second = run(folder, changes, resume=True)
     assert first.before.success + 0.3 < first.after.success < second.before.success
     assert (folder / "teams-earlier-1.toml").read_text() == "mine"
+
+
+def test_as_it_ships_a_planner_and_an_actor_play_any_task(tmp_path):
+    (tmp_path / "recipe.toml").write_text(
+        'method = "ann"\nenv.name = "support.scripted:Noisy"\neval.tasks = 1'
+    )
+    with models(lambda request: f"reply {len(acts)}") as (changes, acts, _):
+        evaluate(tmp_path / "recipe.toml", changes, out=tmp_path / "out.jsonl")
+    assert logs.read(tmp_path / "out.jsonl")[0].steps[0].action == "reply 2"
+    assert "plan: reply 1" in acts[1]["messages"][-1]["content"] and "arithmetic" not in json.dumps(acts)
