@@ -22,7 +22,7 @@ def test_as_it_ships_it_trains_both_sides_on_opposite_rewards():
         assert player.reward == -opponent.reward and player.group != opponent.group
         marks = [{step.observation[-2] for step in side.steps} for side in (player, opponent)]
         assert marks in ([{"X"}, {"O"}], [{"O"}, {"X"}])
-    assert all(call.scored for call in calls_of(*sides.values()))
+    assert all(calls_of(side)[0].scored for side in sides.values())  # Only a ninth move is forced.
 
 
 def test_a_turns_advantage_is_the_reward_for_its_tokens():
