@@ -18,7 +18,7 @@ from trl import GRPOTrainer
 from trl_runs import TOGETHER, arguments, make_trainer, weights_of
 
 from saltus import SaltusError
-from saltus.credit import Credit, estimator, pooling
+from saltus.credit import Credit, estimator, normalisation
 from saltus.engine.tiny import tiny_model
 from saltus.envs import Outcome
 from saltus.integrations.trl import SaltusGRPOTrainer, limits, task_dataset
@@ -108,7 +108,7 @@ def losses_of(trainer):
 )
 def test_with_grpo_the_loss_and_the_update_are_trls_own(tmp_path, monkeypatch, changes):
     # What TRL adds to a standard deviation.
-    monkeypatch.setitem(pooling.normalise.__kwdefaults__, "guard", 1e-4)
+    monkeypatch.setitem(normalisation.normalise.__kwdefaults__, "eps", 1e-4)
     changes = changes | {"optim": "sgd", "learning_rate": 0.3, "max_steps": changes.get("num_iterations", 1)}
     ours = make_trainer(tmp_path, Wordy, "grpo", agent=FREE, **changes)
     start, losses = weights_of(ours), losses_of(ours)

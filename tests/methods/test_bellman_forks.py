@@ -8,8 +8,8 @@ from support.sources import (
 )
 from support.trees import follow, root, rule_of, turn
 
-from saltus.credit.keying import load_keys
-from saltus.credit.keys import SKIPPED
+from saltus.credit.builtin_keys import SKIPPED
+from saltus.credit.state_keys import load_keys
 from saltus.methods.bellman_forks import forks
 
 

@@ -12,7 +12,7 @@ from test_viewer_cases import data_of, mazes, path_of
 from saltus import Call, Episode, Step, logs
 from saltus.cli import main
 from saltus.credit import assign, estimator
-from saltus.credit.keying import load_keys
+from saltus.credit.state_keys import load_keys
 from saltus.report import diagnose, view
 from saltus.report.viewer import sample, texts
 from saltus.report.viewer.decisions import Choice, decisions

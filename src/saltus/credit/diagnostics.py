@@ -10,7 +10,7 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.calling import groups
 from saltus.credit.contract import Credit, Ints
-from saltus.credit.pooling import tied
+from saltus.credit.normalisation import tied
 from saltus.errors import MissingInput
 from saltus.records import Content, Episode, Step, as_text
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from saltus.credit import steps
 from saltus.credit.contract import Floats, Ints, Pool, method
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 
@@ -52,3 +52,16 @@ def rloo(group: list[Episode], pool: Pool = "episodes") -> Floats:
 def episode_term(group: list[Episode], pool: Pool = "episodes", divide_by_std: bool = True) -> Floats:
     """Return the `grpo` advantage of each step's episode, as a flat array."""
     return grpo(group, pool, divide_by_std).repeat(steps.lengths(group))
+
+
+def standardised_rewards(group: list[Episode], sets: Ints | None = None, population: bool = False) -> Floats:
+    """Standardise each episode's total reward among the episodes that have the same label in `sets`."""
+    rewards, magnitudes = steps.totals(group)
+    sets = None if sets is None else np.unique(sets, return_inverse=True)[1]
+    return normalise(rewards, sets, magnitudes, population=population)
+
+
+@method(needs_reward=False, weighs=True)
+def uniform(group: list[Episode]) -> list[float]:
+    """A weight of 1 for every step, with or without a reward: for imitation, and for losses over pairs."""
+    return [1.0] * len(group)

@@ -11,7 +11,7 @@ from saltus.arguments import episodes_in
 from saltus.credit import diagnostics
 from saltus.credit.calling import call, groups, inputs_of, label
 from saltus.credit.contract import Assignment, Context, Credit, provenance_of
-from saltus.credit.keying import Key, Keys, keyed, load_keys, restored
+from saltus.credit.state_keys import Key, Keys, keyed, load_keys, restored
 from saltus.records import Episode
 
 

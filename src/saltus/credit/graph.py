@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from saltus.credit import steps, tree
 from saltus.credit.contract import Floats, Ints
 from saltus.credit.matching import match, states
-from saltus.credit.pooling import shares
+from saltus.credit.normalisation import shares
 from saltus.records import Episode
 
 
@@ -49,5 +49,5 @@ def graph_of(group: list[Episode]) -> Graph:
     ids = match([*(key for path in paths for key in path[:-1]), *(key for path in paths for key in path[1:])])
     sources, targets = ids.reshape(2, -1)
     return Graph(
-        sources, targets, steps.left(group) == 1, int(ids.max()) + 1, shares(sources, tree.copies(group))
+        sources, targets, steps.remaining(group) == 1, int(ids.max()) + 1, shares(sources, tree.copies(group))
     )

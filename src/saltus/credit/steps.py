@@ -23,13 +23,13 @@ def turns(group: Sequence[Episode]) -> Ints:
     return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
 
 
-def left(group: Sequence[Episode]) -> Ints:
+def remaining(group: Sequence[Episode]) -> Ints:
     """Count the steps from each step to its episode's end, itself included."""
     counts = lengths(group)
     return counts.repeat(counts) - turns(group)
 
 
-def owners(group: Sequence[Episode]) -> Ints:
+def episode_indices(group: Sequence[Episode]) -> Ints:
     """Return the index of each step's episode."""
     return np.arange(len(group)).repeat(lengths(group))
 
@@ -63,14 +63,14 @@ def succeeded(episode: Episode, success_at: float | None = None) -> bool | None:
     return reward > 0 if success_at is None else reward >= success_at
 
 
-def won(group: Sequence[Episode]) -> NDArray[np.bool_]:
+def successes(group: Sequence[Episode]) -> NDArray[np.bool_]:
     """Say whether each episode is known to have succeeded."""
     return np.array([bool(succeeded(episode)) for episode in group], dtype=np.bool_)
 
 
 def totals(group: Sequence[Episode]) -> tuple[Floats, Floats]:
     """Return each episode's total reward R, and the sum of its absolute rewards, by which ties are judged."""
-    per_step, episodes = rewards(group), owners(group)
+    per_step, episodes = rewards(group), episode_indices(group)
     return (
         np.bincount(episodes, per_step).astype(np.float64),
         np.bincount(episodes, np.abs(per_step)).astype(np.float64),
@@ -104,3 +104,9 @@ def split(group: Sequence[Episode], advantages: Floats, **fields: Any) -> list[C
         Credit(advantages[start:end], **{name: values[start:end] for name, values in fields.items()})
         for start, end in bounds
     ]
+
+
+def metadata_int(episode: Episode, key: str, default: int) -> int:
+    """Read an integer from the episode's metadata, where a log may hold any type."""
+    value = episode.metadata.get(key)
+    return value if type(value) is int else default

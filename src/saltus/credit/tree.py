@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.contract import Ints
+from saltus.credit.contract import Credit, Ints
 from saltus.credit.matching import match
-from saltus.records import Episode
+from saltus.records import Episode, Place
 
 
 def nodes(episodes: Sequence[Episode]) -> Ints:
@@ -42,3 +42,26 @@ def parents(group: Sequence[Episode], ids: Ints) -> Ints:
     parent_ids = np.empty(root, np.intp)
     parent_ids[ids] = np.where(steps.turns(group) == 0, root, np.roll(ids, 1))
     return parent_ids
+
+
+def branches_of(group: list[Episode], parent: Episode) -> list[tuple[Place, int]]:
+    """Return the fork point, and the index in the group, of each branch of `parent`."""
+    return [(e.fork.place, i) for i, e in enumerate(group) if e.fork and e.fork.episode == parent.id]
+
+
+def credit_by_segment(episode: Episode, segments: dict[Place, float], last: float) -> Credit:
+    """Build a `Credit` from an advantage for each segment of tokens, keyed by where the segment ends.
+
+    The tokens after the last segment get `last`. A step's own advantage is the mean over its tokens.
+    """
+    ordered = sorted(segments.items())
+
+    def advantage(place: Place) -> float:
+        return next((value for end, value in ordered if place < end), last)
+
+    tokens = [
+        np.array([advantage((t, c, i)) for c, call in enumerate(step.calls) for i in call.scored])
+        for t, step in enumerate(episode.steps)
+    ]
+    means = [values.mean() if len(values) else advantage((t, 0, 0)) for t, values in enumerate(tokens)]
+    return Credit(np.array(means), token_advantages=tokens if segments else None)

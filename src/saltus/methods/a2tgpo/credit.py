@@ -4,7 +4,7 @@ import numpy as np
 
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Fraction, Weight, method
-from saltus.credit.pooling import sigmoid
+from saltus.credit.normalisation import sigmoid
 from saltus.methods.igpo.credit import standardise, turn_rewards
 from saltus.records import Episode
 
@@ -18,7 +18,7 @@ def a2tgpo(
     A_t = Z(R) + alpha * sum_u gamma^(u - t) * z_u / sqrt(T - t), with z = Z(gain; the same turn) and z_T = 0
     Step t's clip widths are multiplied by 1 + clip_range * (2 sigmoid(z_t) - 1).
     """
-    lengths, steps_after = steps.lengths(group), steps.left(group) - 1
+    lengths, steps_after = steps.lengths(group), steps.remaining(group) - 1
     same_turn = np.where(steps_after > 0, steps.turns(group) + 1, 0)
     scores = standardise(turn_rewards(group), same_turn)
     outcome, gains = scores[steps_after == 0].repeat(lengths), np.where(steps_after > 0, scores, 0)

@@ -4,8 +4,9 @@ from statistics import fmean
 
 import numpy as np
 
-from saltus.credit.by_trees import _branches, _by_place, _standard
 from saltus.credit.contract import Credit, method
+from saltus.credit.episode_level import standardised_rewards
+from saltus.credit.tree import branches_of, credit_by_segment
 from saltus.records import Episode
 
 
@@ -15,14 +16,14 @@ def appo(group: list[Episode]) -> list[Credit]:
 
     A = Z(R; the roots) + the mean of Z(R; the branches) over those forked after the token
     """
-    scores = _standard(group, np.array([bool(e.fork) for e in group], np.intp), population=True)
+    scores = standardised_rewards(group, np.array([bool(e.fork) for e in group], np.intp), population=True)
 
     def credit(episode: Episode, score: float) -> Credit:
-        forks = _branches(group, episode)
+        forks = branches_of(group, episode)
         spans = {end: score + fmean(scores[i] for place, i in forks if place >= end) for end, _ in forks}
-        return _by_place(episode, spans, score)
+        return credit_by_segment(episode, spans, score)
 
     return [
-        _by_place(episode, {}, 0.0) if episode.fork else credit(episode, score)
+        credit_by_segment(episode, {}, 0.0) if episode.fork else credit(episode, score)
         for episode, score in zip(group, scores.tolist(), strict=True)
     ]

@@ -9,7 +9,7 @@ from saltus.credit.calling import groups
 from saltus.credit.contract import Context, Credit, Floats, Fraction, Ints, Positive, method
 from saltus.credit.graph import Graph, graph_of
 from saltus.credit.matching import match, states
-from saltus.credit.pooling import GUARD, highest, mean, normalise, spread, tied
+from saltus.credit.normalisation import EPSILON, highest, mean, normalise, spread, tied
 from saltus.records import Episode
 
 
@@ -37,7 +37,11 @@ def bellman(
     lengths, rewards, sources = steps.lengths(batch), steps.rewards(batch), graph.sources
     episode_groups = np.arange(len(sizes)).repeat(sizes)
     step_groups, (returns, magnitudes) = episode_groups.repeat(lengths), steps.returns(batch, gamma)
-    copies, visits, discounts = tree.copies(batch), graph.node_sums(), _onward(batch, graph, gamma)
+    copies, visits, discounts = (
+        tree.copies(batch),
+        graph.node_sums(),
+        next_state_discounts(batch, graph, gamma),
+    )
 
     # Pseudo-visits keep a rare state near the group's mean, and give cycles a solution at any gamma.
     prior_visits, prior_sums = np.full(graph.nodes, prior, np.float64), np.zeros(graph.nodes)
@@ -57,7 +61,7 @@ def bellman(
     advantages = mean(rewards + discounts * values[graph.targets], state_actions, copies) - values[sources]
     starts = lengths.cumsum() - lengths
     advantages[tied(returns[starts], episode_groups, magnitudes[starts]).repeat(lengths)] = 0
-    advantages /= np.sqrt(mean(advantages**2, step_groups, copies)) + GUARD
+    advantages /= np.sqrt(mean(advantages**2, step_groups, copies)) + EPSILON
 
     totals, total_magnitudes = steps.totals(batch)
     base = normalise(totals, episode_groups, total_magnitudes).repeat(lengths)
@@ -66,7 +70,7 @@ def bellman(
     return [credits[i] for i in np.argsort(order)]
 
 
-def _onward(batch: list[Episode], graph: Graph, gamma: float) -> Floats:
+def next_state_discounts(batch: list[Episode], graph: Graph, gamma: float) -> Floats:
     """Return the discount on each step's next state, which is 0 at the end of an episode.
 
     An episode that met the turn limit is bootstrapped from its last state, if any step was taken from there.
@@ -92,7 +96,7 @@ def _unshared_fraction(batch: list[Episode], graph: Graph, step_groups: Ints, co
 
     A shared first step is not counted, since the episodes of a group always start alike.
     """
-    episodes = steps.owners(batch).astype(np.float64)
+    episodes = steps.episode_indices(batch).astype(np.float64)
     if copies is not None:  # A step's copies all count as the first episode that holds it.
         episodes = -highest(-episodes, copies)
     unshared = spread(episodes, graph.sources) == 0

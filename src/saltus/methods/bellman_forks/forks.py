@@ -8,9 +8,9 @@ from pydantic import PositiveInt
 from saltus.credit import steps
 from saltus.credit.contract import Floats, Fraction, Positive
 from saltus.credit.graph import graph_of
-from saltus.credit.keying import keyed
-from saltus.credit.pooling import GUARD
-from saltus.methods.bellman.credit import _onward
+from saltus.credit.normalisation import EPSILON
+from saltus.credit.state_keys import keyed
+from saltus.methods.bellman.credit import next_state_discounts
 from saltus.records import Episode
 from saltus.rollout.tree import Plans, Tree
 
@@ -23,10 +23,10 @@ def td_variances(group: list[Episode], gamma: float, prior: float) -> tuple[Floa
     graph, rewards, returns = graph_of(group), steps.rewards(group), steps.returns(group, gamma)[0]
     mean_return = np.average(returns, weights=graph.weights)
     variance = np.average((returns - mean_return) ** 2, weights=graph.weights)
-    visits, onward = graph.node_sums() + prior, _onward(group, graph, gamma)
+    visits, onward = graph.node_sums() + prior, next_state_discounts(group, graph, gamma)
     values = graph.solve(visits, onward, graph.node_sums(rewards) + prior * mean_return)
     td_errors = rewards + onward * values[graph.targets] - values[graph.sources]
-    prior_variance = variance if variance > GUARD**2 else 1
+    prior_variance = variance if variance > EPSILON**2 else 1
     return (graph.node_sums(td_errors**2) + prior * prior_variance) / visits, visits
 
 

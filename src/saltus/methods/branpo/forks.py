@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from saltus.credit.by_trees import SPLIT
 from saltus.credit.steps import succeeded
 from saltus.declarations import declare
+from saltus.methods.branpo.credit import SPLIT
 from saltus.records import Episode
 from saltus.rollout.played import is_sound
 from saltus.rollout.tree import WHOLE_GROUP, Plans, Tree

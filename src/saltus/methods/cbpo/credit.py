@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.by_trees import _by_place
 from saltus.credit.calling import by_group
 from saltus.credit.contract import Context, Credit, Positive, Weight, method
 from saltus.credit.episode_level import grpo
-from saltus.credit.pooling import GUARD
+from saltus.credit.normalisation import EPSILON
+from saltus.credit.tree import credit_by_segment
 from saltus.errors import SaltusError
 from saltus.records import Episode, Place
 
@@ -40,10 +40,10 @@ def cbpo(episodes: list[Episode], context: Context, eta: Weight = 0.2, phi: Posi
     mean, scale = (fmean(stds.values()), pstdev(stds.values())) if forks else (0.0, 0.0)
     final, spans = list(base), defaultdict[int, dict[Place, float]](dict)
     for (parent, place), members in sorted(forks.items()):
-        contrast = (stds[parent, place] - mean) / scale if scale >= GUARD else 0.0
+        contrast = (stds[parent, place] - mean) / scale if scale >= EPSILON else 0.0
         shared = fmean(base[i] for i in (parent, *members))
         spans[parent][place] = (final[parent] + shared) / 2 if spans[parent] else shared
         for i in (parent, *members):
             bound = abs(base[i]) / phi
             final[i] = base[i] + eta * np.sign(base[i]) * np.clip(contrast, -bound, bound)
-    return [_by_place(episode, spans[i], final[i]) for i, episode in enumerate(episodes)]
+    return [credit_by_segment(episode, spans[i], final[i]) for i, episode in enumerate(episodes)]

@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.errors import SaltusError
 from saltus.records import Episode
 

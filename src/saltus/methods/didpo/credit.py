@@ -16,7 +16,7 @@ from saltus.credit.code_blocks import code_spans
 from saltus.credit.contract import Credit, Floats, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.matching import Similar, by_characters
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode, Step
 
 LINE = re.compile(r".*\S")

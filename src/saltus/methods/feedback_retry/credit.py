@@ -3,10 +3,14 @@
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.by_trees import RETRY, _standard, _whole_number
 from saltus.credit.contract import Floats, Weight, method
-from saltus.credit.pooling import mean, normalise
+from saltus.credit.episode_level import standardised_rewards
+from saltus.credit.normalisation import mean, normalise
+from saltus.credit.steps import metadata_int
 from saltus.records import Episode
+
+RETRY = "retry"
+"""The key in `Episode.metadata` for the number of rounds that failed before the episode."""
 
 
 @method(source="description", reference="multi-turn feedback-guided RL")
@@ -15,7 +19,7 @@ def feedback_retry(group: list[Episode], across: Weight = 1.0) -> Floats:
 
     A = Z(R; its round) + across * (the mean R of its round - the mean R of all)
     """
-    rounds = np.unique([_whole_number(episode, RETRY, 0) for episode in group], return_inverse=True)[1]
+    rounds = np.unique([metadata_int(episode, RETRY, 0) for episode in group], return_inverse=True)[1]
     rewards, magnitudes = steps.totals(group)
     gains = normalise(mean(rewards, rounds), None, magnitudes, divide_by_std=False)
-    return _standard(group, rounds) + across * gains
+    return standardised_rewards(group, rounds) + across * gains

@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import BaseModel, PositiveInt
 
 from saltus.credit import Assignment
-from saltus.credit.by_trees import RETRY
 from saltus.declarations import declare
 from saltus.evolve.prompts import build_prompt
+from saltus.methods.feedback_retry.credit import RETRY
 from saltus.records import Episode, as_text
 from saltus.rollout import Attempt
 from saltus.rollout.forms import Text

@@ -6,7 +6,7 @@ from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.graph import graph_of
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 
@@ -28,8 +28,8 @@ def g2po(
     """
     graph, lengths = graph_of(group), steps.lengths(group)
     rewards, magnitudes = steps.totals(group)
-    won = steps.won(group) if success_reward is None else rewards == success_reward
-    values = graph.node_means(gamma ** steps.left(group) * rewards.repeat(lengths))
+    won = steps.successes(group) if success_reward is None else rewards == success_reward
+    values = graph.node_means(gamma ** steps.remaining(group) * rewards.repeat(lengths))
     next_values = np.where(graph.is_last, (rewards * won).repeat(lengths), values[graph.targets])
     scale, copies = np.full(len(next_values), magnitudes.max()), tree.copies(group)
     node_term = normalise(next_values, graph.sources, scale, divide_by_std=divide_by_std, copies=copies)

@@ -6,7 +6,7 @@ from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.graph import graph_of
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 

@@ -4,7 +4,7 @@ from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.matching import by_characters, match, states
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 

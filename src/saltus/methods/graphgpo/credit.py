@@ -8,7 +8,7 @@ from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Floats, Fraction, Ints, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.graph import graph_of
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 
@@ -29,7 +29,9 @@ def graphgpo(
     """
     graph = graph_of(group)
     goal = graph.nodes
-    targets = np.where(graph.is_last & steps.won(group).repeat(steps.lengths(group)), goal, graph.targets)
+    targets = np.where(
+        graph.is_last & steps.successes(group).repeat(steps.lengths(group)), goal, graph.targets
+    )
     proximity = goal_reward * gamma ** _distances_to(goal, graph.sources, targets)[targets]
     base = episode_weight * episode_term(group, pool, divide_by_std)
     step_term = normalise(proximity, graph.sources, divide_by_std=divide_by_std, copies=tree.copies(group))

@@ -10,7 +10,7 @@ from saltus.credit.code_blocks import code_spans
 from saltus.credit.contract import Credit, Floats, Fraction, Weight, method
 from saltus.credit.embeddings import Encoder, embed, load_encoder
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 
@@ -44,7 +44,7 @@ def gtpo(
 
     `encoder` is a Hugging Face model or a function from texts to vectors. By default, bags of words are used.
     """
-    won, lengths = steps.won(group), steps.lengths(group)
+    won, lengths = steps.successes(group), steps.lengths(group)
     accuracy = won.astype(np.float64)
     if won.any() and not won.all():
         code = list(map(_code, group))

@@ -7,7 +7,7 @@ from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, Pool, Weight, method
 from saltus.credit.episode_level import episode_term
 from saltus.credit.matching import match, states
-from saltus.credit.pooling import GUARD, ROUNDING, mean, normalise
+from saltus.credit.normalisation import EPSILON, ROUNDING, mean, normalise
 from saltus.records import Episode
 
 
@@ -49,5 +49,5 @@ def hgpo(
     scores = np.array(list(levels.values()))
     weights = (np.array(list(levels))[:, None] + 1.0) ** alpha * (scores != 0)
     return steps.split(
-        group, (weights * scores).sum(0) / (weights.sum(0) + GUARD), base=base, matches=matches[1]
+        group, (weights * scores).sum(0) / (weights.sum(0) + EPSILON), base=base, matches=matches[1]
     )

@@ -5,7 +5,7 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Floats, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import GUARD
+from saltus.credit.normalisation import EPSILON
 from saltus.records import Episode
 
 INFLUENCE = ("influence.informed", "influence.misled", "influence.sources", "influence.error")
@@ -22,14 +22,14 @@ def iapo(group: list[Episode], clip: Weight = 0.25, beta: Weight = 0.05) -> list
     `clip` bounds each step's z-score, and `beta` is how much an error lowers a step's share of a gain.
     """
     informed, misled, sources, error = (steps.signal(group, name) for name in INFLUENCE)
-    tokens, episodes = steps.tokens(group, "iapo"), steps.owners(group)
+    tokens, episodes = steps.tokens(group, "iapo"), steps.episode_indices(group)
 
     def mean(values: Floats) -> Floats:
         return (np.bincount(episodes, tokens * values) / np.bincount(episodes, tokens))[episodes]
 
     def bounded(values: Floats) -> Floats:
         centred = values - mean(values)
-        return np.exp(np.clip(centred / (np.sqrt(mean(centred**2)) + GUARD), -clip, clip))
+        return np.exp(np.clip(centred / (np.sqrt(mean(centred**2)) + EPSILON), -clip, clip))
 
     good, bad = np.log1p(informed + sources), np.log1p(error * (1 + misled + sources))
     base = episode_term(group)

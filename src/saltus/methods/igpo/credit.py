@@ -5,7 +5,7 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Floats, Fraction, Ints, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 
@@ -17,7 +17,7 @@ def standardise(values: Floats, sets: Ints | None) -> Floats:
 def turn_rewards(group: list[Episode]) -> Floats:
     """Return each step's information gain, or at an episode's last step its total reward."""
     outcomes = steps.totals(group)[0].repeat(steps.lengths(group))
-    return np.where(steps.left(group) == 1, outcomes, steps.signal(group, "gain"))
+    return np.where(steps.remaining(group) == 1, outcomes, steps.signal(group, "gain"))
 
 
 @method(source="description", reference="arXiv:2510.14967", signals=("gain",))
@@ -28,6 +28,6 @@ def igpo(group: list[Episode], gamma: Fraction = 1.0, together: bool = True) -> 
 
     With `together`, gains and outcomes are normalised in one pool; without it, each kind has its own.
     """
-    kinds = None if together else (steps.left(group) > 1).astype(np.intp)
+    kinds = None if together else (steps.remaining(group) > 1).astype(np.intp)
     scores = standardise(turn_rewards(group), kinds)
     return steps.split(group, steps.discount(scores, steps.lengths(group), gamma), base=episode_term(group))

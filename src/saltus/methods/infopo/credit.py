@@ -5,7 +5,7 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Positive, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise, sigmoid
+from saltus.credit.normalisation import normalise, sigmoid
 from saltus.records import Episode
 
 

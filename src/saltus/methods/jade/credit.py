@@ -3,9 +3,9 @@
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.by_roles import _by_call, _faults
 from saltus.credit.contract import Credit, Weight, method
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
+from saltus.credit.per_call import credit_by_call, malformed_calls
 from saltus.records import Episode
 
 
@@ -18,9 +18,11 @@ def jade(group: list[Episode], call_cost: Weight = 0.02, format_cost: Weight = 0
     A reply is malformed if it was cut off, or its action was not valid.
     """
     calls = np.array([sum(len(step.calls) for step in episode.steps) for episode in group])
-    shared = normalise(steps.totals(group)[0] - call_cost * calls * steps.won(group))
+    shared = normalise(steps.totals(group)[0] - call_cost * calls * steps.successes(group))
     credits = []
     for episode, advantage in zip(group, shared, strict=True):
-        by_call = [[advantage - format_cost * fault for fault in _faults(step)] for step in episode.steps]
-        credits.append(_by_call(episode, by_call, advantage))
+        by_call = [
+            [advantage - format_cost * fault for fault in malformed_calls(step)] for step in episode.steps
+        ]
+        credits.append(credit_by_call(episode, by_call, advantage))
     return credits

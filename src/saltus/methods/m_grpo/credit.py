@@ -3,9 +3,9 @@
 import numpy as np
 
 from saltus.credit import steps
-from saltus.credit.by_roles import _by_call, _faults
 from saltus.credit.contract import Credit, Fraction, method
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
+from saltus.credit.per_call import credit_by_call, malformed_calls
 from saltus.records import Episode
 
 
@@ -19,13 +19,13 @@ def m_grpo(group: list[Episode], worker: str = "worker", format_reward: Fraction
     """
     main_rewards, worker_rewards = list[float](), list[float]()
     owners = []  # For each call of each step of each episode: its sub-episode, or None for the main agent.
-    for episode, won in zip(group, steps.won(group), strict=True):
+    for episode, won in zip(group, steps.successes(group), strict=True):
         well_formed, in_worker = episode.ending in (None, "finished"), False
         by_step: list[list[int | None]] = []
         for step in episode.steps:
             by_step.append([])
             well_formed &= step.valid or bool(step.calls)
-            for call, fault in zip(step.calls, _faults(step), strict=True):
+            for call, fault in zip(step.calls, malformed_calls(step), strict=True):
                 if call.role == worker and not in_worker:
                     worker_rewards.append(1.0 if won else format_reward)
                 in_worker = call.role == worker
@@ -40,6 +40,8 @@ def m_grpo(group: list[Episode], worker: str = "worker", format_reward: Fraction
         owners.append(by_step)
     of_workers = normalise(np.array(worker_rewards)) if worker_rewards else np.zeros(0)
     return [
-        _by_call(episode, [[main if i is None else of_workers[i] for i in calls] for calls in by_step], main)
+        credit_by_call(
+            episode, [[main if i is None else of_workers[i] for i in calls] for calls in by_step], main
+        )
         for episode, by_step, main in zip(group, owners, normalise(np.array(main_rewards)), strict=True)
     ]

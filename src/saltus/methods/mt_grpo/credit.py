@@ -4,7 +4,7 @@ import numpy as np
 
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Weight, method
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from saltus.credit import steps, tree
 from saltus.credit.contract import Credit, Fraction, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import mean, normalise
+from saltus.credit.normalisation import mean, normalise
 from saltus.records import Episode
 
 

@@ -6,7 +6,7 @@ from saltus.credit import steps
 from saltus.credit.calling import by_group
 from saltus.credit.contract import Context, Credit, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.errors import MissingInput
 from saltus.records import Episode
 

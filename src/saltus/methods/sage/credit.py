@@ -5,7 +5,7 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.calling import by_group
 from saltus.credit.contract import Context, Credit, Floats, Weight, method
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 

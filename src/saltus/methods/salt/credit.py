@@ -13,7 +13,7 @@ from saltus.credit.contract import Context, Credit, Fraction, Pool, method
 from saltus.credit.embeddings import Encoder, by_cosine, load_encoder
 from saltus.credit.episode_level import dr_grpo, grpo, rloo
 from saltus.credit.matching import match, states
-from saltus.credit.pooling import mean
+from saltus.credit.normalisation import mean
 from saltus.errors import SaltusError
 from saltus.parts import Part
 from saltus.records import Episode

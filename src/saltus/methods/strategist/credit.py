@@ -3,7 +3,7 @@
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Fraction, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 

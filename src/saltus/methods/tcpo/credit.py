@@ -5,7 +5,7 @@ import numpy as np
 from saltus.credit import steps
 from saltus.credit.contract import Credit, Weight, method
 from saltus.credit.episode_level import episode_term
-from saltus.credit.pooling import normalise
+from saltus.credit.normalisation import normalise
 from saltus.records import Episode
 
 
@@ -25,7 +25,7 @@ def tcpo(group: list[Episode], solved: float = 1.0, stay_bonus: Weight = 0.1) ->
     best_after = np.concatenate([np.append(np.maximum.accumulate(v[::-1])[-2::-1], 0) for v in by_episode])
     staying_solved = np.where(scores >= solved, stay_bonus, scores - best_before) * (best_before >= solved)
     retrospective = np.maximum(scores - best_before, 0) + staying_solved
-    continues = steps.left(group) > 1
+    continues = steps.remaining(group) > 1
     others = np.bincount(turns, continues)[turns] - 1
     baseline = (np.bincount(turns, best_after)[turns] - best_after) / np.maximum(others, 1)
     hindsight = (best_after - baseline) * (continues & (others > 0) & (scores <= best_before))

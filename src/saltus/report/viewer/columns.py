@@ -10,9 +10,9 @@ import numpy as np
 
 from saltus import parts, registry
 from saltus.credit import Credit, Estimator, estimator, inputs_of
+from saltus.credit.builtin_keys import KEYS
 from saltus.credit.calling import label
 from saltus.credit.contract import provenance_of
-from saltus.credit.keys import KEYS
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.report.viewer.runs import Run

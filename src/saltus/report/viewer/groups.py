@@ -7,7 +7,7 @@ from typing import Any
 
 from saltus.credit import Credit
 from saltus.credit.diagnostics import why_excluded
-from saltus.credit.keying import Key
+from saltus.credit.state_keys import Key
 from saltus.credit.steps import succeeded
 from saltus.records import Call, Episode, Step
 from saltus.report.viewer.nodes import paths

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 
-from saltus.credit.keying import Key, keyed
 from saltus.credit.matching import states
+from saltus.credit.state_keys import Key, keyed
 from saltus.records import Episode
 
 

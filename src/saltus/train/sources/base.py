@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from saltus.credit import Assignment
-from saltus.credit.keying import Keys
+from saltus.credit.state_keys import Keys
 from saltus.declarations import declare
 from saltus.evolve.writer import Writer
 from saltus.records import Episode

@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 
 from saltus.aio import run_sync
 from saltus.credit import Assignment
-from saltus.credit.keying import load_keys
+from saltus.credit.state_keys import load_keys
 from saltus.declarations import declare
 from saltus.errors import SaltusError, locate
 from saltus.recipe.kinds import BoundForks

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from saltus import parts
+from saltus.credit.builtin_keys import KEYS, SKIPPED
 from saltus.credit.calling import by_group, label
 from saltus.credit.contract import Credit
-from saltus.credit.keys import KEYS, SKIPPED
 from saltus.errors import SaltusError, locate
 from saltus.records import Episode, Step
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from saltus.credit.contract import Floats, Ints
 
-GUARD = 1e-6  # Added to a standard deviation before dividing by it.
+EPSILON = 1e-6  # Added to a standard deviation before dividing by it.
 
 # Rewards have often been through float32, so it is float32's rounding that must not count as a difference.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
@@ -55,7 +55,7 @@ def normalise(
     *,
     divide_by_std: bool = True,
     population: bool = False,
-    eps: float = GUARD,
+    eps: float = EPSILON,
     floor: float = 0.0,
     copies: Ints | None = None,
 ) -> Floats:

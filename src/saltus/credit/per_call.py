@@ -8,7 +8,7 @@ from saltus.credit.contract import Credit
 from saltus.records import Episode, Step
 
 
-def _by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: float) -> Credit:
+def credit_by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: float) -> Credit:
     """Build a `Credit` from an advantage for each call of each step.
 
     A step's own advantage is that of its last call, which wrote the action, or `otherwise` if it has no call.
@@ -21,7 +21,7 @@ def _by_call(episode: Episode, values: Sequence[Sequence[float]], otherwise: flo
     return Credit(np.array(advantages), token_advantages=tokens)
 
 
-def _faults(step: Step) -> list[bool]:
+def malformed_calls(step: Step) -> list[bool]:
     """Say of each call whether it was truncated or wrote an invalid action."""
     last = len(step.calls) - 1
     return [call.cut_off or (i == last and not step.valid) for i, call in enumerate(step.calls)]
