@@ -9,7 +9,7 @@ from support.selections import made, played, said, source_of
 
 from saltus import Episode, SaltusError, Step, logs
 from saltus.selection import paired
-from saltus.signals.for_objectives import rescored
+from saltus.signals.rescoring import rescored
 
 BUILT_IN = loaded("select")
 

@@ -13,8 +13,8 @@ from saltus import Call, SaltusError, logs
 from saltus.recipe.load import load_recipe
 from saltus.rollout import Attempt, chat
 from saltus.signals import Judge, Means
+from saltus.signals.computing import Signals
 from saltus.signals.judges import JudgeSettings
-from saltus.signals.stage import Signals
 from saltus.train import train
 from saltus.train.display import Display
 from saltus.train.setup import make_arena

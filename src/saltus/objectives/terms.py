@@ -1,15 +1,15 @@
 """The general loss terms that give a loss for each token. A is the advantage, and r the importance ratio."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from saltus.objectives.for_branches import DualClip
 from saltus.objectives.tokens import Tokens, needs
 
+DualClip = Annotated[float, Field(gt=1)]
 Span = Literal["token", "turn", "episode"]
 
 ROUNDING_MARGIN = 5

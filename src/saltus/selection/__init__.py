@@ -3,6 +3,6 @@
 It is a function `f(episodes, means, **settings)` that returns episodes. It is never given a broken episode.
 """
 
-from saltus.selection.building import gives, paired
+from saltus.selection.common import gives, paired
 
 __all__ = ["gives", "paired"]

@@ -10,7 +10,7 @@ from saltus.records import Call, Episode, Step
 from saltus.rollout import Arena
 from saltus.rollout.played import decided
 from saltus.rollout.replies import parse
-from saltus.selection.building import with_steps
+from saltus.selection.common import with_steps
 from saltus.signals import Means
 
 

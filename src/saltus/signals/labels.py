@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.report.diagnosis import Labeller
-from saltus.signals.annotations import transcript
 from saltus.signals.judges import NONE, Judge, Question
+from saltus.signals.transcripts import transcript
 
 LABELS = (
     "misunderstood the request",

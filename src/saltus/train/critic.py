@@ -18,7 +18,7 @@ from saltus.recipe.schema import Recipe, TrainSettings
 from saltus.records import Call, Episode
 from saltus.seeds import derive
 from saltus.signals import Means
-from saltus.signals.for_objectives import by_token
+from saltus.signals.rescoring import by_token
 from saltus.train.learner import Batch, Learner
 
 CRITIC = "critic"

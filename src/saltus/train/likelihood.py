@@ -10,7 +10,7 @@ from saltus.envs.log import CONTEXT, Log
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
 from saltus.rollout.rendering import rendered
-from saltus.signals.for_objectives import by_token
+from saltus.signals.rescoring import by_token
 
 
 def score_log(arena: Arena, log: Log, tasks: Sequence[Task]) -> list[Episode]:

@@ -24,7 +24,8 @@ from saltus.rollout.rendering import replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.signals import Judge, Means
-from saltus.signals.stage import Signals, counting
+from saltus.signals.computing import Signals
+from saltus.signals.means import counting
 from saltus.train.cluster.placing import Cluster
 from saltus.train.critic import CRITIC, Critic, make_critic
 from saltus.train.learner import Batch, Learner

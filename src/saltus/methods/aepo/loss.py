@@ -6,8 +6,7 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from saltus.objectives.for_branches import DualClip
-from saltus.objectives.terms import clipped
+from saltus.objectives.terms import DualClip, clipped
 from saltus.objectives.tokens import Tokens, needs
 
 

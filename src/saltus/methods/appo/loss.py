@@ -9,8 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from saltus.credit.steps import discount
-from saltus.objectives.for_branches import DualClip
-from saltus.objectives.terms import clipped
+from saltus.objectives.terms import DualClip, clipped
 from saltus.objectives.tokens import Tokens, needs
 
 

@@ -4,9 +4,9 @@ import math
 
 from saltus.credit.calling import groups
 from saltus.records import Episode
-from saltus.signals.annotations import transcript
 from saltus.signals.judges import Question
-from saltus.signals.stage import Means
+from saltus.signals.means import Means
+from saltus.signals.transcripts import transcript
 
 GRADES = tuple("0123456789")
 

@@ -7,7 +7,7 @@ from saltus.credit.steps import succeeded
 from saltus.engine.choices import origins_of
 from saltus.engine.template import Template
 from saltus.records import DEMONSTRATED, Call, Episode, Step
-from saltus.selection.building import gives, paired, with_steps
+from saltus.selection.common import gives, paired, with_steps
 from saltus.signals import Means
 from saltus.toolcalls import read_calls
 

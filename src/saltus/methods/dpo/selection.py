@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 
 from saltus.records import Episode
 from saltus.rollout.played import in_groups, reward_of, rewarded
-from saltus.selection.building import Pair, gives, paired
+from saltus.selection.common import Pair, gives, paired
 from saltus.signals import Means
 
 

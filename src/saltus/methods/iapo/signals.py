@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from saltus.records import Episode
-from saltus.signals.annotations import transcript
 from saltus.signals.judges import Answers, Question
-from saltus.signals.stage import Means
+from saltus.signals.means import Means
+from saltus.signals.transcripts import transcript
 
 
 def influence(episodes: list[Episode], means: Means) -> list[list[dict[str, float]]]:

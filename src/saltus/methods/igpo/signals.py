@@ -9,8 +9,8 @@ from saltus.engine.template import CLOSE, OPEN, Template
 from saltus.engine.tree import shared_length
 from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, FORCED, Call, Episode, Step
+from saltus.signals.means import Means
 from saltus.signals.rescoring import mean_logprobs
-from saltus.signals.stage import Means
 
 
 def gain(

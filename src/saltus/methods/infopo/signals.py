@@ -9,8 +9,8 @@ from saltus.engine.prompt_hints import span_of
 from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import Call, Episode, Ids, Step, as_text
+from saltus.signals.means import Means
 from saltus.signals.rescoring import mean_logprobs
-from saltus.signals.stage import Means
 
 
 def feedback(episodes: list[Episode], means: Means, mask: str = "No information found.") -> list[Floats]:

@@ -13,7 +13,7 @@ from saltus.records import Episode
 from saltus.rollout.played import in_groups, reward_of, rewarded
 from saltus.selection import paired
 from saltus.signals import Means, Question
-from saltus.signals.annotations import numbered_steps
+from saltus.signals.transcripts import numbered_steps
 
 CRITERIA = ("gets the task done", "makes fewer mistakes", "wastes fewer steps")
 

@@ -10,7 +10,7 @@ from saltus.engine.prompt_hints import with_hint
 from saltus.engine.template import CLOSE, Template
 from saltus.records import FORCED, Call, Episode
 from saltus.rollout.played import calls_of, edited
-from saltus.selection.building import as_if_fresh, gives
+from saltus.selection.common import gives, with_current_logprobs
 from saltus.selection.experts import groups_with_experts
 from saltus.signals import Means
 
@@ -37,7 +37,7 @@ def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> l
         else:
             plain += group
     # Rescoring puts the trace into the ratio's denominator too.
-    return [*plain, *as_if_fresh(hinted, means), *experts]
+    return [*plain, *with_current_logprobs(hinted, means), *experts]
 
 
 def _mask_late_reasoning(template: Template, share: float, call: Call) -> Call:

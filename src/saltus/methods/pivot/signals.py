@@ -8,8 +8,8 @@ from saltus.engine.prompt_hints import with_hint
 from saltus.records import Episode, as_text
 from saltus.rollout.played import edited
 from saltus.signals import Means, Question
-from saltus.signals.annotations import numbered_steps, step_numbers
-from saltus.signals.for_objectives import ByToken, rescored
+from saltus.signals.rescoring import ByToken, rescored
+from saltus.signals.transcripts import numbered_steps, step_numbers
 
 FAILURES = ("wrong move", "invalid action", "going in circles", "stopped early", "misread the task")
 

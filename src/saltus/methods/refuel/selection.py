@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from saltus.records import Episode
 from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.played import decided, is_sound, reward_of, rewarded
-from saltus.selection.building import gives, paired, with_steps
+from saltus.selection.common import gives, paired, with_steps
 from saltus.signals import Means
 
 

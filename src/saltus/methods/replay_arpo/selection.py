@@ -12,7 +12,7 @@ from saltus.logs.encoding import encode
 from saltus.logs.writing import as_line
 from saltus.records import Episode
 from saltus.rollout.played import in_groups, noted, reward_of, rewarded
-from saltus.selection.building import as_if_fresh, gives
+from saltus.selection.common import gives, with_current_logprobs
 from saltus.signals import Means
 
 BUFFERS = "past_successes"
@@ -53,5 +53,5 @@ def past_successes(
             buffers[episode.task_id] = [*buffers.get(episode.task_id, ()), as_line(encode(episode))][-size:]
     image_tokens.add_all(successes)  # A resumed run has not seen their images.
     # They are scored anew: with their old log-probabilities, the PPO clip would zero their gradient.
-    replays = dict(zip(replaced, as_if_fresh(successes, means), strict=True))
+    replays = dict(zip(replaced, with_current_logprobs(successes, means), strict=True))
     return [replays.get(id(episode), episode) for episode in episodes]

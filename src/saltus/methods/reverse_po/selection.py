@@ -10,7 +10,7 @@ from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import Episode, Step
 from saltus.rollout.played import in_groups
-from saltus.selection.building import Pair, gives, paired, with_steps
+from saltus.selection.common import Pair, gives, paired, with_steps
 from saltus.signals import Means
 
 KEPT = "kept."

@@ -5,9 +5,9 @@ from pydantic import PositiveInt
 from saltus.records import Episode
 from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.played import reward_of, rewarded
-from saltus.selection.building import gives, paired, with_steps
+from saltus.selection.common import gives, paired, with_steps
 from saltus.signals import Means, Question
-from saltus.signals.annotations import numbered_steps, step_numbers
+from saltus.signals.transcripts import numbered_steps, step_numbers
 
 
 @gives("pairs", needs=["environment", "replay"])

@@ -9,7 +9,7 @@ from saltus.declarations import declare
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.attempts import Fork, branch
-from saltus.signals.stage import Means
+from saltus.signals.means import Means
 
 
 @declare(needs=["resampling"])

@@ -25,7 +25,7 @@ from saltus.rollout.played import in_groups
 from saltus.rollout.rendering import rendered
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
-from saltus.signals.stage import Dropped
+from saltus.signals.means import Dropped
 from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
 from saltus.train.tasks import TaskOrder
 

@@ -8,7 +8,7 @@ from saltus.declarations import Declared, declare
 from saltus.records import Call, Episode, Step
 from saltus.rollout.played import calls_of, edited, noted
 from saltus.signals import Means
-from saltus.signals.for_objectives import rescored
+from saltus.signals.rescoring import rescored
 
 Pair = tuple[Episode, Episode, float]
 """A pair is the chosen episode, the rejected one, and the gap by which the first is better."""
@@ -50,7 +50,7 @@ def with_steps(episode: Episode, steps: Iterable[Step]) -> Episode:
     return replace(episode, steps=tuple(steps), final_observation=None, final_state=None)
 
 
-def as_if_fresh(episodes: list[Episode], means: Means) -> list[Episode]:
+def with_current_logprobs(episodes: list[Episode], means: Means) -> list[Episode]:
     """Replace the sampler's log-probabilities by the current policy's, so that importance ratios are 1."""
     logprobs = (value for episode in rescored(episodes, means) for step in episode for value in step)
 
