@@ -33,10 +33,10 @@ from saltus.envs import Observation
 from saltus.envs.mix import Mix
 from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena, RolloutSettings, chat
-from saltus.rollout.arena import adjusted
+from saltus.rollout.arena import with_settings
 from saltus.rollout.fork_checks import check_forks
 from saltus.rollout.settings import Role
-from saltus.rollout.trails import Trail
+from saltus.rollout.snapshots import Snapshots
 from saltus.rollout.tree import Tree
 from saltus.train.sources.branching import unmask_prefix
 
@@ -117,7 +117,7 @@ def engine():
 
 def planted(engine, env, agent=None):
     arena = Arena(engine, env, agent or partial(chat, cut_off="send"), RolloutSettings(reply_tokens=5))
-    tree = Tree(replace(attempts()[0], measure=True, trail=Trail()), 99, 1, 9, str, random.Random(0))
+    tree = Tree(replace(attempts()[0], measure=True, snapshots=Snapshots()), 99, 1, 9, str, random.Random(0))
 
     def play(plans):
         tree.grow(arena.play(plans))
@@ -232,7 +232,7 @@ def test_magrpos_tree_is_probed_as_any_other(quick):
 
 def test_the_copies_of_a_frozen_role_stay_copies(engine):
     arena, tree, _, parent = planted(engine, Confined)
-    [actual] = adjusted(arena, roles={"policy": Role(trained=False)}).play([tree.fork(parent, 2)])
+    [actual] = with_settings(arena, roles={"policy": Role(trained=False)}).play([tree.fork(parent, 2)])
     assert [set(call.origins) for call in calls_of(actual)] == [{"c"}, {"c"}, {"f"}, {"f"}]
 
 

@@ -12,7 +12,7 @@ from saltus.evolve.writer import Writer, WriterSettings
 from saltus.methods.memo.insights import Operations
 from saltus.methods.prompt_replay.search import TurnFeedback
 from saltus.rollout import Arena, RolloutSettings, chat
-from saltus.rollout.local import LocalSpeaker
+from saltus.rollout.local import LocalChatModel
 from saltus.train import evolve, train
 from saltus.train.held_out import attempts_at
 
@@ -24,13 +24,13 @@ def engine():
 
 @pytest.mark.parametrize("form", [TurnFeedback, Operations])
 def test_even_a_random_model_fills_in_a_form(form, engine):
-    writer = Writer(WriterSettings(text_chars=12, temperature=1), lambda: LocalSpeaker(engine), 0)
+    writer = Writer(WriterSettings(text_chars=12, temperature=1), lambda: LocalChatModel(engine), 0)
     replies = writer.write(["Write."] * 12, form, 0)
     assert all(replies) and len(set(map(str, replies))) > 3
 
 
 def test_a_reply_that_is_cut_off_or_a_prompt_that_is_too_long_is_invalid(engine):
-    writer = Writer(WriterSettings(reply_tokens=20), lambda: LocalSpeaker(engine), 0)
+    writer = Writer(WriterSettings(reply_tokens=20), lambda: LocalChatModel(engine), 0)
     assert writer.write(["Write.", "x" * 10_000], TurnFeedback, 0) == [None, None] and writer.invalid == 2
 
 
@@ -42,7 +42,7 @@ def test_a_speaker_plays_as_the_model_that_trains(reasoning, engine):
     )
     attempts = attempts_at(Quiz().tasks("test")[:6])
     plain = Arena(engine, Quiz, agent, settings).play(attempts)
-    frozen = Arena(LocalSpeaker(engine), Quiz, agent, settings).play(attempts)
+    frozen = Arena(LocalChatModel(engine), Quiz, agent, settings).play(attempts)
     for ours, theirs in zip(frozen, plain, strict=True):
         assert [s.signals["tokens"] for s in ours.steps] == [
             sum(len(c.reply) for c in s.calls) for s in theirs.steps

@@ -16,7 +16,7 @@ from saltus.methods.sage.agent import with_skills
 from saltus.methods.sage.library import Library, Retrieval, Skill, read_skills, write_skills
 from saltus.rollout import Attempt, RolloutSettings
 from saltus.rollout.arena import Arena
-from saltus.rollout.speakers import Answer
+from saltus.rollout.chat_models import ChatResponse
 from saltus.train import evaluate, train
 
 ALL = "def all_three(who):\n    call(who)\n    mail(who)\n    pay(who)"
@@ -31,7 +31,7 @@ class Script:
 
     async def answer(self, ask):
         self.systems.append(ask.messages[0]["content"])
-        return Answer(next(self.replies, "I give up."))
+        return ChatResponse(next(self.replies, "I give up."))
 
 
 def chain(*replies, **settings):

@@ -14,7 +14,7 @@ from saltus.envs import Outcome
 from saltus.envs.host import WORKER_DIED, EnvironmentFailure
 from saltus.rollout import RolloutSettings, chat
 from saltus.rollout.arena import Arena
-from saltus.rollout.local import LocalSpeaker
+from saltus.rollout.local import LocalChatModel
 from saltus.rollout.tally import tally
 
 AGENTS = loaded("agent")
@@ -67,7 +67,7 @@ def test_a_context_too_short_for_any_prompt_stops_the_run(engine):
 def test_a_frozen_model_meets_the_same_limits_of_context(engine):
     def frozen(lines, **limits):
         settings = RolloutSettings(reply_tokens=2, **limits)
-        return Arena(LocalSpeaker(engine), partial(Choosing, lines), chat, settings).play(attempts())
+        return Arena(LocalChatModel(engine), partial(Choosing, lines), chat, settings).play(attempts())
 
     with pytest.raises(SaltusError, match="no first prompt leaves room"):
         frozen(["z" * engine.context_length])

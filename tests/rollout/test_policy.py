@@ -9,9 +9,9 @@ from support.models import make_engine
 from saltus import Episode, SaltusError
 from saltus.engine.adapters import Adapter
 from saltus.rollout import Arena, Policy, RolloutSettings, chat
-from saltus.rollout.local import LocalSpeaker
+from saltus.rollout.chat_models import ChatRequest
+from saltus.rollout.local import LocalChatModel
 from saltus.rollout.policy import with_chat
-from saltus.rollout.speakers import Ask
 from saltus.rollout.tally import agent_statistics, tally
 from saltus.rollout.teachers import random_play
 
@@ -30,7 +30,7 @@ def test_either_back_end_is_a_policy_even_when_it_is_wrapped(engine):
         seen.extend((isinstance(one, Policy), one.is_taught) for one in (model, with_chat(model, model.chat)))
 
     Arena(engine, Talk, agent, teacher=random_play).play(attempts())
-    Arena(LocalSpeaker(engine), Talk, agent).play(attempts())
+    Arena(LocalChatModel(engine), Talk, agent).play(attempts())
     assert seen == [(True, True)] * 2 + [(True, False)] * 2
 
 
@@ -45,7 +45,7 @@ def test_an_agent_can_give_its_episode_other_weights_unless_the_model_is_frozen(
     [episode] = Arena(engine, Talk, agent, SETTINGS).play(attempts())
     assert [call.adapter for call in calls_of(episode)] == ["mine"]
     with pytest.raises(SaltusError, match="here they are frozen"):
-        Arena(LocalSpeaker(engine), Talk, agent).play(attempts())
+        Arena(LocalChatModel(engine), Talk, agent).play(attempts())
 
 
 def test_a_frozen_model_refuses_to_measure_entropy(engine):
@@ -53,11 +53,11 @@ def test_a_frozen_model_refuses_to_measure_entropy(engine):
         await model.chat([{"role": "user", "content": "?"}], measure=True)
 
     with pytest.raises(SaltusError, match="a frozen chat model does not give"):
-        Arena(LocalSpeaker(engine), Talk, agent).play(attempts())
+        Arena(LocalChatModel(engine), Talk, agent).play(attempts())
 
 
 def test_a_request_keeps_the_fields_by_which_stored_replies_are_found():
-    assert list(asdict(Ask([], 8, 1.0, 7)).items()) == [
+    assert list(asdict(ChatRequest([], 8, 1.0, 7)).items()) == [
         *{"messages": [], "max_tokens": 8, "temperature": 1.0, "seed": 7, "choices": None}.items(),
         *{"tools": None, "stop": (), "reasoning_tokens": 0, "schema": None, "context_tokens": None}.items(),
     ]

@@ -23,7 +23,7 @@ from saltus.evolve import Method, Proposal
 from saltus.evolve.lab import gain
 from saltus.recipe.schema import EvalSettings
 from saltus.rollout import failures
-from saltus.rollout.cut_offs import CHARGE, charged
+from saltus.rollout.cut_offs import CHARGE, with_cut_off_penalty
 from saltus.rollout.tally import tally
 from saltus.train import evaluate, evolve, train
 from saltus.train.held_out import score
@@ -238,15 +238,15 @@ def walk(*rewards, ending="finished", **fields):
 def test_an_episode_that_is_cut_off_gets_the_lowest_return(ending):
     other = walk(-9.0, metadata={"env": "another"})
     batch = [walk(-0.25, 0.0, ending=ending), walk(-0.25, -0.25, -0.25), walk(-0.25, 1.0), other]
-    once = charged(batch)
+    once = with_cut_off_penalty(batch)
     assert [episode.reward for episode in once] == [-0.75, -0.75, 0.75, -9]
-    assert once[0].metadata[CHARGE] == 0.5 and charged(once) == once
+    assert once[0].metadata[CHARGE] == 0.5 and with_cut_off_penalty(once) == once
     assert gain([walk(0.0, ending=ending)], [walk(-0.25, -0.25)]) == 0
 
 
 def test_where_nothing_costs_only_a_crash_loses_what_it_earned():
     batch = [walk(0.5, 0.0, ending="reply_length"), walk(0.5, 0.0, ending="crashed"), walk(0.25)]
-    assert [episode.reward for episode in charged(batch)] == [0.5, 0, 0.25]
+    assert [episode.reward for episode in with_cut_off_penalty(batch)] == [0.5, 0, 0.25]
 
 
 class Toll:

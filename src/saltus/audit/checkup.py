@@ -109,7 +109,7 @@ class _Checker:
 
     async def _play(self, attempt: Attempt, act: Callable[[Game, Random], Any]) -> Episode:
         async def player(game: Game) -> None:
-            rng, record = Random(attempt.own_seed), self.record
+            rng, record = Random(attempt.sampling_seed), self.record
             game.system, record.has_expert = game.instructions, game.host.has("expert")
             record.instant = getattr(game.host.env, "instant", False)
             record.side_effects = getattr(game.host.env, "side_effects", False)

@@ -84,9 +84,9 @@ def curate(
 def _model(name: str, url: str | None, key_variable: str | None, seed: int) -> "Model":
     from saltus.engine import Engine
     from saltus.evolve.writer import Writer, WriterSettings
+    from saltus.rollout.chat_models import RemoteChatModel
     from saltus.rollout.forms import Text, form
-    from saltus.rollout.local import LocalSpeaker
-    from saltus.rollout.speakers import RemoteSpeaker
+    from saltus.rollout.local import LocalChatModel
 
     settings = WriterSettings(
         model=name, base_url=url, key_variable=key_variable, temperature=0, text_chars=300
@@ -96,7 +96,7 @@ def _model(name: str, url: str | None, key_variable: str | None, seed: int) -> "
         require("evolve", "llguidance")
     writer = Writer(
         settings,
-        lambda: RemoteSpeaker(settings) if url else LocalSpeaker(Engine.load_frozen(name, None)),
+        lambda: RemoteChatModel(settings) if url else LocalChatModel(Engine.load_frozen(name, None)),
         seed,
     )
     reply = form("Reply", text=(Text, ...))

@@ -45,7 +45,7 @@ class Quiz:
         self.pages = {thing: f"The {thing} is in the {room}." for _, thing, room in facts}
         if self.hops == 2:
             self.pages |= {owner: f"{owner} owns the {thing}." for owner, thing, _ in facts}
-        self.trail = [owner, thing][-self.hops :]
+        self.snapshots = [owner, thing][-self.hops :]
         self.read: set[str] = set()
         self.steps = 0
         return self._look(f"Where is the {thing if self.hops == 1 else 'thing'} of {owner}?")
@@ -61,7 +61,7 @@ class Quiz:
             seen = Observation("Right." if right else "Wrong.", state="right" if right else "wrong")
             return Outcome(seen, float(right), terminated=True, success=right)
         name = next((name for name in self.pages if verb == "search" and name.lower() == noun), None)
-        found = name == self.trail[-1] and name not in self.read and self.steps < self.max_steps
+        found = name == self.snapshots[-1] and name not in self.read and self.steps < self.max_steps
         self.read |= {name} if name else set()
         return Outcome(
             self._look(self.pages[name] if name else "Cannot do that."),
@@ -72,7 +72,7 @@ class Quiz:
         )
 
     def expert(self) -> str:
-        unread = [name for name in self.trail if name not in self.read]
+        unread = [name for name in self.snapshots if name not in self.read]
         return f"search {unread[0]}" if unread else f"answer {self.answer}"
 
     def _look(self, text: str) -> Observation:

@@ -17,11 +17,11 @@ from saltus.evolve.prompts import TRIAL
 from saltus.evolve.writer import Writer
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.arena import Arena, adjusted
-from saltus.rollout.cut_offs import charged
+from saltus.rollout.arena import Arena, with_settings
+from saltus.rollout.cut_offs import with_cut_off_penalty
 from saltus.rollout.episodes import AllBroken, EmptyBatch, check_unbroken
 from saltus.rollout.forms import Form
-from saltus.rollout.played import noted, reward_of, rewarded
+from saltus.rollout.played import reward_of, rewarded, with_metadata
 from saltus.seeds import wide
 
 log = logging.getLogger("saltus")
@@ -67,7 +67,7 @@ class Lab:
         self, candidates: Sequence[Given], attempts: Sequence[Attempt] | None = None
     ) -> list[list[Episode]]:
         """Roll out every candidate at `eval.temperature`, by default on all validation tasks."""
-        arena = adjusted(self.arena, temperature=self.validation_temperature)
+        arena = with_settings(self.arena, temperature=self.validation_temperature)
         return self._play_all_pairs(candidates, attempts or self.validation, arena)
 
     def write(self, prompts: Sequence[str], form: type[Form]) -> list[Form | None]:
@@ -79,7 +79,9 @@ class Lab:
         """Roll out attempts that each carry their own candidate in `given`."""
         if not attempts:
             return []
-        episodes = charged(self._load_or_play(attempts, arena or self.arena), self._worst_episode)
+        episodes = with_cut_off_penalty(
+            self._load_or_play(attempts, arena or self.arena), self._worst_episode
+        )
         self._worst_episode = sorted(rewarded([*self._worst_episode, *episodes]), key=reward_of)[:1]
         self.broken += sum(episode.broken for episode in episodes)
         return episodes
@@ -115,7 +117,9 @@ class Lab:
             episodes = failure.episodes
         if _has_outage(episodes):
             check_unbroken(episodes)
-        episodes = [noted(episode, {TRIAL: digest}) for episode, digest in zip(episodes, hashes, strict=True)]
+        episodes = [
+            with_metadata(episode, {TRIAL: digest}) for episode, digest in zip(episodes, hashes, strict=True)
+        ]
         logs.write(path, episodes)
         return episodes
 
@@ -139,5 +143,5 @@ def mean_score(episodes: Sequence[Episode]) -> float | None:
 
 def gain(new: Sequence[Episode], old: Sequence[Episode]) -> float:
     """Return the difference in total score. Both are scored together, so breaking episodes gains nothing."""
-    scores = [score or 0.0 for score in episode_scores(charged([*new, *old]))]
+    scores = [score or 0.0 for score in episode_scores(with_cut_off_penalty([*new, *old]))]
     return round(sum(scores[: len(new)]) - sum(scores[len(new) :]), 9)

@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from saltus.credentials import scrub
 from saltus.endpoint import Refused, TooLong
 from saltus.errors import SaltusError, check_format
-from saltus.rollout.speakers import Answer, Ask, RemoteSpeaker, Speaker
+from saltus.rollout.chat_models import ChatModel, ChatRequest, ChatResponse, RemoteChatModel
 from saltus.settings import Config
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Ledger:
             except (ValueError, KeyError, TypeError):
                 raise SaltusError(f"{path}, line {number}, is damaged; delete that line") from None
 
-    async def answer(self, model: Speaker, account: str, request: Ask) -> Answer:
+    async def answer(self, model: ChatModel, account: str, request: ChatRequest) -> ChatResponse:
         fields = asdict(request if request.temperature else replace(request, seed=0))
         encoded = json.dumps([account, fields], default=bytes.hex).encode()  # An image is bytes.
         key = hashlib.sha256(encoded).hexdigest()[:32]
@@ -85,9 +85,11 @@ class Ledger:
         entry = self._entries[key]
         if "refused" in entry:
             raise (TooLong if entry["too_long"] else Refused)(entry["refused"])
-        return Answer(**entry["answer"])
+        return ChatResponse(**entry["answer"])
 
-    async def _send(self, model: Speaker, request: Ask, entry: dict[str, Any], cost: Counter[str]) -> None:
+    async def _send(
+        self, model: ChatModel, request: ChatRequest, entry: dict[str, Any], cost: Counter[str]
+    ) -> None:
         self._reserved[entry["key"]] = cost
         try:
             try:
@@ -114,7 +116,7 @@ class Ledger:
         self._valid_bytes += len(line)
 
     def _record(self, entry: dict[str, Any]) -> None:
-        answer = Answer("") if "refused" in entry else Answer(**entry["answer"])
+        answer = ChatResponse("") if "refused" in entry else ChatResponse(**entry["answer"])
         self._entries[entry["key"]] = entry
         self.spent[entry["account"]].update(calls=1, tokens=answer.prompt_tokens + answer.reply_tokens)
 
@@ -125,8 +127,8 @@ class Ledger:
         return next((key for key in cost if 0 < (getattr(self.budget, key) or 0) < total[key]), None)
 
 
-def _max_reply_tokens(model: Speaker, request: Ask) -> int:
-    options = model.settings.options if isinstance(model, RemoteSpeaker) else {}
+def _max_reply_tokens(model: ChatModel, request: ChatRequest) -> int:
+    options = model.settings.options if isinstance(model, RemoteChatModel) else {}
     limit = options.get("max_completion_tokens") or options.get("max_tokens")
     return int(limit or request.max_tokens + request.reasoning_tokens) * int(options.get("n") or 1)
 
@@ -135,12 +137,12 @@ def _max_reply_tokens(model: Speaker, request: Ask) -> int:
 class Paid:
     """A chat model whose requests are cached by a ledger, and charged to one of its accounts."""
 
-    model: Speaker
+    model: ChatModel
     ledger: Ledger
     account: str
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return self.model.run(work)
 
-    async def answer(self, request: Ask) -> Answer:
+    async def answer(self, request: ChatRequest) -> ChatResponse:
         return await self.ledger.answer(self.model, self.account, request)

@@ -12,8 +12,8 @@ from saltus.errors import SaltusError
 from saltus.evolve.ledger import OutOfBudget
 from saltus.evolve.prompts import transcript, truncate_middle
 from saltus.records import Episode
+from saltus.rollout.chat_models import ChatModel, ChatRequest
 from saltus.rollout.forms import Form, read_form, schema_of
-from saltus.rollout.speakers import Ask, Speaker
 from saltus.seeds import wide
 from saltus.signals.judges import JudgeSettings
 
@@ -33,14 +33,14 @@ class WriterSettings(JudgeSettings):
 class Writer:
     """Asks a model for structured output. `connect` may load one, so it is called at the first request."""
 
-    def __init__(self, settings: WriterSettings, connect: Callable[[], Speaker], seed: int) -> None:
+    def __init__(self, settings: WriterSettings, connect: Callable[[], ChatModel], seed: int) -> None:
         self.settings, self._connect, self._seed = settings, connect, seed
         self.invalid = 0
         """How many replies did not match their schema."""
         self._is_out_of_budget = False
 
     @cached_property
-    def _model(self) -> Speaker:
+    def _model(self) -> ChatModel:
         return self._connect()
 
     def excerpt(self, episode: Episode, turns: int | None = None) -> str:
@@ -57,7 +57,7 @@ class Writer:
             messages, seed = [{"role": "user", "content": prompt}], wide(self._seed, salt, i)
             try:
                 answer = await model.answer(
-                    Ask(messages, settings.reply_tokens, settings.temperature, seed, schema=schema)
+                    ChatRequest(messages, settings.reply_tokens, settings.temperature, seed, schema=schema)
                 )
             except Refused as refusal:
                 return str(refusal)

@@ -12,6 +12,7 @@ from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.chat import chat
+from saltus.rollout.chat_models import ChatModel, ChatResponse
 from saltus.rollout.engine_policy import EnginePolicy
 from saltus.rollout.episodes import play_all, play_one
 from saltus.rollout.frozen import FrozenPolicy
@@ -19,7 +20,6 @@ from saltus.rollout.game import Game
 from saltus.rollout.gates import Gates
 from saltus.rollout.policy import Policy, Teacher
 from saltus.rollout.settings import RolloutSettings
-from saltus.rollout.speakers import Answer, Speaker
 
 Agent = Callable[[Game, Policy], Awaitable[None]]
 
@@ -28,7 +28,7 @@ Agent = Callable[[Game, Policy], Awaitable[None]]
 class Arena:
     """An arena runs rollouts: its agent plays its environment with its model, many episodes at once."""
 
-    model: Engine | Speaker
+    model: Engine | ChatModel
     """An engine, whose tokens can be trained on, or a frozen chat model, such as an endpoint."""
     make_env: Callable[[], Environment]
     agent: Agent = chat
@@ -44,17 +44,17 @@ class Arena:
 
     @property
     def engine(self) -> Engine:
-        if isinstance(self.model, Speaker):
+        if isinstance(self.model, ChatModel):
             raise SaltusError("this needs the model's weights, and the recipe has a frozen chat model")
         return self.model
 
     @property
     def has_engine(self) -> bool:
-        return not isinstance(self.model, Speaker)
+        return not isinstance(self.model, ChatModel)
 
     def play(self, attempts: Sequence[Attempt]) -> list[Episode]:
         """Return an episode for each attempt, in order. It raises an error only if all of them break."""
-        if isinstance(self.model, Speaker):
+        if isinstance(self.model, ChatModel):
             return self.model.run(self.playing(attempts))
         return self.model.run(self.playing(attempts), self.goes_on)
 
@@ -62,10 +62,10 @@ class Arena:
         """This is `play` as a coroutine, for a caller that is already inside the model's `run`."""
         model, agent, gates = self.model, self.agent, self.gates or Gates(self.settings)
         run = partial(play_one, make_env=self.make_env, settings=self.settings, gates=gates)
-        cache: dict[int, Answer] = {}
+        cache: dict[int, ChatResponse] = {}
 
         async def play(attempt: Attempt) -> Episode:
-            if isinstance(model, Speaker):
+            if isinstance(model, ChatModel):
                 return await run(attempt, player=lambda game: agent(game, FrozenPolicy(game, model, cache)))
             with model.stream() as stream:
                 policy = partial(EnginePolicy, model=model, stream=stream, teacher=self.teacher)
@@ -76,7 +76,7 @@ class Arena:
         return await play_all(attempts, play, gates.capacity, self.on_progress)
 
 
-def adjusted(arena: Arena, **settings: Any) -> Arena:
+def with_settings(arena: Arena, **settings: Any) -> Arena:
     """Return a copy of the arena with some of its `settings` changed."""
     return replace(arena, settings=arena.settings.model_copy(update=settings))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from saltus.records import Episode, Place, Task
-from saltus.rollout.trails import Trail
+from saltus.rollout.snapshots import Snapshots
 from saltus.seeds import derive, wide
 
 
@@ -26,7 +26,7 @@ class Fork:
     """With `call`, the first token of that step that is resampled."""
     earlier: "Fork | None" = None
     """If the parent is itself a branch, the fork that it came from, which is at this step or before."""
-    trail: Trail | None = field(default=None, compare=False)
+    snapshots: Snapshots | None = field(default=None, compare=False)
     """The parent's snapshots. If one is of this step, only the agent replays the earlier steps."""
 
     @property
@@ -56,14 +56,14 @@ class Attempt:
     """The id of the attempt just before it in the batch, if that must end before this one starts."""
     measure: bool = False
     """Whether to keep each token's entropy and confidence in its call's `signals`."""
-    trail: Trail | None = field(default=None, compare=False)
+    snapshots: Snapshots | None = field(default=None, compare=False)
     """Where to save snapshots for later branches, if the environment can `fork()`."""
 
     @property
-    def restored_from(self) -> Trail | None:
+    def restored_from(self) -> Snapshots | None:
         """The parent's snapshots, if this branch can start from one."""
         fork = self.fork
-        return fork.trail if fork and fork.trail and fork.step in fork.trail.copies else None
+        return fork.snapshots if fork and fork.snapshots and fork.step in fork.snapshots.copies else None
 
     @property
     def steps_restored(self) -> int:
@@ -71,12 +71,12 @@ class Attempt:
         return self.fork.step if self.fork and self.restored_from else 0
 
     @property
-    def own_seed(self) -> int:
+    def sampling_seed(self) -> int:
         """The seed of this episode's sampling, which no other member of the group has."""
         return derive(self.seed, self.id)
 
     def call_seeds(self) -> Iterator[int]:
-        return (wide(self.own_seed, number) for number in itertools.count())
+        return (wide(self.sampling_seed, number) for number in itertools.count())
 
 
 def branch(task: Task, fork: Fork, name: object) -> Attempt:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from saltus.records import Episode
 from saltus.rollout.hooks import STOPPED
-from saltus.rollout.played import noted, reward_of, rewarded
+from saltus.rollout.played import reward_of, rewarded, with_metadata
 
 CHARGE = "cut_off_charge"
 """This key of an episode's metadata holds the penalty that was taken off its last reward."""
 
 
-def charged(episodes: Sequence[Episode], others: Sequence[Episode] = ()) -> list[Episode]:
+def with_cut_off_penalty(episodes: Sequence[Episode], others: Sequence[Episode] = ()) -> list[Episode]:
     """Give each cut-off episode the lowest return of its environment, in `episodes` or `others`.
 
     Where no reward is negative, ending early gains nothing, so only a crash loses its return.
@@ -38,4 +38,4 @@ def _penalised(episode: Episode, floor: float | None) -> Episode:
     *earlier, last = episode.steps
     penalty = episode.reward - floor
     episode = replace(episode, steps=(*earlier, replace(last, reward=(last.reward or 0.0) - penalty)))
-    return noted(episode, {CHARGE: episode.metadata.get(CHARGE, 0.0) + penalty})
+    return with_metadata(episode, {CHARGE: episode.metadata.get(CHARGE, 0.0) + penalty})

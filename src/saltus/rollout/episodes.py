@@ -15,7 +15,7 @@ from saltus.rollout.failures import with_blame, with_retries
 from saltus.rollout.game import EpisodeOver, Game
 from saltus.rollout.gates import Gates
 from saltus.rollout.settings import RolloutSettings
-from saltus.rollout.trails import close_copies
+from saltus.rollout.snapshots import close_copies
 
 
 class EmptyBatch(SaltusError):
@@ -57,10 +57,10 @@ async def play_one(
     gates: Gates | None = None,
 ) -> Episode:
     """Reset the environment, let `player` act, and verify. A failure becomes the episode's ending."""
-    game, trail = Game(make_env, attempt, settings), attempt.trail
-    if trail and (trail.copies or trail.outcomes):  # These are left from a try that broke.
-        await close_copies([trail], settings.step_timeout)
-        trail.copies, trail.outcomes = {}, []
+    game, snapshots = Game(make_env, attempt, settings), attempt.snapshots
+    if snapshots and (snapshots.copies or snapshots.outcomes):  # These are left from a try that broke.
+        await close_copies([snapshots], settings.step_timeout)
+        snapshots.copies, snapshots.outcomes = {}, []
     with (gates or Gates(settings)).passage() as enter:
         await enter("setting_up")
         try:

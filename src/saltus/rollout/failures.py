@@ -52,7 +52,7 @@ async def with_blame(play: Play, attempts: Sequence[Attempt], episodes: list[Epi
     if not any(map(_is_suspect, episodes)):
         return episodes
     worked = [attempt for attempt, episode in zip(attempts, episodes, strict=True) if _worked(episode)]
-    if worked and (await play(replace(worked[-1], trail=None))).broken:
+    if worked and (await play(replace(worked[-1], snapshots=None))).broken:
         return episodes
     return [
         _crashed(episode) if _is_suspect(episode) and (worked or _raised(episode) not in _VAGUE) else episode

@@ -2,17 +2,17 @@
 
 from saltus.endpoint import TooLong, Unavailable
 from saltus.errors import SaltusError
+from saltus.rollout.chat_models import ChatModel, ChatRequest, ChatResponse
 from saltus.rollout.game import Game
 from saltus.rollout.policy import Policy, Query
 from saltus.rollout.replies import Reply, read_reply
-from saltus.rollout.speakers import Answer, Ask, Speaker
 from saltus.seeds import wide
 
 
 class FrozenPolicy(Policy):
     """Whatever the model says besides the action is kept as the step's `thought`."""
 
-    def __init__(self, game: Game, model: Speaker, cache: dict[int, Answer]) -> None:
+    def __init__(self, game: Game, model: ChatModel, cache: dict[int, ChatResponse]) -> None:
         """The batch shares `cache`, so that an episode that is retried gets the same replies."""
         self._game, self._model, self._cache = game, model, cache
         self._seeds = game.attempt.call_seeds()
@@ -37,9 +37,9 @@ class FrozenPolicy(Policy):
         game.unplayed = reply.action
         return reply
 
-    async def _respond(self, query: Query) -> Answer:
+    async def _respond(self, query: Query) -> ChatResponse:
         game, settings = self._game, self._game.settings
-        request = Ask(
+        request = ChatRequest(
             query.messages,
             query.max_tokens or settings.reply_tokens,
             settings.temperature,

@@ -20,7 +20,7 @@ from saltus.errors import SaltusError
 from saltus.records import Call, Ending, Episode, Parent, Step, Task
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.settings import RolloutSettings
-from saltus.rollout.trails import CopyOf
+from saltus.rollout.snapshots import CopyOf
 from saltus.seeds import derive
 
 T = TypeVar("T")
@@ -82,15 +82,17 @@ class Game:
 
     async def start(self) -> None:
         """Reset the environment with the group's seed, and then reseed it for this episode alone."""
-        attempt, fork, trail = self.attempt, self.attempt.fork, self.attempt.trail
+        attempt, fork, snapshots = self.attempt, self.attempt.fork, self.attempt.snapshots
         if self._restored:
             self.observation, self.instructions = self._restored.opening, self._restored.instructions
             self.details = copy.deepcopy(self._restored.details)
         else:
-            await self._reset(derive(attempt.seed, fork.lineage[0].parent.id) if fork else attempt.own_seed)
-        if trail:
-            trail.opening, trail.instructions = self.observation, self.instructions
-            trail.details = copy.deepcopy(self.details)
+            await self._reset(
+                derive(attempt.seed, fork.lineage[0].parent.id) if fork else attempt.sampling_seed
+            )
+        if snapshots:
+            snapshots.opening, snapshots.instructions = self.observation, self.instructions
+            snapshots.details = copy.deepcopy(self.details)
         await self._follow_parent()
         await self._save_snapshot()
 
@@ -104,9 +106,9 @@ class Game:
             self.details |= await self.ask(as_details, "details")
 
     async def _save_snapshot(self) -> None:
-        trail, turn = self.attempt.trail, len(self.steps)
-        if trail and turn >= self.attempt.steps_restored and not self.done and self.host.has("fork"):
-            trail.copies[turn] = await self.ask(lambda env: env, "fork")
+        snapshots, turn = self.attempt.snapshots, len(self.steps)
+        if snapshots and turn >= self.attempt.steps_restored and not self.done and self.host.has("fork"):
+            snapshots.copies[turn] = await self.ask(lambda env: env, "fork")
 
     async def _reseed(self, seed: int) -> None:
         if self.host.has("reseed"):
@@ -146,8 +148,8 @@ class Game:
         else:
             self.unplayed = action
             outcome = await self.ask(as_outcome, "step", action)
-        if self.attempt.trail:
-            self.attempt.trail.outcomes.append(outcome)
+        if self.attempt.snapshots:
+            self.attempt.snapshots.outcomes.append(outcome)
         self._record(action, outcome)
         assert isinstance(outcome.observation, Observation)
         self.observation = outcome.observation

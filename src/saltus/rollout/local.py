@@ -10,20 +10,20 @@ from saltus.engine.generation import Request
 from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.records import Call
 from saltus.rollout.arena import Arena
+from saltus.rollout.chat_models import ChatModel, ChatRequest, ChatResponse
 from saltus.rollout.engine_policy import reason
-from saltus.rollout.speakers import Answer, Ask, Speaker
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class LocalSpeaker:
+class LocalChatModel:
     engine: Engine
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return self.engine.run(work)
 
-    async def answer(self, request: Ask) -> Answer:
+    async def answer(self, request: ChatRequest) -> ChatResponse:
         engine, template, calls = self.engine, self.engine.template, list[Call]()
         limit = min(engine.context_length, request.context_tokens or engine.context_length)
 
@@ -47,9 +47,9 @@ class LocalSpeaker:
         call = await sample(replace(tokens, stop=tuple(request.stop), schema=request.schema))
         unprompted, content = split_reasoning(choices.get(call.reply, call.text), opened)
         written = sum(len(call.reply) for call in calls)
-        return Answer(content, reasoning or unprompted, call.cut_off, len(prompt), written)
+        return ChatResponse(content, reasoning or unprompted, call.cut_off, len(prompt), written)
 
 
-def speaker_of(arena: Arena) -> Speaker:
+def chat_model_of(arena: Arena) -> ChatModel:
     """Return the arena's model as a frozen chat model."""
-    return arena.model if isinstance(arena.model, Speaker) else LocalSpeaker(arena.model)
+    return arena.model if isinstance(arena.model, ChatModel) else LocalChatModel(arena.model)

@@ -6,14 +6,14 @@ from functools import partial
 
 from saltus.envs.log import CONTEXT, Replay
 from saltus.records import Episode, Task
-from saltus.rollout.arena import Arena, adjusted
+from saltus.rollout.arena import Arena, with_settings
 from saltus.rollout.attempts import Attempt
 from saltus.rollout.teachers import expert_play
 
 
 def replaying(arena: Arena, episodes: Sequence[Episode], thoughts: bool) -> Arena:
     """Return an arena whose environment replays these episodes."""
-    whole = adjusted(arena, max_turns=max(len(episode.steps) for episode in episodes))
+    whole = with_settings(arena, max_turns=max(len(episode.steps) for episode in episodes))
     return replace(whole, make_env=partial(Replay, episodes, thoughts))
 
 
@@ -21,7 +21,7 @@ def rendered(arena: Arena, episodes: Sequence[Episode], thoughts: bool = False) 
     """Return the episodes with calls. One that overflows the context ends as `context_length`."""
     attempts = [Attempt(Task(stored.task_id, {"index": i}), 0, str(i)) for i, stored in enumerate(episodes)]
     # The replies are known, so no room need be kept for longer ones.
-    arena = replace(adjusted(arena, reply_tokens=1), teacher=expert_play)
+    arena = replace(with_settings(arena, reply_tokens=1), teacher=expert_play)
     return list(map(_with_calls, episodes, replaying(arena, episodes, thoughts).play(attempts)))
 
 

@@ -27,7 +27,7 @@ class Team:
 
     def __init__(self, env: Game, model: Policy, prompts: Mapping[str, str], answer_prefix: str = "") -> None:
         self.env, self._model, self._prompts, self._answer_prefix = env, model, prompts, answer_prefix
-        self.rng = Random(derive(env.attempt.own_seed, "cast"))
+        self.rng = Random(derive(env.attempt.sampling_seed, "cast"))
 
     async def ask(
         self,

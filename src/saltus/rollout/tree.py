@@ -10,8 +10,8 @@ from saltus.credit.state_keys import Key
 from saltus.errors import SaltusError
 from saltus.records import Episode, Ids, Place
 from saltus.rollout.attempts import Attempt, Fork, branch
-from saltus.rollout.played import decided, noted, rewarded
-from saltus.rollout.trails import Trail
+from saltus.rollout.played import has_loss, rewarded, with_metadata
+from saltus.rollout.snapshots import Snapshots
 
 T = TypeVar("T")
 Plans = Iterator[Sequence[Attempt]]
@@ -69,11 +69,11 @@ class Tree:
         while episode.fork and place <= episode.fork.place:
             episode = by_id[episode.fork.episode]
         parent = self.attempts[episode.id]
-        fork = Fork(episode, step, call=call, token=token, earlier=parent.fork, trail=parent.trail)
+        fork = Fork(episode, step, call=call, token=token, earlier=parent.fork, snapshots=parent.snapshots)
         return self._plan(branch(parent.task, fork, len(self.attempts)))
 
     def _plan(self, attempt: Attempt) -> Attempt:
-        attempt = replace(attempt, measure=self.first.measure, trail=self.first.trail and Trail())
+        attempt = replace(attempt, measure=self.first.measure, snapshots=self.first.snapshots and Snapshots())
         self.attempts[attempt.id] = attempt
         return attempt
 
@@ -88,11 +88,11 @@ class Tree:
 
     def note(self, episode: Episode, **metadata: Any) -> None:
         """Add JSON values to an episode's `metadata`, for the advantage estimator to read."""
-        self.episodes = [noted(e, metadata) if e.id == episode.id else e for e in self.episodes]
+        self.episodes = [with_metadata(e, metadata) if e.id == episode.id else e for e in self.episodes]
 
     def sampled_turns(self) -> list[tuple[Episode, int]]:
         """List each node once, as (episode, step): the steps with a sampled token that is no copy."""
-        return [(e, turn) for e in self.sound for turn, step in enumerate(e.steps) if decided(step)]
+        return [(e, turn) for e in self.sound for turn, step in enumerate(e.steps) if has_loss(step)]
 
     def sampled_tokens(self, episode: Episode, measure: str = "entropy") -> list[tuple[Place, float]]:
         """List the (step, call, token) of each token that the episode sampled, with its entropy in nats.

@@ -6,7 +6,7 @@ from typing import Literal
 
 from saltus.declarations import Declared, declare
 from saltus.records import Call, Episode, Step
-from saltus.rollout.played import calls_of, edited, noted
+from saltus.rollout.played import calls_of, map_calls, with_metadata
 from saltus.signals import Means
 from saltus.signals.rescoring import rescored
 
@@ -39,7 +39,7 @@ def paired(pairs: Iterable[Pair], means: Means | None = None) -> list[Episode]:
             group = f"{chosen.group} pair {i}"
             for side, episode in sides.items():
                 member = replace(episode, task_id=chosen.task_id, id=f"{group} {side}", group=group)
-                episodes.append(noted(member, {"pair": {"side": side, "gap": gap}}))
+                episodes.append(with_metadata(member, {"pair": {"side": side, "gap": gap}}))
         elif means:
             means.dropped.note("pairs", 1, "pairs whose sides are identical, or have no token to train on")
     return episodes
@@ -57,4 +57,4 @@ def with_current_logprobs(episodes: list[Episode], means: Means) -> list[Episode
     def with_logprobs(call: Call) -> Call:
         return replace(call, logprobs=tuple(next(logprobs) for _ in call.reply))
 
-    return [edited(episode, with_logprobs) for episode in episodes]
+    return [map_calls(episode, with_logprobs) for episode in episodes]

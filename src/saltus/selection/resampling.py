@@ -8,7 +8,7 @@ from saltus.aio import gather
 from saltus.engine.generation import Request
 from saltus.records import Call, Episode, Step
 from saltus.rollout import Arena
-from saltus.rollout.played import decided
+from saltus.rollout.played import has_loss
 from saltus.rollout.replies import parse
 from saltus.selection.common import with_steps
 from saltus.signals import Means
@@ -29,7 +29,7 @@ def resample_calls(arena: Arena, calls: Sequence[Call], rng: Random) -> list[Cal
 
 def resample_actions(episodes: Sequence[Episode], means: Means, states: int, tries: int) -> list[Episode]:
     """Sample `tries` actions in a row at each of up to `states` random states, as one-step episodes."""
-    visited = [(episode, step) for episode in episodes for step in episode.steps if decided(step)]
+    visited = [(episode, step) for episode in episodes for step in episode.steps if has_loss(step)]
     starts = [start for start in means.draw.sample(visited, min(states, len(visited))) for _ in range(tries)]
     calls = resample_calls(means.arena, [step.calls[-1] for _, step in starts], means.draw)
     samples = []

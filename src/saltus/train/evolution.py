@@ -25,8 +25,8 @@ from saltus.recipe.schema import FORMAT, Recipe
 from saltus.report.evolution import write_report
 from saltus.rollout import Tally
 from saltus.rollout.episodes import check_any_works
-from saltus.rollout.local import speaker_of
-from saltus.rollout.played import noted
+from saltus.rollout.local import chat_model_of
+from saltus.rollout.played import with_metadata
 from saltus.seeds import derive, wide
 from saltus.train.data import DataRecord, as_first_split
 from saltus.train.display import Display
@@ -118,8 +118,8 @@ class _Run:
         self.test_tasks = tasks.held_out("test", recipe.eval.tasks)
         order = order_of(self.arena.make_env, tasks.splits["train"], derive(recipe.seed, "evolve"))
         self.lab = Lab(
-            replace(self.arena, model=Paid(speaker_of(self.arena), self.ledger, "actor")),
-            make_writer(recipe, speaker_of(self.arena), self.ledger),
+            replace(self.arena, model=Paid(chat_model_of(self.arena), self.ledger, "actor")),
+            make_writer(recipe, chat_model_of(self.arena), self.ledger),
             recipe.agent.written(),
             lambda places: grouped(order, places, 1, places.start),
             attempts_at(tasks.validation(recipe.eval.validation_tasks)),
@@ -206,7 +206,7 @@ class _Run:
     def test(self, name: str, recipe: Recipe, trained_on: Sequence[int] = ()) -> Tally:
         path, speaker = (
             self.folder.held_out / f"{name}.jsonl",
-            Paid(speaker_of(self.arena), self.ledger, TEST),
+            Paid(chat_model_of(self.arena), self.ledger, TEST),
         )
         named = (value for value in recipe.agent.settings.values() if isinstance(value, Path))
         contents = b"".join(file.read_bytes() for file in named if file.is_file())
@@ -216,7 +216,7 @@ class _Run:
             self.display.doing("test")
             arena = replace(self.arena, model=speaker, agent=recipe.agent.build())
             played = play_held_out(arena, self.test_tasks, recipe.eval)
-            logs.write(path, [noted(episode, {"trial": trial}) for episode in played])
+            logs.write(path, [with_metadata(episode, {"trial": trial}) for episode in played])
         played = logs.read(path)
         result = score(played, recipe.eval, self.tasks, trained_on)
         check_any_works(played)

@@ -12,8 +12,8 @@ from saltus.errors import SaltusError
 from saltus.recipe.schema import EvalSettings
 from saltus.records import Episode, Task, as_text
 from saltus.rollout import Arena, Attempt, Game, Tally
-from saltus.rollout.arena import adjusted, play_as
-from saltus.rollout.cut_offs import charged
+from saltus.rollout.arena import play_as, with_settings
+from saltus.rollout.cut_offs import with_cut_off_penalty
 from saltus.rollout.episodes import check_unbroken
 from saltus.rollout.tally import tally
 from saltus.seeds import derive, wide
@@ -41,8 +41,8 @@ def play_held_out(
         if not arena.has_engine:
             raise SaltusError("a log is tested by the model's probabilities, which an endpoint does not give")
         return score_log(arena, log, tasks)
-    arena = adjusted(arena, temperature=settings.temperature)
-    return charged(arena.play(equip(attempts_at(tasks, settings.attempts))))
+    arena = with_settings(arena, temperature=settings.temperature)
+    return with_cut_off_penalty(arena.play(equip(attempts_at(tasks, settings.attempts))))
 
 
 def opening_of(episode: Episode) -> int:

@@ -17,7 +17,7 @@ from saltus.recipe.checks import check_trains
 from saltus.recipe.cluster_checks import check_cluster
 from saltus.recipe.load import code_of, load_recipe
 from saltus.recipe.schema import Recipe
-from saltus.rollout.cut_offs import charged
+from saltus.rollout.cut_offs import with_cut_off_penalty
 from saltus.rollout.episodes import check_any_works
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
@@ -164,7 +164,7 @@ class Run:
         played = stage.source.next_batch(state.update, source_state)
         if state.update == 1:
             check_any_works(played)
-        played = played if stage.source.logged else charged(played)
+        played = played if stage.source.logged else with_cut_off_penalty(played)
         episodes, signalled = stage.prepare(played, state.update, source_state)
         sampled = time.monotonic()
         self.display.doing("learning")

@@ -20,9 +20,9 @@ from saltus.recipe.roles import adapters_of
 from saltus.recipe.schema import Recipe
 from saltus.records import Task, as_text
 from saltus.rollout import Arena, Attempt, Game
+from saltus.rollout.chat_models import ChatModel, RemoteChatModel
 from saltus.rollout.game import EpisodeOver
-from saltus.rollout.local import LocalSpeaker
-from saltus.rollout.speakers import RemoteSpeaker, Speaker
+from saltus.rollout.local import LocalChatModel
 from saltus.seeds import derive
 from saltus.train.checkpoints import reading
 from saltus.train.cluster.placing import Cluster
@@ -81,13 +81,13 @@ def make_frozen_arena(recipe: Recipe, display: Display) -> tuple[Arena, Tasks]:
     """The recipe's endpoint, or else its untrained model, as a speaker."""
     if recipe.endpoint.base_url:
         recipe.endpoint.key()
-        speaker: Speaker = RemoteSpeaker(recipe.endpoint)
+        speaker: ChatModel = RemoteChatModel(recipe.endpoint)
         tasks = load_tasks(make_env := recipe.env.build(), recipe.rollout.step_timeout)
     else:
         least = {"lora_rank": 1, "top_layers": 1} if recipe.model.lora_rank else {}
         model = recipe.model.model_copy(update=least)
         arena, tasks = make_arena(recipe.model_copy(update={"model": model}), display)
-        speaker, make_env = LocalSpeaker(arena.engine), arena.make_env
+        speaker, make_env = LocalChatModel(arena.engine), arena.make_env
     return Arena(speaker, make_env, recipe.agent.build(), recipe.rollout, on_progress=display.played), tasks
 
 

@@ -7,23 +7,23 @@ from saltus.evolve.ledger import Ledger, Paid
 from saltus.evolve.writer import Writer
 from saltus.extras import require
 from saltus.recipe.schema import Recipe
-from saltus.rollout.local import LocalSpeaker
-from saltus.rollout.speakers import RemoteSpeaker, Speaker
+from saltus.rollout.chat_models import ChatModel, RemoteChatModel
+from saltus.rollout.local import LocalChatModel
 from saltus.seeds import derive
 from saltus.signals.judges import POLICY
 from saltus.train.folder import REPLIES
 
 
-def make_writer(recipe: Recipe, actor: Speaker, ledger: Ledger) -> Writer:
+def make_writer(recipe: Recipe, actor: ChatModel, ledger: Ledger) -> Writer:
     settings = recipe.writer
 
-    def connect() -> Speaker:
+    def connect() -> ChatModel:
         if settings.base_url:
-            speaker: Speaker = RemoteSpeaker(settings)
+            speaker: ChatModel = RemoteChatModel(settings)
         elif settings.model == POLICY:
             speaker = actor
         else:
-            speaker = LocalSpeaker(Engine.load_frozen(settings.model, recipe.engine))
+            speaker = LocalChatModel(Engine.load_frozen(settings.model, recipe.engine))
         return Paid(speaker, ledger, "writer")
 
     return Writer(settings, connect, derive(recipe.seed, "writer"))

@@ -19,7 +19,7 @@ from saltus.recipe.roles import trained_adapters, warming_up
 from saltus.recipe.schema import MAIN, BoundObjective, Recipe, TrainSettings
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
-from saltus.rollout.local import speaker_of
+from saltus.rollout.local import chat_model_of
 from saltus.rollout.rendering import replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
@@ -145,7 +145,7 @@ def make_source(
     recipe: Recipe, arena: Arena, tasks: Tasks, folder: Path | None, ledger: Ledger, name: str = MAIN
 ) -> Source:
     arena = replace(arena, settings=recipe.rollout)
-    actor = speaker_of(arena)
+    actor = chat_model_of(arena)
     supplies = SourceContext(
         arena,
         order_of(arena.make_env, tasks.splits["train"], derive(recipe.seed, name)),

@@ -12,8 +12,8 @@ from saltus.endpoint import Unavailable
 from saltus.engine import Engine
 from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
-from saltus.rollout.local import LocalSpeaker
-from saltus.rollout.speakers import Ask, RemoteSpeaker, Speaker
+from saltus.rollout.chat_models import ChatModel, ChatRequest, RemoteChatModel
+from saltus.rollout.local import LocalChatModel
 from saltus.seeds import wide
 from saltus.signals.judges import POLICY
 
@@ -39,7 +39,7 @@ class Profiler:
         messages = [{"role": "user", "content": prompter_class(self._recipe.prompt).profile_request(sample)}]
         try:
             answer = await self._writer.answer(
-                Ask(messages, settings.reply_tokens, settings.temperature, seed)
+                ChatRequest(messages, settings.reply_tokens, settings.temperature, seed)
             )
         except Unavailable as error:
             raise SaltusError(
@@ -48,12 +48,12 @@ class Profiler:
         return " ".join(answer.text.split())
 
     @cached_property
-    def _writer(self) -> Speaker:
+    def _writer(self) -> ChatModel:
         if self._settings.base_url:
-            return RemoteSpeaker(self._settings)
+            return RemoteChatModel(self._settings)
         model = (
             self._recipe.model if self._settings.model == POLICY else ModelSettings(name=self._settings.model)
         )
         smallest_adapter = model.model_copy(update={"adapter": "lora", "lora_rank": 1, "top_layers": 1})
         # Deterministic, so that no user's profile depends on who came before.
-        return LocalSpeaker(Engine.load(smallest_adapter, self._recipe.engine, deterministic=True))
+        return LocalChatModel(Engine.load(smallest_adapter, self._recipe.engine, deterministic=True))

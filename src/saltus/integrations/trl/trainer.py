@@ -25,7 +25,7 @@ from saltus.integrations.trl.sampling import LocalModel
 from saltus.records import Episode
 from saltus.rollout import Attempt, RolloutSettings, chat
 from saltus.rollout.arena import Agent
-from saltus.rollout.cut_offs import charged
+from saltus.rollout.cut_offs import with_cut_off_penalty
 from saltus.rollout.episodes import check_any_works
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
@@ -141,7 +141,9 @@ class SaltusGRPOTrainer(GRPOTrainer):
                 "no first prompt leaves room for a reply; lower GRPOConfig.max_completion_length, "
                 "or raise rollout.context_tokens"
             )
-        prepared = [self._creditor.prepare(episode, self._template) for episode in charged(episodes)]
+        prepared = [
+            self._creditor.prepare(episode, self._template) for episode in with_cut_off_penalty(episodes)
+        ]
         progress = self.state.global_step / max(1, self.state.max_steps)
         assignment = self._creditor.assign(prepared, progress, remember=training)
         self.episodes = with_advantages(prepared, assignment.credits)

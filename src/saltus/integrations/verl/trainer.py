@@ -18,7 +18,7 @@ from saltus.integrations.rows import rows_of, token_advantages
 from saltus.integrations.verl import settings
 from saltus.logs.decoding import decode
 from saltus.records import Episode
-from saltus.rollout.cut_offs import charged
+from saltus.rollout.cut_offs import with_cut_off_penalty
 from saltus.rollout.tally import tally
 
 log = logging.getLogger("saltus")
@@ -50,7 +50,7 @@ class SaltusTrainer(PPOTrainerSync):
         stored = _episodes_in(batch, data.get("extra_fields").tolist())
         episodes = [item.episode for item in stored]
         progress = (self.global_steps - 1) / self.total_training_steps  # verl counts from 1.
-        assignment = self._creditor.assign(charged(episodes), progress)
+        assignment = self._creditor.assign(with_cut_off_penalty(episodes), progress)
 
         advantages = [torch.zeros(len(mask)) for mask in masks]
         for item, credit in zip(stored, assignment.credits, strict=True):

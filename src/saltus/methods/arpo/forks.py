@@ -10,7 +10,7 @@ from saltus.declarations import declare
 from saltus.engine.uncertainty import TOP_ENTROPY
 from saltus.records import Episode, Step
 from saltus.rollout.attempts import Attempt
-from saltus.rollout.played import is_sound
+from saltus.rollout.played import is_rewarded
 from saltus.rollout.tree import Plans, Tree
 
 
@@ -42,7 +42,7 @@ def fork_after_turns(
     active: list[tuple[Episode, int]] = [(episode, 0) for episode in tree.latest]  # With its first round.
     streak = 0
     for now in itertools.count(1):
-        active = [(e, start) for e, start in active if is_sound(e) and len(e.steps) > now - start]
+        active = [(e, start) for e, start in active if is_rewarded(e) and len(e.steps) > now - start]
         attempts, starts = list[Attempt](), list[int]()
         for episode, start in active:
             first, latest = (turn_entropy(tree, episode.steps[t], tokens) for t in (0, now - start - 1))

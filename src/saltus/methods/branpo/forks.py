@@ -6,7 +6,7 @@ from saltus.credit.steps import succeeded
 from saltus.declarations import declare
 from saltus.methods.branpo.credit import SPLIT
 from saltus.records import Episode
-from saltus.rollout.played import is_sound
+from saltus.rollout.played import is_rewarded
 from saltus.rollout.tree import WHOLE_GROUP, Plans, Tree
 
 
@@ -43,7 +43,7 @@ def contrasts(tree: Tree) -> Plans:
         yield [tree.fork(episode, split) for (episode, _), split in zip(active, splits, strict=True)]
         for (episode, depths), split, other in zip(active, splits, tree.latest, strict=True):
             tree.note(episode, **{SPLIT: split})
-            if is_sound(other) and _is_contrast(episode, other, success_rate):
+            if is_rewarded(other) and _is_contrast(episode, other, success_rate):
                 depths.clear()
             else:
                 tree.discard(other)

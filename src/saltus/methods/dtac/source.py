@@ -18,7 +18,7 @@ from saltus.methods.replay_arpo.selection import BUFFERS, MAY_REPLAY
 from saltus.methods.replay_arpo.source import first_tasks, replay_metrics
 from saltus.recipe.schema import Recipe
 from saltus.records import Episode, Task
-from saltus.rollout.played import in_groups, noted
+from saltus.rollout.played import in_groups, with_metadata
 from saltus.seeds import derive
 from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
 
@@ -92,7 +92,9 @@ class Dtac(Source):
             task, passed = group[0].task_id, fmean(bool(succeeded(episode)) for episode in group)
             rates[task] = self.decay * rates.get(task, 0.5) + (1 - self.decay) * passed
         self._kind_counts = Counter(kind for _, kind in chosen)
-        return [noted(e, {MAY_REPLAY: chosen[i // size][1] == "hard"}) for i, e in enumerate(episodes)]
+        return [
+            with_metadata(e, {MAY_REPLAY: chosen[i // size][1] == "hard"}) for i, e in enumerate(episodes)
+        ]
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:
         counts = {f"{kind}_tasks": self._kind_counts[kind] for kind in get_args(Kind)}

@@ -13,7 +13,7 @@ from saltus.methods.feedback_retry.credit import RETRY
 from saltus.records import Episode, as_text
 from saltus.rollout import Attempt
 from saltus.rollout.forms import Text
-from saltus.rollout.played import in_groups, noted, reward_of, rewarded
+from saltus.rollout.played import in_groups, reward_of, rewarded, with_metadata
 from saltus.rollout.prompting import ADVICE
 from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source, play_extra_round
 
@@ -50,7 +50,7 @@ class Retries(Source):
                 break
             retries = [_retry(a, number, feedback[a.group]) for a in attempts if a.group in feedback]
             latest = [
-                noted(episode, {RETRY: number, "feedback": feedback[episode.group]})
+                with_metadata(episode, {RETRY: number, "feedback": feedback[episode.group]})
                 for episode in play_extra_round(arena, retries)
             ]
             episodes += latest

@@ -16,8 +16,8 @@ from saltus.evolve.lab import episode_scores
 from saltus.evolve.prompts import INSTRUCTION_USED, REWRITE, Rewrite, build_prompt
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.cut_offs import charged
-from saltus.rollout.played import noted, reward_of
+from saltus.rollout.cut_offs import with_cut_off_penalty
+from saltus.rollout.played import reward_of, with_metadata
 from saltus.rollout.prompting import INSTRUCTION
 from saltus.seeds import derive
 from saltus.train.held_out import attempts_at
@@ -136,13 +136,14 @@ class Instructions(Source):
 
 def _labelled(attempts: list[Attempt], episodes: list[Episode]) -> list[Episode]:
     return [
-        noted(e, {INSTRUCTION_USED: a.given[INSTRUCTION]}) for a, e in zip(attempts, episodes, strict=True)
+        with_metadata(e, {INSTRUCTION_USED: a.given[INSTRUCTION]})
+        for a, e in zip(attempts, episodes, strict=True)
     ]
 
 
 def _mean_rewards(episodes: list[Episode]) -> dict[str, float]:
     rewards = defaultdict(list)
-    for episode, score in zip(episodes, episode_scores(charged(episodes)), strict=True):
+    for episode, score in zip(episodes, episode_scores(with_cut_off_penalty(episodes)), strict=True):
         if score is not None:
             rewards[episode.metadata[INSTRUCTION_USED]].append(score)
     return {text: fmean(values) for text, values in rewards.items()}

@@ -44,7 +44,7 @@ async def self_play(
     async def chat_or_opponent(messages: Sequence[Message], **options: Any) -> Reply:
         if not env.observation.actor:
             return await model.chat(messages, **options)
-        move = await _opponent(opponent)(env, derive(env.attempt.own_seed, "opponent", len(env.steps)))
+        move = await _opponent(opponent)(env, derive(env.attempt.sampling_seed, "opponent", len(env.steps)))
         return read_reply(move, options.get("tools"), len(messages), False, chosen=move)
 
     player = with_chat(model, chat_or_opponent) if env.attempt.group is None else model

@@ -9,7 +9,7 @@ from saltus.declarations import declare
 from saltus.errors import SaltusError
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.played import is_sound, reward_of, rewarded
+from saltus.rollout.played import is_rewarded, reward_of, rewarded
 from saltus.rollout.policy import ALL_SIDES
 from saltus.train.sources.base import NO_REPLAY, Memory, Source
 
@@ -59,7 +59,7 @@ def _warn_if_no_losses(rewards: list[float], memory: Memory) -> None:
 
 def sides_of(game: Episode, payoff: Payoff) -> list[Episode]:
     """Split a game by side. A reward during the other side's move goes to this side's previous or first."""
-    if not is_sound(game):
+    if not is_rewarded(game):
         return [game]  # Credit leaves it out, and says why.
     sides = []
     for actor in dict.fromkeys(step.actor for step in game.steps):

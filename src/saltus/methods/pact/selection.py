@@ -9,7 +9,7 @@ from saltus.credit.contract import Fraction
 from saltus.engine.prompt_hints import with_hint
 from saltus.engine.template import CLOSE, Template
 from saltus.records import FORCED, Call, Episode
-from saltus.rollout.played import calls_of, edited
+from saltus.rollout.played import calls_of, map_calls
 from saltus.selection.common import gives, with_current_logprobs
 from saltus.selection.experts import groups_with_experts
 from saltus.signals import Means
@@ -26,12 +26,12 @@ def traced(episodes: list[Episode], means: Means, anchored: Fraction = 0.5) -> l
     template, plain, hinted, experts = means.arena.engine.template, list[Episode](), list[Episode](), []
     for group, expert in groups_with_experts(episodes, means):
         if not expert.broken:
-            experts.append(edited(expert, partial(_mask_late_reasoning, template, 1 - means.progress)))
+            experts.append(map_calls(expert, partial(_mask_late_reasoning, template, 1 - means.progress)))
         if expert.broken or means.draw.random() < anchored:
             plain += group
             continue
         trace = "\n".join(["An expert did this:", *(call.text for call in calls_of(expert))])
-        with_trace = [edited(episode, partial(with_hint, template, hint=trace)) for episode in group]
+        with_trace = [map_calls(episode, partial(with_hint, template, hint=trace)) for episode in group]
         if all(map(means.fits, with_trace)):
             hinted += with_trace
         else:

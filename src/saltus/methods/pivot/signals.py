@@ -6,7 +6,7 @@ from functools import partial
 from saltus.credit.steps import succeeded
 from saltus.engine.prompt_hints import with_hint
 from saltus.records import Episode, as_text
-from saltus.rollout.played import edited
+from saltus.rollout.played import map_calls
 from saltus.signals import Means, Question
 from saltus.signals.rescoring import ByToken, rescored
 from saltus.signals.transcripts import numbered_steps, step_numbers
@@ -29,7 +29,7 @@ def hindsight(episodes: list[Episode], means: Means) -> ByToken:
         if answers:
             [[number], [failure]] = answers
             hint = _hint(episode, int(number), failure)
-            with_verdict = edited(episode, partial(with_hint, means.arena.engine.template, hint=hint))
+            with_verdict = map_calls(episode, partial(with_hint, means.arena.engine.template, hint=hint))
             if means.fits(with_verdict):
                 hinted[i] = with_verdict
     logprobs = dict(zip(hinted, rescored(list(hinted.values()), means), strict=True))

@@ -17,7 +17,7 @@ from saltus.errors import SaltusError
 from saltus.recipe.schema import Recipe
 from saltus.records import Episode
 from saltus.rollout import Attempt
-from saltus.rollout.played import noted
+from saltus.rollout.played import with_metadata
 from saltus.rollout.prompting import INSTRUCTION, WithPrompt
 from saltus.seeds import derive
 from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source, SourceContext
@@ -61,7 +61,7 @@ class RewardLabelled(Stored):
         episodes = [episode for group in self.draw_groups(update, memory) for episode in group]
         batch = []
         for goal, prompt in GOALS.items():
-            labelled = [noted(e, {GOAL: goal}) for e in episodes if succeeded(e) == (goal == "high")]
+            labelled = [with_metadata(e, {GOAL: goal}) for e in episodes if succeeded(e) == (goal == "high")]
             if labelled:
                 arena = replace(self.arena, agent=WithPrompt(self.arena.agent, prompt))
                 batch += self.render(arena, labelled)
@@ -106,7 +106,7 @@ class RewardConditioned(Source):
         rng = Random(derive(self.supplies.order.seed, GOAL, update))
         goals = ["high" if rng.random() < memory["high_share"] else "low" for _ in attempts]
         episodes = self.supplies.arena.play(list(map(self._with_goal, attempts, goals)))
-        return [noted(episode, {GOAL: goal}) for episode, goal in zip(episodes, goals, strict=True)]
+        return [with_metadata(episode, {GOAL: goal}) for episode, goal in zip(episodes, goals, strict=True)]
 
     def held_out(self, attempts: Sequence[Attempt], memory: Memory) -> list[Attempt]:
         return [self._with_goal(attempt, "high") for attempt in attempts]

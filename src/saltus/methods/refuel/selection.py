@@ -4,7 +4,7 @@ from pydantic import PositiveInt
 
 from saltus.records import Episode
 from saltus.rollout.attempts import Fork, branch
-from saltus.rollout.played import decided, is_sound, reward_of, rewarded
+from saltus.rollout.played import has_loss, is_rewarded, reward_of, rewarded
 from saltus.selection.common import gives, paired, with_steps
 from saltus.signals import Means
 
@@ -18,14 +18,14 @@ def resampled(episodes: list[Episode], means: Means, horizon: PositiveInt | None
     forks = []
     for episode in rewarded(episodes):
         end = means.draw.randint(1, horizon) if horizon else None
-        turns = [turn for turn, step in enumerate(episode.steps[:end]) if decided(step)]
+        turns = [turn for turn, step in enumerate(episode.steps[:end]) if has_loss(step)]
         if turns:
             turn = means.draw.choice(turns)
             forks.append(Fork(episode, turn, turns=end and end - turn))
     retries = means.arena.play([branch(means.tasks[fork.parent.task_id], fork, "again") for fork in forks])
     pairs = []
     for fork, retry in zip(forks, retries, strict=True):
-        if is_sound(retry):
+        if is_rewarded(retry):
             end = fork.turns and fork.step + fork.turns
             sides = [with_steps(side, side.steps[:end]) for side in (fork.parent, retry)]
             better, worse = sorted(sides, key=reward_of, reverse=True)

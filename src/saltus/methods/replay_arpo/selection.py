@@ -11,7 +11,7 @@ from saltus.logs.decoding import decode
 from saltus.logs.encoding import encode
 from saltus.logs.writing import as_line
 from saltus.records import Episode
-from saltus.rollout.played import in_groups, noted, reward_of, rewarded
+from saltus.rollout.played import in_groups, reward_of, rewarded, with_metadata
 from saltus.selection.common import gives, with_current_logprobs
 from saltus.signals import Means
 
@@ -46,7 +46,9 @@ def past_successes(
             past = decode(json.loads(means.draw.choice(buffers[first.task_id])), set())
             replaced.append(id(first))
             successes.append(
-                replace(noted(past, {REPLAYED: past.id}), id=f"{first.id}/replayed", group=first.group)
+                replace(
+                    with_metadata(past, {REPLAYED: past.id}), id=f"{first.id}/replayed", group=first.group
+                )
             )
     for episode in rewarded(episodes):
         if reward_of(episode) > above:

@@ -2,7 +2,7 @@
 
 from saltus.credit.steps import succeeded
 from saltus.records import Episode
-from saltus.rollout.played import calls_of, decided, in_groups
+from saltus.rollout.played import calls_of, has_loss, in_groups
 from saltus.selection import gives, paired
 from saltus.signals import Means
 from saltus.signals.rescoring import mean_logprobs
@@ -11,7 +11,7 @@ from saltus.signals.rescoring import mean_logprobs
 @gives("pairs", needs=["groups", "outcomes"])
 def contrast(episodes: list[Episode], means: Means) -> list[Episode]:
     """Pair the success that the policy finds least likely with the failure that it finds likeliest."""
-    episodes = [episode for episode in episodes if any(map(decided, episode.steps))]
+    episodes = [episode for episode in episodes if any(map(has_loss, episode.steps))]
     replies = list(map(calls_of, episodes))
     logprobs = dict(zip(map(id, episodes), mean_logprobs(means.arena.engine, replies), strict=True))
     pairs = []

@@ -12,7 +12,7 @@ from saltus.logs.encoding import encode
 from saltus.recipe.schema import Recipe
 from saltus.records import Call, Episode
 from saltus.rollout.attempts import Fork, branch
-from saltus.rollout.played import edited, rewarded
+from saltus.rollout.played import map_calls, rewarded
 from saltus.train.sources.base import Memory, SourceContext, draw, grouped
 from saltus.train.sources.branching import ForkingSource
 
@@ -54,4 +54,4 @@ class ReverseTurns(ForkingSource):
             if turn < len(trunk.steps)
             for name in range(settings.group_size)
         ]
-        return [edited(episode, Call.without_loss, turn + 1) for episode in self.play(siblings)]
+        return [map_calls(episode, Call.without_loss, turn + 1) for episode in self.play(siblings)]

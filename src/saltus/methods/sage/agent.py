@@ -30,7 +30,7 @@ async def with_skills(env: Game, model: Policy, guide: str = GUIDE) -> None:
     label = env.task.data.get("scenario")
     scenario = None if label is None else str(label)
     task = str(env.task.data.get("instruction") or as_text(env.observation.content))
-    offered, trace_name = library.offer(scenario, task), f"_ran_{wide(env.attempt.own_seed):x}"
+    offered, trace_name = library.offer(scenario, task), f"_ran_{wide(env.attempt.sampling_seed):x}"
     if LIBRARY in env.attempt.given and not (env.host.has("prepare") and env.host.has("peek")):
         raise SaltusError("skills need an environment with prepare and peek methods, such as apps")
     if offered:

@@ -10,7 +10,7 @@ from saltus.declarations import declare
 from saltus.errors import SaltusError
 from saltus.recipe.schema import Recipe
 from saltus.records import Episode
-from saltus.rollout.arena import adjusted
+from saltus.rollout.arena import with_settings
 from saltus.train.sources.base import NO_REPLAY, Memory, Metrics, Source, count_update
 
 
@@ -33,7 +33,7 @@ class Horizons(Source):
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         count_update(memory)
-        arena = adjusted(self.supplies.arena, max_turns=self._limit(memory))
+        arena = with_settings(self.supplies.arena, max_turns=self._limit(memory))
         return arena.play(self.attempts(update, memory))
 
     def observe(self, update: int, episodes: list[Episode], credit: Assignment, memory: Memory) -> Metrics:

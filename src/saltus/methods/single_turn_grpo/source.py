@@ -11,7 +11,7 @@ from saltus.errors import SaltusError
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt
 from saltus.rollout.attempts import Fork, branch
-from saltus.rollout.played import decided
+from saltus.rollout.played import has_loss
 from saltus.rollout.rendering import replaying
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
@@ -54,7 +54,7 @@ class OneStep(Stored):
         for task, expert, original in zip(tasks, experts, stored, strict=True):
             self.dropped.note("steps", len(original.steps) - len(expert.steps), UNFIT)
             turns = range(original.metadata.get(CONTEXT, 0), len(expert.steps))
-            decisions = [turn for turn in turns if decided(expert.steps[turn])]
+            decisions = [turn for turn in turns if has_loss(expert.steps[turn])]
             if decisions:
                 forks.append((task, Fork(expert, rng.choice(decisions), turns=1)))
         if not forks:

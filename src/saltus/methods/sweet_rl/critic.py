@@ -17,7 +17,7 @@ from saltus.methods.dpo.selection import extreme_pairs
 from saltus.objectives.objective import Objective, Term
 from saltus.recipe.schema import Recipe
 from saltus.records import Episode
-from saltus.rollout.played import edited
+from saltus.rollout.played import map_calls
 from saltus.selection import paired
 from saltus.signals import Means
 from saltus.signals.rescoring import mean_logprobs
@@ -61,7 +61,7 @@ class SweetCritic(Critic):
                 "return one from the environment's details(), or name another key in critic.knows"
             )
         hint = f"{self.knows}: {fact if isinstance(fact, str) else json.dumps(fact, ensure_ascii=False)}"
-        return edited(episode, partial(with_hint, self.engine.template, hint=hint))
+        return map_calls(episode, partial(with_hint, self.engine.template, hint=hint))
 
     def update(self, played: list[Episode], means: Means) -> dict[str, float]:
         if means.update > self.head_start and not self.learns_on:

@@ -20,8 +20,8 @@ from saltus.recipe.schema import Recipe
 from saltus.records import COPIED, Call, Episode
 from saltus.rollout import Attempt
 from saltus.rollout.fork_checks import check_forks
-from saltus.rollout.played import edited
-from saltus.rollout.trails import Trail, close_copies
+from saltus.rollout.played import map_calls
+from saltus.rollout.snapshots import Snapshots, close_copies
 from saltus.rollout.tree import WHOLE_GROUP, Plans, Tree
 from saltus.train.sources.base import (
     NO_REPLAY,
@@ -141,7 +141,9 @@ class Branching(ForkingSource):
                 for tree, attempts in planned:
                     tree.grow([next(episodes) for _ in attempts])
         finally:
-            trails = [attempt.trail for tree in trees for attempt in tree.attempts.values() if attempt.trail]
+            trails = [
+                attempt.snapshots for tree in trees for attempt in tree.attempts.values() if attempt.snapshots
+            ]
             run_sync(close_copies(trails, settings.step_timeout))
         self.discarded = sum(len(tree.discarded) for tree in trees)
         batch = [self._with_loss_mask(episode, tree) for tree in trees for episode in tree.episodes]
@@ -154,9 +156,9 @@ class Branching(ForkingSource):
 
     def _new_tree(self, attempt: Attempt) -> Tree:
         template, budget = self.supplies.arena.engine.template, self.supplies.arena.settings.group_size
-        trail = Trail() if self.copies else None
-        first = replace(attempt, measure="sampler_entropy" in self.rule.needs, trail=trail)
-        roots, rng = self.roots or budget // 2, Random(first.own_seed)
+        snapshots = Snapshots() if self.copies else None
+        first = replace(attempt, measure="sampler_entropy" in self.rule.needs, snapshots=snapshots)
+        roots, rng = self.roots or budget // 2, Random(first.sampling_seed)
         return Tree(first, budget, roots, len(template.tokenizer), template.decode, rng, self._keys)
 
     def _run_rule(self, tree: Tree) -> Plans:
@@ -180,7 +182,7 @@ class Branching(ForkingSource):
 
     def _with_loss_mask(self, episode: Episode, tree: Tree) -> Episode:
         if self.loss_on == "roots" and episode.fork:
-            return edited(episode, Call.without_loss)
+            return map_calls(episode, Call.without_loss)
         return unmask_prefix(episode, tree) if self.loss_on == "paths" else episode
 
 

@@ -9,7 +9,7 @@ from saltus.envs.host import Host
 
 
 @dataclass
-class Trail:
+class Snapshots:
     """The snapshots that an episode saves for its branches as it is played."""
 
     opening: Observation = field(default_factory=lambda: Observation(""))
@@ -30,7 +30,7 @@ class CopyOf:
         return self.env.fork()
 
 
-async def close_copies(trails: Iterable[Trail], deadline: float) -> None:
-    for env in (env for trail in trails for env in trail.copies.values() if hasattr(env, "close")):
+async def close_copies(trails: Iterable[Snapshots], deadline: float) -> None:
+    for env in (env for snapshots in trails for env in snapshots.copies.values() if hasattr(env, "close")):
         async with Host(lambda copy=env: copy, deadline):  # type: ignore[misc]
             pass

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Ask:
+class ChatRequest:
     """One request. Stored replies are keyed by a hash of these fields, so keep their names and order."""
 
     messages: Sequence[Message]
@@ -35,7 +35,7 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChatResponse:
     """One response. Stored replies have these fields."""
 
     text: str
@@ -47,15 +47,15 @@ class Answer:
 
 
 @runtime_checkable
-class Speaker(Protocol):
+class ChatModel(Protocol):
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work`, which may call `answer` many times at once."""
 
-    async def answer(self, request: Ask) -> Answer:
+    async def answer(self, request: ChatRequest) -> ChatResponse:
         """Return the response, or raise `Unavailable` if this request gets none."""
 
 
-class RemoteSpeaker:
+class RemoteChatModel:
     """A chat model behind an OpenAI-compatible endpoint."""
 
     def __init__(self, settings: EndpointSettings) -> None:
@@ -68,7 +68,7 @@ class RemoteSpeaker:
 
         return run_sync(connected())
 
-    async def answer(self, request: Ask) -> Answer:
+    async def answer(self, request: ChatRequest) -> ChatResponse:
         *earlier, last = request.messages
         prompt = [last["content"]]
         if request.choices:  # An endpoint has no constrained decoding for these, so the prompt lists them.
@@ -96,7 +96,7 @@ class RemoteSpeaker:
             completion = await complete()
             self._takes_schemas &= not request.schema
         message = completion.message
-        return Answer(
+        return ChatResponse(
             "\n".join(filter(None, [message.get("content"), tagged(calls_in(message))])),
             str(message.get("reasoning_content") or message.get("reasoning") or ""),
             completion.cut_off,
