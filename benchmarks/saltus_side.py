@@ -36,7 +36,7 @@ from saltus.recipe.kinds import BoundAgent
 from saltus.recipe.schema import TrainSettings
 from saltus.rollout import Arena, RolloutSettings
 from saltus.train.learner import Learner
-from saltus.train.sources.base import grouped
+from saltus.train.sources.base import plan_groups
 from saltus.train.tasks import TaskOrder, load_tasks
 
 
@@ -58,7 +58,7 @@ class Trainer:
         self.learner = Learner(self.engine, Objective([Term(clipped)]), settings)
 
     def sample(self, tasks: int, group_size: int, seed: int = 0) -> list[Episode]:
-        return self.arena.play(grouped(TaskOrder(self.tasks, seed), range(tasks), group_size, 1))
+        return self.arena.play(plan_groups(TaskOrder(self.tasks, seed), range(tasks), group_size, 1))
 
     def learn(self, episodes: Sequence[Episode]) -> None:
         self.learner.learn([(e, Credit(np.full(len(e.steps), advantage(n)))) for n, e in enumerate(episodes)])

@@ -11,7 +11,7 @@ from saltus.recipe.load import load_recipe
 from saltus.signals import Means
 from saltus.train.display import Display
 from saltus.train.setup import make_arena
-from saltus.train.sources.base import grouped
+from saltus.train.sources.base import plan_groups
 from saltus.train.speaking import ledger_in
 from saltus.train.stages import make_source
 from saltus.train.tasks import TaskOrder
@@ -28,7 +28,7 @@ def played(name="quiz", judge=None, teacher=None, tasks=3, size=6):
     """Episodes of the untrained model, and means whose judge is a function of a form."""
     arena, every = setting(name)
     train = every.splits["train"]
-    episodes = replace(arena, teacher=teacher).play(grouped(TaskOrder(train, 0), range(tasks), size, 1))
+    episodes = replace(arena, teacher=teacher).play(plan_groups(TaskOrder(train, 0), range(tasks), size, 1))
     scripted = SimpleNamespace(fill=lambda forms: [judge(*form) for form in forms])
     return episodes, Means(arena, scripted, {task.id: task for task in train})
 

@@ -97,7 +97,9 @@ def gather(
     display.doing("playing")
     order = TaskOrder(tasks, derive(recipe.seed, "audit"))
     episodes = player.play(
-        rollouts.grouped(order, range(groups or DEFAULT_GROUPS[by_model, is_exact]), settings.group_size, 0)
+        rollouts.plan_groups(
+            order, range(groups or DEFAULT_GROUPS[by_model, is_exact]), settings.group_size, 0
+        )
     )
     check_unbroken(episodes)
     check_any_works(episodes)

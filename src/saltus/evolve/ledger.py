@@ -134,7 +134,7 @@ def _max_reply_tokens(model: ChatModel, request: ChatRequest) -> int:
 
 
 @dataclass(frozen=True)
-class Paid:
+class MeteredModel:
     """A chat model whose requests are cached by a ledger, and charged to one of its accounts."""
 
     model: ChatModel

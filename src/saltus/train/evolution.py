@@ -17,7 +17,7 @@ import tomli_w
 from saltus import files, logs
 from saltus.errors import SaltusError
 from saltus.evolve import Lab, Method
-from saltus.evolve.ledger import TEST, OutOfBudget, Paid
+from saltus.evolve.ledger import TEST, MeteredModel, OutOfBudget
 from saltus.evolve.method import Verdict, rounds
 from saltus.recipe import variables
 from saltus.recipe.load import load_recipe
@@ -34,7 +34,7 @@ from saltus.train.folder import RunFolder, folder_for
 from saltus.train.held_out import attempts_at, play_held_out, score, stored_openings
 from saltus.train.lifecycle import open_run
 from saltus.train.setup import make_frozen_arena
-from saltus.train.sources.base import grouped
+from saltus.train.sources.base import plan_groups
 from saltus.train.speaking import check_writer, ledger_in, make_writer
 from saltus.train.tasks import order_of
 
@@ -118,10 +118,10 @@ class _Run:
         self.test_tasks = tasks.held_out("test", recipe.eval.tasks)
         order = order_of(self.arena.make_env, tasks.splits["train"], derive(recipe.seed, "evolve"))
         self.lab = Lab(
-            replace(self.arena, model=Paid(chat_model_of(self.arena), self.ledger, "actor")),
+            replace(self.arena, model=MeteredModel(chat_model_of(self.arena), self.ledger, "actor")),
             make_writer(recipe, chat_model_of(self.arena), self.ledger),
             recipe.agent.written(),
-            lambda places: grouped(order, places, 1, places.start),
+            lambda places: plan_groups(order, places, 1, places.start),
             attempts_at(tasks.validation(recipe.eval.validation_tasks)),
             recipe.eval.temperature,
             folder.path / "episodes",
@@ -206,7 +206,7 @@ class _Run:
     def test(self, name: str, recipe: Recipe, trained_on: Sequence[int] = ()) -> Tally:
         path, speaker = (
             self.folder.held_out / f"{name}.jsonl",
-            Paid(chat_model_of(self.arena), self.ledger, TEST),
+            MeteredModel(chat_model_of(self.arena), self.ledger, TEST),
         )
         named = (value for value in recipe.agent.settings.values() if isinstance(value, Path))
         contents = b"".join(file.read_bytes() for file in named if file.is_file())

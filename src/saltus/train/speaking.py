@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from saltus.engine import Engine
-from saltus.evolve.ledger import Ledger, Paid
+from saltus.evolve.ledger import Ledger, MeteredModel
 from saltus.evolve.writer import Writer
 from saltus.extras import require
 from saltus.recipe.schema import Recipe
@@ -24,7 +24,7 @@ def make_writer(recipe: Recipe, actor: ChatModel, ledger: Ledger) -> Writer:
             speaker = actor
         else:
             speaker = LocalChatModel(Engine.load_frozen(settings.model, recipe.engine))
-        return Paid(speaker, ledger, "writer")
+        return MeteredModel(speaker, ledger, "writer")
 
     return Writer(settings, connect, derive(recipe.seed, "writer"))
 

@@ -20,7 +20,7 @@ from saltus.recipe.schema import Recipe
 from saltus.records import Episode, Task
 from saltus.rollout.played import in_groups, with_metadata
 from saltus.seeds import derive
-from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
+from saltus.train.sources.base import Memory, Metrics, Source, next_positions, plan_groups
 
 Kind = Literal["learnable", "hard", "infeasible"]
 
@@ -82,9 +82,9 @@ class Dtac(Source):
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         arena, size = self.supplies.arena, self.supplies.arena.settings.group_size
-        positions = draw(memory, arena.settings.tasks)
+        positions = next_positions(memory, arena.settings.tasks)
         chosen = self.choose(positions, memory)
-        attempts = grouped(self.supplies.order, positions, size, update)
+        attempts = plan_groups(self.supplies.order, positions, size, update)
         episodes = arena.play([replace(a, task=chosen[i // size][0]) for i, a in enumerate(attempts)])
         # Pass rates are updated here, before the selection adds replayed successes.
         rates = memory.setdefault("pass_rates", {})

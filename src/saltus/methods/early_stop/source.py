@@ -33,7 +33,7 @@ class EarlyStop(Source):
 
     def __post_init__(self) -> None:
         self._metrics: Metrics = {}
-        if self.supplies.scratch and not self.supplies.tasks.has_expert:
+        if self.supplies.is_training and not self.supplies.tasks.has_expert:
             raise SaltusError(
                 'early_stop needs an environment with an expert() method; try source.name = "horizons"'
             )

@@ -12,7 +12,7 @@ from saltus.methods.replay_arpo.selection import BUFFERS, REPLAYED
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt
 from saltus.seeds import derive
-from saltus.train.sources.base import Memory, Metrics, Source, SourceContext, draw, grouped
+from saltus.train.sources.base import Memory, Metrics, Source, SourceContext, next_positions, plan_groups
 from saltus.train.tasks import TaskOrder
 
 
@@ -42,7 +42,7 @@ class Screened(Source):
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         settings = self.supplies.arena.settings
         order = TaskOrder([self.pool[name] for name in memory["solvable"]], self.supplies.order.seed)
-        return grouped(order, draw(memory, settings.tasks), settings.group_size, update)
+        return plan_groups(order, next_positions(memory, settings.tasks), settings.group_size, update)
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         if "solvable" not in memory:
@@ -51,7 +51,7 @@ class Screened(Source):
 
     def _screen(self) -> list[str]:
         order = TaskOrder(list(self.pool.values()), derive(self.supplies.order.seed, "screen"))
-        episodes = self.supplies.arena.play(grouped(order, range(len(self.pool)), self.tries, 0))
+        episodes = self.supplies.arena.play(plan_groups(order, range(len(self.pool)), self.tries, 0))
         solved = sorted({e.task_id for e in episodes if succeeded(e) and not e.broken})
         if not solved:
             raise SaltusError(

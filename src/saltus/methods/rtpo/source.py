@@ -13,7 +13,7 @@ from saltus.recipe.schema import Recipe
 from saltus.records import Call, Episode
 from saltus.rollout.attempts import Fork, branch
 from saltus.rollout.played import map_calls, rewarded
-from saltus.train.sources.base import Memory, SourceContext, draw, grouped
+from saltus.train.sources.base import Memory, SourceContext, next_positions, plan_groups
 from saltus.train.sources.branching import ForkingSource
 
 
@@ -37,8 +37,8 @@ class ReverseTurns(ForkingSource):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         settings = self.supplies.arena.settings
         if not memory.get("turns_left"):
-            positions = draw(memory, settings.tasks)
-            episodes = self.play(grouped(self.supplies.order, positions, self._trunks, update))
+            positions = next_positions(memory, settings.tasks)
+            episodes = self.play(plan_groups(self.supplies.order, positions, self._trunks, update))
             trunks = rewarded(episodes)
             if not trunks:
                 return episodes

@@ -18,7 +18,7 @@ from saltus.methods.sage.library import Library, Retrieval, Way, read_skills, wr
 from saltus.records import Task
 from saltus.rollout import Attempt
 from saltus.seeds import derive
-from saltus.train.sources.base import NO_REPLAY, Memory, Source, draw
+from saltus.train.sources.base import NO_REPLAY, Memory, Source, next_positions
 from saltus.train.tasks import TaskOrder
 
 log = logging.getLogger("saltus")
@@ -60,7 +60,7 @@ class Chains(Source):
         settings, attempts = self.supplies.arena.settings, []
         if settings.tasks % self.length:
             raise SaltusError("rollout.tasks and warmup.episodes must be multiples of source.length")
-        for number, place in enumerate(draw(memory, settings.tasks // self.length)):
+        for number, place in enumerate(next_positions(memory, settings.tasks // self.length)):
             first, seed = self._firsts[place], derive(self._firsts.seed, "reset", place)
             others = [task for task in self._scenarios[_scenario(first)] if task is not first]
             chain = [first, *Random(seed).sample(others, self.length - 1)]

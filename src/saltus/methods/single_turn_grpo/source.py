@@ -38,7 +38,7 @@ class OneStep(Stored):
         return demonstrations
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
-        rng, arena = Random(derive(self._order.seed, "turns", update)), self.arena
+        rng, arena = Random(derive(self.group_order.seed, "turns", update)), self.arena
         experts = stored = [rng.choice(group) for group in self.draw_groups(update, memory)]
         by_id = {task.id: task for task in self.supplies.tasks.splits["train"]}
         tasks = [

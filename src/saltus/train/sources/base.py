@@ -59,7 +59,9 @@ class Source:
     def attempts(self, update: int, memory: Memory) -> list[Attempt]:
         """Plan the update's rollouts. `memory` is the source's state, which checkpoints keep."""
         settings = self.supplies.arena.settings
-        return grouped(self.supplies.order, draw(memory, settings.tasks), settings.group_size, update)
+        return plan_groups(
+            self.supplies.order, next_positions(memory, settings.tasks), settings.group_size, update
+        )
 
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         """Return the update's episodes, by default by playing `attempts`."""
@@ -77,7 +79,7 @@ class Source:
         """Save what was learned, after the last test. `run` is the run folder, or `None` in `saltus eval`."""
 
 
-def draw(memory: Memory, count: int) -> range:
+def next_positions(memory: Memory, count: int) -> range:
     """Advance the cursor in the order of tasks by `count`, and return the positions that it passed."""
     first = memory.get("tasks_drawn", 0)
     memory["tasks_drawn"] = first + count
@@ -90,7 +92,7 @@ def count_update(memory: Memory) -> int:
     return memory["updates"]
 
 
-def grouped(order: Order, positions: range, size: int, update: int) -> list[Attempt]:
+def plan_groups(order: Order, positions: range, size: int, update: int) -> list[Attempt]:
     """Plan a group of `size` rollouts for the task at each position."""
     return [
         Attempt(order[position], derive(order.seed, "reset", position), f"{update}.{i}.{j}", f"{update}.{i}")

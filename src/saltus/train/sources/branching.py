@@ -29,8 +29,8 @@ from saltus.train.sources.base import (
     Metrics,
     Source,
     SourceContext,
-    draw,
-    grouped,
+    next_positions,
+    plan_groups,
     play_extra_round,
 )
 
@@ -131,7 +131,10 @@ class Branching(ForkingSource):
     def next_batch(self, update: int, memory: Memory) -> list[Episode]:
         settings = self.supplies.arena.settings
         trees = list(
-            map(self._new_tree, grouped(self.supplies.order, draw(memory, settings.tasks), 1, update))
+            map(
+                self._new_tree,
+                plan_groups(self.supplies.order, next_positions(memory, settings.tasks), 1, update),
+            )
         )
         rules = [(tree, self._run_rule(tree)) for tree in trees]
         try:

@@ -26,7 +26,7 @@ from saltus.rollout.rendering import rendered
 from saltus.rollout.teachers import TEACHERS
 from saltus.seeds import derive
 from saltus.signals.means import Dropped
-from saltus.train.sources.base import Memory, Metrics, Source, draw, grouped
+from saltus.train.sources.base import Memory, Metrics, Source, next_positions, plan_groups
 from saltus.train.tasks import TaskOrder
 
 UNFIT = "steps that do not fit in the context; try a shorter agent.history"
@@ -117,7 +117,7 @@ class Stored(Source):
         if not path.exists():
             size = 1 if self.player == "expert" else self.arena.settings.group_size
             arena = replace(self.arena, teacher=TEACHERS.get(self.player))
-            logs.write(path, arena.play(grouped(self.supplies.order, range(self.tasks), size, 0)))
+            logs.write(path, arena.play(plan_groups(self.supplies.order, range(self.tasks), size, 0)))
         episodes = logs.read(path)  # They keep their tokens, so they need no rendering.
         kept = [episode for episode in episodes if episode.steps and not episode.broken]
         if not kept:
@@ -126,21 +126,21 @@ class Stored(Source):
         return kept
 
     @cached_property
-    def _order(self) -> TaskOrder:
+    def group_order(self) -> TaskOrder:
         tasks = [Task("", {"index": i}) for i in range(len(self.groups))]
         return TaskOrder(tasks, self.supplies.order.seed)
 
     def draw_groups(self, update: int, memory: Memory) -> list[list[Episode]]:
         """Return the next `rollout.tasks` groups, each subsampled to at most `rollout.group_size`."""
         settings, groups = self.arena.settings, []
-        for number, position in enumerate(draw(memory, settings.tasks)):
-            group = self.groups[self._order[position].data["index"]]
+        for number, position in enumerate(next_positions(memory, settings.tasks)):
+            group = self.groups[self.group_order[position].data["index"]]
             excess = len(group) - settings.group_size
             if excess > 0:
                 self.dropped.note(
                     "episodes", excess, "what a group has beyond rollout.group_size, drawn anew each pass"
                 )
-                group = Random(derive(self._order.seed, position)).sample(group, settings.group_size)
+                group = Random(derive(self.group_order.seed, position)).sample(group, settings.group_size)
             groups.append([replace(episode, group=f"{update}.{number}") for episode in group])
         return groups
 
