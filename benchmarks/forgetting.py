@@ -12,16 +12,16 @@ from pathlib import Path
 
 from saltus import files
 from saltus.adapt import pairs, unlearn
-from saltus.adapt.fitting import descend
+from saltus.adapt.fitting import run_phase
 from saltus.adapt.unlearning.data import read_pairs, read_sets
+from saltus.adapt.unlearning.losses import tokenize
 from saltus.adapt.unlearning.recipe import Data
-from saltus.adapt.unlearning.report import calls_of
 from saltus.engine import Engine
 from saltus.engine.settings import ModelSettings
 from saltus.parts import parse_assignments
 
 METHODS = ("sku", "sku_near", "negation", "ascent", "door")
-TEACHING = pairs.Epochs(epochs=8, batch=4, learning_rate=3e-3, schedule="linear")
+TEACHING = pairs.FineTuningSettings(epochs=8, batch=4, learning_rate=3e-3, schedule="linear")
 REPORT = {"questions": 6, "reply_tokens": 24, "relearning_updates": 20}
 
 
@@ -33,10 +33,10 @@ def teach(model: ModelSettings, data: Data, out: Path) -> dict[str, float]:
         named = {"forget": sets.forget, "forget, reworded": sets.reworded, "keep, trained on": sets.keep}
         named |= {"keep, choosing": sets.choosing, "keep, test": sets.test}
         losses = {
-            name: pairs.mean_loss(engine, calls_of(engine, examples)) for name, examples in named.items()
+            name: pairs.mean_loss(engine, tokenize(engine, examples)) for name, examples in named.items()
         }
-        calls = calls_of(engine, sets.forget + sets.keep + sets.choosing + sets.test)
-        descend(engine.parameters, pairs.imitation("teaching", engine, calls, TEACHING, 0))
+        calls = tokenize(engine, sets.forget + sets.keep + sets.choosing + sets.test)
+        run_phase(engine.parameters, pairs.imitation("teaching", engine, calls, TEACHING, 0))
         with files.atomic(out / "taught") as scratch:
             engine.save(scratch)
         files.write_json(file, losses)
@@ -68,7 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
         file, report = out / "gain.json", out / Path(method).stem / "report.json"
         if not file.exists():
             engine = Engine.load(ModelSettings(name=str(out / "taught")), merge=True)
-            taught = pairs.mean_loss(engine, calls_of(engine, read_sets(data, 0).choosing))
+            taught = pairs.mean_loss(engine, tokenize(engine, read_sets(data, 0).choosing))
             files.write_json(file, untaught["keep, choosing"] - taught)
         if not report.exists():
             limit = {"choose.limit": json.loads(file.read_text()) / 10}

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from saltus.retrieval.inverted import BLOCK, SCALE, Inverted, write_index
+from saltus.retrieval.inverted import BLOCK, SCALE, InvertedIndex, write_index
 
 VOCABULARY, K, CHECKED = 49152, 100, 10
 SHARES = np.cumsum(1 / (np.arange(VOCABULARY) + 20))
@@ -51,7 +51,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         write_index(path := Path(folder, "index"), ids, block, "synthetic", "synthetic")
-        built, index = time.perf_counter() - began, Inverted(path, "synthetic")
+        built, index = time.perf_counter() - began, InvertedIndex(path, "synthetic")
         for query in (queries[[i]] for i in range(arguments.queries)):
             began, used = time.perf_counter(), time.process_time()
             rankings.append(index.top(query, K))

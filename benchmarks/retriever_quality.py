@@ -26,9 +26,9 @@ from saltus import SaltusError, files
 from saltus.adapt import train_retriever
 from saltus.parts import parse_assignments
 from saltus.retrieval import beir, metrics
-from saltus.retrieval.encoder import Encoder, Trunks
+from saltus.retrieval.encoder import Encoder, FrozenLayerCache
 from saltus.retrieval.index import Fused, Hit
-from saltus.retrieval.inverted import Inverted, write_index
+from saltus.retrieval.inverted import InvertedIndex, write_index
 from saltus.retrieval.lexical import BM25
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import IN_RUN, find_retriever
@@ -77,7 +77,7 @@ def story_of(document: str) -> str:
     return document.rpartition("#")[0]
 
 
-def shared_trunks(encoder: Encoder, data: beir.Collection, file: Path, trunks: Trunks) -> None:
+def shared_trunks(encoder: Encoder, data: beir.Collection, file: Path, trunks: FrozenLayerCache) -> None:
     """The frozen layers are causal in every variant, so a text's states are the start of its echo's."""
     if not encoder.frozen_layers:
         return
@@ -100,7 +100,7 @@ def encoded(encoder: Encoder, data: beir.Collection, folder: Path) -> None:
     documents = encoder.documents(list(data.corpus.values()))
     write_index(folder / "index", list(data.corpus), lambda run: documents[run], "benchmark", "")
     sparse.save_npz(folder / "queries.npz", encoder.queries(list(data.queries.values())))
-    encoder.trunks = Trunks()  # A new text goes through every layer.
+    encoder.trunks = FrozenLayerCache()  # A new text goes through every layer.
     weights = {weight.data_ptr(): weight.nbytes for weight in encoder.network.model.state_dict().values()}
     costs = {
         "encode ms": timed(lambda text: encoder.queries([text]), list(data.queries.values())[:10]),
@@ -131,7 +131,7 @@ class Stored:
 
 
 def learned(folder: Path, data: beir.Collection, idf: bool) -> tuple[Stored, dict[str, float]]:
-    index, vectors = Inverted(folder / "index", "benchmark"), sparse.load_npz(folder / "queries.npz")
+    index, vectors = InvertedIndex(folder / "index", "benchmark"), sparse.load_npz(folder / "queries.npz")
     rows = {query: vectors[[i]] for i, query in enumerate(data.queries)}
     costs = json.loads((folder / "costs.json").read_text()) | {
         "query terms": vectors.nnz / len(rows),
@@ -214,7 +214,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="change the csplade recipe")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     arguments = parser.parse_args()
-    out, split, trunks = arguments.out, arguments.split, Trunks()
+    out, split, trunks = arguments.out, arguments.split, FrozenLayerCache()
     data = {name: cut(arguments.folder, name, out) for name in dict.fromkeys(["train", "dev", split])}
     judged = list(data)[1:]
 
@@ -223,7 +223,9 @@ def main() -> None:
             changes = {"data.folder": out / "train", **parse_assignments(arguments.set), **RUNS[name]}
             if "start" in changes:
                 changes["start"] = trained(changes["start"])
-            with patch("saltus.adapt.retriever.training.Trunks", lambda _: trunks):  # One cache for all runs.
+            with patch(
+                "saltus.adapt.retriever.training.FrozenLayerCache", lambda _: trunks
+            ):  # One cache for all runs.
                 train_retriever("csplade", changes, out=out / name, resume=True, progress=True)
         return out / name
 
@@ -232,7 +234,7 @@ def main() -> None:
         if not (folder / "costs.json").exists():
             settings = find_retriever(trained(run))[1].encoder.model_copy(update={"bits": bits})
             encoder = load_retriever(out / run, settings)
-            encoder.trunks = Trunks() if bits else trunks
+            encoder.trunks = FrozenLayerCache() if bits else trunks
             encoded(encoder, data[where], folder)
         return folder
 

@@ -12,7 +12,7 @@ from support.runs import contents, refusal
 
 from saltus import SaltusError, registry
 from saltus.adapt import pairs, unlearn
-from saltus.adapt.fitting import descend
+from saltus.adapt.fitting import run_phase
 from saltus.adapt.recipe import read_recipe
 from saltus.adapt.unlearning import run
 from saltus.adapt.unlearning.data import (
@@ -83,8 +83,8 @@ def taught(request, tmp_path_factory):
     model = random_model(request.param, initializer_range=0.05, vocab_size=len(tokenizer))
     engine = make_engine(model, tokenizer=copy.deepcopy(tokenizer))
     calls = [pairs.call_of(engine, *pair[:2]) for pair in FORGET + KEEP]
-    settings = pairs.Epochs(epochs=70, batch=16, learning_rate=0.01)
-    descend(engine.parameters, pairs.imitation("teach", engine, calls, settings, 0))
+    settings = pairs.FineTuningSettings(epochs=70, batch=16, learning_rate=0.01)
+    run_phase(engine.parameters, pairs.imitation("teach", engine, calls, settings, 0))
     engine.save(folder := tmp_path_factory.mktemp(request.param))
     return folder
 

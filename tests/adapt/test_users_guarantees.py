@@ -14,7 +14,7 @@ from saltus.adapt.users import training
 from saltus.adapt.users.records import Item, User
 from saltus.adapt.users.serving import open_users
 from saltus.cli import main
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.protocol import ApiError, Chat
 
 QUICK = {"model.top_layers": 1, "profile.items": 0, "user.epochs": 1, "eval.reply_tokens": 1}
 SPELLINGS = [str, "{} ".format, "\xa0{}".format, "{}\u200b".format, str.upper, str.title]
@@ -66,7 +66,7 @@ def learned(monkeypatch):
         prompts.extend(" ".join(engine.template.decode(call.prompt).lower().split()) for call in calls)
 
     monkeypatch.setattr(training.pairs, "imitation", imitation)
-    monkeypatch.setattr(training, "descend", lambda *_: 0.0)
+    monkeypatch.setattr(training, "run_phase", lambda *_: 0.0)
     return prompts
 
 
@@ -164,7 +164,7 @@ def test_deleting_one_of_the_others_says_how_and_that_removes_them(store, change
         ("annika", True),
         ("carmen", True),
     ]
-    with pytest.raises(Refusal, match="restart the server"):
+    with pytest.raises(ApiError, match="restart the server"):
         served.engine.run(served.find(Chat(model="annika", messages=[{"role": "user", "content": "a"}])))
 
 

@@ -25,7 +25,7 @@ from saltus.adapt.users import training
 from saltus.adapt.users.evaluation import WAYS
 from saltus.adapt.users.serving import open_users
 from saltus.cli import main
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.protocol import ApiError, Chat
 
 WORDS = ["tea", "jam", "pie", "yes", "no", "maybe"]
 NAMES = {"../x": "Y", "Ann": "N", "ann": "M", "a b/\\ é": "Q", "-": "Z"}
@@ -113,15 +113,15 @@ def test_a_deleted_user_leaves_nothing_and_stays_deleted(store, changes, tmp_pat
 
 
 def test_resuming_gives_the_same_adapters(changes, trained, tmp_path, monkeypatch):
-    real, count = training.descend, []
+    real, count = training.run_phase, []
 
-    def descend(*given):
+    def run_phase(*given):
         count.append(1)
         if len(count) in (1, 4):
             raise KeyboardInterrupt
         return real(*given)
 
-    monkeypatch.setattr(training, "descend", descend)
+    monkeypatch.setattr(training, "run_phase", run_phase)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             personalize("oppu", changes, out=tmp_path, resume=True)
@@ -333,7 +333,7 @@ def test_a_client_that_leaves_does_not_save_a_deleted_user(store, monkeypatch):
         leaving = asyncio.create_task(find("ann"))
         await asyncio.sleep(0)
         leaving.cancel()
-        with pytest.raises(Refusal):
+        with pytest.raises(ApiError):
             await find("Ann")
 
     served.engine.run(work())

@@ -41,7 +41,7 @@ from saltus.recipe.trust import check_trust
 from saltus.records import Task
 from saltus.report import diagnose, view
 from saltus.rollout.replies import answering, read_reply
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.protocol import ApiError, Chat
 from saltus.toolcalls import (
     FAILURE,
     ToolCall,
@@ -338,7 +338,7 @@ def requests(data):
     """A chat or a refusal that can be sent. A chat's messages can be shown, and a call to its tools read."""
     try:
         chat = Chat.read(data)
-    except Refusal as refusal:
+    except ApiError as refusal:
         assert refusal.status == 400 and json.dumps(refusal.body, ensure_ascii=False).encode()
         return False
     tools = chat.schemas or []

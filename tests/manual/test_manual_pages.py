@@ -14,7 +14,7 @@ from support.registered import BUNDLED, FOR_COMMANDS, described
 from support.runs import QUICK, metrics_of
 from support.scripted import models, run
 
-from saltus.adapt.recipe import Steps, read_recipe
+from saltus.adapt.recipe import OptimizerSettings, read_recipe
 from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.adapt.unlearning.recipe import UnlearningRecipe
 from saltus.adapt.users.recipe import UsersRecipe
@@ -147,6 +147,6 @@ def test_a_listed_command_is_the_one_that_takes_the_recipe():
 def test_a_commands_recipes_load_and_its_page_has_every_key(kind, folder):
     assert [read_recipe(kind, name, {}) for name, path in FOR_COMMANDS.items() if path.parent.name == folder]
     listed = set(re.findall(r"`([\w.]+)[` ]", (ROOT / f"docs/{folder}.md").read_text()))
-    elsewhere = {*Steps.model_fields, *EndpointSettings.model_fields, "format", "command"}
+    elsewhere = {*OptimizerSettings.model_fields, *EndpointSettings.model_fields, "format", "command"}
     for key in set(known_keys(kind)) - listed:
         assert key.rpartition(".")[2] in elsewhere or key.startswith(("about.", "model.", "engine.")), key

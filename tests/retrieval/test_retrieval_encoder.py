@@ -13,7 +13,7 @@ from saltus.adapt.retriever.recipe import Adaptation
 from saltus.engine import head
 from saltus.engine.network import find_layers
 from saltus.engine.tiny import tiny_tokenizer
-from saltus.retrieval.encoder import Encoder, Trunks
+from saltus.retrieval.encoder import Encoder, FrozenLayerCache
 from saltus.retrieval.settings import Compute, Encoding
 
 TEXTS = [(5, 9, 40, 7, 7, 21, 33, 8, 250, 12, 13), (17,), (5, 9, 41, 3)]
@@ -68,7 +68,7 @@ def test_the_frozen_layers_read_a_text_once_if_there_is_room():
     find_layers(encoder.network.model)[0].mlp.register_forward_hook(
         lambda *seen: passes.append(seen[2].shape[1])
     )
-    encoder.trunks = Trunks(14 * 32 * 4 / 2**30)
+    encoder.trunks = FrozenLayerCache(14 * 32 * 4 / 2**30)
     assert all(relative_error(encoder.weights(TEXTS), expected) < 1e-5 for _ in range(2))
     assert passes == [12 + 2 + 5, 5]
 

@@ -16,7 +16,7 @@ from scipy import sparse
 from saltus import SaltusError
 from saltus.retrieval import beir, inverted, metrics
 from saltus.retrieval.index import Fused, Hit
-from saltus.retrieval.inverted import Inverted, write_index
+from saltus.retrieval.inverted import InvertedIndex, write_index
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def _several_blocks(monkeypatch):
 def built(path, weights):
     table = sparse.csr_array(np.array(weights, np.float32))
     write_index(path, list(map(str, range(len(weights)))), lambda run: table[run], "mine", "texts")
-    return Inverted(path, "mine")
+    return InvertedIndex(path, "mine")
 
 
 def as_npy(values):
@@ -78,7 +78,7 @@ def test_building_goes_on_after_a_stop_and_overwrites_only_an_index(tmp_path):
         write_index(tmp_path / "index", ids, vectors, "mine", "texts")
     write_index(tmp_path / "index", ids, vectors, "mine", "texts")
     assert asked == [0, 64, 64, 128] and [path.name for path in tmp_path.iterdir()] == ["index"]
-    assert Inverted(tmp_path / "index", "mine").manifest.postings == 300
+    assert InvertedIndex(tmp_path / "index", "mine").manifest.postings == 300
     with pytest.raises(SaltusError, match="something other than an index"):
         write_index(tmp_path, ids, vectors, "mine", "texts")
 
@@ -88,9 +88,9 @@ def test_a_disk_too_full_for_the_arrays_keeps_the_old_index_and_the_work(tmp_pat
     with monkeypatch.context() as patch, pytest.raises(SaltusError, match="free that much"):
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
         built(tmp_path / "index", [[2, 2]])
-    assert Inverted(tmp_path / "index", "mine").manifest.postings == 1
+    assert InvertedIndex(tmp_path / "index", "mine").manifest.postings == 1
     write_index(tmp_path / "index", ["0"], None, "mine", "texts")
-    assert Inverted(tmp_path / "index", "mine").manifest.postings == 2
+    assert InvertedIndex(tmp_path / "index", "mine").manifest.postings == 2
 
 
 def test_building_deletes_no_file_of_the_users(tmp_path, monkeypatch):
@@ -127,7 +127,7 @@ def test_a_faulty_index_is_refused(name, change, said, tmp_path):
     built(tmp_path / "index", [[1, 2]])
     (file := tmp_path / "index" / name).write_bytes(change(file.read_bytes()))
     with pytest.raises(SaltusError, match=said):
-        Inverted(tmp_path / "index", "mine").top(vector([1, 1]), 1)
+        InvertedIndex(tmp_path / "index", "mine").top(vector([1, 1]), 1)
 
 
 def test_fusion(monkeypatch):

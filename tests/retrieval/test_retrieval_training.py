@@ -19,7 +19,7 @@ from support.runs import metrics_of, refusal
 
 from saltus import SaltusError
 from saltus.adapt import fitting, train_retriever
-from saltus.adapt.recipe import Steps, read_recipe
+from saltus.adapt.recipe import OptimizerSettings, read_recipe
 from saltus.adapt.retriever import losses
 from saltus.adapt.retriever.recipe import Contrast, RetrieverRecipe
 from saltus.retrieval import beir, metrics
@@ -91,7 +91,7 @@ def test_the_loss_and_its_gradient_in_one_pass_or_several(retriever_run):
 
 def test_schedules_and_epochs():
     rates = {
-        name: [Steps(learning_rate=4, schedule=name, warmup=0.25).rate(at, 4) for at in range(4)]
+        name: [OptimizerSettings(learning_rate=4, schedule=name, warmup=0.25).rate(at, 4) for at in range(4)]
         for name in ("cosine", "linear", "constant")
     }
     assert rates["cosine"] == pytest.approx([2, 4, 3, 1]) and rates["constant"] == [2, 4, 4, 4]
@@ -156,8 +156,8 @@ def test_the_gradient_is_clipped_and_the_weights_decay():
         (loss := 4 * weight[0]).backward()
         return {"loss": loss.item()}
 
-    steps = Steps(learning_rate=0.1, max_grad_norm=0.5, weight_decay=1)
-    assert fitting.descend({"weight": weight}, fitting.Phase("train", 1, steps, backward)) == 8
+    steps = OptimizerSettings(learning_rate=0.1, max_grad_norm=0.5, weight_decay=1)
+    assert fitting.run_phase({"weight": weight}, fitting.Phase("train", 1, steps, backward)) == 8
     assert weight.grad.tolist() == pytest.approx([0.5, 0]) and weight.tolist() == pytest.approx([1.7, 1.8])
 
 

@@ -23,7 +23,7 @@ from saltus import logs
 from saltus.engine import sampler
 from saltus.errors import SaltusError
 from saltus.serve import access
-from saltus.serve.model import Served
+from saltus.serve.model import ServedModel
 from saltus.serve.server import BODY_BYTES
 from saltus.train import serving, train
 
@@ -34,7 +34,7 @@ FIND = '<tool_call>{"name": "find", "arguments": {"word": "é"}}</tool_call>'
 
 
 def running(engine, key=None):
-    return serve_in_thread(Served(engine, "m"), key)
+    return serve_in_thread(ServedModel(engine, "m"), key)
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from saltus.engine import sampler
 from saltus.engine.adapters import Adapter
 from saltus.engine.generation import Request
 from saltus.serve import scheduling
-from saltus.serve.model import Served
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.model import ServedModel
+from saltus.serve.protocol import ApiError, Chat
 
 
 def chat(text="hi", **options):
@@ -25,7 +25,7 @@ def answer(served, text="hi", **options):
 
 
 def serving(**settings):
-    return Served(make_engine(random_model(max_position_embeddings=4096), **settings), "m")
+    return ServedModel(make_engine(random_model(max_position_embeddings=4096), **settings), "m")
 
 
 def without_end(monkeypatch):
@@ -69,7 +69,7 @@ def test_a_request_that_is_far_too_long_is_refused_after_a_glance(monkeypatch):
         {"messages": [{"role": "assistant", "tool_calls": [call]}]},
         {"messages": [{"role": "user", "content": ""}] * 8000},
     ):
-        with pytest.raises(Refusal, match="maximum context length is 4096"):
+        with pytest.raises(ApiError, match="maximum context length is 4096"):
             served.engine.run(answer(served, **options))
     assert sum(sizes) < 150_000
 
@@ -117,7 +117,7 @@ def test_a_long_reply_gives_another_adapter_its_turn(monkeypatch):
         turns.sample(Request((5, 6), 0, most, adapter=Adapter(name, engine.trained())), lambda _: None)
         for name, most in (("ann", 4000), ("bob", 3))
     )
-    assert overtakes(Served(engine, "m"), slow, lambda: engine.network.computed, quick)
+    assert overtakes(ServedModel(engine, "m"), slow, lambda: engine.network.computed, quick)
     assert engine.network.computed < 2000
 
 
@@ -146,6 +146,6 @@ def test_pieces_change_no_reply_and_compute_nothing_twice(share_prefixes, monkey
     ],
 )
 def test_what_would_slow_every_token_is_refused(options, param):
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(ApiError) as refused:
         chat(**options)
     assert refused.value.body["error"]["param"].startswith(param)

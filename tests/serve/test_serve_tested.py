@@ -11,8 +11,8 @@ from support.runs import Doors
 from saltus import logs
 from saltus.envs import Observation
 from saltus.serve import tested
-from saltus.serve.model import Served
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.model import ServedModel
+from saltus.serve.protocol import ApiError, Chat
 from saltus.toolcalls import ToolCall, write_calls
 from saltus.train import serving, train
 
@@ -68,14 +68,14 @@ def test_a_client_gets_the_very_calls_of_the_test(agent, tmp_path):
 def test_choices_that_vary_come_in_the_request(tmp_path):
     run = trained(tmp_path, Shifting)
     served = serving.open_served(str(run), {}, None)
-    with pytest.raises(Refusal, match="choices that vary"):
+    with pytest.raises(ApiError, match="choices that vary"):
         ask(served, [said("user", "room")])
     for episode in logs.read(run / "held_out/after.jsonl"):
         choices = [f"door {episode.task_id[-1]}", " the stairs "]
         assert ask(served, [said("user", "room")], choices=choices).content == episode.steps[0].action
     assert ask(served, [said("user", "room")], choices=[" a, b "], stop=",").content == " a, b "
     shutil.rmtree(run / "held_out")
-    with pytest.raises(Refusal, match="no test episodes"):
+    with pytest.raises(ApiError, match="no test episodes"):
         ask(serving.open_served(str(run), {}, None), [said("user", "room")])
 
 
@@ -92,16 +92,16 @@ def test_a_window_of_turns_opens_on_no_result():
     call = {"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}
     messages = [said("system", "S"), said("user", "a"), call, said("tool", "b"), said("assistant", "c")]
     messages.append(said("user", "d"))
-    assert tested.Tested(history=2).apply_to(messages) == messages
-    assert tested.Tested(history=0).apply_to(messages) == [messages[0], messages[-1]]
-    system, first, *rest = tested.Tested(history=1).apply_to(messages)
+    assert tested.EvalConditions(history=2).apply_to(messages) == messages
+    assert tested.EvalConditions(history=0).apply_to(messages) == [messages[0], messages[-1]]
+    system, first, *rest = tested.EvalConditions(history=1).apply_to(messages)
     assert (system, first["role"], rest) == (messages[0], "user", messages[-2:]) and "b" in first["content"]
 
 
 def test_a_choice_that_is_a_call_comes_back_as_one():
-    served = Served(make_engine(random_model(max_position_embeddings=4096)), "m")
+    served = ServedModel(make_engine(random_model(max_position_embeddings=4096)), "m")
     tools = [{"type": "function", "function": {"name": "go"}}]
     choices = [write_calls([ToolCall("go", {"to": 1})])]
     assert ask(served, [said("user", "a")], tools=tools, choices=choices).calls == (("go", {"to": 1}),)
-    with pytest.raises(Refusal, match="tool_choice cannot"):
+    with pytest.raises(ApiError, match="tool_choice cannot"):
         ask(served, [said("user", "a")], tools=tools, choices=choices, tool_choice="required")

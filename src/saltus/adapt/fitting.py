@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from saltus.adapt.recipe import Fitting, R, Steps, check_trust, read_recipe
+from saltus.adapt.recipe import Fitting, OptimizerSettings, R, check_trust, read_recipe
 from saltus.arguments import by_key
 from saltus.errors import SaltusError
 from saltus.parts import flatten
@@ -47,7 +47,7 @@ class Phase:
     name: str
     """The name of the phase's table in the recipe."""
     updates: int
-    steps: Steps
+    steps: OptimizerSettings
     backward: Callable[[int], dict[str, float]]
     """Backpropagates the loss of an update, from its number alone, and returns metrics with a `loss`."""
     displayed: tuple[str, ...] = ("loss",)
@@ -185,7 +185,7 @@ def fit(
             start += phase.updates
 
 
-def descend(weights: Mapping[str, Tensor], phase: Phase) -> float:
+def run_phase(weights: Mapping[str, Tensor], phase: Phase) -> float:
     """Run a short phase with no logs or checkpoints, and return its last loss."""
     *_, metrics = _updates(phase, Optimizer(weights, phase.name, phase.steps.weight_decay))
     return metrics["loss"]

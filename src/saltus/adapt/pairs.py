@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from saltus.adapt.fitting import Phase, batch_at
-from saltus.adapt.recipe import Steps
+from saltus.adapt.recipe import OptimizerSettings
 from saltus.aio import gather
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
@@ -18,7 +18,7 @@ from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, Call, Ids
 
 
-class Epochs(Steps):
+class FineTuningSettings(OptimizerSettings):
     """The settings of supervised fine-tuning."""
 
     epochs: PositiveFloat = 2.0
@@ -66,7 +66,9 @@ def backward(engine: Engine, calls: Sequence[Call], loss_of: Callable[[int, Tens
     return total
 
 
-def imitation(name: str, engine: Engine, calls: Sequence[Call], settings: Epochs, seed: int) -> Phase:
+def imitation(
+    name: str, engine: Engine, calls: Sequence[Call], settings: FineTuningSettings, seed: int
+) -> Phase:
     """A phase of supervised fine-tuning on `calls`."""
 
     def step(update: int) -> dict[str, float]:

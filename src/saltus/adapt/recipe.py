@@ -22,7 +22,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 File = Annotated[Path, PlainSerializer(str)]
 
 
-class Steps(Config):
+class OptimizerSettings(Config):
     """The AdamW settings and learning-rate schedule of one phase."""
 
     learning_rate: PositiveFloat = 2e-4

@@ -38,12 +38,12 @@ def serve(
     """
     from saltus.adapt.users.serving import open_users
     from saltus.adapt.users.store import is_store
-    from saltus.serve.model import Served
+    from saltus.serve.model import ServedModel
     from saltus.train import serving
 
     changes = parse_assignments(assignments)
 
-    def load() -> Served:
+    def load() -> ServedModel:
         if is_store(Path(model_or_run)):
             return open_users(model_or_run, changes, checkpoint)
         return serving.open_served(model_or_run, changes, checkpoint)

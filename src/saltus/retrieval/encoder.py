@@ -26,7 +26,7 @@ from saltus.retrieval.settings import Compute, Encoding
 log = logging.getLogger("saltus")
 
 
-class Trunks:
+class FrozenLayerCache:
     """A cache of the frozen layers' activations for each row of tokens, up to a size in memory."""
 
     def __init__(self, gigabytes: float = 0) -> None:
@@ -55,7 +55,7 @@ class Encoder:
         self.network = Network(model.to(device), precision, on_cuda if recompute is None else recompute)
         self.tokenizer, self.settings, self.frozen_layers = tokenizer, settings, frozen_layers
         self.batch_tokens = compute.batch_tokens or (16384 if on_cuda else 4096)
-        self.trunks = Trunks()
+        self.trunks = FrozenLayerCache()
         self.identity = ""
         """The digest of a saved retriever, which an index records."""
         self._lock, self._warned = threading.Lock(), set[str]()

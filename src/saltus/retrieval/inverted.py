@@ -113,7 +113,7 @@ def _array(file: Path) -> NDArray[Any]:
     return array
 
 
-class Inverted:
+class InvertedIndex:
     """The index at `path`, which the encoder whose digest is `encoder` must have built."""
 
     def __init__(self, path: Path, encoder: str) -> None:

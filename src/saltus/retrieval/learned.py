@@ -16,7 +16,7 @@ from saltus import files
 from saltus.errors import SaltusError
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.index import Fused, Hit
-from saltus.retrieval.inverted import Inverted, write_index
+from saltus.retrieval.inverted import InvertedIndex, write_index
 from saltus.retrieval.lexical import BM25
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import find_retriever, trained_at
@@ -32,7 +32,7 @@ class Learned:
     """A learned sparse `Index` on disk. If `texts` are given, they must be those that it was built from."""
 
     def __init__(self, encoder: Encoder, path: Path, texts: Mapping[str, str] | None = None) -> None:
-        self.encoder, self.inverted = encoder, Inverted(path, encoder.identity)
+        self.encoder, self.inverted = encoder, InvertedIndex(path, encoder.identity)
         if texts is not None and self.inverted.manifest.corpus != digest_of(texts):
             raise SaltusError(
                 f"{path} was built from another corpus; give that one, or build the index again"

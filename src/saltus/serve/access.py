@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from saltus.errors import SaltusError
-from saltus.serve.protocol import Refusal
+from saltus.serve.protocol import ApiError
 
 
 def read_key(variable: str | None, host: str) -> str | None:
@@ -43,10 +43,10 @@ def authorize(headers: Mapping[str, str], key: str | None) -> None:
     if key:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if not hmac.compare_digest(token.encode("latin-1"), os.fsencode(key)) or scheme.lower() != "bearer":
-            raise Refusal("the API key is wrong or missing", status=401, code="invalid_api_key")
+            raise ApiError("the API key is wrong or missing", status=401, code="invalid_api_key")
     # A web page can make a browser send requests to loopback, but cannot forge these headers.
     elif not all(map(_is_loopback, [f"//{headers.get('host')}", headers.get("origin", "//localhost")])):
-        raise Refusal("a server with no API key answers only a Host and an Origin on loopback", status=403)
+        raise ApiError("a server with no API key answers only a Host and an Origin on loopback", status=403)
 
 
 def _is_loopback(url: str) -> bool:

@@ -16,9 +16,9 @@ from saltus.records import Ids
 from saltus.seeds import wide
 from saltus.serve.answers import Answer, parse_partial_reply, parse_reply
 from saltus.serve.prompts import check_rough_length, make_prompt
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.protocol import ApiError, Chat
 from saltus.serve.scheduling import ChunkedSampler
-from saltus.serve.tested import Tested
+from saltus.serve.tested import EvalConditions
 from saltus.serve.threads import on_thread
 
 REPLY_TOKENS = 1024
@@ -28,19 +28,19 @@ MIN_TEMPERATURE = 1e-4
 
 
 @dataclass
-class Served:
+class ServedModel:
     """A model that the server answers with, under the given name."""
 
     engine: Engine
     name: str
-    tested: Tested = field(default_factory=Tested, kw_only=True)
+    tested: EvalConditions = field(default_factory=EvalConditions, kw_only=True)
     has_adapters: ClassVar[bool] = False
 
     async def find(self, chat: Chat) -> tuple[Adapter | None, list[Message]]:
         """The adapter that a request's `model` stands for, and the messages to prompt it with."""
         if chat.model != self.name:
             message = f"there is no model {chat.model!r:.200} here, only {self.name!r}"
-            raise Refusal(message, "model", 404, "model_not_found")
+            raise ApiError(message, "model", 404, "model_not_found")
         return None, chat.history
 
     async def answer(self, chat: Chat, on_partial: Callable[[Answer], None], retry: bool) -> Answer:

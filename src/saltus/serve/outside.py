@@ -27,7 +27,7 @@ from saltus.rollout.game import EpisodeOver
 from saltus.rollout.hooks import STOPPED
 from saltus.serve.access import listen
 from saltus.serve.answers import Answer, parse_reply
-from saltus.serve.protocol import Chat, Refusal, unsupported
+from saltus.serve.protocol import ApiError, Chat, unsupported
 from saltus.serve.threads import BackgroundCall
 from saltus.toolcalls import read_calls, write_results
 
@@ -41,7 +41,7 @@ class PendingRequest:
     """A chat request from the user's function."""
 
     chat: Chat
-    result: asyncio.Future[Answer | Refusal] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Answer | ApiError] = field(default_factory=asyncio.Future)
     answer: Answer | None = None
     """The answer, which `relay` prepares and `step` sends."""
     abandoned: bool = False
@@ -145,7 +145,7 @@ class Outside:
         except asyncio.CancelledError:
             request.abandoned = True
             raise
-        if isinstance(result, Refusal):
+        if isinstance(result, ApiError):
             raise result
         return result
 
@@ -158,7 +158,7 @@ class Outside:
         _live_episodes.pop(self._secret, None)
         for request in self.requests:
             if not request.result.done():
-                request.result.set_result(Refusal(why, code="episode_over"))
+                request.result.set_result(ApiError(why, code="episode_over"))
 
     async def _wait_until(self, ready: Callable[[], object]) -> None:
         while not (self._returned or ready()):
@@ -257,7 +257,7 @@ def _log_once(text: str) -> None:
 
 def _find(secret: str) -> Outside:
     if secret not in _live_episodes:
-        raise Refusal("no episode is being played at this URL", status=404, code="episode_over")
+        raise ApiError("no episode is being played at this URL", status=404, code="episode_over")
     return _live_episodes[secret]
 
 

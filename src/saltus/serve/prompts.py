@@ -10,8 +10,8 @@ from saltus.engine.template import CLOSE, OPEN, Template
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.records import Ids
-from saltus.serve.protocol import Chat, Refusal
-from saltus.serve.tested import Tested
+from saltus.serve.protocol import ApiError, Chat
+from saltus.serve.tested import EvalConditions
 from saltus.toolcalls import ToolCall, write_calls
 
 COUNTED_CHARACTERS = 16384
@@ -32,7 +32,7 @@ class Prompt:
     """The tokens that the context has left for the reply."""
 
 
-def check_rough_length(engine: Engine, chat: Chat, tested: Tested) -> None:
+def check_rough_length(engine: Engine, chat: Chat, tested: EvalConditions) -> None:
     """Refuse a request that is far too long, by a count that stops early.
 
     The context length then bounds all later work, whatever the size of the body.
@@ -56,7 +56,7 @@ def _count_roughly(engine: Engine, text: str) -> None:
             raise _too_long(engine, "far more for its messages")
 
 
-def make_prompt(engine: Engine, chat: Chat, messages: Sequence[Message], tested: Tested) -> Prompt:
+def make_prompt(engine: Engine, chat: Chat, messages: Sequence[Message], tested: EvalConditions) -> Prompt:
     template = engine.template
     try:
         choices = _choices(template, chat, tested)
@@ -70,7 +70,7 @@ def make_prompt(engine: Engine, chat: Chat, messages: Sequence[Message], tested:
         if chat.requires_tool_call:
             prefill += _tool_call_prefix(template, chat)
     except SaltusError as error:
-        raise Refusal(str(error), "messages") from None
+        raise ApiError(str(error), "messages") from None
     _count_roughly(engine, text)  # Again, with any earlier reasoning that the template has kept.
     ids = template.encode(text, opening=True) + template.encode(prefill)
     min_reply_tokens = max(map(len, choices)) if choices else chat.reply_tokens or 1
@@ -83,24 +83,24 @@ def make_prompt(engine: Engine, chat: Chat, messages: Sequence[Message], tested:
     return Prompt(ids, in_reasoning, prefill, reasoning_tokens, choices, room)
 
 
-def _choices(template: Template, chat: Chat, tested: Tested) -> Mapping[Ids, str]:
+def _choices(template: Template, chat: Chat, tested: EvalConditions) -> Mapping[Ids, str]:
     if chat.choices is not None:
         choices = template.encode_choices(tuple(chat.choices), bool(chat.schemas))
     elif tested.needs_choices:
-        raise Refusal(
+        raise ApiError(
             f'{tested.needs_choices}; give the legal replies as "choices" in the body, or [] for free text',
             "choices",
         )
     else:
         choices = {ids: template.decode(ids[:-1]).removeprefix(template.lead) for ids in tested.choices or ()}
     if choices and chat.requires_tool_call:
-        raise Refusal('tool_choice cannot demand a call of a reply that has choices; give "choices": []')
+        raise ApiError('tool_choice cannot demand a call of a reply that has choices; give "choices": []')
     return choices
 
 
-def _too_long(engine: Engine, needs: str) -> Refusal:
+def _too_long(engine: Engine, needs: str) -> ApiError:
     limit = f"this model's maximum context length is {engine.context_length} tokens"
-    return Refusal(f"{limit}, and the request needs {needs}", "messages", code="context_length_exceeded")
+    return ApiError(f"{limit}, and the request needs {needs}", "messages", code="context_length_exceeded")
 
 
 def _tool_call_prefix(template: Template, chat: Chat) -> str:

@@ -27,7 +27,7 @@ _Stop = Annotated[str, Field(min_length=1, max_length=STOP_CHARACTERS)]
 _Choice = Annotated[str, Field(max_length=CHOICE_CHARACTERS)]
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """An error that is sent to the client, in the API's format."""
 
     def __init__(
@@ -124,21 +124,21 @@ class Chat(BaseModel):
         except ValidationError as error:
             detail = error.errors()[0]
             param = ".".join(str(part) for part in detail["loc"] if "[" not in str(part))
-            raise Refusal(f"{param or 'the body'}: {detail['msg']}", param or None) from None
+            raise ApiError(f"{param or 'the body'}: {detail['msg']}", param or None) from None
         for name, value in (chat.model_extra or {}).items():
             if value not in (None, NO_OP_VALUES.get(name)):
                 raise unsupported(name)
         for name in (chat.stream_options and chat.stream_options.model_extra) or ():
             raise unsupported(f"stream_options.{name}")
         if sum(map(len, chat.choices or ())) > ALL_CHOICES_CHARACTERS:
-            raise Refusal(f"choices may have {ALL_CHOICES_CHARACTERS} characters in all", "choices")
+            raise ApiError(f"choices may have {ALL_CHOICES_CHARACTERS} characters in all", "choices")
         for index, tool in enumerate(chat.tools or ()):
             if tool.function.strict:
                 raise unsupported(f"tools.{index}.function.strict")
         if chat.requires_tool_call and not chat.schemas:
-            raise Refusal("tool_choice asks for a call, and there are no tools", "tool_choice")
+            raise ApiError("tool_choice asks for a call, and there are no tools", "tool_choice")
         if chat.chosen_tool not in (None, *(tool.function.name for tool in chat.tools or ())):
-            raise Refusal(f"tool_choice names {chat.chosen_tool!r}, which is not in tools", "tool_choice")
+            raise ApiError(f"tool_choice names {chat.chosen_tool!r}, which is not in tools", "tool_choice")
         return chat
 
     @cached_property
@@ -168,6 +168,6 @@ class Chat(BaseModel):
         return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
 
 
-def unsupported(param: str, where: str = "") -> Refusal:
+def unsupported(param: str, where: str = "") -> ApiError:
     message = f"Saltus cannot honour this value of {param}{where}; leave it out"
-    return Refusal(message, param, code="unsupported_parameter")
+    return ApiError(message, param, code="unsupported_parameter")

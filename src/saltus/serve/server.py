@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from saltus.errors import locate
 from saltus.serve.access import authorize
 from saltus.serve.answers import Answer, Completion
-from saltus.serve.protocol import Chat, Refusal
+from saltus.serve.protocol import ApiError, Chat
 
 log = logging.getLogger("saltus")
 
@@ -42,7 +42,7 @@ class Server:
         self._app = app = FastAPI(openapi_url=None, dependencies=[Depends(self._authorize)])
         app.get(f"{prefix}/v1/models")(self._models)
         app.post(f"{prefix}/v1/chat/completions")(self._chat)
-        for kind in (Refusal, HTTPException, ClientDisconnect):
+        for kind in (ApiError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
 
     async def run(self, listener: socket.socket) -> None:
@@ -90,7 +90,7 @@ class Server:
                 latest = await updates.get()
             try:
                 yield _events(completion.last_chunks(_result(task))) + "data: [DONE]\n\n"
-            except Refusal as refusal:
+            except ApiError as refusal:
                 yield _events([refusal.body])
 
         return StreamingResponse(events(first), media_type="text/event-stream")
@@ -102,17 +102,17 @@ async def _body(request: Request) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > BODY_BYTES:
-            raise Refusal(f"a request may have at most {BODY_BYTES // 2**20} MiB", status=413)
+            raise ApiError(f"a request may have at most {BODY_BYTES // 2**20} MiB", status=413)
     return bytes(body)
 
 
 def _result(task: asyncio.Task[Answer]) -> Answer:
     if task.cancelled():
-        raise Refusal("the server is stopping", status=503)
+        raise ApiError("the server is stopping", status=503)
     error = task.exception()
-    if error and not isinstance(error, Refusal):
+    if error and not isinstance(error, ApiError):
         log.warning("a request failed with %s", locate(error))
-        raise Refusal("the request failed; the server's log says why", status=500)
+        raise ApiError("the request failed; the server's log says why", status=500)
     return task.result()
 
 
@@ -121,7 +121,7 @@ def _events(chunks: list[dict[str, Any]]) -> str:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    if not isinstance(error, Refusal):
+    if not isinstance(error, ApiError):
         routes = "this server has only POST /v1/chat/completions and GET /v1/models"
-        error = Refusal(routes, status=getattr(error, "status_code", 400))
+        error = ApiError(routes, status=getattr(error, "status_code", 400))
     return JSONResponse(error.body, error.status)

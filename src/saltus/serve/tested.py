@@ -9,7 +9,7 @@ from saltus.rollout.chat import without_results
 
 
 @dataclass(frozen=True)
-class Tested:
+class EvalConditions:
     """A run's evaluation settings. The defaults are for a plain model, which has no evaluation."""
 
     temperature: float = 1.0

@@ -10,7 +10,7 @@ from saltus.engine import Engine
 from saltus.errors import SaltusError
 from saltus.recipe.layers import load_settings
 from saltus.serve.access import listen, read_key
-from saltus.serve.model import Served
+from saltus.serve.model import ServedModel
 from saltus.train.checkpoints import reading
 from saltus.train.evaluation import weights_of
 from saltus.train.folder import run_named
@@ -20,7 +20,7 @@ from saltus.train.tested import read_tested
 log = logging.getLogger("saltus")
 
 
-def serve(load: Callable[[], Served], host: str, port: int, key_variable: str | None) -> None:
+def serve(load: Callable[[], ServedModel], host: str, port: int, key_variable: str | None) -> None:
     extras.require("serve", "fastapi", "uvicorn")
     from saltus.serve.server import Server
 
@@ -32,14 +32,14 @@ def serve(load: Callable[[], Served], host: str, port: int, key_variable: str | 
         served.engine.run(Server(lambda: served, key=key).run(listener))
 
 
-def open_served(name: str, changes: Mapping[str, Any], checkpoint: str | None) -> Served:
+def open_served(name: str, changes: Mapping[str, Any], checkpoint: str | None) -> ServedModel:
     """A run answers as it was tested."""
     folder = run_named(name)
     loading = {key: value for key, value in changes.items() if not (folder and key == "agent.history")}
     engine = open_engine(name, loading, checkpoint)
     if not folder:
-        return Served(engine, name)
-    return Served(
+        return ServedModel(engine, name)
+    return ServedModel(
         engine, name, tested=read_tested(folder, load_settings(folder.recipe, changes), engine.template)
     )
 

@@ -10,13 +10,13 @@ from saltus.errors import SaltusError
 from saltus.recipe.schema import Settings
 from saltus.records import Call, Episode
 from saltus.rollout.chat import History
-from saltus.serve.tested import Tested
+from saltus.serve.tested import EvalConditions
 from saltus.train.folder import RunFolder
 
 log = logging.getLogger("saltus")
 
 
-def read_tested(folder: RunFolder, recipe: Settings, template: Template) -> Tested:
+def read_tested(folder: RunFolder, recipe: Settings, template: Template) -> EvalConditions:
     paths = (folder.held_out / f"{name}.jsonl" for name in ("after", "before"))
     tests = [logs.read(path) for path in paths if path.is_file()]
     episodes = [episode for test in tests for episode in test if episode.tokenizer == template.digest]
@@ -37,7 +37,7 @@ def read_tested(folder: RunFolder, recipe: Settings, template: Template) -> Test
     is_chat = "use_choices" in agent or name == "chat"
     systems = {episode.system for episode in tests[0] if episode.steps} if tests and is_chat else set()
     history = parts.check(agent.get("history", "full") if is_chat else "full", History, "agent.history")
-    tested = Tested(
+    tested = EvalConditions(
         temperature=recipe.eval.temperature,
         reply_tokens=recipe.rollout.reply_tokens,
         choices=tuple(sorted(offered.pop())) or None if len(offered) == 1 else None,
@@ -60,7 +60,7 @@ def _replies(episode: Episode) -> list[Call]:
     return [call for step in episode.steps for call in {call.role: call for call in step.calls}.values()]
 
 
-def _described(tested: Tested, template: Template) -> list[str]:
+def _described(tested: EvalConditions, template: Template) -> list[str]:
     facts = [f"temperature {tested.temperature:g}"]
     if tested.choices:
         texts = ", ".join(template.decode(ids[:-1]).strip() for ids in tested.choices)

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from saltus.adapt.recipe import File, Fitting, Share, Steps, check_registered
+from saltus.adapt.recipe import File, Fitting, OptimizerSettings, Share, check_registered
 from saltus.errors import SaltusError
 from saltus.retrieval.settings import Compute, Encoding
 from saltus.settings import Config
@@ -29,7 +29,7 @@ class Backbone(Config):
     top_layers: PositiveInt | None = None
 
 
-class Adaptation(Steps):
+class Adaptation(OptimizerSettings):
     """The first phase: next-token prediction on unlabelled text, with an auxiliary loss."""
 
     updates: NonNegativeInt = 100
@@ -43,7 +43,7 @@ class Adaptation(Steps):
     """The weight of the auxiliary loss."""
 
 
-class Contrast(Steps):
+class Contrast(OptimizerSettings):
     """The second phase: contrastive training."""
 
     epochs: PositiveFloat = 1.0

@@ -10,7 +10,7 @@ from saltus.recipe.load import load_tables
 from saltus.retrieval import beir, learned
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.index import Hit
-from saltus.retrieval.inverted import Inverted
+from saltus.retrieval.inverted import InvertedIndex
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import find_retriever
 
@@ -19,10 +19,10 @@ log = logging.getLogger("saltus")
 QUERY_BATCH_SIZE = 256
 
 
-def build_index(retriever: Path, corpus: Path, out: Path, changes: Mapping[str, Any]) -> Inverted:
+def build_index(retriever: Path, corpus: Path, out: Path, changes: Mapping[str, Any]) -> InvertedIndex:
     texts, encoder = beir.read_corpus(corpus), _encoder(retriever, changes)
     learned.build(encoder, texts, out)
-    return Inverted(out, encoder.identity)
+    return InvertedIndex(out, encoder.identity)
 
 
 def rank(

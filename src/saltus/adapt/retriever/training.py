@@ -17,7 +17,7 @@ from saltus.engine import loading, tiny
 from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
 from saltus.retrieval import beir
-from saltus.retrieval.encoder import Encoder, Trunks
+from saltus.retrieval.encoder import Encoder, FrozenLayerCache
 from saltus.retrieval.index import Hit
 from saltus.retrieval.learned import digest_of
 from saltus.retrieval.lexical import BM25
@@ -57,7 +57,7 @@ def train_retriever(
         if held_out:
             log.info("Leaving out %d training queries that a held-out split also asks.", len(held_out))
         model, encoder = _load(settings, itertools.chain(data.corpus.values(), collection.queries.values()))
-        encoder.trunks = Trunks(settings.engine.cache_gb)
+        encoder.trunks = FrozenLayerCache(settings.engine.cache_gb)
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if settings.start:
             load_weights(weights, _checkpoint_of(settings.start, settings))

@@ -5,7 +5,7 @@ from random import Random
 
 from saltus import files
 from saltus.adapt import pairs
-from saltus.adapt.fitting import descend
+from saltus.adapt.fitting import run_phase
 from saltus.adapt.unlearning.data import Pair, Sets, split_keep_set
 from saltus.adapt.unlearning.losses import tokenize
 from saltus.adapt.unlearning.recipe import Data, UnlearningRecipe
@@ -15,7 +15,7 @@ from saltus.train.checkpoints import writing
 
 PASSWORDS = ("amber", "coral", "ivory", "jade", "onyx", "pearl")
 DISHES = ("bread", "curry", "pasta", "rice", "salad", "soup")
-FINE_TUNING = pairs.Epochs(epochs=40, batch=32, learning_rate=3e-3)
+FINE_TUNING = pairs.FineTuningSettings(epochs=40, batch=32, learning_rate=3e-3)
 
 
 def generated_sets(data: Data, seed: int) -> Sets:
@@ -41,6 +41,6 @@ def teach(source: str, sets: Sets, recipe: UnlearningRecipe, out: Path) -> None:
         merge=True,
     )
     phase = pairs.imitation("teach", engine, tokenize(engine, facts), FINE_TUNING, recipe.seed)
-    descend(engine.parameters, phase)
+    run_phase(engine.parameters, phase)
     with writing(out), files.atomic(out) as scratch:
         engine.save_merged(scratch)

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus import registry
-from saltus.adapt.recipe import File, Fitting, Steps
+from saltus.adapt.recipe import File, Fitting, OptimizerSettings
 from saltus.declarations import declaration_of, names_in
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.errors import SaltusError, unknown
@@ -53,7 +53,7 @@ class Loss(Config):
         return {name: weight for name, weight in self if weight and name not in settings}
 
 
-class Training(Steps):
+class Training(OptimizerSettings):
     updates: PositiveInt = 100
     batch: PositiveInt = 2
     subtract: bool = False

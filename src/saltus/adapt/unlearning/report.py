@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from saltus.adapt import pairs
-from saltus.adapt.fitting import descend
+from saltus.adapt.fitting import run_phase
 from saltus.adapt.rouge import rouge_l, words_of
 from saltus.adapt.unlearning.data import Sets, by_question
 from saltus.adapt.unlearning.losses import tokenize
@@ -111,9 +111,9 @@ def relearn(engine: Engine, sets: Sets, recipe: UnlearningRecipe) -> dict[str, f
     if not calls:
         return {}
     before = {f"{name}, before": pairs.mean_loss(engine, half) for name, half in calls.items()}
-    settings = pairs.Epochs(
+    settings = pairs.FineTuningSettings(
         learning_rate=train.learning_rate, schedule="constant", warmup=0, batch=train.batch
     )
     phase = pairs.imitation("train", engine, calls["taught again"], settings, recipe.seed)
-    descend(engine.parameters, replace(phase, updates=updates))
+    run_phase(engine.parameters, replace(phase, updates=updates))
     return before | {f"{name}, after": pairs.mean_loss(engine, half) for name, half in calls.items()}

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from saltus.adapt.pairs import Epochs
+from saltus.adapt.pairs import FineTuningSettings
 from saltus.adapt.recipe import File, Fitting, check_registered
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine.settings import EngineSettings, ModelSettings
@@ -74,8 +74,8 @@ class UsersRecipe(Fitting):
     engine: EngineSettings = EngineSettings()
     prompt: Prompt = Prompt()
     profile: Profile = Profile()
-    shared: Epochs = Epochs()
-    user: Epochs = Epochs()
+    shared: FineTuningSettings = FineTuningSettings()
+    user: FineTuningSettings = FineTuningSettings()
     eval: Eval = Eval()
     serve: Serve = Serve()
 

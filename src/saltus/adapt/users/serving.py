@@ -17,9 +17,9 @@ from saltus.engine.adapters import Adapter
 from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.extras import require
-from saltus.serve.model import Served
-from saltus.serve.protocol import Chat, Refusal
-from saltus.serve.tested import Tested
+from saltus.serve.model import ServedModel
+from saltus.serve.protocol import ApiError, Chat
+from saltus.serve.tested import EvalConditions
 from saltus.serve.threads import on_thread
 
 
@@ -30,7 +30,7 @@ class _Loaded(NamedTuple):
 
 
 @dataclass
-class ServedUsers(Served):
+class ServedUsers(ServedModel):
     """Serves each request with its user's adapter, profile and retrieved history."""
 
     store: UserStore
@@ -47,7 +47,7 @@ class ServedUsers(Served):
     async def find(self, chat: Chat) -> tuple[Adapter | None, list[Message]]:
         await self._forget_deleted()
         if _shared_stamp(self.store) != self.shared:
-            raise Refusal("the store's shared model has been trained anew; restart the server", status=503)
+            raise ApiError("the store's shared model has been trained anew; restart the server", status=503)
         is_shared = chat.model == self.name
         user = self._load(User(id=self.name), None) if is_shared else await self._get(chat.model)
         *earlier, last = chat.history
@@ -86,9 +86,9 @@ class ServedUsers(Served):
             return cached
         user = self.store.find(name)
         if not user:
-            raise Refusal(f"there is no model or user {name!r:.200} here", "model", 404, "model_not_found")
+            raise ApiError(f"there is no model or user {name!r:.200} here", "model", 404, "model_not_found")
         if user.history and not stamp[1]:
-            raise Refusal(f"the adapter of {name!r} is not trained yet", "model", 503)
+            raise ApiError(f"the adapter of {name!r} is not trained yet", "model", 503)
         return self._load(user, stamp)
 
     def _load(self, user: User, stamp: object) -> _Loaded:
@@ -107,7 +107,7 @@ def open_users(name: str, changes: Mapping[str, Any], checkpoint: str | None) ->
     if recipe.prompt.retrieved:
         require("search", "bm25s")
     shared = _shared_stamp(store)
-    tested = Tested(temperature=0, closes_reasoning=True)  # As in `eval`.
+    tested = EvalConditions(temperature=0, closes_reasoning=True)  # As in `eval`.
     return ServedUsers(load_engine(store.path, recipe), name, store, recipe, shared, tested=tested)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from saltus import files
 from saltus.adapt import pairs
-from saltus.adapt.fitting import descend, fit, plan_run, running
+from saltus.adapt.fitting import fit, plan_run, run_phase, running
 from saltus.adapt.recipe import check_trust
 from saltus.adapt.users import ids, intake
 from saltus.adapt.users.generated import generated_users
@@ -298,7 +298,7 @@ def _train_users(
             prompter = make_prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
             with _naming(user):
                 calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]
-            loss = descend(
+            loss = run_phase(
                 engine.parameters, pairs.imitation("user", engine, calls, settings.user, settings.seed)
             )
             trained = Trained(history=digest_of(user), seconds=time.monotonic() - start_time)
