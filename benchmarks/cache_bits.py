@@ -26,7 +26,7 @@ def main() -> None:
     for bits in (None, 8):
         settings = EngineSettings(dtype="float32", cache_bits=bits, cache_tokens=arguments.tokens)
         engine = Engine.load_frozen(arguments.model, settings)
-        network, cache = engine.network, engine.states
+        network, cache = engine.network, engine.kv_cache
         assert isinstance(cache, TreeCache)
         ids = engine.template.encode(" ".join(TEXT.read_text(encoding="utf-8").split()), opening=True)
         rows = cache.rows_of(list(ids[: arguments.tokens]))

@@ -36,7 +36,7 @@ def decode(engine: Any, batch: int, steps: int) -> tuple[float, float]:
         requests = [Request(prompt, seed, steps + 2) for seed, prompt in enumerate(prompts)]
         await asyncio.gather(*(engine.sample(request, note) for request in requests))
 
-    engine.states.clear()
+    engine.kv_cache.clear()
     engine.template.end_tokens = frozenset()  # So that the batch stays full.
     start = time.perf_counter()
     engine.run(together())

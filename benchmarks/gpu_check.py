@@ -51,8 +51,8 @@ def check_gradients(size: Any) -> dict[str, Any]:
 
     from saltus.engine import Engine
     from saltus.engine.generation import Request
+    from saltus.engine.models.tiny import tiny_tokenizer
     from saltus.engine.settings import EngineSettings
-    from saltus.engine.tiny import tiny_tokenizer
 
     size = replace(size, shape=size.shape | {"num_hidden_layers": 2})
     model, settings = size.model(), EngineSettings(device=size.device, batch_tokens=size.prompt)

@@ -23,8 +23,8 @@ from saltus.credit import Credit
 from saltus.engine import Engine, tree
 from saltus.engine.budgets import cache_bytes
 from saltus.engine.generation import Request
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.tiny import tiny_tokenizer
 from saltus.objectives.objective import Objective, Term
 from saltus.objectives.terms import clipped
 from saltus.recipe.schema import TrainSettings

@@ -152,7 +152,7 @@ def lexical(data: beir.Collection) -> tuple[Stored, dict[str, float]]:
 
 
 def dense(name: str, data: beir.Collection) -> tuple[Stored, dict[str, float]]:
-    from saltus.engine.embedding import encoder
+    from saltus.engine.models.embedding import encoder
 
     encode, names, texts = encoder(name), list(data.corpus), list(data.queries.values())
     documents = encode(list(data.corpus.values()))

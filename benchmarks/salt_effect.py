@@ -14,7 +14,7 @@ import time
 from saltus.audit.evidence import gather
 from saltus.audit.measuring import measure
 from saltus.credit import estimator
-from saltus.engine.embedding import encoder
+from saltus.engine.models.embedding import encoder
 from saltus.train import train
 from saltus.train.display import Display
 

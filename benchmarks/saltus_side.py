@@ -25,8 +25,9 @@ from workloads import (
 
 from saltus import Call, Episode, logs
 from saltus.credit import Credit
-from saltus.engine import Engine, kernels, tree
-from saltus.engine.cpu_threads import THREADS
+from saltus.engine import Engine, tree
+from saltus.engine.cpu import kernels
+from saltus.engine.cpu.cpu_threads import THREADS
 from saltus.engine.scoring import context_of
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.objectives.objective import Objective, Term
@@ -66,7 +67,7 @@ class Trainer:
     def warm_up(self) -> None:
         """Pay for what a process does only once, then forget every token."""
         self.learn(self.sample(1, 2, seed=1))
-        self.engine.states.clear()
+        self.engine.kv_cache.clear()
         self.engine.network.computed = 0
 
 

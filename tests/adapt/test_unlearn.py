@@ -26,7 +26,7 @@ from saltus.adapt.unlearning.losses import Batch, backward
 from saltus.adapt.unlearning.recipe import Choose, Data, UnlearningRecipe
 from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
 from saltus.cli import main
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 
 FORGET = [Pair(f"spy {name}?", f"code {code}") for name, code in zip("abcdef", "123456", strict=True)]
 KEEP = [Pair(f"cook {name}?", f"dish {dish}") for name, dish in zip("ghijklmnop", "qrstuvwxyz", strict=True)]

@@ -27,7 +27,7 @@ from support.sources import (
 from saltus import SaltusError, Task, registry
 from saltus.audit.costs import spending
 from saltus.audit.runs import Run
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.uncertainty import measures
 from saltus.envs import Observation
 from saltus.envs.mix import Mix

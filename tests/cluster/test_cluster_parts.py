@@ -11,9 +11,9 @@ from saltus import Call, Episode, Step
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.engine.budgets import cache_bytes
+from saltus.engine.distributed.remote import SLACK, Samplers
+from saltus.engine.distributed.sharded import split_among_ranks
 from saltus.engine.generation import Request
-from saltus.engine.remote import SLACK, Samplers
-from saltus.engine.sharded import shares_of
 from saltus.engine.tree import pack
 from saltus.recipe.load import load_recipe
 from saltus.rollout import Arena
@@ -26,9 +26,9 @@ from saltus.train.sources.base import Source
 def test_shares_are_balanced_by_computed_tokens_and_not_by_calls():
     stem = tuple(range(100, 130))
     calls = [Call((*stem, at), (0,), "s") for at in range(10)] + [Call((7,) * 40, (0,), "s")]
-    shares = shares_of(calls, 2)
+    shares = split_among_ranks(calls, 2)
     assert [len(pack([calls[at].prompt for at in own]).tokens) for own in shares] == [40, 40]
-    assert sorted(map(len, shares)) == [1, 10] and shares_of(calls[:1], 3) == [[0], [], []]
+    assert sorted(map(len, shares)) == [1, 10] and split_among_ranks(calls[:1], 3) == [[0], [], []]
 
 
 def test_episodes_that_begin_alike_share_a_sampler_until_it_is_crowded():

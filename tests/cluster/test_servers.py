@@ -16,7 +16,7 @@ from support.servers import StandIn, served
 
 from saltus import SaltusError, Task, logs
 from saltus.aio import gather, run_sync
-from saltus.engine import servers
+from saltus.engine.distributed import servers
 from saltus.engine.generation import Request
 from saltus.engine.settings import ModelSettings
 from saltus.train import train

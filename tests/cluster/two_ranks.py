@@ -12,9 +12,9 @@ from support.models import make_engine, nudge, random_calls, random_model, relat
 
 from saltus import Episode, Step
 from saltus.credit import Credit
+from saltus.engine.distributed.sharded import split_among_ranks
 from saltus.engine.generation import Request
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.sharded import shares_of
 from saltus.recipe.load import load_recipe
 from saltus.recipe.schema import TrainSettings
 from saltus.train.cluster import trainers
@@ -67,7 +67,7 @@ def compare(name, folder):
     for engine in (sharded, plain):
         engine.keep_reference()
     uneven, lone = random_calls(1), random_calls(2)[:1]
-    assert all(shares_of(uneven, 2)) and shares_of(lone, 2) == [[0], []]
+    assert all(split_among_ranks(uneven, 2)) and split_among_ranks(lone, 2) == [[0], []]
     for number, calls in enumerate([uneven, lone, uneven]):
         batch = batch_of(calls, plain)
         found, expected = (learner.learn(batch) for learner in (ours, theirs))
@@ -86,9 +86,9 @@ def compare(name, folder):
         assert state.keys() == wanted.keys() and relative_error(*gradients) < tolerance * (1 + 4 * number), (
             name
         )
-        assert relative_error(flat(sharded.trained()), flat(plain.trained())) < tolerance, name
+        assert relative_error(flat(sharded.state_dict()), flat(plain.state_dict())) < tolerance, name
     sharded.save(folder / "end")
-    assert torch.equal(flat(plain.read_weights(folder / "end")), flat(sharded.trained()))
+    assert torch.equal(flat(plain.read_weights(folder / "end")), flat(sharded.state_dict()))
     if "dtype" not in settings:
         assert len({sample(engine, [Request((5, 6), 0, 4)])[0].reply for engine in (sharded, plain)}) == 1
     sharded.ranks.dismiss()

@@ -19,10 +19,11 @@ from support.models import (
 )
 
 from saltus import SaltusError
-from saltus.engine import Engine, kernels
+from saltus.engine import Engine
+from saltus.engine.cpu import kernels
 from saltus.engine.generation import Request
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.tiny import tiny_tokenizer
 
 
 def engine_with(model, kind):
@@ -73,7 +74,7 @@ def test_a_job_may_come_in_the_middle_of_a_reply():
     async def interrupted():
         reply, jobs = asyncio.create_task(engine.sample(request)), 0
         while not reply.done():
-            jobs += await engine.compute(lambda: engine.forget() or 1)
+            jobs += await engine.compute(lambda: engine.clear_caches() or 1)
         return reply.result(), jobs
 
     call, jobs = engine.run(interrupted())

@@ -43,7 +43,7 @@ def test_an_8_bit_cache_samples_and_trains_close_to_the_exact_model(kind):
 def test_the_bytes_of_a_token_are_those_that_the_cache_takes(kind, changes, bits):
     engine = make_engine(random_model(kind, **changes), cache_bits=bits, top_layers=1)
     sample(engine, requests_like(random_calls(0, count=4)))
-    store = engine.states.store
+    store = engine.kv_cache.store
     taken = sum(rows.nbytes for rows in [*store.hidden.values(), *store.keys_and_values.values()])
     assert taken == store.capacity * cache_bytes(engine.network.config, torch.float32.itemsize, bits)
 

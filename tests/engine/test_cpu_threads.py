@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from saltus.engine import cpu_threads, resources
+from saltus.engine.cpu import cpu_threads, resources
 
 
 @pytest.mark.parametrize(

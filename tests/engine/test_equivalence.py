@@ -20,7 +20,8 @@ from support.models import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from saltus import SaltusError
-from saltus.engine import kernels, probe
+from saltus.engine import probe
+from saltus.engine.cpu import kernels
 
 
 @pytest.mark.pitfall(34)

@@ -20,8 +20,9 @@ from support.models import (
     uneven_model,
 )
 
-from saltus.engine import block_attention, budgets, decoding, fast_paths, fused, kernels, resources
+from saltus.engine import block_attention, budgets, fast_paths, fused
 from saltus.engine.adapters import Adapter
+from saltus.engine.cpu import decoding, kernels, resources
 from saltus.engine.generation import Request
 from saltus.engine.projection import Projection
 from saltus.engine.trie import Trie

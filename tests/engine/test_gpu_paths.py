@@ -183,7 +183,7 @@ def test_a_decoded_token_costs_the_same_operators_at_8_and_128_episodes(monkeypa
     monkeypatch.setattr(kernels, "forward", launches := Launches())
 
     def cost(episodes, tokens):
-        engine.states.clear()
+        engine.kv_cache.clear()
         launches.count = 0
         with Operators() as operators:
             sample(engine, [Request((1 + n,) * 9, n, tokens) for n in range(episodes)])

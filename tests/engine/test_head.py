@@ -58,8 +58,8 @@ def test_rows_may_be_scored_in_any_order_twice_or_never(lora_rank, biased, monke
         for tensor in (hidden, output.weight, output.bias)
         if tensor is not None and tensor.requires_grad
     ]
-    ours = output.score_free(hidden, temperature, rows, targets, False)[0]
-    plain = output.free(hidden, temperature)[rows, targets]
+    ours = output.target_logprobs(hidden, temperature, rows, targets, False)[0]
+    plain = output.logprobs(hidden, temperature)[rows, targets]
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(tensor, inputs, weights) for tensor in (ours, plain)))
 

@@ -19,8 +19,9 @@ from support.vision import REAL_VISION_MODEL, Seeing, picture, save_vision_model
 from transformers import AutoModelForImageTextToText
 
 from saltus import Call, Image, SaltusError, logs
-from saltus.engine import Engine, vision
+from saltus.engine import Engine
 from saltus.engine.generation import Request
+from saltus.engine.models import vision
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.engine.tree import pack, shared_length
 from saltus.rollout.chat import chat

@@ -17,9 +17,10 @@ from safetensors.torch import load_file, save_file
 from support.models import make_engine, nudge, sample, save_random_model
 
 from saltus import SaltusError
-from saltus.engine import Engine, loading
-from saltus.engine.embedding import encoder
+from saltus.engine import Engine
 from saltus.engine.generation import Request
+from saltus.engine.models import loading
+from saltus.engine.models.embedding import encoder
 from saltus.engine.settings import EngineSettings, ModelSettings
 
 WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
@@ -251,7 +252,7 @@ def test_bitsandbytes_is_imported_in_silence_and_fetches_nothing(tmp_path):
         "except ImportError: logging.getLogger('bitsandbytes.backends.cpu.ops').warning('kernels-community')"
     )
     code = (
-        "import sys; from saltus.engine import loading; loading.import_bitsandbytes();"
+        "import sys; from saltus.engine.models import loading; loading.import_bitsandbytes();"
         "print('bitsandbytes' in sys.modules, file=sys.stderr); import kernels"
     )
     ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)

@@ -18,10 +18,10 @@ from support.models import (
 )
 
 from saltus.engine.generation import Request
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.multi_adapter import MultiAdapterEngine
-from saltus.engine.scoring import places_of
+from saltus.engine.scoring import token_ranges
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.tiny import tiny_tokenizer
 
 
 def shake(engine, seed):
@@ -57,7 +57,7 @@ def test_each_call_is_sampled_scored_and_trained_under_its_own_adapter(top_layer
         engine, [Request((5, 6, 7), 0, 3, adapter=adapter) for adapter in (None, engine.adapters["other"])]
     )
     assert relative_error(sampled_logprobs(sampled), by_rows(sampled)) < 1e-4
-    expected, places = by_rows(calls), places_of(calls)
+    expected, places = by_rows(calls), token_ranges(calls)
     assert relative_error(engine.score(calls).logprobs, expected) < 1e-4 < relative_error(before, expected)
     with engine.reference():
         assert relative_error(engine.score(calls).logprobs, before) < 1e-5

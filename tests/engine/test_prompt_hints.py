@@ -6,9 +6,9 @@ import pytest
 from support.games import tokenizer_for, trl_template
 
 from saltus import Call
-from saltus.engine.prompt_hints import span_of, with_hint, with_words
-from saltus.engine.template import Template
-from saltus.engine.tiny import TEMPLATE
+from saltus.engine.chat.prompt_hints import replace_last, span_of, with_hint
+from saltus.engine.chat.template import Template
+from saltus.engine.models.tiny import TEMPLATE
 
 NAMES = [
     "smollm2",
@@ -74,6 +74,7 @@ def test_spans_and_replacements_hold_whole_characters(word):
         " two" if "wo" in word else word
     )
     assert (
-        template.decode(with_words(template, ids, word, "X")) == f"{text[:start]}X{text[start + len(word) :]}"
+        template.decode(replace_last(template, ids, word, "X"))
+        == f"{text[:start]}X{text[start + len(word) :]}"
     )
-    assert with_words(template, ids, "four", "X") is None
+    assert replace_last(template, ids, "four", "X") is None

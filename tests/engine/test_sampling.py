@@ -154,7 +154,7 @@ def test_a_request_that_is_given_up_frees_its_room():
         return await engine.sample(Request((9,) * 290, 2, 2))
 
     assert len(engine.run(impatient()).reply) == 2
-    assert not engine.states.running and engine.states.reserved == 0
+    assert not engine.kv_cache.running and engine.kv_cache.reserved == 0
 
 
 def test_a_request_that_can_never_fit_is_refused():

@@ -12,9 +12,10 @@ from support.models import (
 )
 
 from saltus import Call, SaltusError
-from saltus.engine import Engine, loading
+from saltus.engine import Engine
+from saltus.engine.models import loading
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.settings import ModelSettings
-from saltus.engine.tiny import tiny_tokenizer
 
 EXPERTS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
@@ -31,7 +32,7 @@ def test_lora_reaches_routed_experts(kind, tmp_path):
     experts = {name: weight for name, weight in engine.parameters.items() if ".experts." in name}
     assert len(experts) == 2 * 2 * 2 and all(weight.grad.any() for weight in experts.values())
     again = make_engine(model, lora_rank=2, top_layers=2)
-    again.take({name: torch.zeros_like(weight) for name, weight in again.parameters.items()})
+    again.load_state_dict({name: torch.zeros_like(weight) for name, weight in again.parameters.items()})
     again.restore(tmp_path)
     torch.testing.assert_close(again.score(calls).logprobs, engine.score(calls).logprobs)
 

@@ -7,7 +7,7 @@ import pytest
 
 from saltus import Task
 from saltus.aio import run_sync
-from saltus.engine.tool_syntax import split_calls
+from saltus.engine.chat.tool_syntax import split_calls
 from saltus.envs import Observation, Rewards, Toolbox, algebra
 from saltus.envs.answers import mentions, score_answer
 from saltus.envs.contract import as_details, as_observation

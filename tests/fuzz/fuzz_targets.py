@@ -24,7 +24,7 @@ import pyarrow.parquet
 from support.registered import BUNDLED
 
 from saltus import SaltusError, credit, parts, registry
-from saltus.engine import tool_syntax
+from saltus.engine.chat import tool_syntax
 from saltus.envs.adapters.alfworld.simulator import PARTS, Simulator
 from saltus.envs.contract import as_observation, as_outcome
 from saltus.envs.log import Log

@@ -9,7 +9,7 @@ from fuzz_mutations import DEEP, mutated
 from fuzz_targets import IN_TAGS, TARGETS, confined, recipes, skills, teams, tool_calls
 
 from saltus import SaltusError
-from saltus.engine.tool_syntax import calls_in, split_calls
+from saltus.engine.chat.tool_syntax import calls_in, split_calls
 from saltus.envs.final_answers import final_answer
 from saltus.logs.formats import FORMATS, recognise
 from saltus.logs.options import Options

@@ -19,7 +19,7 @@ from trl_runs import TOGETHER, arguments, make_trainer, weights_of
 
 from saltus import SaltusError
 from saltus.credit import Credit, estimator, normalisation
-from saltus.engine.tiny import tiny_model
+from saltus.engine.models.tiny import tiny_model
 from saltus.envs import Outcome
 from saltus.integrations.trl import SaltusGRPOTrainer, limits, task_dataset
 from saltus.rollout import RolloutSettings, chat

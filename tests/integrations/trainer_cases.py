@@ -5,7 +5,7 @@ from pathlib import Path
 
 from saltus import Task
 from saltus.credit import Credit
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.envs import Observation, Outcome
 
 WAYS = ("left", "right", "wait here")

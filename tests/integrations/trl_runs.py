@@ -8,7 +8,7 @@ import torch
 from trainer_cases import Doors, doors_tokenizer
 from trl import GRPOConfig
 
-from saltus.engine.tiny import tiny_model
+from saltus.engine.models.tiny import tiny_model
 from saltus.integrations.trl import SaltusGRPOTrainer
 from saltus.rollout import chat
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForImageTextToText
 from saltus import Call
 from saltus.credit import Credit
 from saltus.engine import Engine
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.tiny import tiny_tokenizer
 from saltus.methods.alden.loss import anchor
 from saltus.methods.alden.signals import repeated_share, repeats
 from saltus.objectives.objective import Objective, Term

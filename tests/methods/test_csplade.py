@@ -9,7 +9,7 @@ from saltus.adapt.recipe import read_recipe
 from saltus.adapt.retriever.losses import adaptation
 from saltus.adapt.retriever.recipe import RetrieverRecipe
 from saltus.engine import head
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.methods.csplade.losses import transformed_cross_entropy
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.settings import Compute, Encoding

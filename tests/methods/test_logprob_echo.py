@@ -6,7 +6,7 @@ from support.models import random_model
 
 from saltus.adapt.recipe import read_recipe
 from saltus.adapt.retriever.recipe import RetrieverRecipe
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.retrieval.encoder import Encoder
 from saltus.retrieval.settings import Compute
 

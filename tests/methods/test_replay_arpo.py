@@ -10,7 +10,7 @@ from support.models import make_engine, nudge, random_model
 from support.shipped import shipped
 from support.sources import SMALL, assert_resumes, updates
 
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.rollout import Arena
 from saltus.signals import Means
 from saltus.train import train

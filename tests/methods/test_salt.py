@@ -169,7 +169,7 @@ def test_a_faulty_encoder_is_blamed(encoder):
 
 @pytest.mark.slow
 def test_a_real_encoder_merges_paraphrases(tmp_path, caplog):
-    from saltus.engine.embedding import encoder
+    from saltus.engine.models.embedding import encoder
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     actions = ["open the fridge", "open the refrigerator", "go to sleep"]

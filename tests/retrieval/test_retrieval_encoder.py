@@ -11,8 +11,8 @@ from saltus import SaltusError
 from saltus.adapt.retriever.losses import adaptation, flops
 from saltus.adapt.retriever.recipe import Adaptation
 from saltus.engine import head
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.engine.network import find_layers
-from saltus.engine.tiny import tiny_tokenizer
 from saltus.retrieval.encoder import Encoder, FrozenLayerCache
 from saltus.retrieval.settings import Compute, Encoding
 

@@ -9,7 +9,7 @@ from support.games import attempts, calls_of
 from support.models import make_engine, random_model
 
 from saltus import SaltusError
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.envs import Observation
 from saltus.rollout import Arena, chat
 from saltus.rollout.attempts import Fork, branch

@@ -12,11 +12,11 @@ from support.games import Talk, calls_of, engine_for, play, tokenizer_for, trl_t
 from support.vision import picture
 
 from saltus import SaltusError
-from saltus.engine import transcript as transcripts
-from saltus.engine.locality import reach_of
-from saltus.engine.template import Template
-from saltus.engine.tool_syntax import as_message
-from saltus.engine.transcript import Transcript
+from saltus.engine.chat import transcript as transcripts
+from saltus.engine.chat.locality import reach_of
+from saltus.engine.chat.template import Template
+from saltus.engine.chat.tool_syntax import as_message
+from saltus.engine.chat.transcript import Transcript
 from saltus.toolcalls import ToolCall
 
 TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": {}}}]

@@ -12,7 +12,7 @@ from support.games import Talk, calls_of, dictate, engine_for, play, tokenizer_f
 from support.models import make_engine, plain_scores, random_model, sampled_logprobs
 
 from saltus import SaltusError
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.rollout import chat
 from saltus.rollout.replies import answering, parse, read_reply
 

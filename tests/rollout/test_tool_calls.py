@@ -6,7 +6,7 @@ import pytest
 from support.games import calls_of, dictate, engine_for, play, trl_template
 
 from saltus import logs
-from saltus.engine.tool_syntax import split_calls
+from saltus.engine.chat.tool_syntax import split_calls
 from saltus.envs import Observation, Outcome
 from saltus.envs.log import Replay
 from saltus.records import FORCED

@@ -58,7 +58,7 @@ def dictate(monkeypatch, engine, *replies):
         for generation in generations:
             generation.append(spoken[generation.request.stream].pop(0), 0.0)
 
-    monkeypatch.setattr(sampler, "draw", draw)
+    monkeypatch.setattr(sampler, "sample_next_tokens", draw)
 
 
 def ask(client, **options):
@@ -133,8 +133,10 @@ def test_a_reply_is_the_same_whole_and_streamed(client, engine, monkeypatch, sai
 
 def test_tokens_arrive_before_the_next_is_drawn(client, engine, monkeypatch):
     dictate(monkeypatch, engine, "xyz")
-    draw, allowed = sampler.draw, threading.Semaphore(1)
-    monkeypatch.setattr(sampler, "draw", lambda *given: (allowed.acquire(timeout=90), draw(*given)))
+    draw, allowed = sampler.sample_next_tokens, threading.Semaphore(1)
+    monkeypatch.setattr(
+        sampler, "sample_next_tokens", lambda *given: (allowed.acquire(timeout=90), draw(*given))
+    )
     pieces = []
     for chunk in ask(client, stream=True):
         if piece := chunk.choices[0].delta.content:
@@ -244,7 +246,7 @@ def endless(monkeypatch):
         for generation in generations:
             generation.append(100, 0.0)
 
-    monkeypatch.setattr(sampler, "draw", draw)
+    monkeypatch.setattr(sampler, "sample_next_tokens", draw)
     return sizes
 
 
@@ -256,8 +258,8 @@ def test_requests_share_a_batch_and_those_who_leave_free_it(client, engine, monk
     until(lambda: 3 in sizes and sizes[-1] == 2)
     for stream in streams:
         stream.close()
-    until(lambda: not engine.states.running and not engine.states.held)
-    assert len(sizes) < 1024 and engine.states.reserved == 0
+    until(lambda: not engine.kv_cache.running and not engine.kv_cache.pinned)
+    assert len(sizes) < 1024 and engine.kv_cache.reserved == 0
 
 
 def test_requests_share_a_prefix(client, engine):

@@ -121,8 +121,8 @@ def test_concurrent_calls_get_their_own_replies_and_urls_die(played):
 
 def test_a_retry_is_not_another_step(played, engine, monkeypatch, caplog):
     dictate(monkeypatch, engine, "slow", "quick")
-    draw, gave_up = sampler.draw, threading.Event()
-    monkeypatch.setattr(sampler, "draw", lambda *given: (gave_up.wait(60), draw(*given)))
+    draw, gave_up = sampler.sample_next_tokens, threading.Event()
+    monkeypatch.setattr(sampler, "sample_next_tokens", lambda *given: (gave_up.wait(60), draw(*given)))
 
     def function(task, url):
         with pytest.raises(openai.APITimeoutError):

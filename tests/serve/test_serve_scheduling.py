@@ -33,7 +33,7 @@ def without_end(monkeypatch):
         for generation in generations:
             generation.append(100, 0.0)
 
-    monkeypatch.setattr(sampler, "draw", draw)
+    monkeypatch.setattr(sampler, "sample_next_tokens", draw)
 
 
 def overtakes(served, slow, has_begun, quick):
@@ -114,7 +114,7 @@ def test_a_long_reply_gives_another_adapter_its_turn(monkeypatch):
     turns = scheduling.ChunkedSampler(engine, take_turns=True)
     without_end(monkeypatch)
     slow, quick = (
-        turns.sample(Request((5, 6), 0, most, adapter=Adapter(name, engine.trained())), lambda _: None)
+        turns.sample(Request((5, 6), 0, most, adapter=Adapter(name, engine.state_dict())), lambda _: None)
         for name, most in (("ann", 4000), ("bob", 3))
     )
     assert overtakes(ServedModel(engine, "m"), slow, lambda: engine.network.computed, quick)

@@ -12,7 +12,7 @@ from support.runs import contents, metrics_of, refusal
 from saltus import Episode, SaltusError, Step, logs
 from saltus import endpoint as client
 from saltus.engine import sampler
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.signals import Judge, Means, Question
 from saltus.signals.judges import JudgeSettings, read_answers
 from saltus.train import train
@@ -64,7 +64,9 @@ def test_a_local_judge_picks_what_its_model_prefers(monkeypatch):
     tokenizer = tiny_tokenizer()
     engine = make_engine(random_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)
     wishes = [engine.template.encode(character)[0] for character in "0c,a\n"]
-    monkeypatch.setattr(sampler, "draw", lambda generations, *_: generations[0].append(wishes.pop(0), 0.0))
+    monkeypatch.setattr(
+        sampler, "sample_next_tokens", lambda generations, *_: generations[0].append(wishes.pop(0), 0.0)
+    )
     assert Judge(JudgeSettings(), engine).fill([FORM]) == [[["10"], ["c", "a"]]]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from saltus import Task
 from saltus.engine import sampler
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.envs import Observation, Outcome, split_of
 from saltus.rollout import Arena, Attempt, RolloutSettings
 from support.models import make_engine, random_model
@@ -77,14 +77,14 @@ def dictate(monkeypatch, engine, *replies):
     spoken = {}
 
     def draw(generations, hidden, head):
-        table = head.free(hidden, torch.ones(len(hidden)))
+        table = head.logprobs(hidden, torch.ones(len(hidden)))
         for generation, logprobs in zip(generations, table, strict=True):
             if generation not in spoken:
                 spoken[generation] = waiting.pop(0)
             token = spoken[generation].pop(0)
             generation.append(token, float(logprobs[token]))
 
-    monkeypatch.setattr(sampler, "draw", draw)
+    monkeypatch.setattr(sampler, "sample_next_tokens", draw)
 
 
 def trl_template(name):

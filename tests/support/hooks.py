@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from saltus.engine import sampler
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from saltus.rollout import Arena, RolloutSettings
 from support.games import Talk, attempts
 from support.models import make_engine, random_model
@@ -44,5 +44,5 @@ def scripted_engine(monkeypatch, *replies):
             generation.append(token, -1.0, (entropy, entropy, 20 - entropy))
 
     if replies:
-        monkeypatch.setattr(sampler, "draw", draw)
+        monkeypatch.setattr(sampler, "sample_next_tokens", draw)
     return engine

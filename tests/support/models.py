@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from saltus import Call
 from saltus.engine import Engine
 from saltus.engine.generation import Request
-from saltus.engine.scoring import places_of
+from saltus.engine.models.tiny import tiny_tokenizer
+from saltus.engine.scoring import token_ranges
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.tiny import tiny_tokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = os.environ.get("SALTUS_TEST_DEVICE", "cpu")
@@ -184,7 +184,7 @@ def assert_matches_rows(engine, plain, calls, tolerance=1e-4):
 
     # Once more as training does it, in micro-batches, and without the entropy, which takes another path.
     engine.model.zero_grad()
-    places = places_of(calls)
+    places = token_ranges(calls)
     for indices, scores in engine.micro_batches(calls):
         at = [place for index in indices for place in places[index]]
         assert relative_error(scores.logprobs, logprobs[at]) < tolerance

@@ -1,6 +1,6 @@
 """Training with an agent whose move is fixed by its prompt, so that only better text helps."""
 
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.train import train
 from support.scripted import Noisy, skill_of
 

@@ -143,7 +143,8 @@ class _Backend(backend_registration._DummyBackendModule):
 
 def install():
     """From now on, `auto` is the simulated device. Returns what must be kept alive."""
-    from saltus.engine import Engine, head, loading
+    from saltus.engine import Engine, head
+    from saltus.engine.models import loading
 
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
     autocast = torch.library.Library("_", "IMPL")

@@ -11,7 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from saltus import Image
-from saltus.engine.tiny import tiny_tokenizer
+from saltus.engine.models.tiny import tiny_tokenizer
 from support.models import SMALL
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

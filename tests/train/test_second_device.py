@@ -84,7 +84,7 @@ def transfers_for_a_token(episodes, uses_graphs):
     engine.network.cached_attention, engine.network.uses_graphs = attention.KernelAttention, uses_graphs
     with patch.object(kernels, "forward", Nothing()), patch.object(graphs, "EAGER_PASSES", 10):
         for tokens in (2, 3):
-            engine.states.clear()
+            engine.kv_cache.clear()
             second_device.TRANSFERS.clear()
             sample(engine, [Request((1 + n,) * 9, n, tokens) for n in range(episodes)])
             counts.append(Counter(second_device.TRANSFERS))

@@ -12,8 +12,8 @@ from saltus.adapt.recipe import OptimizerSettings
 from saltus.aio import gather
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
+from saltus.engine.chat.template import CLOSE, OPEN
 from saltus.engine.generation import Request
-from saltus.engine.template import CLOSE, OPEN
 from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, Call, Ids
 

@@ -21,7 +21,7 @@ def load_encoder(encoder: str | Encoder) -> Encoder:
     if ":" in encoder or encoder.endswith(".py"):
         return parts.load(encoder, {}, "encoder")
     # Loaded by name, so that torch is imported only when a model is asked for.
-    return parts.load("saltus.engine.embedding:encoder", {}, "encoder")(encoder)
+    return parts.load("saltus.engine.models.embedding:encoder", {}, "encoder")(encoder)
 
 
 def embed(texts: list[str], encoder: Encoder) -> Floats:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from saltus.engine.cpu.resources import available_memory
 from saltus.engine.network import Network
-from saltus.engine.resources import available_memory
 from saltus.engine.settings import EngineSettings
 from saltus.errors import SaltusError
 

@@ -35,7 +35,7 @@ class TreeCache:
         self.trie, self.store = Trie(self.capacity), Store(self.capacity + 1, self.int8)
         self.graphs = DecodingGraphs(self.network, self.store) if self.network.uses_graphs else None
         self.running: dict[Generation, array[int]] = {}
-        self.held: dict[int, array[int]] = {}
+        self.pinned: dict[int, array[int]] = {}
         """The last path of each live episode, which its next prompt will most likely extend."""
         self.reserved = 0
         """The number of nodes reserved for the tokens that running replies may yet sample."""
@@ -50,7 +50,7 @@ class TreeCache:
     def admit(self, generation: Generation) -> bool:
         """Start a reply, if there is room for it at its longest."""
         self._grow_to(generation.limit)
-        path = self.trie.find(generation.tokens, self.held.get(generation.request.stream))
+        path = self.trie.find(generation.tokens, self.pinned.get(generation.request.stream))
         if not self._make_room(generation.limit - len(path), path, generation.request.stream):
             return False
         self.trie.extend(path, generation.tokens)
@@ -59,12 +59,12 @@ class TreeCache:
         return True
 
     def finish(self, generation: Generation) -> None:
-        path = self.held[generation.request.stream] = self.running.pop(generation)
+        path = self.pinned[generation.request.stream] = self.running.pop(generation)
         self.trie.touch(path)
         self.reserved -= generation.limit - len(path)
 
     def release(self, stream: int) -> None:
-        self.held.pop(stream, None)
+        self.pinned.pop(stream, None)
 
     def read(self, generations: Sequence[Generation]) -> Tensor:
         """Prefill or decode the replies' new tokens, and return the final hidden state at each one's last."""
@@ -136,7 +136,7 @@ class TreeCache:
         """Run the nodes on `paths` through `layers`, except those that are cached."""
         chains = []
         for path in paths:
-            start = self.trie.first_undone(path, layers.stop)
+            start = self.trie.first_uncomputed(path, layers.stop)
             if start < len(path):
                 self.trie.layers_done[path[start:]] = layers.stop
                 chains.append(Chain(path, start))
@@ -158,12 +158,12 @@ class TreeCache:
         if missing <= 0:
             return True
         # With nothing running, waiting would free nothing, so even older episodes are preempted.
-        preemptible = sorted(other for other in self.held if other > stream or not self.running)
-        pinned = {other: path for other, path in self.held.items() if other != stream}
+        preemptible = sorted(other for other in self.pinned if other > stream or not self.running)
+        pinned = {other: path for other, path in self.pinned.items() if other != stream}
         while len(spare := self.trie.evictable([path, *self.running.values(), *pinned.values()])) < missing:
             if not preemptible:
                 return False
             pinned.pop(preemptible.pop(), None)
-        self.held = pinned
+        self.pinned = pinned
         self.trie.evict(spare[: max(missing, self.capacity // 16)])  # Some more, to search less often.
         return True

@@ -10,23 +10,24 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from saltus.engine import fast_paths, loading, passes, probe, scoring, tiny, tree
+from saltus.engine import fast_paths, passes, probe, scoring, tree
 from saltus.engine.adapters import Adapter, AdapterSwitch
 from saltus.engine.budgets import ALONE, Budgets, Footprint
 from saltus.engine.cache import TreeCache
-from saltus.engine.cpu_threads import THREADS
+from saltus.engine.chat.template import Template
+from saltus.engine.cpu.cpu_threads import THREADS
 from saltus.engine.generation import Generation, LogitsProcessor, Request, SampleHook
 from saltus.engine.grammar import Grammar
 from saltus.engine.head import ValueHead
+from saltus.engine.models import loading, tiny
+from saltus.engine.models.vision import Vision, takes_images
 from saltus.engine.network import Network, seeded
 from saltus.engine.passes import MicroBatch
 from saltus.engine.rows import RowCache
 from saltus.engine.sampler import Job, RemoteSampling, Sampler
 from saltus.engine.scoring import Scores
 from saltus.engine.settings import EngineSettings, ModelSettings
-from saltus.engine.template import Template
 from saltus.engine.trainability import Trainability
-from saltus.engine.vision import Vision, takes_images
 from saltus.engine.weights import ModelWeights
 from saltus.errors import SaltusError
 from saltus.records import Call, Ids
@@ -88,12 +89,12 @@ class Engine(ModelWeights):
         self.network = Network(model, precision, recompute, vision)
         if device.type == "cpu" and not deterministic:  # The number of threads changes the last digits.
             self.network.decoder.register_forward_pre_hook(lambda *_: THREADS.follow_load())
-        self.states = self._make_kv_cache(beside)
+        self.kv_cache = self._make_kv_cache(beside)
         if device.type == "cuda":  # A critic or a judge is given these settings, and so keeps to the plan.
             self.settings = self.settings.model_copy(update={"cache_tokens": self.budgets.cache_tokens})
         self._trainability = Trainability(self.network, self.template, model_settings)
         self._sampler = Sampler(
-            self.states, deterministic, AdapterSwitch(self.parameters, self.states.weights_changed)
+            self.kv_cache, deterministic, AdapterSwitch(self.parameters, self.kv_cache.weights_changed)
         )
         positions = getattr(self.network.config, "max_position_embeddings", None) or self.budgets.cache_tokens
         self.context_length: int = min(positions, self.budgets.cache_tokens)
@@ -171,7 +172,7 @@ class Engine(ModelWeights):
 
     @property
     def shares_prefixes(self) -> bool:
-        return isinstance(self.states, TreeCache)
+        return isinstance(self.kv_cache, TreeCache)
 
     def run(self, work: Coroutine[Any, Any, T], keep_cache: bool = False) -> T:
         """Run `work`, which may call `sample` many times at once, and return its result.
@@ -180,7 +181,7 @@ class Engine(ModelWeights):
         straight after the same earlier one.
         """
         if self.deterministic and not keep_cache:
-            self.states.clear()  # A cached value's last digits depend on the batch that computed it.
+            self.kv_cache.clear()  # A cached value's last digits depend on the batch that computed it.
         with ExitStack() as stack:
             try:
                 if self.samplers:
@@ -238,10 +239,10 @@ class Engine(ModelWeights):
             return Scores(empty, empty if entropy else None)
         if torch.is_grad_enabled():
             self._trainability.check(calls)
-            return passes.score_at_once(self.states, calls, entropy)
+            return passes.score_at_once(self.kv_cache, calls, entropy)
         # Only keys and values are kept, so a group can be large beside the prefix that it recomputes.
         budget = max(4 * self.budgets.batch_tokens, 2 * max(len(call.prompt + call.reply) for call in calls))
-        return scoring.in_order(calls, passes.score_in_groups(self.states, calls, entropy, budget))
+        return scoring.in_order(calls, passes.score_in_groups(self.kv_cache, calls, entropy, budget))
 
     def differs_only_by_rounding(self, call: Call) -> bool:
         """Whether the current weights sampled the call, in arithmetic that scoring will not reproduce."""
@@ -250,7 +251,7 @@ class Engine(ModelWeights):
 
     def hidden(self, calls: Sequence[Call]) -> Tensor:
         """Return the final hidden state before each scored token, from one forward pass."""
-        return scoring.states_before(calls, *passes.compute_at_once(self.states, calls))
+        return scoring.states_before(calls, *passes.compute_at_once(self.kv_cache, calls))
 
     def micro_batches(self, calls: Sequence[Call], *, entropy: bool = False) -> Iterator[MicroBatch]:
         """Score calls for training, and yield the indices and the scores of each micro-batch.
@@ -259,9 +260,9 @@ class Engine(ModelWeights):
         the gradient is whole only after the last.
         """
         self._trainability.check(calls)
-        if isinstance(self.states, TreeCache):
-            return passes.score_in_slices(self.states, calls, entropy, self.budgets.batch_tokens)
-        return passes.score_in_groups(self.states, calls, entropy, self.budgets.batch_tokens)
+        if isinstance(self.kv_cache, TreeCache):
+            return passes.score_in_slices(self.kv_cache, calls, entropy, self.budgets.batch_tokens)
+        return passes.score_in_groups(self.kv_cache, calls, entropy, self.budgets.batch_tokens)
 
     def fits_one_pass(self, calls: Sequence[Call]) -> bool:
         contexts = set(map(scoring.context_of, calls))
@@ -287,9 +288,9 @@ class Engine(ModelWeights):
         with torch.no_grad():
             for name, weight in other.parameters.items():
                 weight.copy_(self.parameters[name])
-        if isinstance(self.states, TreeCache) and isinstance(other.states, TreeCache):
-            other.states.clear()
-            other.states.lender = self.states
+        if isinstance(self.kv_cache, TreeCache) and isinstance(other.kv_cache, TreeCache):
+            other.kv_cache.clear()
+            other.kv_cache.lender = self.kv_cache
         return other
 
     def add_value_head(self, outputs: int, seed: int) -> None:
@@ -309,7 +310,7 @@ class Engine(ModelWeights):
     def values_after(self, sequences: Sequence[Ids]) -> Tensor:
         """Return the value head's outputs after each sequence. It may be called while a sibling samples."""
         assert self.network.value_head
-        hidden = self.states.last_states(sequences) if isinstance(self.states, TreeCache) else None
+        hidden = self.kv_cache.last_states(sequences) if isinstance(self.kv_cache, TreeCache) else None
         if hidden is None:
             if self.shares_prefixes:
                 half = len(sequences) // 2
@@ -320,17 +321,17 @@ class Engine(ModelWeights):
     def lower_budgets(self, longest: int) -> None:
         """Call this when training on rows of up to `longest` tokens has run out of memory."""
         self.budgets.lower(longest)
-        self.states.clear()
+        self.kv_cache.clear()
 
     def weights_changed(self) -> None:
         """Call this after each optimiser step."""
         self.version += 1
-        self.states.weights_changed()
+        self.kv_cache.weights_changed()
 
-    def forget(self) -> None:
+    def clear_caches(self) -> None:
         """Drop the KV cache and the chat template's caches."""
-        self.states.clear()
-        self.template.forget()
+        self.kv_cache.clear()
+        self.template.clear_caches()
 
     @contextmanager
     def reference(self) -> Iterator[None]:
@@ -349,6 +350,6 @@ class Engine(ModelWeights):
             switch.to(None)
             self.network.packing.paused = False
 
-    def take(self, weights: Mapping[str, Tensor]) -> None:
-        super().take(weights)
-        self.states.clear()
+    def load_state_dict(self, weights: Mapping[str, Tensor]) -> None:
+        super().load_state_dict(weights)
+        self.kv_cache.clear()

@@ -13,8 +13,8 @@ from saltus.engine.attention import Attend
 from saltus.engine.block_attention import BlockAttention
 from saltus.engine.budgets import Budgets, has_room_to_pack
 from saltus.engine.cache import TreeCache
+from saltus.engine.cpu.decoding import DecodingAttention
 from saltus.engine.cuda.graphs import EAGER_PASSES
-from saltus.engine.decoding import DecodingAttention
 from saltus.engine.network import AttentionFor, Network, find_layers
 from saltus.engine.probe import agree, from_cache, probe_rows
 from saltus.engine.settings import EngineSettings

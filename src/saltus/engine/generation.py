@@ -145,7 +145,7 @@ class Generation:
         )
 
 
-def draw(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
+def sample_next_tokens(generations: Sequence[Generation], hidden: Tensor, head: Head) -> None:
     """Sample one more token for each reply, given its last hidden state. The device is read once."""
     constrained = [row for row, generation in enumerate(generations) if generation.allowed]
     free = [row for row, generation in enumerate(generations) if not generation.allowed]
@@ -173,7 +173,11 @@ def _sample_chunk(generations: Sequence[Generation], hidden: Tensor, head: Head,
         (g.request.temperature or 1.0, 1 - g.rng.random(), not g.request.temperature) for g in generations
     ]
     temperature, uniform, greedy = torch.tensor(numbers, dtype=torch.float32, device=hidden.device).unbind(1)
-    logprobs = head.confined(hidden, temperature, allowed) if allowed[0] else head.free(hidden, temperature)
+    logprobs = (
+        head.constrained_logprobs(hidden, temperature, allowed)
+        if allowed[0]
+        else head.logprobs(hidden, temperature)
+    )
     grammars = {row: g.grammar for row, g in enumerate(generations) if g.grammar}
     if grammars:
         rows = torch.tensor(list(grammars), device=hidden.device)

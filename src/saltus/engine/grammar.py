@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.errors import SaltusError
 from saltus.extras import require
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from saltus.engine.kernels import add_product
+from saltus.engine.cpu.kernels import add_product
 from saltus.engine.projection import Packing, Projection, Weights
 from saltus.records import Ids
 
@@ -60,11 +60,11 @@ class Head:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    def free(self, hidden: Tensor, temperature: Tensor) -> Tensor:
+    def logprobs(self, hidden: Tensor, temperature: Tensor) -> Tensor:
         """Compute log-probabilities over the whole vocabulary, a row for each hidden state."""
         return (self.logits(hidden) / temperature[:, None]).log_softmax(-1)
 
-    def confined(self, hidden: Tensor, temperature: Tensor, allowed: Sequence[Ids]) -> Tensor:
+    def constrained_logprobs(self, hidden: Tensor, temperature: Tensor, allowed: Sequence[Ids]) -> Tensor:
         """Compute log-probabilities over each row's allowed tokens, in order, padded with minus infinity."""
         width = max(map(len, allowed))
         padded = np.array([tokens + (-1,) * (width - len(tokens)) for tokens in allowed])
@@ -74,7 +74,7 @@ class Head:
         padding = torch.as_tensor(padded < 0, device=hidden.device)
         return logits.masked_fill(padding, -torch.inf).log_softmax(-1)
 
-    def score_free(
+    def target_logprobs(
         self, hidden: Tensor, temperature: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
         """Return the log-probability of each `targets[i]` in row `rows[i]`, and that row's entropy.
@@ -89,7 +89,7 @@ class Head:
             return logprobs, torch.zeros_like(logprobs)
 
         def score(states: Tensor, chunk: _Chunk) -> Tensor:
-            table = self.free(states, temperature[chunk.span])
+            table = self.logprobs(states, temperature[chunk.span])
             return pick(table, chunk.rows, targets[chunk.indices], with_entropy)
 
         logprobs, entropies = _RecomputedScores.apply(hidden, self.weight, self.bias, score, chunks)

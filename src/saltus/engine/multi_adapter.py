@@ -79,9 +79,9 @@ class MultiAdapterEngine(Engine):
             member.keep_reference(wanted and name in self._learning)
         return self.kept_reference
 
-    def move_reference(self, tau: float) -> None:
+    def ema_update(self, tau: float) -> None:
         for engine in (self, *self._learning.values()):
-            Engine.move_reference(engine, tau)
+            Engine.ema_update(engine, tau)
 
     @contextmanager
     def reference(self) -> Iterator[None]:

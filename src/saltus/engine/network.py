@@ -16,11 +16,11 @@ from saltus.engine.attention import Attend, TreePass
 from saltus.engine.block_attention import BlockAttention
 from saltus.engine.fused import FusedLayer, can_fuse
 from saltus.engine.head import Head
+from saltus.engine.models.vision import Vision
 from saltus.engine.projection import Packing, accelerate
 from saltus.engine.slice_gradients import SliceBoundary
 from saltus.engine.store import Store
 from saltus.engine.tree import Chain, Nodes, new_nodes
-from saltus.engine.vision import Vision
 from saltus.errors import SaltusError
 
 AttentionFor = Callable[[Sequence[Chain], torch.device], Attend]

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from saltus.engine import kernels
+from saltus.engine.cpu import kernels
 
 T = TypeVar("T")
 Forward = Callable[[Tensor], Sequence[Tensor]]

@@ -12,7 +12,7 @@ import torch
 from saltus.aio import event_loop, run_sync
 from saltus.engine.adapters import AdapterSwitch
 from saltus.engine.cache import TreeCache
-from saltus.engine.generation import Generation, Request, draw
+from saltus.engine.generation import Generation, Request, sample_next_tokens
 from saltus.engine.rows import RowCache
 from saltus.records import Call
 
@@ -166,7 +166,7 @@ class Sampler:
                 break
         running = list(cache.running)
         if running:
-            draw(running, cache.read(running), cache.network.head)
+            sample_next_tokens(running, cache.read(running), cache.network.head)
         finished = [generation for generation in running if generation.done]
         for generation in finished:
             cache.finish(generation)

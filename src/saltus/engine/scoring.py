@@ -28,7 +28,7 @@ class Scores:
         return replace(self, **{name: x.to(device) for name, x in vars(self).items() if x is not None})
 
 
-def after(ids: Ids) -> Call:
+def value_query(ids: Ids) -> Call:
     """Make a call whose only value, from `Engine.values`, is that of the state after `ids`."""
     return Call(ids, (0,), DEMONSTRATED)
 
@@ -59,8 +59,8 @@ class _Targets:
         temperature = torch.tensor(temperatures, dtype=torch.float32, device=hidden.device)
         rows, columns = torch.tensor([self.rows, self.columns], device=hidden.device)
         if allowed[0]:
-            return pick(head.confined(states, temperature, allowed), rows, columns, with_entropy)
-        return torch.stack(head.score_free(states, temperature, rows, columns, with_entropy))
+            return pick(head.constrained_logprobs(states, temperature, allowed), rows, columns, with_entropy)
+        return torch.stack(head.target_logprobs(states, temperature, rows, columns, with_entropy))
 
 
 def score(
@@ -93,7 +93,7 @@ def states_before(calls: Sequence[Call], hidden: Tensor, paths: Mapping[Ids, Nod
     return hidden[torch.as_tensor(np.concatenate(rows), device=hidden.device)]
 
 
-def places_of(calls: Sequence[Call]) -> list[range]:
+def token_ranges(calls: Sequence[Call]) -> list[range]:
     """Return the range that each call's scored tokens take in the concatenation of all."""
     ends = [0, *itertools.accumulate(len(call.scored) for call in calls)]
     return [range(start, end) for start, end in itertools.pairwise(ends)]
@@ -102,7 +102,7 @@ def places_of(calls: Sequence[Call]) -> list[range]:
 def in_order(calls: Sequence[Call], groups: Iterable[tuple[list[int], Scores]]) -> Scores:
     """Concatenate the scores of groups of calls, in the calls' original order."""
     indices, scores = zip(*groups, strict=True)
-    ranges = places_of(calls)
+    ranges = token_ranges(calls)
     order = torch.as_tensor(np.argsort([j for group in indices for i in group for j in ranges[i]]))
 
     def joined(parts: list[Tensor | None]) -> Tensor | None:

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import torch
 
-from saltus.engine.loading import routed_experts
+from saltus.engine.chat.template import Template
+from saltus.engine.models.loading import routed_experts
 from saltus.engine.network import Network
 from saltus.engine.settings import ModelSettings
-from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, Call
 

@@ -61,7 +61,7 @@ class Trie:
         self.last_used[np.asarray(path)] = self.clock
         self.clock += 1
 
-    def first_undone(self, path: Nodes, layers: int) -> int:
+    def first_uncomputed(self, path: Nodes, layers: int) -> int:
         """Return the first position on `path` whose node has been through fewer than `layers` layers."""
         return bisect_left(path, True, key=lambda node: self.layers_done[node] < layers)
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from saltus.engine import hub, loading
 from saltus.engine.adapters import Adapter
+from saltus.engine.models import hub, loading
+from saltus.engine.models.vision import Vision
 from saltus.engine.settings import ModelSettings
-from saltus.engine.vision import Vision
 from saltus.files import os_errors
 
 
@@ -60,17 +60,17 @@ class ModelWeights:
     def kept_reference(self) -> Mapping[str, Tensor]:
         return self._reference
 
-    def move_reference(self, tau: float) -> None:
+    def ema_update(self, tau: float) -> None:
         """Move the reference weights the fraction `tau` of the way towards the current ones."""
         for name, weight in self.parameters.items():
             self._reference[name].lerp_(weight.detach(), tau)
 
-    def trained(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """Return the trainable weights, unsharded and on the CPU."""
         return {name: weight.detach().cpu().contiguous() for name, weight in self.parameters.items()}
 
     @torch.no_grad()
-    def take(self, weights: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, weights: Mapping[str, Tensor]) -> None:
         """Overwrite the trainable weights."""
         for name, weight in self.parameters.items():
             weight.copy_(weights[name])
@@ -110,4 +110,4 @@ class ModelWeights:
 
     def restore(self, folder: Path) -> None:
         """Overwrite the trainable weights with those that `save` wrote."""
-        self.take(self.read_weights(folder))
+        self.load_state_dict(self.read_weights(folder))

@@ -10,7 +10,7 @@ from typing import Any
 
 from saltus import files, registry
 from saltus.credit import Assignment, Context, Estimator
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.errors import SaltusError
 from saltus.logs.values import Malformed, as_object
 from saltus.records import Call, Episode, Step

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.envs import Environment
 from saltus.records import Episode
 from saltus.rollout import Attempt, Game, RolloutSettings

@@ -12,7 +12,7 @@ from torch import Tensor
 from saltus.credit import Credit
 from saltus.declarations import declaration_of, names_in
 from saltus.engine import Engine, Scores
-from saltus.engine.scoring import places_of
+from saltus.engine.scoring import token_ranges
 from saltus.errors import SaltusError, locate
 from saltus.objectives import two_pass
 from saltus.objectives.examples import Aggregation, Example, examples_of
@@ -89,7 +89,7 @@ class Objective:
             rows_by_kind[kind] = range(start, _token_count(examples))
         calls = [call for example in examples for call in example.calls]
         table = TokenTable(engine, episodes, examples, self.signals, self.needs("reference_logprobs"))
-        positions, metrics = places_of(calls), defaultdict[str, float](float, loss=0.0)
+        positions, metrics = token_ranges(calls), defaultdict[str, float](float, loss=0.0)
         for indices, scores in self._forward_passes(engine, calls):
             rows = engine.network.tensor([row for index in indices for row in positions[index]])
             loss = 0 * scores.logprobs.sum()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from saltus.engine import Engine, Scores
 from saltus.engine.passes import MicroBatch
-from saltus.engine.scoring import places_of
+from saltus.engine.scoring import token_ranges
 from saltus.records import Call
 
 
@@ -51,7 +51,7 @@ def gradient_norm(
 def _second_pass(
     engine: Engine, calls: Sequence[Call], logprob_grads: Tensor | None, entropy_grads: Tensor | None
 ) -> None:
-    positions = places_of(calls)
+    positions = token_ranges(calls)
     for indices, scores in engine.micro_batches(calls, entropy=entropy_grads is not None):
         rows = [row for index in indices for row in positions[index]]
         surrogate = 0 * scores.logprobs.sum()

@@ -11,7 +11,7 @@ from pathlib import Path
 from saltus import registry
 from saltus.credit.contract import provenance_of
 from saltus.declarations import declaration_of, names_in
-from saltus.engine.loading import choose_device
+from saltus.engine.models.loading import choose_device
 from saltus.errors import SaltusError
 from saltus.objectives.observed import OBSERVED
 from saltus.objectives.tokens import SIGNAL

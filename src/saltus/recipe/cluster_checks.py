@@ -1,7 +1,7 @@
 """Refusing a `[cluster]` that the recipe cannot run on, before any model loads."""
 
 from saltus.endpoint import EndpointSettings
-from saltus.engine.tiny import tiny_shape
+from saltus.engine.models.tiny import tiny_shape
 from saltus.errors import SaltusError
 from saltus.recipe.checks import check_needs
 from saltus.recipe.cluster import launched_ranks

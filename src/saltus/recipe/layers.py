@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus import credentials, files, parts, registry
-from saltus.engine.tiny import tiny_shape
+from saltus.engine.models.tiny import tiny_shape
 from saltus.errors import SaltusError, check_format, unknown
 from saltus.parts import flatten
 from saltus.recipe.keys import validated

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from saltus import parts, registry
 from saltus.arguments import by_key
-from saltus.engine.tiny import tiny_shape
+from saltus.engine.models.tiny import tiny_shape
 from saltus.errors import SaltusError, unknown
 from saltus.parts import flatten
 from saltus.recipe import variables

@@ -13,9 +13,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from saltus.engine import loading, probe
+from saltus.engine import probe
 from saltus.engine.attention import TreePass
-from saltus.engine.cpu_threads import THREADS
+from saltus.engine.cpu.cpu_threads import THREADS
+from saltus.engine.models import loading
 from saltus.engine.network import Network
 from saltus.engine.tree import Chain
 from saltus.errors import SaltusError

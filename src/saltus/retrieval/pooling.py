@@ -22,7 +22,9 @@ def term_weights(head: Head, hidden: Tensor, lengths: Sequence[int], margin: flo
     if margin is None:
         return _MaxPool.apply(hidden, head.weight, head.bias, head, maxima, argmax).log1p()
     texts, terms = torch.nonzero(maxima, as_tuple=True)
-    logprobs, _ = head.score_free(hidden, hidden.new_ones(len(hidden)), argmax[texts, terms], terms, False)
+    logprobs, _ = head.target_logprobs(
+        hidden, hidden.new_ones(len(hidden)), argmax[texts, terms], terms, False
+    )
     return maxima.index_put((texts, terms), (logprobs + margin).relu()).log1p()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from saltus import files
-from saltus.engine import loading
+from saltus.engine.models import loading
 from saltus.engine.network import find_layers
 from saltus.errors import SaltusError
 from saltus.extras import require

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.envs.log import Recorded
 from saltus.records import joined
 from saltus.rollout.game import Game

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from saltus.aio import run_sync
 from saltus.endpoint import Endpoint, EndpointSettings, Refused
-from saltus.engine.tool_syntax import Message, Tools, calls_in, tagged
+from saltus.engine.chat.tool_syntax import Message, Tools, calls_in, tagged
 from saltus.records import Image, joined
 
 T = TypeVar("T")

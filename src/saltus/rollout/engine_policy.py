@@ -6,11 +6,11 @@ from typing import Protocol
 
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
+from saltus.engine.chat.template import CLOSE, OPEN, Template
+from saltus.engine.chat.transcript import Transcript
 from saltus.engine.choices import origins_of
 from saltus.engine.generation import Request
 from saltus.engine.multi_adapter import MultiAdapterEngine
-from saltus.engine.template import CLOSE, OPEN, Template
-from saltus.engine.transcript import Transcript
 from saltus.errors import SaltusError
 from saltus.records import COPIED, DEMONSTRATED, Call, Ids
 from saltus.rollout.game import Game
@@ -124,7 +124,7 @@ class EnginePolicy(Policy):
             request.prompt,
             reply,
             origins_of(reply, request.choices, DEMONSTRATED),
-            text=self._template.decode(reply[:-1]) if query.tools else self._template.lead + target,
+            text=self._template.decode(reply[:-1]) if query.tools else self._template.reply_prefix + target,
             temperature=request.temperature,
             choices=request.choices,
             adapter=request.adapter.name if request.adapter else None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, create_model
 
-from saltus.engine.template import split_reasoning
+from saltus.engine.chat.template import split_reasoning
 
 Form = TypeVar("Form", bound=BaseModel)
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.engine.uncertainty import MEASURES, TOP_SURPRISE
 from saltus.errors import SaltusError
 from saltus.records import Call

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from saltus.endpoint import TooLong
 from saltus.engine import Engine
+from saltus.engine.chat.template import CLOSE, OPEN, split_reasoning
 from saltus.engine.generation import Request
-from saltus.engine.template import CLOSE, OPEN, split_reasoning
 from saltus.records import Call
 from saltus.rollout.arena import Arena
 from saltus.rollout.chat_models import ChatModel, ChatRequest, ChatResponse

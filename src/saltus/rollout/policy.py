@@ -7,7 +7,7 @@ from typing import Any
 
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
-from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.chat.tool_syntax import Message, Tools
 from saltus.engine.uncertainty import Enough
 from saltus.errors import SaltusError
 from saltus.rollout.game import Game

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.records import as_text, joined
 from saltus.rollout.arena import Agent
 from saltus.rollout.game import Game

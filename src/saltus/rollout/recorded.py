@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from saltus.engine.tool_syntax import Message, as_message
+from saltus.engine.chat.tool_syntax import Message, as_message
 from saltus.envs.log import Recorded
 from saltus.records import Content, as_text, images_in, joined
 from saltus.rollout.replies import tool_messages

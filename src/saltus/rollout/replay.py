@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from saltus.engine.chat.template import Template
 from saltus.engine.generation import Request
-from saltus.engine.template import Template
 from saltus.records import COPIED, Call
 from saltus.rollout.game import Game
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from saltus.engine.template import CLOSE, split_reasoning
-from saltus.engine.tool_syntax import Message, Tools, as_message, split_calls
+from saltus.engine.chat.template import CLOSE, split_reasoning
+from saltus.engine.chat.tool_syntax import Message, Tools, as_message, split_calls
 from saltus.records import Content, images_in, joined
 from saltus.toolcalls import ToolCall, read_results, write_calls
 

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from saltus.engine.template import CLOSE, OPEN, split_reasoning
-from saltus.engine.tool_syntax import OPENING, as_message, split_calls
+from saltus.engine.chat.template import CLOSE, OPEN, split_reasoning
+from saltus.engine.chat.tool_syntax import OPENING, as_message, split_calls
 from saltus.records import Call
 from saltus.serve.protocol import Chat
 from saltus.toolcalls import ToolCall

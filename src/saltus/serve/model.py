@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
+from saltus.engine.chat.template import CLOSE
+from saltus.engine.chat.tool_syntax import Message
 from saltus.engine.generation import Request
-from saltus.engine.template import CLOSE
-from saltus.engine.tool_syntax import Message
 from saltus.records import Ids
 from saltus.seeds import wide
 from saltus.serve.answers import Answer, parse_partial_reply, parse_reply

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from saltus import extras, parts
-from saltus.engine.template import CLOSE
-from saltus.engine.tool_syntax import Message, calls_in
+from saltus.engine.chat.template import CLOSE
+from saltus.engine.chat.tool_syntax import Message, calls_in
 from saltus.engine.tree import shared_length
 from saltus.envs import Observation, Outcome
 from saltus.envs.host import EnvironmentFailure

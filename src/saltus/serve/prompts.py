@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from saltus.engine import Engine
-from saltus.engine.template import CLOSE, OPEN, Template
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.template import CLOSE, OPEN, Template
+from saltus.engine.chat.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.records import Ids
 from saltus.serve.protocol import ApiError, Chat
@@ -92,7 +92,9 @@ def _choices(template: Template, chat: Chat, tested: EvalConditions) -> Mapping[
             "choices",
         )
     else:
-        choices = {ids: template.decode(ids[:-1]).removeprefix(template.lead) for ids in tested.choices or ()}
+        choices = {
+            ids: template.decode(ids[:-1]).removeprefix(template.reply_prefix) for ids in tested.choices or ()
+        }
     if choices and chat.requires_tool_call:
         raise ApiError('tool_choice cannot demand a call of a reply that has choices; give "choices": []')
     return choices

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 
 NO_OP_VALUES: dict[str, Any] = {
     "n": 1,

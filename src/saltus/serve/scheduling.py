@@ -43,12 +43,12 @@ class ChunkedSampler:
     async def _prefill(self, request: Request) -> None:
         """Bring all but the end of a long prompt into the KV cache, one forward pass at a time."""
         engine, prompt = self._engine, request.prompt
-        cache = engine.states
+        cache = engine.kv_cache
         if not isinstance(cache, TreeCache) or len(prompt) <= self._prefill_tokens():
             return
 
         def cached() -> int:
-            return cache.trie.first_undone(np.array(cache.trie.find(prompt)), cache.network.layers.stop)
+            return cache.trie.first_uncomputed(np.array(cache.trie.find(prompt)), cache.network.layers.stop)
 
         done = await engine.compute(cached, request.stream, request.adapter)
         while len(prompt) - done > self._prefill_tokens():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.records import Ids
 from saltus.rollout.chat import without_results
 

@@ -10,9 +10,9 @@ from pydantic import PositiveInt
 from saltus.aio import gather, run_sync
 from saltus.endpoint import Endpoint, EndpointSettings, Unavailable
 from saltus.engine import Engine
+from saltus.engine.chat.template import CLOSE, OPEN, split_reasoning
+from saltus.engine.chat.tool_syntax import Message
 from saltus.engine.generation import Request
-from saltus.engine.template import CLOSE, OPEN, split_reasoning
-from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.records import Ids
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from saltus.engine import Engine
-from saltus.engine.scoring import places_of
+from saltus.engine.scoring import token_ranges
 from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
 from saltus.recipe.kinds import SHARED, CriticSettings
@@ -115,12 +115,12 @@ class Critic:
     def save(self, folder: Path) -> None:
         """Make the folder, and write the weights and the optimiser's state to it."""
         folder.mkdir()
-        save_file(self.engine.trained(), folder / "weights.safetensors")
+        save_file(self.engine.state_dict(), folder / "weights.safetensors")
         self.learner.save(folder)
 
     def restore(self, folder: Path) -> None:
         """Read back what `save` wrote."""
-        self.engine.take(load_file(folder / "weights.safetensors"))
+        self.engine.load_state_dict(load_file(folder / "weights.safetensors"))
         self.learner.restore(folder)
 
 
@@ -159,7 +159,7 @@ def regress(
     """Accumulate the gradient of a mean loss. `losses` gets a micro-batch's values, and its tokens' rows."""
     if not calls:
         return {}
-    positions, total = places_of(calls), 0.0
+    positions, total = token_ranges(calls), 0.0
     count = positions[-1].stop
     for indices, scores in engine.micro_batches(calls):
         assert scores.values is not None

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from saltus.engine import hub, loading, tiny
 from saltus.engine.budgets import GPU_BATCH, Footprint, cache_bytes
 from saltus.engine.head import CHUNK_LOGITS
+from saltus.engine.models import hub, loading, tiny
 from saltus.engine.network import find_layers
 from saltus.engine.settings import EngineSettings, ModelSettings
 from saltus.recipe.kinds import SHARED

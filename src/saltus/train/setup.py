@@ -10,9 +10,9 @@ from typing import Any
 
 from saltus.aio import gather, run_sync
 from saltus.engine import Engine
-from saltus.engine.loading import choose_device, load_tokenizer
+from saltus.engine.models.loading import choose_device, load_tokenizer
+from saltus.engine.models.tiny import tiny_shape, tiny_tokenizer
 from saltus.engine.multi_adapter import MultiAdapterEngine
-from saltus.engine.tiny import tiny_shape, tiny_tokenizer
 from saltus.envs import Environment
 from saltus.envs.host import EnvironmentFailure
 from saltus.errors import SaltusError

@@ -5,7 +5,7 @@ import logging
 from pydantic import NonNegativeInt
 
 from saltus import logs, parts
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.errors import SaltusError
 from saltus.recipe.schema import Settings
 from saltus.records import Call, Episode

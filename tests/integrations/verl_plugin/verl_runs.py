@@ -17,7 +17,7 @@ from verl.trainer.ppo.v1 import AgentLoopWorkerTQ, get_trainer_cls
 from verl.utils.tracking import Tracking
 from verl_stand_ins import Server
 
-from saltus.engine.tiny import tiny_model
+from saltus.engine.models.tiny import tiny_model
 from saltus.integrations.verl import task_dataset
 from saltus.logs.decoding import decode
 

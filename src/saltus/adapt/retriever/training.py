@@ -13,7 +13,7 @@ from saltus.adapt.recipe import read_recipe
 from saltus.adapt.retriever.generated import generated_collection
 from saltus.adapt.retriever.losses import adaptation, contrast
 from saltus.adapt.retriever.recipe import RetrieverRecipe
-from saltus.engine import loading, tiny
+from saltus.engine.models import loading, tiny
 from saltus.engine.settings import ModelSettings
 from saltus.errors import SaltusError
 from saltus.retrieval import beir

@@ -9,7 +9,8 @@ from saltus.adapt.fitting import run_phase
 from saltus.adapt.unlearning.data import Pair, Sets, split_keep_set
 from saltus.adapt.unlearning.losses import tokenize
 from saltus.adapt.unlearning.recipe import Data, UnlearningRecipe
-from saltus.engine import Engine, tiny
+from saltus.engine import Engine
+from saltus.engine.models import tiny
 from saltus.seeds import derive
 from saltus.train.checkpoints import writing
 

@@ -8,7 +8,7 @@ from saltus import registry
 from saltus.adapt.users.recipe import Prompt
 from saltus.adapt.users.records import Item, User
 from saltus.adapt.users.tasks import UserTask
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.retrieval.lexical import BM25
 
 

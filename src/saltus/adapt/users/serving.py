@@ -14,7 +14,7 @@ from saltus.adapt.users.records import User
 from saltus.adapt.users.store import ADAPTER, CARD, MODEL, TRAINED, USER, UserStore, load_engine
 from saltus.adapt.users.tasks import TASKS
 from saltus.engine.adapters import Adapter
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.serve.model import ServedModel
@@ -74,7 +74,7 @@ class ServedUsers(ServedModel):
         if card != self._card:
             self.store = UserStore(self.store.path)
             self.loaded.clear()
-            await self.engine.compute(self.engine.forget)
+            await self.engine.compute(self.engine.clear_caches)
             self._card = card  # Last, since the wait may be cancelled.
 
     def _refresh(self, name: str, cached: _Loaded | None) -> _Loaded:

@@ -35,7 +35,8 @@ from saltus.adapt.users.store import (
 )
 from saltus.adapt.users.tasks import TASKS
 from saltus.arguments import by_key, several
-from saltus.engine import Engine, tiny
+from saltus.engine import Engine
+from saltus.engine.models import tiny
 from saltus.errors import SaltusError
 from saltus.extras import require
 from saltus.seeds import derive, wide
@@ -294,7 +295,7 @@ def _train_users(
             [user] = profiler.fill([user], settings.profile.items)
             store.write(user)
             start_time = time.monotonic()
-            engine.take(initial_weights)
+            engine.load_state_dict(initial_weights)
             prompter = make_prompter(user, TASKS[store.card.task], settings.prompt, engine.template)
             with _naming(user):
                 calls = [pairs.call_of(engine, *example) for example in prompter.examples(settings.seed)]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from saltus.aio import gather
-from saltus.engine.generation import Generation, Request, draw
+from saltus.engine.chat.template import Template
+from saltus.engine.generation import Generation, Request, sample_next_tokens
 from saltus.engine.head import Head
 from saltus.engine.rows import RowCache
 from saltus.engine.sampler import Sampler
-from saltus.engine.template import Template
 from saltus.integrations.playing import Player
 from saltus.records import Call, Episode, Ids
 from saltus.rollout import Attempt
@@ -99,7 +99,7 @@ def _decode(model: Any, generations: list[Generation], padding: int) -> None:
             for row, generation in enumerate(generations)
             if not generation.done and lengths[row] == len(generation.tokens)
         ]
-        draw(
+        sample_next_tokens(
             [generations[row] for row in ready], output.logits[ready, -1].float(), cast(Head, _IdentityHead())
         )
         if all(generation.done for generation in generations):
@@ -120,10 +120,10 @@ class _IdentityHead:
 
     chunk_rows = 64
 
-    def free(self, logits: Tensor, temperature: Tensor) -> Tensor:
+    def logprobs(self, logits: Tensor, temperature: Tensor) -> Tensor:
         return (logits / temperature[:, None]).log_softmax(-1)
 
-    def confined(self, logits: Tensor, temperature: Tensor, allowed: Sequence[Ids]) -> Tensor:
+    def constrained_logprobs(self, logits: Tensor, temperature: Tensor, allowed: Sequence[Ids]) -> Tensor:
         allowed_logits = [row[list(tokens)] for row, tokens in zip(logits, allowed, strict=True)]
         padded = torch.nn.utils.rnn.pad_sequence(allowed_logits, batch_first=True, padding_value=-torch.inf)
-        return self.free(padded, temperature)
+        return self.logprobs(padded, temperature)

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
 from saltus.credit.diagnostics import why_excluded
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.errors import SaltusError
 from saltus.integrations.crediting import Creditor
 from saltus.integrations.datasets import attempt_at

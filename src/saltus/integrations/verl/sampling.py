@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from saltus.engine.chat.template import Template
 from saltus.engine.generation import Request
-from saltus.engine.template import Template
 from saltus.errors import SaltusError
 from saltus.records import SAMPLED, Call
 

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from saltus.credit.contract import Floats
-from saltus.engine.prompt_hints import span_of
-from saltus.engine.template import CLOSE, Template
+from saltus.engine.chat.prompt_hints import span_of
+from saltus.engine.chat.template import CLOSE, Template
 from saltus.records import Episode, Ids, Step
 from saltus.signals import Means
 

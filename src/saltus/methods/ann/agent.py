@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from saltus.aio import gather
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.methods.ann.network import (
     TASK,

@@ -12,8 +12,9 @@ from torch import Tensor
 from saltus import logs
 from saltus.credit.contract import Fraction
 from saltus.declarations import declare
-from saltus.engine import Engine, image_tokens
-from saltus.engine.scoring import after
+from saltus.engine import Engine
+from saltus.engine.models import image_tokens
+from saltus.engine.scoring import value_query
 from saltus.records import Call, Episode
 from saltus.selection.resampling import resample_calls
 from saltus.signals import Means
@@ -69,7 +70,7 @@ class ArcherCritic(Critic):
             self._minibatch = means.draw.choices(transitions, k=self.turns)
             self._fresh = resample_calls(means.arena, [call for call, _, _ in self._minibatch], means.draw)
             losses.append(self.learner.step([], means.progress)["loss"])
-            self.engine.move_reference(self.tau)
+            self.engine.ema_update(self.tau)
         return {"loss": fmean(losses), "turns": len(transitions)}
 
     def fit(self, batch: Batch, progress: float, seed: int) -> dict[str, float]:
@@ -80,9 +81,11 @@ class ArcherCritic(Critic):
     def backward(self, engine: Engine, batch: Batch, progress: float = 0.0) -> dict[str, float]:
         """Regress Q on r + gamma V'(s'), and V on Q'(s, a fresh action), where ' marks the target network."""
         minibatch, count = self._minibatch, len(self._minibatch)
-        next_states = [after((next_call or call).prompt) for call, _, next_call in minibatch]
+        next_states = [value_query((next_call or call).prompt) for call, _, next_call in minibatch]
         with engine.reference():
-            target = self.values([*next_states, *(after(call.prompt + call.reply) for call in self._fresh)])
+            target = self.values(
+                [*next_states, *(value_query(call.prompt + call.reply) for call in self._fresh)]
+            )
         rewards = target.new_tensor([[reward] for _, reward, _ in minibatch])
         not_done = target.new_tensor([[next_call is not None] for _, _, next_call in minibatch])
         targets = target.new_full((2 * count, self.outputs), torch.nan)
@@ -108,7 +111,9 @@ class ArcherCritic(Critic):
 
 def _actions_then_states(calls: Sequence[Call]) -> list[Call]:
     """Q is read after a call's reply, and V after its prompt."""
-    return [after(call.prompt + call.reply) for call in calls] + [after(call.prompt) for call in calls]
+    return [value_query(call.prompt + call.reply) for call in calls] + [
+        value_query(call.prompt) for call in calls
+    ]
 
 
 def _twin_loss(values: Tensor, targets: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import itertools
 from dataclasses import replace
 
 from saltus.credit.steps import succeeded
+from saltus.engine.chat.template import Template
 from saltus.engine.choices import origins_of
-from saltus.engine.template import Template
 from saltus.records import DEMONSTRATED, Call, Episode, Step
 from saltus.selection.common import gives, paired, with_steps
 from saltus.signals import Means

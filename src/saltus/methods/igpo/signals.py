@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from saltus.credit.contract import Floats
-from saltus.engine.template import CLOSE, OPEN, Template
+from saltus.engine.chat.template import CLOSE, OPEN, Template
 from saltus.engine.tree import shared_length
 from saltus.errors import SaltusError
 from saltus.records import DEMONSTRATED, FORCED, Call, Episode, Step

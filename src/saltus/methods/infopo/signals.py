@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from saltus.credit.contract import Floats
-from saltus.engine.prompt_hints import span_of
-from saltus.engine.template import Template
+from saltus.engine.chat.prompt_hints import span_of
+from saltus.engine.chat.template import Template
 from saltus.errors import SaltusError
 from saltus.records import Call, Episode, Ids, Step, as_text
 from saltus.signals.means import Means

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt
 
 from saltus import parts
 from saltus.declarations import declare
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.rollout.chat import History, chat
 from saltus.rollout.game import Game

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from saltus.credit.contract import Fraction
-from saltus.engine.prompt_hints import with_hint
-from saltus.engine.template import CLOSE, Template
+from saltus.engine.chat.prompt_hints import with_hint
+from saltus.engine.chat.template import CLOSE, Template
 from saltus.records import FORCED, Call, Episode
 from saltus.rollout.played import calls_of, map_calls
 from saltus.selection.common import gives, with_current_logprobs

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from saltus.credit.steps import succeeded
-from saltus.engine.prompt_hints import with_hint
+from saltus.engine.chat.prompt_hints import with_hint
 from saltus.records import Episode, as_text
 from saltus.rollout.played import map_calls
 from saltus.signals import Means, Question

@@ -6,7 +6,7 @@ from statistics import fmean, pstdev
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from saltus.engine import image_tokens
+from saltus.engine.models import image_tokens
 from saltus.logs.decoding import decode
 from saltus.logs.encoding import encode
 from saltus.logs.writing import as_line

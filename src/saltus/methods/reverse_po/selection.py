@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from saltus.engine.prompt_hints import with_words
-from saltus.engine.template import Template
+from saltus.engine.chat.prompt_hints import replace_last
+from saltus.engine.chat.template import Template
 from saltus.errors import SaltusError
 from saltus.records import Episode, Step
 from saltus.rollout.played import in_groups
@@ -69,7 +69,7 @@ def _with_reversed(template: Template, step: Step, constraints: list[tuple[str, 
     calls = []
     for call in step.calls:
         for words, opposite in constraints:
-            prompt = with_words(template, call.prompt, words, opposite)
+            prompt = replace_last(template, call.prompt, words, opposite)
             if prompt is None:
                 raise SaltusError(f"the constraint {words!r} is not in the prompt word for word")
             call = replace(call, prompt=prompt, logprobs=())

@@ -12,8 +12,8 @@ from pydantic import NonNegativeInt, PositiveFloat
 from saltus.declarations import declare
 from saltus.engine import Engine
 from saltus.engine.adapters import Adapter
+from saltus.engine.chat.tool_syntax import Message
 from saltus.engine.choices import origins_of
-from saltus.engine.tool_syntax import Message
 from saltus.errors import SaltusError
 from saltus.recipe.schema import Recipe
 from saltus.records import DEMONSTRATED, SAMPLED, Call, as_text, joined

@@ -1,6 +1,6 @@
 """SAGE's agent, which acts in code, keeps the functions that run, and reuses them in later tasks."""
 
-from saltus.engine.tool_syntax import Message
+from saltus.engine.chat.tool_syntax import Message
 from saltus.envs.host import EnvironmentFailure
 from saltus.envs.sandbox.replies import code_in
 from saltus.errors import SaltusError

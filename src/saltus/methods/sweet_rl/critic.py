@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from saltus.credit import Credit
 from saltus.declarations import declare
 from saltus.engine import Engine
-from saltus.engine.prompt_hints import with_hint
+from saltus.engine.chat.prompt_hints import with_hint
 from saltus.errors import SaltusError
 from saltus.methods.dpo.loss import preference
 from saltus.methods.dpo.selection import extreme_pairs

@@ -85,7 +85,7 @@ class Cluster(ExitStack):
             pool.wait()
             engine.samplers = RaySamplers(engine, pool, *checks)
         elif settings.server:
-            from saltus.engine.servers import Servers
+            from saltus.engine.distributed.servers import Servers
 
             files.remove(self._folder / SERVED)  # A killed run may have left it.
             where = settings.server, settings.urls, self._folder / SERVED

@@ -13,8 +13,8 @@ import torch
 
 from saltus.aio import event_loop
 from saltus.engine import Engine
+from saltus.engine.distributed.remote import Samplers
 from saltus.engine.generation import Request
-from saltus.engine.remote import Samplers
 from saltus.records import Call
 from saltus.rpc import RpcServer
 from saltus.train.cluster.pool import Pool
@@ -83,7 +83,7 @@ class RaySamplers(Samplers):
 
     def publish(self) -> None:
         # Ray passes NumPy's arrays through shared memory.
-        weights = ray.put({name: tensor.numpy() for name, tensor in self.engine.trained().items()})
+        weights = ray.put({name: tensor.numpy() for name, tensor in self.engine.state_dict().items()})
         self._current = self.engine.version, weights
         self.version = self.engine.version
 

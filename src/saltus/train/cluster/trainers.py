@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from saltus.engine import Engine
-from saltus.engine.sharded import ShardedEngine
+from saltus.engine.distributed.sharded import ShardedEngine
 from saltus.recipe.schema import BoundObjective, TrainSettings
 from saltus.train import shards
 from saltus.train.cluster.starting import LOOPBACK

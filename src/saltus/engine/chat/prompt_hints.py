@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import replace
 
-from saltus.engine.template import Template
+from saltus.engine.chat.template import Template
 from saltus.engine.tree import shared_length
 from saltus.records import Call, Ids
 
@@ -33,7 +33,7 @@ def span_of(template: Template, ids: Ids, start: int, end: int) -> slice:
     return slice(bisect.bisect(counts, start, key=begun) - 1, bisect.bisect_left(counts, end, key=finished))
 
 
-def with_words(template: Template, ids: Ids, old: str, new: str) -> Ids | None:
+def replace_last(template: Template, ids: Ids, old: str, new: str) -> Ids | None:
     """Replace the last `old` in the text of `ids` with `new`, or return `None` if it is not there."""
     start = template.decode(ids).rfind(old)
     if start < 0:

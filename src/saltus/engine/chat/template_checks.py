@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.chat.tool_syntax import Message, Tools
 from saltus.errors import SaltusError
 
 

@@ -15,17 +15,17 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from saltus.engine import passes, scoring
+from saltus.engine.distributed.ranks import Phase, Ranks
 from saltus.engine.engine import Engine
 from saltus.engine.network import find_layers
 from saltus.engine.passes import MicroBatch
-from saltus.engine.ranks import Phase, Ranks
 from saltus.engine.scoring import Scores
 from saltus.engine.tree import Chain
 from saltus.errors import SaltusError
 from saltus.records import Call
 
 
-def shares_of(calls: Sequence[Call], count: int) -> list[list[int]]:
+def split_among_ranks(calls: Sequence[Call], count: int) -> list[list[int]]:
     """Split the calls among `count` ranks, minimising the busiest one's tokens. Some may get none."""
     contexts = list(map(scoring.context_of, calls))
     budgets = range(sum(map(len, contexts)) + 1)
@@ -83,7 +83,7 @@ class ShardedEngine(Engine):
 
     @torch.no_grad()
     def _score_shares(self, calls: Sequence[Call], entropy: bool) -> Scores:
-        shares = shares_of(calls, self.ranks.count)
+        shares = split_among_ranks(calls, self.ranks.count)
         scores = super().score([calls[i] for i in shares[self.ranks.rank]], entropy=entropy)
         self.ranks.wait_for(Phase.NOTHING)
         if not calls:
@@ -93,7 +93,7 @@ class ShardedEngine(Engine):
 
     def micro_batches(self, calls: Sequence[Call], *, entropy: bool = False) -> Iterator[MicroBatch]:
         """Yield this rank's share of the micro-batches. Every rank is given all the calls."""
-        share = shares_of(calls, self.ranks.count)[self.ranks.rank]
+        share = split_among_ranks(calls, self.ranks.count)[self.ranks.rank]
         if share:
             for indices, scores in super().micro_batches([calls[i] for i in share], entropy=entropy):
                 yield [share[i] for i in indices], scores
@@ -162,7 +162,7 @@ class ShardedEngine(Engine):
             return tensor
         return distribute_tensor(tensor, whole.device_mesh, whole.placements, src_data_rank=None).to_local()
 
-    def trained(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return self.ranks.call("gather", False)
 
     def _gather(self, frozen_too: bool) -> dict[str, Tensor]:
@@ -185,7 +185,7 @@ class ShardedEngine(Engine):
     def _restore(self, folder: Path) -> None:
         for name, whole in self.read_weights(folder).items():
             self.parameters[name].copy_(self.shard_of(name, whole))
-        self.states.clear()
+        self.kv_cache.clear()
 
     def shapes(self) -> dict[str, torch.Size]:
         return {name: whole.shape for name, whole in self._whole.items()}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saltus.engine import image_tokens
+from saltus.engine.models import image_tokens
 from saltus.engine.tree import Nodes
 from saltus.errors import SaltusError, describe
 from saltus.records import Ids

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from saltus.engine import image_tokens, template_checks, tool_syntax
-from saltus.engine.locality import Reach, reach_of
-from saltus.engine.tool_syntax import Message, Tools
-from saltus.engine.vision import GRIDDED, TILED, Vision
+from saltus.engine.chat import template_checks, tool_syntax
+from saltus.engine.chat.locality import Reach, reach_of
+from saltus.engine.chat.tool_syntax import Message, Tools
+from saltus.engine.models import image_tokens
+from saltus.engine.models.vision import GRIDDED, TILED, Vision
 from saltus.errors import SaltusError, describe
 from saltus.records import Call, Content, Ids, Image, as_text, images_in, joined, vocabulary_digest
 from saltus.toolcalls import ToolCall, read_calls
@@ -104,7 +105,7 @@ class Template:
         gap = dialogue.removeprefix(first_prompt).partition(_ANSWER["content"])[0]
         if dialogue.startswith(first_prompt):
             template_checks.refuse_channels(gap.replace(OPEN, "").replace(CLOSE, "").strip())
-        self.lead = gap if gap == " " else ""
+        self.reply_prefix = gap if gap == " " else ""
         """The space, if any, that the template puts before a past reply but leaves the model to write."""
 
         opened = re.search(rf"{OPEN}\s*\Z", dialogue)
@@ -144,7 +145,7 @@ class Template:
         template_checks.check_tools_shown(text, fitted, shown)
         return text
 
-    def forget(self) -> None:
+    def clear_caches(self) -> None:
         self._rendered.clear()
         for cached in (self.encode, self.decode, self._encode_choice, self.encode_choices):
             cached.cache_clear()
@@ -217,7 +218,7 @@ class Template:
             text = self._write_calls(calls) if self.takes_tools else tool_syntax.tagged(calls)
             if not text:
                 raise SaltusError(f"the chat template cannot write {action!r:.80}; try model.template")
-        return (*self.encode(self.lead + text), self.end_token)
+        return (*self.encode(self.reply_prefix + text), self.end_token)
 
     def _encode_choices(self, choices: tuple[str, ...], tools: bool = False) -> Mapping[Ids, str]:
         return {self._encode_choice(choice, tools): choice for choice in choices}
@@ -277,7 +278,7 @@ class Template:
                 f"a message's content is text, or a tuple of texts and Images, not {content!r:.60}"
             )
         if not images_in(parts):
-            return as_text(tuple(parts)).removeprefix(self.lead if role == "assistant" else "")
+            return as_text(tuple(parts)).removeprefix(self.reply_prefix if role == "assistant" else "")
         if not self.vision:
             kinds = ", ".join(TILED + GRIDDED)
             raise SaltusError(

@@ -16,10 +16,10 @@ import torch
 
 from saltus import files
 from saltus.aio import gather, run_sync
+from saltus.engine.distributed.remote import Samplers
+from saltus.engine.distributed.server_protocols import APIS, Completion, Post
 from saltus.engine.engine import Engine
 from saltus.engine.generation import DIVERGED, Generation, Request
-from saltus.engine.remote import Samplers
-from saltus.engine.server_protocols import APIS, Completion, Post
 from saltus.errors import SaltusError, describe
 from saltus.records import SAMPLED, Call
 
@@ -219,7 +219,7 @@ class Servers(Samplers):
 
     def _wake(self) -> None:
         if self._asleep:
-            self.engine.states.clear()
+            self.engine.kv_cache.clear()
             torch.cuda.empty_cache()
             run_sync(self._broadcast(self._api.wake))
             self._asleep = False

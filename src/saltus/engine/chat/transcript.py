@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from saltus.engine.template import Template
-from saltus.engine.tool_syntax import Message, Tools
+from saltus.engine.chat.template import Template
+from saltus.engine.chat.tool_syntax import Message, Tools
 from saltus.engine.tree import shared_length
 from saltus.errors import SaltusError
 from saltus.records import Ids

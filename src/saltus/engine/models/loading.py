@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from saltus.engine import hub
-from saltus.engine.hub import NotLoadable
+from saltus.engine.models import hub
+from saltus.engine.models.hub import NotLoadable
+from saltus.engine.models.vision import GRIDDED, Vision, takes_images
 from saltus.engine.network import find_layers, seeded
 from saltus.engine.settings import ModelSettings
-from saltus.engine.vision import GRIDDED, Vision, takes_images
 from saltus.errors import SaltusError, describe, unknown
 from saltus.extras import install_advice, require
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from saltus.engine.tool_arguments import typed
+from saltus.engine.chat.tool_arguments import typed
 from saltus.records import joined
 from saltus.toolcalls import ToolCall, write_results
 

@@ -11,7 +11,7 @@ import time
 import psutil
 import torch
 
-from saltus.engine.resources import available_cores, cpu_affinity
+from saltus.engine.cpu.resources import available_cores, cpu_affinity
 
 INTERVAL = 0.25
 """The seconds over which the load is measured."""

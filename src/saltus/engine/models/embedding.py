@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel
 
-from saltus.engine import hub, loading
+from saltus.engine.models import hub, loading
 
 BATCH = 8
 CACHED_TEXTS = 20_000

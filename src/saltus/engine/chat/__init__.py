@@ -1,0 +1,1 @@
+"""Chat templates and tool-call syntax: from messages to token ids, and back."""

@@ -1,0 +1,1 @@
+"""Sampling and training in other processes: inference servers, and sharding with FSDP."""

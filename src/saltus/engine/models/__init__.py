@@ -1,0 +1,1 @@
+"""Finding and loading models, and the vision tower of those that take images."""
