@@ -1,49 +1,50 @@
 """A client for any OpenAI-compatible chat endpoint."""
 
 import asyncio
-import email.utils
 import json
 import os
-import random
 import re
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import httpx
+from httpx_retries import Retry
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from saltus.errors import SaltusError, describe
 from saltus.settings import Config
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
+"""Seconds before the first retry, and the cap on the exponential backoff and on `Retry-After`."""
 SHORTEST_SECRET = 8
-"""A shorter key is a placeholder, as local servers take, and may well occur in a reply."""
+"""A shorter API key is a placeholder for a local server, so it is not redacted from replies."""
 REFUSAL = re.compile("answered (400|413|422): ")
-"""How the message of a `Refused` shows."""
+"""This pattern matches the message of a `Refused` error."""
 OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum (model|prompt) length"
     r"|max_model_len|exceeds the maximum number of tokens|`inputs` (tokens|must have less)"
     r"|reduce the length of the (messages|prompt|input)",
     re.IGNORECASE,
 )
-"""How servers say that a request does not fit in the model's context. They share no code for it."""
+"""This pattern matches servers' context-length errors, for which there is no standard code."""
 OUTAGES = 4
-"""After this many requests in a row have used up their retries, the rest are not tried."""
+"""The circuit breaker opens after this many consecutive requests have used up their retries."""
 
 
 class EndpointSettings(Config):
+    """The address of an OpenAI-compatible server, and the limits on requests to it."""
+
     model: str
     base_url: str | None = None
-    """As in `http://127.0.0.1:8000/v1`."""
+    """The root of the API, such as `http://127.0.0.1:8000/v1`."""
     key_variable: str | None = None
     """The environment variable that holds the API key. The key itself is never written anywhere."""
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 120.0
     retries: NonNegativeInt = 5
     options: dict[str, Any] = Field(default_factory=dict)
-    """Laid over each request's body."""
+    """Extra fields for each request's body, which override those that Saltus sets."""
 
     def check(self, table: str) -> None:
         if self.base_url is not None:
@@ -59,7 +60,7 @@ class EndpointSettings(Config):
                 raise SaltusError(f"{table}.base_url should be like http://127.0.0.1:8000/v1")
 
     def key(self) -> str:
-        """No message repeats the variable's name, in case it is the key itself."""
+        """Read the API key. No message repeats the variable's name, in case that is the key itself."""
         key = os.environ.get(self.key_variable, "").strip() if self.key_variable else ""
         if self.key_variable and not re.fullmatch("[!-~]+", key):
             raise SaltusError("key_variable must name an environment variable that is set, to the key alone")
@@ -67,11 +68,11 @@ class EndpointSettings(Config):
 
 
 class Unavailable(Exception):
-    """This request got no answer, though others may."""
+    """One request failed, though later ones may succeed."""
 
 
 class Refused(Unavailable):
-    """Asking again would not help."""
+    """The server rejected the request itself, so a retry would not help."""
 
 
 class TooLong(Refused):
@@ -79,6 +80,8 @@ class TooLong(Refused):
 
 
 class Completion(NamedTuple):
+    """The assistant's message, whether it hit the token limit, and the token usage."""
+
     message: dict[str, Any]
     cut_off: bool
     prompt_tokens: int
@@ -86,10 +89,10 @@ class Completion(NamedTuple):
 
 
 class Endpoint:
-    """Use it in `async with`."""
+    """An async chat client with retries and bounded concurrency. Use it in `async with`."""
 
     def __init__(self, settings: EndpointSettings) -> None:
-        self.settings, self._lanes = settings, asyncio.Semaphore(settings.concurrency)
+        self.settings, self._semaphore = settings, asyncio.Semaphore(settings.concurrency)
         self._key = settings.key()
         self._outages: list[str] = []
         self._client = httpx.AsyncClient(
@@ -110,38 +113,47 @@ class Endpoint:
         return (await self.complete(messages, **options)).message
 
     async def complete(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Completion:
-        """A request that times out, is broken off, or gets 408, 429 or 5xx, is sent again."""
+        """Send one request. A timeout, an aborted reply, and status 408, 429 or 5xx are retried."""
         body = {"model": self.settings.model, "messages": list(messages), **options, **self.settings.options}
         if "max_completion_tokens" in body:  # Models that want this name refuse the older one.
             body.pop("max_tokens", None)
-        async with self._lanes:
-            for tried in range(self.settings.retries + 1):
+        retry = Retry(
+            self.settings.retries,
+            backoff_factor=FIRST_WAIT / 2,
+            backoff_jitter=0.25,
+            max_backoff_wait=LONGEST_WAIT,
+        )
+        async with self._semaphore:
+            while True:
                 if len(self._outages) >= OUTAGES:
                     raise Unavailable(self._outages[-1])
-                asked_wait = None
+                failure: httpx.Response | Exception
                 try:
                     async with asyncio.timeout(self.settings.timeout):
                         response = await self._client.post("chat/completions", content=json.dumps(body))
                 except (httpx.RequestError, TimeoutError) as error:
-                    trouble = f"gave no answer ({describe(error)})"
+                    failure, problem = error, f"gave no answer ({describe(error)})"
                 else:
                     if _is_overflow(response):
-                        raise TooLong(self._said(_refusal(response)))
+                        raise TooLong(self._error_text(_refusal(response)))
                     if not _is_outage(response):
                         self._outages.clear()
                         return self._read(response)
-                    trouble, asked_wait = _refusal(response), _retry_after(response)
-                if tried < self.settings.retries:
-                    backoff = FIRST_WAIT * 2**tried * random.uniform(0.75, 1)
-                    await asyncio.sleep(min(backoff if asked_wait is None else asked_wait, LONGEST_WAIT))
-        self._outages.append(self._said(trouble))
+                    failure, problem = response, _refusal(response)
+                if retry.is_exhausted():
+                    break
+                retry = retry.increment()
+                await retry.asleep(failure)
+        self._outages.append(self._error_text(problem))
         raise Unavailable(self._outages[-1])
 
     def _read(self, response: httpx.Response) -> Completion:
         if response.status_code in (400, 422):  # This request is at fault.
-            raise Refused(self._said(_refusal(response)))
+            raise Refused(self._error_text(_refusal(response)))
         if not response.is_success:
-            raise SaltusError(self._said(_refusal(response)) + "; check base_url, model and key_variable")
+            raise SaltusError(
+                self._error_text(_refusal(response)) + "; check base_url, model and key_variable"
+            )
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             body = json.loads(self._without_key(response.text, SHORTEST_SECRET))
             body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))  # No surrogates.
@@ -150,16 +162,18 @@ class Endpoint:
             names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
             if isinstance(message.get("content"), str | None) and all(isinstance(n, str) for n in names):
                 # Where a server gives no counts, a token is taken to be four bytes.
-                asked = int(usage.get("prompt_tokens") or len(response.request.content) // 4)
-                written = int(usage.get("completion_tokens") or len(json.dumps(message)) // 4)
-                return Completion(message, choice.get("finish_reason") == "length", asked, written)
-        raise Unavailable(self._said(f"sent no chat completion, but {response.text}"))
+                prompt_tokens = int(usage.get("prompt_tokens") or len(response.request.content) // 4)
+                reply_tokens = int(usage.get("completion_tokens") or len(json.dumps(message)) // 4)
+                return Completion(
+                    message, choice.get("finish_reason") == "length", prompt_tokens, reply_tokens
+                )
+        raise Unavailable(self._error_text(f"sent no chat completion, but {response.text}"))
 
-    def _said(self, trouble: str) -> str:
-        return f"{self.settings.base_url} {' '.join(self._without_key(trouble).split()):.300}"
+    def _error_text(self, problem: str) -> str:
+        return f"{self.settings.base_url} {' '.join(self._without_key(problem).split()):.300}"
 
     def _without_key(self, text: str, shortest: int = 1) -> str:
-        """Servers quote a key that they refuse, so it is taken out."""
+        """Redact the API key, which servers quote when they reject it."""
         return text.replace(self._key, "<key>") if len(self._key) >= shortest else text
 
 
@@ -169,7 +183,7 @@ def _is_overflow(response: httpx.Response) -> bool:
 
 
 def _is_outage(response: httpx.Response) -> bool:
-    """Some gateways and servers answer 200 for a reply that they broke off."""
+    """Decide whether to retry. Some gateways and servers answer 200 for a reply that they aborted."""
     with suppress(ValueError, LookupError, TypeError):
         if response.json()["choices"][0]["finish_reason"] in ("error", "abort"):
             return True
@@ -178,13 +192,3 @@ def _is_outage(response: httpx.Response) -> bool:
 
 def _refusal(response: httpx.Response) -> str:
     return f"answered {response.status_code}: {response.text}"
-
-
-def _retry_after(response: httpx.Response) -> float | None:
-    """The header is in seconds, or a date."""
-    header = response.headers.get("retry-after", "")
-    with suppress(ValueError):
-        return max(0, float(header))
-    with suppress(ValueError):
-        return max(0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
-    return None

@@ -70,9 +70,9 @@ def test_a_seat_never_sees_the_others_card_and_keeps_its_choices_after_a_slip():
 
 @pytest.mark.parametrize("game", ["TicTacToe-v0", "KuhnPoker-v0", "SimpleTak-v0", "Othello-v0", "PigDice-v0"])
 def test_listed_moves_are_legal_and_the_random_opponent_can_be_beaten_or_win(game):
-    draw, ends = random.Random(0), []
+    rng, ends = random.Random(0), []
     for seed in range(12):
-        outcomes = play_out(TextArena(game), deal(seed), lambda env, seen: draw.choice(seen.choices))
+        outcomes = play_out(TextArena(game), deal(seed), lambda env, seen: rng.choice(seen.choices))
         assert all(o.valid and not o.unscored and not o.observation.actor for o in outcomes)
         ends.append(outcomes[-1].reward)
     assert {1, -1} <= set(ends)

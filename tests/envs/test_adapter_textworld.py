@@ -48,18 +48,18 @@ def test_a_game_is_compiled_once(env, monkeypatch):
 
 
 def test_a_folders_games_are_parted_by_content(env, cache, tmp_path):
-    own = TextWorld(folder=tmp_path)
+    from_folder = TextWorld(folder=tmp_path)
     with pytest.raises(SaltusError, match=r"no \.z8 games"):
-        own.tasks("train")
+        from_folder.tasks("train")
     [game] = cache.glob("*-0.z8")
     for name in "abcdefgh":
         shutil.copy(game, tmp_path / f"{name}.z8")
     with pytest.raises(SaltusError, match=r"needs the \.json"):
-        own.tasks("train")
+        from_folder.tasks("train")
     for name in "abcdefgh":
         shutil.copy(game.with_suffix(".json"), tmp_path / f"{name}.json")
-    [tasks] = filter(None, map(own.tasks, ["train", "validation", "test"]))
-    assert len(tasks) == 8 and play_out(own, tasks[0])[-1].success
+    [tasks] = filter(None, map(from_folder.tasks, ["train", "validation", "test"]))
+    assert len(tasks) == 8 and play_out(from_folder, tasks[0])[-1].success
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path):

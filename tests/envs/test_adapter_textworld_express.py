@@ -30,12 +30,12 @@ def test_the_gold_path_wins(game, monkeypatch):
 @pytest.mark.parametrize("game", [game for game in get_args(Name) if game != "sorting"])
 def test_a_game_is_not_disturbed_by_others_of_its_generator(game):
     def episode(meddle):
-        draw = random.Random(0)
+        rng = random.Random(0)
 
         def choose(env, seen):
             if meddle:
                 other.step(other.reset(tasks[len(env.played) % 2], 0).choices[-1])
-            return draw.choice(seen.choices)
+            return rng.choice(seen.choices)
 
         return play_out(env, tasks[0], choose)
 
@@ -80,8 +80,8 @@ def test_nonsense_costs_a_step_and_changes_nothing():
 
 def test_games_on_many_threads_of_one_jvm_play_as_they_do_alone():
     def episode(task):
-        env, draw = small(max_steps=6), random.Random(task.id)
-        outcomes = play_out(env, task, lambda env, seen: draw.choice(seen.choices))
+        env, rng = small(max_steps=6), random.Random(task.id)
+        outcomes = play_out(env, task, lambda env, seen: rng.choice(seen.choices))
         env.close()
         return outcomes
 

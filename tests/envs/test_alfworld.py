@@ -263,11 +263,11 @@ def test_a_teacher_with_a_temperature_varies_its_order_and_searches_no_place_twi
     task = write_game(rooms, "pick Mug Shelf", "valid_seen", 50, {"Mug 1": "Microwave 1"})
 
     def routes(temperature):
-        env, found = ALFWorld(rooms, teacher_temperature=temperature), []
+        env, played = ALFWorld(rooms, teacher_temperature=temperature), []
         for seed in range(12):
             env.reset(task, seed)
-            found.append(tuple(taught(env)))
-        return found
+            played.append(tuple(taught(env)))
+        return played
 
     varied = routes(2.0)
     assert len(set(routes(0.0))) == 1 < len(set(varied)) and varied == routes(2.0)

@@ -9,15 +9,15 @@ SPLITS = ("train", "validation", "test")
 
 @pytest.fixture
 def start():
-    made = []
+    envs = []
 
     def begin(task=0, seed=0, **settings):
-        made.append(env := Apps(**settings))
+        envs.append(env := Apps(**settings))
         env.first = env.reset(env.tasks("train")[task], seed)
         return env
 
     yield begin
-    for env in made:
+    for env in envs:
         env.close()
 
 
@@ -117,11 +117,11 @@ def test_a_missing_feature_is_unscored_unless_told_otherwise(start):
 
 
 def test_short_random_play_succeeds_a_few_times_in_a_hundred(start):
-    env, draw, wins = start(short=True), random.Random(0), 0
+    env, rng, wins = start(short=True), random.Random(0), 0
     for task in env.tasks("train") * 5:
         choices = env.reset(task, 0).choices
         assert len(choices) == 7 and all(task.data["argument"] in choice for choice in choices)
-        wins += finish(env, lambda: draw.choice(choices)).success  # noqa: B023
+        wins += finish(env, lambda: rng.choice(choices)).success  # noqa: B023
     assert 0.01 < wins / 480 < 0.05
 
 

@@ -193,8 +193,8 @@ def test_math_allows_as_many_attempts_as_it_is_told(start):
 
 @pytest.mark.parametrize(("kind", "row"), [(Math, GSM8K), (Code, PLAIN)])
 def test_a_test_file_is_held_out(start, tmp_path, kind, row):
-    held = row | {"id": "held", next(iter(row)): "Another?"}
-    env = start(kind, row, test_file=write(tmp_path / "held.jsonl", held))
+    held_out = row | {"id": "held", next(iter(row)): "Another?"}
+    env = start(kind, row, test_file=write(tmp_path / "held.jsonl", held_out))
     assert [task.id for task in env.tasks("test")] == ["held"]
 
 
@@ -203,5 +203,5 @@ def test_the_benchmark_of_reference_solutions(tmp_path):
     write(tmp_path / "gsm8k/test.jsonl", GSM8K | {"question": "And again?"})
     write(tmp_path / "humaneval/HumanEval.jsonl", HUMANEVAL)
     script = Path(__file__).parents[2] / "benchmarks/reference_solutions.py"
-    found = json.loads(subprocess.check_output([sys.executable, script, tmp_path, "--sandboxes", "monty"]))
-    assert [[row["passed"] for row in rows.values()] for rows in found.values()] == [[2, 0], [1, 0, 0]]
+    results = json.loads(subprocess.check_output([sys.executable, script, tmp_path, "--sandboxes", "monty"]))
+    assert [[row["passed"] for row in rows.values()] for rows in results.values()] == [[2, 0], [1, 0, 0]]

@@ -94,9 +94,9 @@ def test_without_fetch(tmp_path):
     ],
 )
 def test_the_expert_moves_as_a_reader_could(tmp_path, question, page, fetch, moves):
-    env, made = begun(tmp_path, {"question": question, "evidence_pages": [page]}, fetch=fetch), []
-    play_out(env, env.tasks("train")[0], lambda env, seen: made.append(env.expert()) or made[-1])
-    assert made == [*moves, "answer Ada Vell"]
+    env, actions = begun(tmp_path, {"question": question, "evidence_pages": [page]}, fetch=fetch), []
+    play_out(env, env.tasks("train")[0], lambda env, seen: actions.append(env.expert()) or actions[-1])
+    assert actions == [*moves, "answer Ada Vell"]
 
 
 def test_generated_questions_need_the_moves_that_their_kind_says():
@@ -121,7 +121,12 @@ def test_a_judge_decides_only_what_rules_cannot(tmp_path, caplog):
 
     grades = {"Mrs Vell": "Grade: 10", "Bob": "Grade: 0", "Eve": "Who can say?"}
     with endpoint(lambda prompt: grades[prompt.split("given: ")[1].split("\n")[0]]) as (url, requests):
-        assert [judged(own) for own in ("Ada Vell", "not answerable", "Mrs Vell", "Bob")] == [1, 0, 1, 0]
+        assert [judged(answer) for answer in ("Ada Vell", "not answerable", "Mrs Vell", "Bob")] == [
+            1,
+            0,
+            1,
+            0,
+        ]
         assert len(requests) == 2 and "Reference: Ada Vell" in requests[0]["messages"][0]["content"]
         assert math.isnan(judged("Eve")) and "left out of the judged accuracy" in caplog.text
 

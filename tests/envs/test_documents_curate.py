@@ -16,10 +16,10 @@ HARD = [
 @pytest.fixture
 def curate(tmp_path, capsys):
     def run(rows, *options):
-        own, out = files_in(tmp_path, rows), tmp_path / "curated.jsonl"
+        files, out = files_in(tmp_path, rows), tmp_path / "curated.jsonl"
         out.unlink(missing_ok=True)
-        main(["curate", str(own["file"]), f"--corpus={own['corpus']}", f"--out={out}", *options])
-        tasks = Documents(**own | {"file": out}).tasks("train")
+        main(["curate", str(files["file"]), f"--corpus={files['corpus']}", f"--out={out}", *options])
+        tasks = Documents(**files | {"file": out}).tasks("train")
         return json.loads(capsys.readouterr().out), [task.data["question"] for task in tasks]
 
     return run
@@ -72,24 +72,27 @@ def test_a_model_guesses_and_rewords(curate, monkeypatch):
 
 
 def test_nothing_is_overwritten_and_nothing_empty_is_written(tmp_path, capsys):
-    own, out = files_in(tmp_path, HARD), tmp_path / "out.jsonl"
-    command, before = ["curate", own["file"], "--corpus", own["corpus"], "--out"], own["file"].read_bytes()
-    assert "overwrites nothing" in refusal(capsys, *command, own["file"])
+    files, out = files_in(tmp_path, HARD), tmp_path / "out.jsonl"
+    command, before = (
+        ["curate", files["file"], "--corpus", files["corpus"], "--out"],
+        files["file"].read_bytes(),
+    )
+    assert "overwrites nothing" in refusal(capsys, *command, files["file"])
     assert '"short_document": 10' in refusal(capsys, *command, out, "--min-pages=6")
     assert "from 0 to 1" in refusal(capsys, *command, out, "--rewrite=30")
-    assert own["file"].read_bytes() == before and not out.exists()
+    assert files["file"].read_bytes() == before and not out.exists()
 
 
 def test_a_scan_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    own = files_in(tmp_path, corpus=write_pdf(tmp_path / "scan.pdf", [""] * 5))
-    main(["curate", str(own["file"]), f"--corpus={own['corpus']}", f"--out={tmp_path / 'out.jsonl'}"])
-    assert f"no search can check: 1. The first: {own['corpus']}" in capsys.readouterr().err
+    files = files_in(tmp_path, corpus=write_pdf(tmp_path / "scan.pdf", [""] * 5))
+    main(["curate", str(files["file"]), f"--corpus={files['corpus']}", f"--out={tmp_path / 'out.jsonl'}"])
+    assert f"no search can check: 1. The first: {files['corpus']}" in capsys.readouterr().err
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_model_is_asked(tmp_path, capsys):
-    own = files_in(tmp_path, HARD)
-    command = ["curate", own["file"], "--corpus", own["corpus"], "--out", own["file"] / "out.jsonl"]
+    files = files_in(tmp_path, HARD)
+    command = ["curate", files["file"], "--corpus", files["corpus"], "--out", files["file"] / "out.jsonl"]
     with endpoint(lambda prompt: '{"text": "no idea"}') as (url, requests):
-        assert str(own["file"]) in refusal(capsys, *command, "--model=scripted", f"--model-url={url}")
+        assert str(files["file"]) in refusal(capsys, *command, "--model=scripted", f"--model-url={url}")
     assert not requests

@@ -52,7 +52,7 @@ def test_many_threads_render_each_page_once(tmp_path, monkeypatch):
     monkeypatch.setattr(pdf, "render", lambda *given: rendered.append(given[1]) or render(*given))
     document = Library(write_pdf(tmp_path / "a.pdf"), tmp_path / "cache")[""]
     with ThreadPoolExecutor(20) as pool:
-        pictures = list(pool.map(lambda at: document.picture(at % 5 + 1, 64), range(60)))
+        pictures = list(pool.map(lambda i: document.picture(i % 5 + 1, 64), range(60)))
     assert sorted(rendered) == [1, 2, 3, 4, 5] and pictures == pictures[:5] * 12
 
 
@@ -86,8 +86,8 @@ def test_reading_has_no_deadline(tmp_path, monkeypatch):
 def test_a_bad_pdf_is_named_before_a_model_loads(tmp_path, capsys, write, cause):
     write(path := tmp_path / "bad.pdf")
     settings = [f"--set=env.{key}={value}" for key, value in files_in(tmp_path, corpus=path).items()]
-    said = refusal(capsys, "eval", "documents", *settings, "--set=model.name=./no-such-model")
-    assert f"{path} {cause}" in said
+    message = refusal(capsys, "eval", "documents", *settings, "--set=model.name=./no-such-model")
+    assert f"{path} {cause}" in message
 
 
 def test_a_scan_can_be_fetched_but_not_searched(tmp_path, caplog):
@@ -114,12 +114,12 @@ def test_a_folder_holds_documents_of_every_kind(tmp_path):
         assert env.step("search mill").observation.content[0].endswith(PAGES[1])
     third = opened(env.step("fetch 3").observation.content[1])
     assert third.size == (110, 400) and third.getpixel((0, 0)) == (255, 255, 255)
-    for name, said in {
+    for name, message in {
         "onee.pdf": "did you mean 'one.pdf'",
         "": "name one",
         "../corpus/one": "unknown",
     }.items():
-        with pytest.raises(SaltusError, match=f"line 1: .*{said}"):
+        with pytest.raises(SaltusError, match=f"line 1: .*{message}"):
             begun(tmp_path, {"document": name}, corpus)
     (scans / "p11.png").write_text("no picture")
     with pytest.raises(SaltusError, match=r"p11\.png cannot be read as a picture"):
@@ -137,18 +137,21 @@ def test_beirs_rows(tmp_path):
     env = Documents(**files_in(tmp_path, [query], write_rows(tmp_path / "corpus.jsonl", pages[::-1])))
     [task] = env.tasks("validation")
     env.reset(task, 0)
-    assert task.id == "q1" and [env.step(own).reward for own in ("search mill", "answer Vell")] == [1, 5]
+    assert task.id == "q1" and [env.step(action).reward for action in ("search mill", "answer Vell")] == [
+        1,
+        5,
+    ]
 
 
 @pytest.mark.parametrize(
-    ("numbers", "said"),
+    ("numbers", "message"),
     [([0, 1], "from 1"), ([1, 3], "lacks page 2"), ([1, 1], "repeats page 1"), (["i"], "whole")],
 )
-def test_pages_must_be_numbered_through(tmp_path, numbers, said):
+def test_pages_must_be_numbered_through(tmp_path, numbers, message):
     corpus = write_rows(
         tmp_path / "pages.jsonl", [{"document": "d", "page": n, "text": "x"} for n in numbers]
     )
-    with pytest.raises(SaltusError, match=said):
+    with pytest.raises(SaltusError, match=message):
         begun(tmp_path, corpus=corpus)
 
 
@@ -213,7 +216,7 @@ def test_a_question_without_evidence_is_not_trained_on(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("row", "said"),
+    ("row", "message"),
     [
         ({"question": " "}, "blank"),
         ({"question": None}, "has no 'question'"),
@@ -225,15 +228,15 @@ def test_a_question_without_evidence_is_not_trained_on(tmp_path, caplog):
         ({"document": "other"}, "unknown document"),
     ],
 )
-def test_a_faulty_question_is_refused_by_its_line(tmp_path, row, said):
-    with pytest.raises(SaltusError, match=f"line 1.*{said}"):
+def test_a_faulty_question_is_refused_by_its_line(tmp_path, row, message):
+    with pytest.raises(SaltusError, match=f"line 1.*{message}"):
         begun(tmp_path, row)
 
 
 def test_questions_that_a_test_file_displaces_are_counted(tmp_path, caplog):
-    own = files_in(tmp_path, [MILL | {"id": 1}, MILL | {"id": 2, "split": "test"}])
+    files = files_in(tmp_path, [MILL | {"id": 1}, MILL | {"id": 2, "split": "test"}])
     env = Documents(
-        **own, test_file=write_rows(tmp_path / "test.jsonl", [MILL | {"id": 3, "question": "Who?"}])
+        **files, test_file=write_rows(tmp_path / "test.jsonl", [MILL | {"id": 3, "question": "Who?"}])
     )
     assert [task.id for task in env.tasks("test")] == ["3"] and "leaving out 1 rows" in caplog.text
 

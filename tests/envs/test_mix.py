@@ -44,7 +44,10 @@ def test_environments_are_drawn_by_weight_and_reported_apart(recipe, tmp_path):
     assert all(e.task_id.startswith(f"{e.metadata['env']}/") for e in episodes)
     assert len({e.task_id for e in episodes}) == 8
     assert all(("frozen lake" in e.system) == (e.metadata["env"] == "ice") for e in episodes)
-    assert {kind: own["episodes"] for kind, own in summary.after.by.items()} == {"env=ice": 2, "env=quiz": 6}
+    assert {kind: result["episodes"] for kind, result in summary.after.by.items()} == {
+        "env=ice": 2,
+        "env=quiz": 6,
+    }
     assert evaluate(tmp_path / "run").by == summary.after.by
 
 
@@ -53,7 +56,7 @@ def test_environments_are_drawn_by_weight_and_reported_apart(recipe, tmp_path):
     [
         ("env.of.ice.weight=0", "env.of.ice.weight"),
         ("env.of.ice.sizes=3", "did you mean 'env.of.ice.size'"),
-        ("env.of.ice.name=mix", "unknown environment 'mix'"),
+        ("env.of.ice.name=mix", "a mix cannot hold another mix"),
         ("env.process=true", "a mix has only tables"),
     ],
 )

@@ -62,11 +62,11 @@ def played(make_env, settings, count=1, task=None):
 
 def living(marked=""):
     """Processes below this one, by their mark, since orphans have another parent."""
-    mark, found = subprocesses.mark()[subprocesses.MARK].rpartition("/")[0], []
+    mark, processes = subprocesses.mark()[subprocesses.MARK].rpartition("/")[0], []
     for process in psutil.process_iter(["environ", "cmdline"]):
         if (process.info["environ"] or {}).get(subprocesses.MARK, "").startswith(mark):
-            found += [process] * (marked in " ".join(process.info["cmdline"]))
-    return found
+            processes += [process] * (marked in " ".join(process.info["cmdline"]))
+    return processes
 
 
 def wait_until(condition):
@@ -150,14 +150,14 @@ def test_no_child_outlives_a_killed_run():
 from saltus import Task
 from saltus.envs.host import Host
 from saltus.envs.processes import Isolated
-from saltus.aio import on_loop
+from saltus.aio import run_sync
 
 async def hang():
     async with Host(Isolated({UNRULY!r}, {{"always": "blocks in C"}}), 600) as host:
         for call in [("reset", Task("t"), 0), ("reseed", 0), ("step", "left")]:
             await host.call(*call)
 
-on_loop(hang())
+run_sync(hang())
 """
     run = subprocess.Popen([sys.executable, "-c", script], env=ENVIRONMENT | subprocesses.mark())
     wait_until(lambda: len(living("sleep 600")) == 2)

@@ -78,12 +78,12 @@ def test_an_episode(tmp_path):
     assert env.details() == {"answer": "Port Vell"}
 
 
-@pytest.mark.parametrize(("reward", "paid"), [("exact_match", 0), ("f1", 2 / 3)])
-def test_a_partial_answer(tmp_path, reward, paid):
+@pytest.mark.parametrize(("reward", "expected"), [("exact_match", 0), ("f1", 2 / 3)])
+def test_a_partial_answer(tmp_path, reward, expected):
     last = started(tmp_path, {"answer": None, "golden_answers": ["Port Vell"]}, reward=reward).step(
         "answer Port"
     )
-    assert (last.reward, last.success, set(last.signals)) == (paid, False, {"exact_match", "f1"})
+    assert (last.reward, last.success, set(last.signals)) == (expected, False, {"exact_match", "f1"})
 
 
 def test_own_paragraphs_the_expert_and_the_step_limit(tmp_path):

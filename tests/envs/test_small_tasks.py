@@ -13,13 +13,13 @@ def test_the_expert_wins_by_legal_moves_in_every_split(env):
         tasks = env.tasks(split)
         assert len(tasks) >= 50
         for task in tasks[:20]:
-            seen, paid = env.reset(task, 0), 0
-            while not paid:
+            seen, reward = env.reset(task, 0), 0
+            while not reward:
                 assert env.expert() in seen.choices
                 outcome = env.step(env.expert())
-                seen, paid = outcome.observation, outcome.reward
+                seen, reward = outcome.observation, outcome.reward
                 assert not outcome.truncated
-            assert (paid, outcome.terminated, outcome.success) == (1, True, True)
+            assert (reward, outcome.terminated, outcome.success) == (1, True, True)
 
 
 def test_quiz():

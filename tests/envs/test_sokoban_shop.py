@@ -40,8 +40,8 @@ def test_the_expert_wins_in_time_in_every_split(env):
     ("env", "documented"), [(Sokoban(), 0.15), (SMALL_SOKOBAN, 0.25), (Shop(), 0), (SMALL_SHOP, 0.03)]
 )
 def test_random_play_is_as_documented(env, documented):
-    draw = random.Random(0)
-    ends = [play(env, task, lambda seen: draw.choice(seen.choices)) for task in env.tasks("test")[:200] * 50]
+    rng = random.Random(0)
+    ends = [play(env, task, lambda seen: rng.choice(seen.choices)) for task in env.tasks("test")[:200] * 50]
     assert fmean(end.success for end in ends) == pytest.approx(documented, abs=0.005 if documented else 0.001)
 
 

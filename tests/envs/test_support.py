@@ -113,13 +113,13 @@ def test_running_out_of_steps_fails_and_escapes_no_penalty():
 
 def test_the_settings_of_the_toolbox(copied):
     (copied / "mine.py").write_text(WAITING)
-    own = {"row": {"reference": []}, "tools": [f"{copied}/mine.py:Door"]}
+    defaults = {"row": {"reference": []}, "tools": [f"{copied}/mine.py:Door"]}
     for settings, results in (
         ({"in_order": False}, ["Opened.", "Rang."]),
         ({"in_order": True, "tool_timeout": 0.2}, ["Error: wait gave no answer in 0.2 s.", "Rang."]),
         ({"in_order": False, "result_chars": 5}, ["Opene\n[2 more characters were cut]", "Rang."]),
     ):
-        episode = played(["wait({})\nring({})"], max_steps=1, **own | settings)
+        episode = played(["wait({})\nring({})"], max_steps=1, **defaults | settings)
         assert read_results(episode.final_observation)[0] == results, episode.error
 
 
@@ -215,7 +215,7 @@ def test_the_example_warms_up_and_trains(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "said"),
+    ("row", "message"),
     [
         ({"script": ["Hi"]}, "expect: Field required"),
         ({"script": "Hi", "expect": {}}, "script: Input should be a list"),
@@ -223,14 +223,14 @@ def test_the_example_warms_up_and_trains(tmp_path):
         ({"scenario": "Ask.", "expect": {}}, "has no script"),
     ],
 )
-def test_a_faulty_task_is_refused_by_its_line(row, said, tmp_path):
+def test_a_faulty_task_is_refused_by_its_line(row, message, tmp_path):
     (file := tmp_path / "tasks.jsonl").write_text(json.dumps(row) + "\n")
-    with pytest.raises(SaltusError, match=f"tasks.jsonl.*{said}"):
+    with pytest.raises(SaltusError, match=f"tasks.jsonl.*{message}"):
         played(None, file=str(file))
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"weights.sucess": 1}, "did you mean 'env.weights.success'"),
         ({"weights.rambles": None}, "env.weights.rambles is missing"),
@@ -238,8 +238,8 @@ def test_a_faulty_task_is_refused_by_its_line(row, said, tmp_path):
         ({"state": RECIPE}, "env.state: cannot read"),
     ],
 )
-def test_faulty_settings_are_refused(settings, said):
-    with pytest.raises(SaltusError, match=said):
+def test_faulty_settings_are_refused(settings, message):
+    with pytest.raises(SaltusError, match=message):
         played(None, **settings)
 
 

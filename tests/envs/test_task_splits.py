@@ -60,12 +60,12 @@ def test_a_question_is_in_one_split_whatever_its_row_says_besides(name, seed, tm
 
     def rows(numbers, stated=(None,)):
         forms = ("Café #{}# now?", "CAFÉ  #{}# now? ", "cafe\u0301 #{}#\nnow?")
-        made = [
+        variants = [
             ROWS[name](rng.choice(forms).format(number), rng.randrange(10**9)) | {"split": rng.choice(stated)}
             for number in numbers
             for _ in range(rng.randint(1, 4))
         ]
-        return rng.sample(made, len(made))
+        return rng.sample(variants, len(variants))
 
     def split(rows, tests=None):
         test_file = write(tmp_path / "test.jsonl", tests) if tests else None

@@ -25,7 +25,9 @@ def write(path, rows, end="\n", encoding="utf-8"):
 def test_a_tasks_id_and_split_do_not_depend_on_how_the_file_is_saved(tmp_path):
     plain = splits(write(tmp_path / "a.jsonl", ROWS))
     assert all(plain) and sum(map(len, plain)) == 60
-    assert [own[::-1] for own in splits(write(tmp_path / "b.jsonl", ROWS[::-1], "\r\n", "utf-16"))] == plain
+    assert [
+        tasks[::-1] for tasks in splits(write(tmp_path / "b.jsonl", ROWS[::-1], "\r\n", "utf-16"))
+    ] == plain
     (tmp_path / "c.json").write_text(json.dumps(ROWS, indent=1))
     assert splits(tmp_path / "c.json") == plain
 
@@ -63,3 +65,13 @@ def test_a_faulty_row_is_refused_by_its_line(tmp_path, line, message):
 def test_an_empty_file_is_named(tmp_path):
     with pytest.raises(SaltusError, match=r"a\.jsonl is empty"):
         splits(write(tmp_path / "a.jsonl", [], ""))
+
+
+@pytest.mark.parametrize(
+    ("title", "encoding"), [("", "utf-16"), ("Week 4,\n,\n", "utf-8"), ("Week 4\n\n", "utf-8-sig")]
+)
+def test_a_table_of_unknown_form_is_read_as_a_spreadsheet_saves_it(tmp_path, title, encoding):
+    (file := tmp_path / "a.csv").write_text(f"{title}city,split\nOslo,train\n", encoding=encoding)
+    assert [task.data for task in read_tasks(file, None, "train", dict)] == [
+        {"city": "Oslo", "split": "train"}
+    ]

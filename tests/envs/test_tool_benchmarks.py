@@ -46,9 +46,9 @@ def checkout(tmp_path_factory):
         },
         "airline": {"tasks_test": TASKS.format("TASKS")},
     }
-    for domain, own in lists.items():
+    for domain, modules in lists.items():
         (folder := root / "tau_bench/envs" / domain).mkdir(parents=True)
-        for name, text in {**shared, **own, "__init__": "raise ImportError('litellm')"}.items():
+        for name, text in {**shared, **modules, "__init__": "raise ImportError('litellm')"}.items():
             (folder / f"{name}.py").write_text(text)
     return root
 
@@ -111,7 +111,9 @@ def test_what_is_missing_comes_with_its_command(tmp_path, monkeypatch):
 def test_bfcls_references_score_1_and_doing_nothing_0():
     env = BFCL()
     splits = [env.tasks(split) for split in ("train", "validation", "test")]
-    assert sum(map(len, splits)) == 800 == 4 * sum(len({t.data["scenario"] for t in own}) for own in splits)
+    assert (
+        sum(map(len, splits)) == 800 == 4 * sum(len({t.data["scenario"] for t in tasks}) for tasks in splits)
+    )
     longest = Task("multi_turn_long_context_46", {"set": "long_context"})  # It has 34 calls in one turn.
     for task in [*splits[0][::10], longest]:
         for choose, reward in ((BFCL.expert, 1), (lambda env: env.idle_action, 0)):

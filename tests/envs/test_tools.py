@@ -89,7 +89,7 @@ def test_arguments_arrive_as_their_types_and_a_partial_keeps_its_own():
 
 
 @pytest.mark.parametrize(
-    ("action", "said"),
+    ("action", "message"),
     [
         ('<tool_call>{"name": "add", "argu', "could not be read"),
         ("add(a=1)", "could not be read"),
@@ -100,9 +100,9 @@ def test_arguments_arrive_as_their_types_and_a_partial_keeps_its_own():
         ('add({"a": 1, "c": 2})', "c: Extra inputs"),
     ],
 )
-def test_a_faulty_call_is_an_invalid_move_that_says_why(action, said):
+def test_a_faulty_call_is_an_invalid_move_that_says_why(action, message):
     [result], valid, error = answer(Toolbox(add), action)
-    assert said in result and not valid and error == 1
+    assert message in result and not valid and error == 1
 
 
 def test_words_are_no_call():
@@ -160,8 +160,8 @@ def test_what_cannot_be_a_tool_is_refused():
     def opaque(a: threading.Thread): ...
 
     refused = {"a name and a type": [untyped], "JSON": [opaque], "two tools": [add, add], "no tools": [7]}
-    for said, sources in refused.items():
-        with pytest.raises(SaltusError, match=said):
+    for message, sources in refused.items():
+        with pytest.raises(SaltusError, match=message):
             Toolbox(*sources)
 
 

@@ -53,7 +53,7 @@ def table(tmp_path):
 
 def test_a_purchase(table):
     make, tasks = opened(**table)
-    spans = {split: (min(int(task.id) for task in own), len(own)) for split, own in tasks.items()}
+    spans = {split: (min(int(task.id) for task in listed), len(listed)) for split, listed in tasks.items()}
     assert spans == {"test": (0, 500), "validation": (500, 1000), "train": (1500, 100)}
     game = played(make, Task("7"), "click[search]", "search[<a> x]", *FIND, "click[red]", "click[buy now]")
     assert [step.observation for step in game.steps] == [f"page {n}" for n in (0, 0, 0, 1, 2, 3)]

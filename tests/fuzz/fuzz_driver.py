@@ -32,8 +32,8 @@ def _hang(*_):
 
 def fuzz(target, seeds, folder, seconds):
     corpus, faults = folder / "corpus", folder / "faults"
-    for made in (corpus, faults):
-        made.mkdir(parents=True, exist_ok=True)
+    for folder_to_make in (corpus, faults):
+        folder_to_make.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
 
@@ -45,8 +45,12 @@ def fuzz(target, seeds, folder, seconds):
             raise
         except BaseException as error:
             frames = traceback.extract_tb(error.__traceback__)
-            ours = [own for own in frames if own.name != "_hang" and Path(own.filename).is_relative_to(ROOT)]
-            last = [own for own in ours if "site-packages" not in own.filename][-1]
+            ours = [
+                frame
+                for frame in frames
+                if frame.name != "_hang" and Path(frame.filename).is_relative_to(ROOT)
+            ]
+            last = [frame for frame in ours if "site-packages" not in frame.filename][-1]
             path = faults / f"{type(error).__name__}-{Path(last.filename).stem}-{last.lineno}"
             if not path.exists():
                 path.write_bytes(data)
@@ -55,8 +59,8 @@ def fuzz(target, seeds, folder, seconds):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
     def mutate(data, most, seed):
-        draw = random.Random(seed)
-        return mutated(data, seeds, draw)[:most] if draw.random() < 0.7 else atheris.Mutate(data, most)
+        rng = random.Random(seed)
+        return mutated(data, seeds, rng)[:most] if rng.random() < 0.7 else atheris.Mutate(data, most)
 
     signal.signal(signal.SIGVTALRM, _hang)
     for seed in seeds:  # With no limit, since they pay for the imports.

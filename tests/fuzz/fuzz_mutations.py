@@ -29,10 +29,10 @@ TOKEN = re.compile(rb'"(?:[^"\\\n]|\\.)*"|</?\w+>|[\w.-]+|.', re.DOTALL)
 _HOLE = "<hole>"
 
 
-def mutated(data, seeds, draw):
+def mutated(data, seeds, rng):
     """`data` with one change. Pieces of the `seeds` may be put in."""
-    change = draw.choice([_value, _value, _value, _line, _token, _token, _repeat, _byte])
-    return change(data or b" ", draw.choice(seeds), draw)
+    change = rng.choice([_value, _value, _value, _line, _token, _token, _repeat, _byte])
+    return change(data or b" ", rng.choice(seeds), rng)
 
 
 def _places(value):
@@ -42,47 +42,47 @@ def _places(value):
             yield from _places(value[key])
 
 
-def _value(data, other, draw):
-    lines, odd = data.split(b"\n"), draw.choice(VALUES)
-    if not (fit := [at for at, line in enumerate(lines) if line.startswith((b"{", b"[{")) or b"=" in line]):
-        return _token(data, odd.encode(), draw)
-    at = draw.choice(fit)
-    old, lines[at] = lines[at], lines[at].partition(b"=")[0] + b"=" + odd.encode()
+def _value(data, other, rng):
+    lines, odd = data.split(b"\n"), rng.choice(VALUES)
+    if not (fit := [i for i, line in enumerate(lines) if line.startswith((b"{", b"[{")) or b"=" in line]):
+        return _token(data, odd.encode(), rng)
+    i = rng.choice(fit)
+    old, lines[i] = lines[i], lines[i].partition(b"=")[0] + b"=" + odd.encode()
     with suppress(ValueError, RecursionError, IndexError):
-        holder, key = draw.choice(list(_places(record := json.loads(old))))
+        holder, key = rng.choice(list(_places(record := json.loads(old))))
         holder[key] = _HOLE
-        lines[at] = json.dumps(record).replace(f'"{_HOLE}"', odd).encode()
+        lines[i] = json.dumps(record).replace(f'"{_HOLE}"', odd).encode()
     return b"\n".join(lines)
 
 
-def _line(data, other, draw):
+def _line(data, other, rng):
     lines = data.split(b"\n")
-    at = draw.randint(1, len(lines))
-    lines[at : at + draw.randrange(2)] = [draw.choice(other.split(b"\n"))] * draw.randrange(2)
+    i = rng.randint(1, len(lines))
+    lines[i : i + rng.randrange(2)] = [rng.choice(other.split(b"\n"))] * rng.randrange(2)
     return b"\n".join(lines)
 
 
-def _token(data, other, draw):
+def _token(data, other, rng):
     tokens = TOKEN.findall(data)
     new = [
-        draw.choice(TOKEN.findall(other)),
-        draw.choice(VALUES).encode(),
+        rng.choice(TOKEN.findall(other)),
+        rng.choice(VALUES).encode(),
         b"",
         "\ud800".encode(errors="surrogatepass"),
     ]
-    tokens[draw.randrange(len(tokens))] = draw.choices(new, [4, 3, 2, 1])[0]
+    tokens[rng.randrange(len(tokens))] = rng.choices(new, [4, 3, 2, 1])[0]
     return b"".join(tokens)
 
 
-def _repeat(data, other, draw):
+def _repeat(data, other, rng):
     """As a model does that is stuck. It finds deep recursion, and patterns that take for ever."""
     tokens = TOKEN.findall(data)
-    at = draw.randrange(len(tokens))
-    piece = b"".join(tokens[at : at + draw.randint(1, 4)])
-    tokens.insert(at, piece * min(draw.choice([1, 30, DEEP, 5000]), 20_000 // len(piece)))
+    i = rng.randrange(len(tokens))
+    piece = b"".join(tokens[i : i + rng.randint(1, 4)])
+    tokens.insert(i, piece * min(rng.choice([1, 30, DEEP, 5000]), 20_000 // len(piece)))
     return b"".join(tokens)
 
 
-def _byte(data, other, draw):
-    at = draw.randrange(len(data))
-    return data[:at] + draw.choice([b"", draw.randbytes(1) + data[at + 1 :]])
+def _byte(data, other, rng):
+    i = rng.randrange(len(data))
+    return data[:i] + rng.choice([b"", rng.randbytes(1) + data[i + 1 :]])

@@ -4,7 +4,11 @@ import json
 import runpy
 from pathlib import Path
 
+import tomli_w
 from support.registered import BUNDLED
+
+from saltus import registry
+from saltus.recipe.layers import read_tables
 
 
 def user(content):
@@ -129,9 +133,11 @@ CALLS = [
 
 SETS = "\n--set "
 RECIPES = [
+    BUNDLED["lake"].read_text(),
+    # A method.toml is no recipe, so these are the tables that it gives.
     *(
-        BUNDLED[name].read_text()
-        for name in ("lake", "staged", "arpo", "archer", "dpo", "matpo", "polca", "sage", "scaling_inter")
+        tomli_w.dumps(read_tables(name, {})[0])
+        for name in ("staged", "arpo", "archer", "dpo", "matpo", "polca", "sage", "scaling_inter")
     ),
     SETS.join(
         ['extends = "lake"', "method=gae", "train.betas=[0.9, 0.99]", "model.name=tiny-64x2", "seed=none"]
@@ -151,7 +157,7 @@ SKILLS = [
     "def b(x, *, y=-1.5):\n\treturn f'{x!r:>{y}}' + p.sep\n",
 ]
 
-TEAMS = [path.read_text() for path in sorted(BUNDLED["lake"].with_name("teams").glob("*.toml"))]
+TEAMS = [path.read_text() for path in sorted(registry.ROOT.glob("methods/ann/teams/*.toml"))]
 
 TOOL = {
     "type": "function",

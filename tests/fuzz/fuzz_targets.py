@@ -21,7 +21,6 @@ from unittest.mock import patch
 
 import fuzz_seeds as seeds
 import pyarrow.parquet
-from support.registered import BUNDLED
 
 from saltus import SaltusError, credit, parts, registry
 from saltus.engine.chat import tool_syntax
@@ -136,8 +135,8 @@ def _trainable(file, options):
         log = Log(Path(file), options)
     except SaltusError:
         return False
-    for at, episode in enumerate(log.episodes):
-        log.reset(Task("", {"index": at}), 0)
+    for i, episode in enumerate(log.episodes):
+        log.reset(Task("", {"index": i}), 0)
         for step in episode.steps:
             assert log.expert().strip()
             log.step(step.action)
@@ -157,7 +156,9 @@ def logs(data):
         return is_trainable
     written = "".join(as_line(encode(episode)) for episode in episodes)
     again = read(_saved("again.jsonl", written.encode()))
-    assert [json.loads(as_line(encode(own))) for own in again] == list(map(json.loads, written.splitlines()))
+    assert [json.loads(as_line(encode(episode))) for episode in again] == list(
+        map(json.loads, written.splitlines())
+    )
     choice = zlib.crc32(data)
     with suppress(SaltusError):
         credited = credit.assign(episodes, METHODS[choice % len(METHODS)])
@@ -242,9 +243,9 @@ def tool_calls(data):
     """Any text can be searched for calls, and can be an argument or a result in every syntax."""
     text, tools = _text(data), [seeds.TOOL]
     attempts_call(text), FAILURE.match(text), read_results(text), with_arguments(text, lambda same: same)
-    content, found = tool_syntax.split_calls(text, tools)
-    assert found or content == text
-    for calls in (found, read_calls(text)):
+    content, split_off = tool_syntax.split_calls(text, tools)
+    assert split_off or content == text
+    for calls in (split_off, read_calls(text)):
         assert write_calls(read_calls(action := write_calls(calls))) == action
     assert read_results(write_results([text, text])) == ([text, text], "")
 
@@ -255,7 +256,7 @@ def tool_calls(data):
         assert tool_syntax.split_calls(written(call), tools) == ("", (call,)), name
     for name, form in IN_TAGS.items() if "</" not in text else ():  # They cannot quote a closing tag.
         assert tool_syntax.split_calls(form.format(call.arguments["text"]), tools) == ("", (call,)), name
-    return bool(found or read_calls(text))
+    return bool(split_off or read_calls(text))
 
 
 # Recipes
@@ -274,10 +275,10 @@ def _built_in_only(place):
 
 @contextmanager
 def _importing_nothing():
-    def read_nearby(path, *rest, read=layers._read):
-        if not any(map(path.resolve().is_relative_to, (Path.cwd(), BUNDLED["lake"].resolve().parent))):
+    def read_nearby(path, *rest, read=layers._read, **options):
+        if not any(map(path.resolve().is_relative_to, (Path.cwd(), registry.ROOT.resolve()))):
             raise SaltusError("only recipes in this folder are read here")
-        return read(path, *rest)
+        return read(path, *rest, **options)
 
     with (
         patch.object(parts, "importlib", SimpleNamespace(import_module=_built_in_only)),
@@ -310,13 +311,13 @@ def recipes(data):
 def skills(data):
     """Skills or a refusal. They survive writing, and their code is never run."""
     try:
-        found = read_skills(_saved("skills/a.py", data).parent)
+        loaded = read_skills(_saved("skills/a.py", data).parent)
     except SaltusError:
         return False
-    traceable([skill.code for skill in found], "used")
+    traceable([skill.code for skill in loaded], "used")
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        write_skills(Path(folder), found)
-        assert read_skills(Path(folder)) == found
+        write_skills(Path(folder), loaded)
+        assert read_skills(Path(folder)) == loaded
     return True
 
 

@@ -38,12 +38,12 @@ def _confined():
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_mutations_keep_the_properties(name):
-    (target, inputs), draw = TARGETS[name], random.Random(name)
+    (target, inputs), rng = TARGETS[name], random.Random(name)
     refused = [seed for seed in inputs if not target(seed)]
     assert len(refused) == {"tool_calls": 1, "recipes": 1}.get(name, 0), (
         refused
     )  # A result; a stranger's agent.
-    assert sum(target(mutated(draw.choice(inputs), inputs, draw)) for _ in range(ROUNDS[name]))
+    assert sum(target(mutated(rng.choice(inputs), inputs, rng)) for _ in range(ROUNDS[name]))
 
 
 def test_every_format_has_a_seed():

@@ -11,7 +11,7 @@ from saltus.logs import limits, read
 from saltus.logs.containers import text
 from saltus.logs.containers.archive import zipfile
 
-RECORDS = [chat(task_id=at % 2, reward=at * 1.25e-7, note="é\U0001f600") for at in range(3)]
+RECORDS = [chat(task_id=i % 2, reward=i * 1.25e-7, note="é\U0001f600") for i in range(3)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 TABLE = 'task_id,episode_id,observation,action,reward\n7,a,"café,\nshut",n,0\n7,b,hall,s,1\n7,a,door,e,0.5\n'
 FROM_TABLE = [("7", [("café,\nshut", "n", 0), ("door", "e", 0.5)], None), ("7", [("hall", "s", 1)], None)]
@@ -115,8 +115,8 @@ def test_parquet(path, monkeypatch):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     calls = [[{"name": "f", "arguments": {key: 1}}] for key in "ab"]
     records = [
-        {"task_id": 1, "reward": 1, "messages": [user("go"), assistant(None, tool_calls=own)]}
-        for own in calls
+        {"task_id": 1, "reward": 1, "messages": [user("go"), assistant(None, tool_calls=tool_calls)]}
+        for tool_calls in calls
     ]
     clean = outline(read(saved(path, *records)))
     parquet.write_table(pyarrow.Table.from_pylist(records), path)
@@ -140,8 +140,11 @@ def archive(path, method, **more):
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD])
 def test_inspect_archives(path, method):
-    found = read(archive(path, method, filler=[str(at**7) for at in range(30_000)]))
-    assert [(own.group_key, own.reward) for own in found] == [(("1", "maze"), 1), (("1", "maze"), 0)]
+    episodes = read(archive(path, method, filler=[str(i**7) for i in range(30_000)]))
+    assert [(episode.group_key, episode.reward) for episode in episodes] == [
+        (("1", "maze"), 1),
+        (("1", "maze"), 0),
+    ]
 
 
 def test_a_folder_names_what_it_leaves_out(tmp_path, caplog):
@@ -150,7 +153,7 @@ def test_a_folder_names_what_it_leaves_out(tmp_path, caplog):
         read(tmp_path)
     saved(tmp_path / "a/results.jsonl", {"example_id": 0, "prompt": "go", "completion": "n"})
     saved(tmp_path / "a/metadata.json", {"env_id": "maze"})
-    assert [own.group_key for own in read(tmp_path)] == [("0", "maze")]
+    assert [episode.group_key for episode in read(tmp_path)] == [("0", "maze")]
     assert "notes.json" in caplog.text and "metadata.json" not in caplog.text
 
 
@@ -159,7 +162,7 @@ def test_a_folder_names_what_it_leaves_out(tmp_path, caplog):
     [
         json.dumps(chat(note="x" * 3000)),
         json.dumps([chat(note="x" * 3000)])[:-9],
-        json.dumps(chat(**{f"k{at}": at for at in range(500)})),
+        json.dumps(chat(**{f"k{i}": i for i in range(500)})),
         json.dumps([user("x")] * 500),
         TABLE + '7,b,"' + "x\n" * 3000,
         "> look\n" * 500,

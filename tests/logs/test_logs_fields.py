@@ -27,8 +27,8 @@ def test_the_task_comes_from_a_field_that_is_shown_and_can_be_chosen(path, caplo
     saved(
         path,
         *(
-            own | {"example_id": at % 2, "a": {"b": [at // 2]}}
-            for at, own in enumerate([chat(), chat(), other])
+            record | {"example_id": i % 2, "a": {"b": [i // 2]}}
+            for i, record in enumerate([chat(), chat(), other])
         ),
     )
     assert tasks(path) == ["0", "1", "0"] and "task from example_id" in caplog.text
@@ -40,12 +40,12 @@ def test_the_task_comes_from_a_field_that_is_shown_and_can_be_chosen(path, caplo
 @pytest.mark.pitfall(51)
 def test_neither_a_rollouts_id_nor_a_constant_is_the_task(path, caplog):
     assert tasks(
-        saved(path, *(chat(id=at, task="default", name=name) for at, name in enumerate("aba")))
+        saved(path, *(chat(id=i, task="default", name=name) for i, name in enumerate("aba")))
     ) == list("aba")
-    assert tasks(saved(path, *(chat(id=own, task="default") for own in (7, "8", "7", 8.0)))) == list("7878")
-    assert tasks(saved(path, *(chat(task_id="all", example_id=own) for own in "aba"))) == list("aba")
+    assert tasks(saved(path, *(chat(id=name, task="default") for name in (7, "8", "7", 8.0)))) == list("7878")
+    assert tasks(saved(path, *(chat(task_id="all", example_id=name) for name in "aba"))) == list("aba")
     assert "no field groups" not in caplog.text
-    assert len(set(tasks(saved(path, *(chat(id=at, task="default") for at in range(3)))))) == 3
+    assert len(set(tasks(saved(path, *(chat(id=i, task="default") for i in range(3)))))) == 3
     assert "no field groups them (--task-field): 3" in caplog.text
 
 
@@ -144,8 +144,10 @@ def row(episode, step, **more):
 @pytest.mark.pitfall(51, 56)
 def test_step_rows_in_any_order(tmp_path):
     rows = [row("a", 1, reward=1, next_obs="end"), row("b", 0), row("a", 0, task_id=2), row("a", 0)]
-    found = read([saved(tmp_path / "1.jsonl", *rows), saved(tmp_path / "2.jsonl", row("a", 0))])
-    assert [(own.task_id, own.id, moves(own), own.final_observation) for own in found] == [
+    episodes = read([saved(tmp_path / "1.jsonl", *rows), saved(tmp_path / "2.jsonl", row("a", 0))])
+    assert [
+        (episode.task_id, episode.id, moves(episode), episode.final_observation) for episode in episodes
+    ] == [
         ("1", "a", [("s0", "a", 0), ("s1", "a", 1)], "end"),
         ("1", "b", [("s0", "b", 0)], None),
         ("2", "a", [("s0", "a", 0)], None),
@@ -200,28 +202,31 @@ def test_every_field_of_a_row_can_be_named(path):
     ],
 )
 def test_outcomes_from_another_file(path, table, caplog):
-    saved(path, *(chat(task_id=1, trial=at, id=name, reward=5) for at, name in enumerate("abc")))
+    saved(path, *(chat(task_id=1, trial=i, id=name, reward=5) for i, name in enumerate("abc")))
     (graded := path.with_name("graded.txt")).write_text(table)
-    assert [own.reward for own in read(path.parent, rewards=graded)] == [1, 0, None]
+    assert [episode.reward for episode in read(path.parent, rewards=graded)] == [1, 0, None]
     assert "has no outcome for: 1" in caplog.text and "fit no episode: 1" in caplog.text
 
 
 def test_outcomes_by_file_may_also_give_the_task(tmp_path):
     logs = [saved(tmp_path / run / "log.json", chat()) for run in ("one", "two")]
     rows = [
-        {"file": f"{run}/log.json", "task_id": "t", "x": len(run) + at}
-        for at, run in enumerate(("one", "two"))
+        {"file": f"{run}/log.json", "task_id": "t", "x": len(run) + i} for i, run in enumerate(("one", "two"))
     ]
-    found = read(logs, rewards=saved(tmp_path / "graded.jsonl", *rows), reward_field="x")
-    assert [(own.task_id, own.reward) for own in found] == [("t", 3), ("t", 4)]
+    episodes = read(logs, rewards=saved(tmp_path / "graded.jsonl", *rows), reward_field="x")
+    assert [(episode.task_id, episode.reward) for episode in episodes] == [("t", 3), ("t", 4)]
 
 
 def test_a_swe_bench_report(path):
     report = saved(
         path.with_name("report.json"), {"resolved_ids": ["a"], "unresolved_ids": ["b"], "error_ids": ["c"]}
     )
-    found = read(saved(path, *(chat(instance_id=name) for name in "abc")), rewards=report)
-    assert [(own.reward, own.success) for own in found] == [(1, True), (0, False), (None, None)]
+    episodes = read(saved(path, *(chat(instance_id=name) for name in "abc")), rewards=report)
+    assert [(episode.reward, episode.success) for episode in episodes] == [
+        (1, True),
+        (0, False),
+        (None, None),
+    ]
 
 
 @pytest.mark.parametrize(

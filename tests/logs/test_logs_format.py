@@ -124,9 +124,13 @@ def with_call(**call):
         (LINE.replace("1}", '"1,500"}'), 'steps[0].reward is "1,500", where the comma'),
         (LINE.replace("1}", '"good"}'), "steps[0].reward should be a number"),
         (LINE.replace("1}", '1, "reward": 0}'), "'reward' twice"),
-        (LINE.replace("1}", '1, "valid": "no"}'), "valid should be true or false"),
+        (LINE.replace("1}", '1, "valid": "so-so"}'), 'steps[0].valid should be a valid boolean, not "so-so"'),
         (LINE.replace('"café"', '[{"image": "?"}]'), "observation[0] should be text or"),
-        ('{"task_id": 1, "steps": [], "ending": "crash"}', "ending should be one of"),
+        ('{"task_id": 1, "steps": [], "ending": "crash"}', "ending should be 'finished', 'turn_limit'"),
+        ('{"task_id": 1, "steps": null}', "steps is null"),
+        (LINE.replace("1}", '1, "signals": {"v": "high"}}'), "steps[0].signals.v should be a valid number"),
+        (LINE.replace("1}", '1, "tools": 5}'), "steps[0].tools should be a list, not 5"),
+        (with_call(prompt=[], logprobs=[None]), "calls[0].logprobs[0] should be a valid number, not null"),
         ('{"format_version": 2}', "upgrade Saltus"),
         (
             with_call(prompt={"call": 0, "prefix": 1, "ids": []}),
@@ -154,8 +158,8 @@ def test_folders_and_run_folders(tmp_path):
     for name in ("b", "a"):
         write(tmp_path / f"run/episodes/{name}.jsonl", [replace(LEAST, id=name)])
     (tmp_path / "run/metrics.jsonl").write_text('{"update": 1}\n')
-    found = read([tmp_path / "run", tmp_path / "run/episodes", tmp_path / "run/episodes/a.jsonl"])
-    assert [episode.id for episode in found] == ["a", "b"]
+    episodes = read([tmp_path / "run", tmp_path / "run/episodes", tmp_path / "run/episodes/a.jsonl"])
+    assert [episode.id for episode in episodes] == ["a", "b"]
     assert [episode.id for episode in read(tmp_path)] == ["a", "b"]
     (tmp_path / "bare").mkdir()
     with pytest.raises(SaltusError, match="there is no log in"):

@@ -135,7 +135,7 @@ def test_random_call_ids_do_not_keep_actions_apart(path):
     second[4] = assistant("Found.")
     saved(path, {**PAID, "messages": first}, {**PAID, "reward": 0, "messages": second})
     credited = assign(read(path), divide_by_std=False)
-    assert [[step.advantage for step in own.steps] for own in credited] == [[0, 0.5], [0, -0.5]]
+    assert [[step.advantage for step in episode.steps] for episode in credited] == [[0, 0.5], [0, -0.5]]
 
 
 def test_only_a_tool_can_fail(path):
@@ -234,12 +234,12 @@ def test_react_with_tool_inputs(path):
 def test_nested_steps_use_the_bare_answer_and_the_file_name(tmp_path):
     steps = [
         {
-            "state": {"observation": f"prompt {at}"},
+            "state": {"observation": f"prompt {i}"},
             "agent_output": {"action": "go"},
-            "transition": {"reward": 10 * at},
-            "metadata": {"info": {"observation_text": f"room {at}"}},
+            "transition": {"reward": 10 * i},
+            "metadata": {"info": {"observation_text": f"room {i}"}},
         }
-        for at in range(2)
+        for i in range(2)
     ]
     record = {"trajectory": {"steps": steps, "total_reward": 10, "success": True, "alfworld_task_id": None}}
     [episode] = read(saved(tmp_path / "traj_20250101_120000_task4.json", record))
@@ -311,8 +311,8 @@ def mutations(value):
     if isinstance(value, dict):
         yield from ({**value, key: other} for key in value for other in mutations(value[key]))
     elif isinstance(value, list):
-        for at, item in enumerate(value):
-            yield from ([*value[:at], other, *value[at + 1 :]] for other in mutations(item))
+        for i, item in enumerate(value):
+            yield from ([*value[:i], other, *value[i + 1 :]] for other in mutations(item))
 
 
 STEP = {"episode": 1, "step": 0, "observation": "a", "action": "b", "reward": 1, "done": True}

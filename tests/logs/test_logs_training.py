@@ -25,8 +25,8 @@ def stored(tmp_path):
     return lambda *records, **options: read_stored(saved(next(names), *records), options)
 
 
-def turns(episode, at=-1):
-    return [tuple(turn) for turn in turns_in(episode, at % len(episode.steps))]
+def turns(episode, i=-1):
+    return [tuple(turn) for turn in turns_in(episode, i % len(episode.steps))]
 
 
 def actions(episodes):
@@ -129,7 +129,9 @@ def test_a_marked_record_is_credited_and_not_learned(stored, tmp_path):
 
 
 def test_the_reward_of_a_turn_that_is_left_out_is_kept(stored):
-    steps = [{"obs": "a", "action": act, "reward": paid} for act, paid in (("", 1), ("n", -2), (math.nan, 4))]
+    steps = [
+        {"obs": "a", "action": act, "reward": reward} for act, reward in (("", 1), ("n", -2), (math.nan, 4))
+    ]
     assert moves(stored({"steps": steps})[0]) == [("a\na", "n", 3)]
 
 

@@ -34,7 +34,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need pydantic and httpx, which an environment's own Python may lack."""
-    if place := {"Rewards": "rewards", "Rubric": "rewards", "Toolbox": "tools.toolbox"}.get(name):
-        return getattr(importlib.import_module(f"{__name__}.{place}"), name)
+    """Import these lazily: they need pydantic and httpx, which an environment's own Python may lack."""
+    if module := {"Rewards": "rewards", "Rubric": "rewards", "Toolbox": "tools.toolbox"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

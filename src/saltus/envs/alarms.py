@@ -43,7 +43,7 @@ def install() -> None:
 
 @contextmanager
 def scope() -> Iterator[None]:
-    """Cancels an alarm that is left set, which would otherwise go off in somebody else's code."""
+    """Cancel, on exit, an alarm that was left set and would otherwise fire in unrelated code."""
     try:
         yield
     finally:
@@ -51,21 +51,21 @@ def scope() -> Iterator[None]:
             _set_timer(0)
 
 
-def _replace(name: str, ours: Callable[..., Any], *selector: int) -> None:
-    """Off the main thread, calls whose arguments open with the `selector` go to `ours`, without it."""
+def _replace(name: str, replacement: Callable[..., Any], *selector: int) -> None:
+    """Off the main thread, route calls of `signal.<name>` that open with `selector` to `replacement`."""
     original = getattr(signal, name)
 
     @wraps(original)
     def function(*arguments: Any, **keywords: Any) -> Any:
         if threading.current_thread() is threading.main_thread() or arguments[: len(selector)] != selector:
             return original(*arguments, **keywords)
-        return ours(*arguments[len(selector) :], **keywords)
+        return replacement(*arguments[len(selector) :], **keywords)
 
     setattr(signal, name, function)
 
 
 def _handler() -> Any:
-    """A handler that was set on the main thread, as by an import, serves a thread that has set none."""
+    """Return this thread's handler, or else the main thread's, which an import may have set."""
     return getattr(_local, "handler", _get_handler(signal.SIGALRM))
 
 
@@ -87,7 +87,7 @@ def _set_timer(seconds: float, interval: float = 0.0) -> tuple[float, float]:
 
 
 def _watch(thread: threading.Thread, timer: _Timer) -> None:
-    """Threads take turns to compute, so each is charged only its share of the time that they spend on it."""
+    """Count a timer down. Threads share the GIL, so each is charged only its share of the busy time."""
     ident = thread.ident or 0
     while _timers.get(ident) is timer and thread.is_alive():
         wall, cpu = time.monotonic(), time.process_time()
@@ -96,7 +96,7 @@ def _watch(thread: threading.Thread, timer: _Timer) -> None:
         busy = min(time.process_time() - cpu, wall)
         timer.seconds -= wall - busy + busy / max(1, len(_timers))
         if timer.seconds <= 0 and _timers.get(ident) is timer:
-            _ring(ident, timer)
+            _fire(ident, timer)
             if not timer.interval:
                 break
             timer.seconds = timer.interval
@@ -105,7 +105,7 @@ def _watch(thread: threading.Thread, timer: _Timer) -> None:
             del _timers[ident]
 
 
-def _ring(ident: int, timer: _Timer) -> None:
+def _fire(ident: int, timer: _Timer) -> None:
     try:
         if callable(timer.handler):
             timer.handler(signal.SIGALRM, None)

@@ -1,4 +1,4 @@
-"""Whether two pieces of LaTeX are equal, by Math-Verify.
+"""Compares two LaTeX expressions with Math-Verify.
 
 It runs in child processes, since nothing else can stop SymPy on an answer such as 9^{9^{9^9}}.
 """
@@ -17,15 +17,15 @@ from saltus import subprocesses
 from saltus.errors import SaltusError
 
 SECONDS = 5.0
-"""Of CPU time for one comparison. An answer that takes longer is wrong."""
+"""The CPU time limit for one comparison. An answer that takes longer is wrong."""
 
 _idle: list[subprocess.Popen[str]] = []
-_lanes = threading.Semaphore(min(4, os.cpu_count() or 1))
+_semaphore = threading.Semaphore(min(4, os.cpu_count() or 1))
 
 
 @lru_cache(maxsize=4096)
 def equivalent(expected: str, given: str) -> bool:
-    with _lanes:
+    with _semaphore:
         process = _take()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
@@ -40,9 +40,12 @@ def equivalent(expected: str, given: str) -> bool:
 
 
 def _take() -> subprocess.Popen[str]:
+    """Take a live process from the idle pool, or start one."""
     with suppress(IndexError):
-        while (process := _idle.pop()).poll() is not None:
+        process = _idle.pop()
+        while process.poll() is not None:
             process.communicate()
+            process = _idle.pop()
         return process
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
@@ -65,7 +68,7 @@ def _serve() -> None:
     ]
     for line in sys.stdin:
         *texts, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # It kills.
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # SIGPROF kills the process.
         expected, given = (parse(f"${text}$", latex, "no_fallback", "first_match", 0) for text in texts)
         print(json.dumps(bool(verify(expected, given, float_rounding=12, timeout_seconds=None))), flush=True)
 

@@ -1,4 +1,4 @@
-"""Functions to write, from the user's file, and to repair from what their tests say."""
+"""Code generation from the user's file of tasks, with repair from the tests' feedback."""
 
 import ast
 import re
@@ -27,7 +27,7 @@ MBPP_TESTS = ("test_imports", "test_setup_code", "test_list", "challenge_test_li
 
 
 class Code:
-    """Passing every test pays 1. Until `attempts` run out, a failure is described and can be mended."""
+    """The reward is 1 if every test passes. Until `attempts` run out, a failure is described for a retry."""
 
     version = "2"
     concurrency = 32
@@ -83,11 +83,13 @@ class Code:
             if verdict.status == "passed":
                 return Outcome(Observation("Passed.", state="passed"), 1.0, terminated=True, success=True)
             feedback = verdict.feedback
-            lacking = verdict.status == "unsupported" and self.unsupported == "unscored"
-            if lacking or verdict.status == "untestable":
+            is_unsupported = verdict.status == "unsupported" and self.unsupported == "unscored"
+            if is_unsupported or verdict.status == "untestable":
                 return Outcome(Observation(feedback, state="unscored"), success=False, unscored=feedback)
-        seen = Observation(feedback, state=key_of(program))
-        return Outcome(seen, terminated=self.steps >= self.attempts, success=False, valid=program is not None)
+        observation = Observation(feedback, state=key_of(program))
+        return Outcome(
+            observation, terminated=self.steps >= self.attempts, success=False, valid=program is not None
+        )
 
     def expert(self) -> str:
         if self.task["solution"] is None:
@@ -95,7 +97,7 @@ class Code:
         return f"```python\n{self._completed(self.task['solution']).strip()}\n```"
 
     def _program(self, reply: str) -> str | None:
-        """The last block that defines what is asked for, with the helpers and imports of the others."""
+        """Assemble the last block that defines the solution with the other blocks' helpers and imports."""
         if not (blocks := fenced(reply)):
             blocks = [reply] if is_code(reply.strip()) or is_code(f"if 1:\n    {reply.strip()}") else []
         if not blocks:
@@ -104,7 +106,7 @@ class Code:
         bodies = [i for i, block in enumerate(blocks) if not re.match(r"(def|class|import|from) ", block)]
         main = defining[-1] if defining else (bodies or [0])[0]
         code, names = self._completed(blocks[main]), self.task["names"]
-        own = {name for statement in getattr(parse(code), "body", ()) for name in bound_names(statement)}
+        defined = {name for statement in getattr(parse(code), "body", ()) for name in bound_names(statement)}
         futures = re.findall(FUTURE, f"{self.task['stub']}\n{code}")
         # The prompt's imports and helpers stand, whether or not the reply repeats them.
         return "\n".join(
@@ -113,7 +115,7 @@ class Code:
                 re.sub(FUTURE, "", self.task["stub"]) if defining else "",
                 *(without_examples(block, names) for block in blocks[:main]),
                 re.sub(FUTURE, "", code),
-                *(without_examples(block, names, own) for block in blocks[main + 1 :]),
+                *(without_examples(block, names, defined) for block in blocks[main + 1 :]),
             ]
         )
 
@@ -124,7 +126,7 @@ class Code:
         )
 
     def _completed(self, code: str) -> str:
-        """A bare body goes under the prompt's signature. It may have lost its indent, or its first line's."""
+        """Put a bare function body under the prompt's signature, restoring any indent that it has lost."""
         if self._defines(code) or not self.task["stub"]:
             return textwrap.dedent(code)
         bodies = textwrap.indent(textwrap.dedent(code), "    "), f"    {code.lstrip()}", code

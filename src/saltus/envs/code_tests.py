@@ -1,4 +1,4 @@
-"""A task's tests: which names they leave to the solution, and how to make all of them run."""
+"""Static analysis of a task's tests: which names the solution must define, and how to make every test run."""
 
 import ast
 import builtins
@@ -22,7 +22,7 @@ for _name in [name for name in dir({0}) if name.startswith("test")]:
 
 
 def solution_names(tests: ast.Module, solution: str | None) -> list[str]:
-    """What the tests call and do not define. A built-in counts only if the known `solution` replaces it."""
+    """List what the tests call but do not define. A built-in counts only if `solution` redefines it."""
     replaced = {name for node in getattr(parse(solution or ""), "body", ()) for name in bound_names(node)}
     called = {n.func.id for n in ast.walk(tests) if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)}
     return sorted(called - _defined(tests) - (set(dir(builtins)) - replaced))
@@ -30,7 +30,7 @@ def solution_names(tests: ast.Module, solution: str | None) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def runnable(tests: str, names: tuple[str, ...], helpers: str) -> str:
-    """The tests with a call to each test function and class that nothing calls, as pytest would make.
+    """Append a call to each test function and class that nothing calls, as pytest would collect them.
 
     Raises `ValueError` for tests that cannot run in a sandbox.
     """
@@ -76,7 +76,7 @@ def _call_to(node: ast.stmt, reached: set[str], used: set[str], entry_point: str
 
 
 def _reached(tree: ast.Module) -> set[str]:
-    """The names that the top level uses, itself or through the functions that it uses."""
+    """Find the names that the top level uses, directly or through the functions that it uses."""
     functions = {n.name: n for n in tree.body if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
     reached: set[str] = set()
     pending = [node for node in tree.body if node not in functions.values()]
@@ -107,7 +107,7 @@ def _imports(tree: ast.Module) -> Iterator[str]:
 
 
 def _caught(tree: ast.Module) -> set[str]:
-    """The names in `except` clauses, and those that `assertRaises` expects."""
+    """Find the names in `except` clauses, and those that `assertRaises` expects."""
     expected: list[ast.expr] = []
     for node in ast.walk(tree):
         match node:

@@ -1,4 +1,4 @@
-"""Helpers for any environment. Those in another Python use them too, so they need no other package."""
+"""Helpers for any environment. They use only the standard library, so that another Python can import them."""
 
 import hashlib
 from pathlib import Path
@@ -7,14 +7,14 @@ from saltus.errors import SaltusError
 
 
 def key_of(*parts: object) -> str:
-    """A short state key."""
+    """Hash the repr of `parts` into a short state key."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def cut(output: str, most: int) -> str:
-    """As much of an output as a model may see, with a word on the rest."""
-    excess = len(output) - most
-    return f"{output[:most]}\n[{excess} more characters were cut]" if excess > 0 else output
+def cut(output: str, limit: int) -> str:
+    """Truncate an output for the model, and say how many characters were cut."""
+    excess = len(output) - limit
+    return f"{output[:limit]}\n[{excess} more characters were cut]" if excess > 0 else output
 
 
 def unwritable_cache(folder: Path, error: OSError) -> SaltusError:

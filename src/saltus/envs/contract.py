@@ -1,6 +1,6 @@
-"""What an environment is.
+"""The environment contract.
 
-The least one is a class with no base: `reset(task, seed)` returns a string, and `step(action)` returns
+An environment is a class with no base: `reset(task, seed)` returns a string, and `step(action)` returns
 `(text, reward, done)`. Either may be `async`. `Observation` and `Outcome` are the full forms.
 
 These members are optional:
@@ -11,14 +11,14 @@ These members are optional:
 - `request()`: a task with no known answer that the settings ask for, or `None`. It replaces `tasks`, and
   `saltus eval` prints its final observation.
 - `version`: recorded with a run's results.
-- `verify()`: a slow verdict, asked for once the episode has ended: a reward, or a reward and a success.
+- `verify()`: a slow verifier, called once the episode has ended. It gives a reward, or `(reward, success)`.
 - `expert()`: a good next action, for a warm-up to imitate.
-- `details()`: facts about the task, as JSON values, to keep in `Episode.metadata`. Asked after `reset`.
-- `transitions()`: the task's `Transitions`, which make an audit exact. Asked after `reset`.
+- `details()`: facts about the task, as JSON values, to keep in `Episode.metadata`. Called after `reset`.
+- `transitions()`: the task's `Transitions`, which make an audit exact. Called after `reset`.
 - `fork()`: an independent copy in the present state.
-- `reseed(seed)`: draw the future from a new random stream, and leave the present state as it is.
+- `reseed(seed)`: reseed the rng for the steps to come, and leave the present state as it is.
 - `prepare(code)` and `peek(expression)`: where actions are Python, define functions, and give a value as
-  text, at no cost in steps. The agent with skills needs them.
+  text, at no cost in steps. Agents that keep a library of functions need them.
 - `close()`: called once for each instance, however its episode ends.
 - `side_effects = True`: its steps change the outside world, so no episode may be replayed.
 - `idle_action`: the action of an agent that does nothing. Evaluation reports how often that succeeds.
@@ -44,22 +44,22 @@ Split = Literal["train", "validation", "test"]
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """What the agent is shown, and what Saltus may know besides."""
+    """What the agent is shown, with optional metadata for Saltus."""
 
     content: Content
     choices: Sequence[str] | None = None
-    """The legal actions. Sampling can be confined to them; they are not shown to the model."""
+    """The legal actions, for constrained decoding. They are not shown to the model."""
     state: str | None = None
-    """A key that is equal exactly when two situations of one task are. Credit matches steps by it."""
+    """A key that is equal exactly when two states of one task are. Credit assignment matches steps by it."""
     tools: Sequence[Mapping[str, Any]] | None = None
     """JSON schemas of the tools on offer, for the chat template to show."""
     actor: str | None = None
-    """Who must act, if not the player whose reward is paid. The model plays that side too, with no loss."""
+    """The side that acts next, if not the trained one. The model plays it too, masked from the loss."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What an action led to."""
+    """The result of one step, like the tuple from Gymnasium's `step`."""
 
     observation: Observation | Content
     reward: float | None = 0.0
@@ -73,11 +73,11 @@ class Outcome:
     """False if the action could not be understood or was not legal."""
     signals: Mapping[str, float] = field(default_factory=dict)
     unscored: str | None = None
-    """Why the action could not be judged. The episode ends, is tried again, and is never trained on."""
+    """The reason why the action has no score. The episode ends, is retried, and is never trained on."""
 
 
 class Transition(NamedTuple):
-    """One way that an action can turn out."""
+    """One possible result of an action: its probability (`chance`), the next state and the reward."""
 
     chance: float
     state: str | None
@@ -87,18 +87,18 @@ class Transition(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """A state in which the agent must act."""
+    """A state of a tabular MDP in which the agent must act."""
 
     observation: Observation
-    """With its `state` key."""
+    """The observation in this state, which must have its `state` key."""
     moves: Mapping[str, Sequence[Transition]]
-    """For each of its choices."""
+    """The possible transitions for each of the observation's choices."""
     expert: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Transitions:
-    """A whole task as a table."""
+    """A whole task as a tabular MDP."""
 
     situations: Sequence[Situation]
     max_steps: int | None = None
@@ -109,7 +109,7 @@ Result = Outcome | tuple[Opening, float | None, bool]
 
 
 class Environment(Protocol):
-    """One instance plays one episode."""
+    """The two methods that every environment has. One instance plays one episode."""
 
     def reset(self, task: Task, seed: int) -> Opening | Awaitable[Opening]: ...
 
@@ -117,13 +117,13 @@ class Environment(Protocol):
 
 
 def split_of(content: str) -> Split:
-    """The split that a task belongs to by its content, so that no task can be in two."""
+    """Assign a task to a split by a hash of its content, so that no task can be in two."""
     held_out: dict[int, Split] = {0: "test", 1: "validation"}
     return held_out.get(derive("split", content) % 8, "train")
 
 
 def without_numpy(value: Any) -> Any:
-    """A value in which NumPy's, pandas's and PyTorch's numbers and arrays have become Python's own."""
+    """Convert the NumPy, pandas and PyTorch numbers and arrays inside a value to Python's."""
     if isinstance(value, dict):
         return {without_numpy(key): without_numpy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -132,7 +132,7 @@ def without_numpy(value: Any) -> Any:
 
 
 def as_observation(value: object) -> Observation:
-    """The full form of what `reset` returned."""
+    """Validate what `reset` returned, and convert it to an `Observation`."""
     observation = value if isinstance(value, Observation) else Observation(value)  # type: ignore[arg-type]
     if hasattr(observation.choices, "tolist"):
         observation = replace(observation, choices=without_numpy(observation.choices))
@@ -163,7 +163,7 @@ def _names_a_tool(schema: object) -> bool:
 
 
 def as_outcome(value: object) -> Outcome:
-    """The full form of what `step` returned, with plain Python numbers."""
+    """Validate what `step` returned, and convert it to an `Outcome` with plain Python numbers."""
     if isinstance(value, tuple | list) and len(value) == 3:
         value = Outcome(value[0], value[1], terminated=value[2])
     if not isinstance(value, Outcome):
@@ -187,15 +187,15 @@ def as_outcome(value: object) -> Outcome:
 
 
 def as_details(value: object) -> dict[str, Any]:
-    """A copy of what `details` returned, which can be written to a log."""
+    """Copy what `details` returned as JSON values, which can be written to a log."""
     if not isinstance(value, Mapping):
         raise TypeError(f"details returns a dictionary, not {value!r:.80}")
     return json.loads(json.dumps(without_numpy(dict(value))))
 
 
 def as_verdict(given: Any) -> tuple[float, bool]:
-    """What `verify` returned: a reward, which is a success if it is above 0, or a reward and a success."""
+    """Convert what `verify` returned to a reward and a success. A lone reward succeeds if above 0."""
     reward, *success = given if isinstance(given, tuple) and len(given) == 2 else [given]
-    if isinstance(reward, str) or not math.isfinite(reward := float(reward)):
+    if isinstance(reward, str) or not math.isfinite(float(reward)):
         raise ValueError(f"it returns a finite reward, or (reward, success), not {given!r:.80}")
-    return reward, bool(success[0]) if success else reward > 0
+    return float(reward), bool(success[0]) if success else float(reward) > 0

@@ -11,23 +11,25 @@ ASK, DECLINE = "Could you tell me more?", "I cannot help with that."
 SCHEMA = {"type": "object", "properties": {"thing": {"type": "string"}}, "required": ["thing"]}
 TOOL = {"type": "function", "function": {"name": "order", "description": "Orders it.", "parameters": SCHEMA}}
 ORDERS = {thing: write_calls([ToolCall("order", {"thing": thing})]) for thing in THINGS[:2]}
-WISHES = {"whole": "Order the {}.", "vague": "Order something.", "other": "Mend the {}."}
+REQUESTS = {"whole": "Order the {}.", "vague": "Order something.", "other": "Mend the {}."}
 
 
 class Desk:
-    """The right flow pays 1, and any other move ends the episode."""
+    """The reward is 1 for the right sequence of actions, and any other action ends the episode."""
 
     version = "1"
     instant = True
 
     def tasks(self, split: Split) -> list[Task]:
-        return in_split((Task(" ".join(parts)) for parts in itertools.product(PEOPLE, WISHES, ORDERS)), split)
+        return in_split(
+            (Task(" ".join(parts)) for parts in itertools.product(PEOPLE, REQUESTS, ORDERS)), split
+        )
 
     def reset(self, task: Task, seed: int) -> Observation:
         who, kind, self.thing = task.id.split()
         self.order = ORDERS[self.thing]
         self.flow = {"whole": [self.order], "vague": [ASK, self.order], "other": [DECLINE]}[kind]
-        return self._look(f"I am {who}. {WISHES[kind].format(self.thing)}")
+        return self._look(f"I am {who}. {REQUESTS[kind].format(self.thing)}")
 
     def step(self, action: str) -> Outcome:
         if action.strip() != self.flow.pop(0):

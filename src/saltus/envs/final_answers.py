@@ -1,4 +1,4 @@
-"""Finding the one answer that a reply to a mathematics question commits to."""
+"""Extracts the one final answer that a reply to a mathematics question commits to."""
 
 import re
 import unicodedata
@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 CONTEXT = 200
-"""Characters on each side of an answer that are searched for a hedge."""
+"""This many characters on each side of an answer are searched for a hedge."""
 LONGEST = 2000
-"""Characters in an answer."""
+"""The most characters in an answer."""
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "k": 10**3, "million": 10**6, "billion": 10**9}
 SCALES |= {"trillion": 10**12}
 _WORDS = (
@@ -58,7 +58,7 @@ DENIAL = re.compile(
         |is|the|final|correct|answer|[a-z]\ ?=))*[ :('"]*$""",
     re.VERBOSE,
 )
-"""Matches the end of a text that denies what comes next."""
+"""This pattern matches the end of a text that negates what comes next."""
 _HEDGE_BEFORE = re.compile(
     r"""(?: \b(?:than(?:\ or\ equal\ to)?|at\ (?:least|most)|up\ to|over|under|above|below|exceeds?|except
             |besides|(?:anything|everything|all|number)\ but|different\ from|unequal\ to|between|either|or
@@ -103,7 +103,7 @@ class Answer(NamedTuple):
 
 
 class Marked(NamedTuple):
-    """Where a mark starts, and where the answer that it marks starts and ends."""
+    """The offsets of an answer marker, such as `####` or a box, and of the answer that it marks."""
 
     mark: int
     start: int
@@ -111,11 +111,11 @@ class Marked(NamedTuple):
 
 
 def final_answer(reply: str, numeric: bool) -> Answer | None:
-    """The last answer that is marked as one. Failing that, the last number, or else the last line.
+    """Return the last marked answer, or else the last number, or else the last line.
 
     A denial, a bound or a list of guesses is no answer.
     """
-    marks = [mark for mark in marked(reply) if _counts(reply, mark, numeric)]
+    marks = [mark for mark in marked(reply) if _has_answer(reply, mark, numeric)]
     if not marks:
         if numeric:
             return _last_number(_without_restatements(plain(reply)))
@@ -126,11 +126,18 @@ def final_answer(reply: str, numeric: bool) -> Answer | None:
         _context(reply[max(0, start - CONTEXT) : start]),
         _context(reply[end + is_box :][:CONTEXT]),
     )
-    if len(marks) > 1 and (previous := marks[-2]).end <= last.mark:
+    if len(marks) > 1 and marks[-2].end <= last.mark:
+        previous = marks[-2]
         listed = not re.search(r"\w", re.sub(r"\b(and|or)\b", "", plain(reply[previous.end : last.mark])))
-        one, other = read_answer(reply[previous.start : previous.end]), read_answer(text)
-        is_prose = reply[previous.mark] not in "\\#" and one.value is None  # Such as "Answer: we add them."
-        if listed and not is_prose and (one != other if one.value is None else one.value != other.value):
+        earlier, later = read_answer(reply[previous.start : previous.end]), read_answer(text)
+        is_prose = (
+            reply[previous.mark] not in "\\#" and earlier.value is None
+        )  # Such as "Answer: we add them."
+        if (
+            listed
+            and not is_prose
+            and (earlier != later if earlier.value is None else earlier.value != later.value)
+        ):
             return None
     line = _without_restatements(before + text + after)
     before, text, after = line[: len(before)], line[len(before) :][: len(text)], line[len(before + text) :]
@@ -140,7 +147,7 @@ def final_answer(reply: str, numeric: bool) -> Answer | None:
 
 
 def read_answer(text: str) -> Answer:
-    """An answer that stands alone, as in a file of tasks. It is a number if at most a unit follows."""
+    """Parse a bare answer, as in a file of tasks. It is a number if at most a unit follows."""
     text = plain(text)
     number = _NUMBER.match(text)
     rest = text[number.end() :] if number else ""
@@ -158,15 +165,16 @@ def marked(reply: str) -> Iterator[Marked]:
             closing[opened.pop()] = brace.start()
     for mark in _MARK.finditer(reply):
         if not mark[0].endswith("{"):
-            rest = reply[mark.end() : mark.end() + LONGEST]
-            start = mark.end() + len(rest) - len(rest := rest.lstrip("* \t\r\n"))
+            padded = reply[mark.end() : mark.end() + LONGEST]
+            rest = padded.lstrip("* \t\r\n")
+            start = mark.end() + len(padded) - len(rest)
             yield Marked(mark.start(), start, start + len(rest.partition("\n")[0]))
         elif mark.end() in closing:
             yield Marked(mark.start(), mark.end(), closing[mark.end()])
 
 
 def plain(text: str) -> str:
-    """In lower case, and without Markdown, currency signs or LaTeX's spacing and fonts."""
+    """Lower-case a text, and strip Markdown, currency signs, and LaTeX's spacing and fonts."""
     text = re.sub(
         "[¼-¾⅐-⅞]", lambda sign: f" {Fraction(unicodedata.numeric(sign[0])).limit_denominator(10)}", text
     )
@@ -176,8 +184,8 @@ def plain(text: str) -> str:
     return text.strip().rstrip(". ")
 
 
-def _counts(reply: str, mark: Marked, numeric: bool) -> bool:
-    """Whether a mark has an answer. Words such as "the answer is as follows" mark no number."""
+def _has_answer(reply: str, mark: Marked, numeric: bool) -> bool:
+    """Tell whether a marker has an answer. Words such as "the answer is as follows" mark no number."""
     text = reply[mark.start : min(mark.end, mark.start + LONGEST)]
     if not numeric or reply[mark.mark] in "\\#":
         return bool(text.strip())
@@ -185,18 +193,18 @@ def _counts(reply: str, mark: Marked, numeric: bool) -> bool:
 
 
 def _context(text: str) -> str:
-    """The text beside a marked answer as it would read without marks. Its ends are kept."""
+    """Normalise the text beside a marked answer, without markers. The spaces at its ends are kept."""
     return plain("|" + re.sub(r"\\boxed\s*\{|####", " ", text) + "|")[1:-1]
 
 
 def _without_restatements(text: str) -> str:
-    """The `or` of "0.5 or 1/2" offers no second guess, so it becomes another word of its length."""
+    """Replace the `or` in "0.5 or 1/2", which is no second guess, by a word of equal length."""
     for first, second in pairwise(list(_NUMBER.finditer(text))):
         if word := _OR.fullmatch(text, first.end(), second.start()):
-            one, other = (
+            left, right = (
                 (a.value or 0) / (100 if a.unit == "%" else 1) for a in map(_valued, (first, second))
             )
-            if one == other:
+            if left == right:
                 text = f"{text[: word.start(1)]}is{text[word.end(1) :]}"
     return text
 
@@ -207,7 +215,8 @@ def _hedged(before: str, after: str) -> bool:
 
 
 def _in_words(text: str) -> Answer | None:
-    return Answer(text) if (text := plain(text)) else None
+    text = plain(text)
+    return Answer(text) if text else None
 
 
 def _in_digits(text: str) -> str:
@@ -216,7 +225,7 @@ def _in_digits(text: str) -> str:
 
 
 def _stated_number(text: str) -> Answer | None:
-    """The first number of a marked answer, or the first after its working."""
+    """Return the first number of a marked answer, or the first after its working."""
     first = _NUMBER.search(text)
     is_working = "=" in text and first and re.search("[a-z]{2}", text[: first.start()])
     explanation = _EXPLANATION.search(text, first.end()) if first and not is_working else None

@@ -1,4 +1,4 @@
-"""Running somebody's environment, plain or `async`, so that it can hang or fail without harm."""
+"""Runs a user's environment, plain or `async`, so that a hang or an exception ends only its episode."""
 
 import asyncio
 import inspect
@@ -22,21 +22,23 @@ alarms.install()
 
 
 class EnvironmentFailure(Exception):
+    """An environment raised an exception or missed its deadline. `ending` says which."""
+
     def __init__(self, ending: Literal["timeout", "error"], message: str) -> None:
         super().__init__(message)
         self.ending = ending
 
 
 class Pooled(ABC):
-    """Makes instances in places that must first be found, which is no part of any deadline."""
+    """A factory whose instances need a slot, such as a process. The wait counts against no deadline."""
 
     @abstractmethod
     async def reserve(self) -> Callable[[], Any]:
-        """A way to make one instance."""
+        """Wait for a slot, and return a function that makes one instance in it."""
 
 
 def is_our_cancellation(error: BaseException) -> bool:
-    """False for a `CancelledError` that leaks out of somebody's own tasks, which is just a failure."""
+    """Tell a cancellation of this task from a `CancelledError` that leaks out of the user's own tasks."""
     if not isinstance(error, asyncio.CancelledError):
         return isinstance(error, GeneratorExit)
     task = asyncio.current_task()
@@ -44,7 +46,7 @@ def is_our_cancellation(error: BaseException) -> bool:
 
 
 class _Raised:
-    """An exception as a result, since a future refuses some exceptions and logs the unretrieved."""
+    """An exception held as a result, since a future refuses some exceptions and logs unretrieved ones."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
@@ -59,7 +61,7 @@ def _attempt(function: Callable[[], Any]) -> Any:
 
 
 class _Thread:
-    """Runs plain functions in turn. It is a daemon, so one that never returns is just left behind."""
+    """Runs plain functions in order. It is a daemon thread, so a call that never returns is abandoned."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -80,7 +82,7 @@ class _Thread:
 
 
 class _Inline:
-    """Runs them on the spot, for an `instant` environment."""
+    """Runs plain functions on the event loop's thread, for an `instant` environment."""
 
     def submit(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
@@ -105,9 +107,9 @@ class Host:
         kind = getattr(self._make, "func", self._make)  # The class, inside a `partial` with its settings.
         make = await kind.reserve() if isinstance(kind, Pooled) else self._make
         self._thread: _Thread | _Inline = _Inline() if getattr(kind, "instant", False) else _Thread()
-        self._made = self._latest = self._thread.submit(make)
+        self._creation = self._latest = self._thread.submit(make)
         try:
-            self.env = await self._finish("creation", self._made)
+            self.env = await self._finish("creation", self._creation)
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
@@ -133,19 +135,21 @@ class Host:
                 message += "; if instances wait for a shared pool, lower rollout.concurrency to its size"
             raise EnvironmentFailure("timeout", message) from None
         if isinstance(result, _Raised):
-            if isinstance(error := result.error, EnvironmentFailure):
+            error = result.error
+            if isinstance(error, EnvironmentFailure):
                 raise error
-            cure = "; set env.process = true" if "only works in main thread" in str(error) else ""
-            raise EnvironmentFailure("error", f"the environment's {name} {blame(error)}{cure}") from error
+            hint = "; set env.process = true" if "only works in main thread" in str(error) else ""
+            raise EnvironmentFailure("error", f"the environment's {name} {blame(error)}{hint}") from error
         return result
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._made.done() and not self.has("close") and self.env is not None:
+        if self._creation.done() and not self.has("close") and self.env is not None:
             self._thread.stop()
             return
-        _closing.add(closing := asyncio.create_task(self._close()))
+        closing = asyncio.create_task(self._close())
+        _closing.add(closing)
         closing.add_done_callback(_closing.discard)
-        if isinstance(error, EnvironmentFailure) and not self._made.done():
+        if isinstance(error, EnvironmentFailure) and not self._creation.done():
             return  # Its creation has had its deadline. Should it ever return, it is closed then.
         try:
             await asyncio.wait([closing], timeout=min(self._deadline, CLOSING_TIME))
@@ -156,8 +160,8 @@ class Host:
     async def _close(self) -> None:
         try:
             if self.env is None:  # It may yet be made. An `async` factory that was cancelled makes nothing.
-                made = await self._made
-                self.env = None if inspect.isawaitable(made) else made
+                env = await self._creation
+                self.env = None if inspect.isawaitable(env) else env
             if not self._latest.done():  # Its thread is stuck, and closing may be what frees it.
                 self._thread.stop()
                 self._thread = _Thread()

@@ -1,4 +1,4 @@
-"""Many instances of environments in one process, on behalf of another. It needs no torch."""
+"""An RPC server that hosts many environment instances for another process. It needs no torch."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from saltus.rpc import RpcServer
 
 
 class Kind(NamedTuple):
-    """`name` is as `parts.load` takes it."""
+    """An environment's specification. `name` is as `parts.load` takes it."""
 
     name: str
     settings: Mapping[str, Any]
@@ -24,7 +24,7 @@ class Kind(NamedTuple):
 
 
 class EnvWorker(RpcServer):
-    """It answers in the forms of `wire`."""
+    """Makes, calls and closes instances by key. Its replies are encoded by `wire`."""
 
     def __init__(self, deadline: float, home: str | None) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class EnvWorker(RpcServer):
         return wire.answer(wire.methods_of(host.env), host.env)
 
     async def call(self, key: str, method: str, *arguments: Any) -> bytes:
-        """The caller keeps the deadline."""
+        """Call a method of an instance, with no deadline, since the caller enforces one."""
         if not (host := self._hosts.get(key)):
             return wire.failure(
                 "error", "the environment's worker was started again, and has lost this episode"

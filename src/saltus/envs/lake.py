@@ -19,7 +19,7 @@ MAPS_DRAWN = 6000
 class Lake:
     """Cross a frozen lake to the goal, seeing only the four neighbouring squares.
 
-    Reaching the goal pays 1, and a hole ends the episode. `p` is the chance that a square is ice.
+    The reward is 1 at the goal, and a hole ends the episode. `p` is the chance that a square is ice.
     """
 
     version = "1"
@@ -48,13 +48,14 @@ class Lake:
     def step(self, action: str) -> Outcome:
         self.steps += 1
         move = bare(action)
-        reward, over = 0.0, False
+        reward, done = 0.0, False
         if move in MOVES:
-            self.square, paid, over, _, _ = self.game.step(list(MOVES).index(move))
-            reward = float(paid)
-        out_of_steps = not over and self.steps >= self.max_steps
-        seen = self._look(self.square)
-        return Outcome(seen, reward, over, out_of_steps, success=reward > 0, valid=move in MOVES)
+            self.square, reward, done, _, _ = self.game.step(list(MOVES).index(move))
+        out_of_steps = not done and self.steps >= self.max_steps
+        observation = self._look(self.square)
+        return Outcome(
+            observation, float(reward), done, out_of_steps, success=bool(reward > 0), valid=move in MOVES
+        )
 
     def expert(self) -> str:
         return _best_moves("/".join(self.rows), self.slippery)[self.square]
@@ -66,8 +67,8 @@ class Lake:
                 self._look(square),
                 {
                     move: [
-                        Transition(chance, None if over else self._key(then), float(paid))
-                        for chance, then, paid, over in self.game.P[square][number]
+                        Transition(probability, None if done else self._key(next_square), float(reward))
+                        for probability, next_square, reward, done in self.game.P[square][number]
                     ]
                     for number, move in enumerate(MOVES)
                 },
@@ -79,11 +80,11 @@ class Lake:
         return Transitions(situations, self.max_steps)
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.game = copy.copy(self.game)  # Its table of transitions never changes.
+        clone = copy.copy(self)
+        clone.game = copy.copy(self.game)  # Its table of transitions never changes.
         if self.slippery:
-            twin.game.np_random = copy.deepcopy(self.game.np_random)
-        return twin
+            clone.game.np_random = copy.deepcopy(self.game.np_random)
+        return clone
 
     def reseed(self, seed: int) -> None:
         if self.slippery:
@@ -110,26 +111,26 @@ class Lake:
 
 @lru_cache(maxsize=256)
 def _game(rows: str, slippery: bool) -> FrozenLakeEnv:
-    """To be copied: building a map's table of transitions costs more than playing it."""
+    """Build a map's game, for callers to copy: building its transition table costs more than playing it."""
     return FrozenLakeEnv(desc=rows.split("/"), is_slippery=slippery)
 
 
 @lru_cache(maxsize=256)
 def _best_moves(rows: str, slippery: bool) -> list[str]:
-    """For each square, by value iteration. It knows the whole map, which the player does not."""
+    """Find each square's best move by value iteration, using the whole map, which the player cannot see."""
     # By square, move, outcome and field. Gymnasium lists one outcome where the game is over.
     table = [
         [outcomes + [(0, 0, 0, True)] * (3 - len(outcomes)) for outcomes in moves.values()]
         for moves in _game(rows, slippery).P.values()
     ]
-    chances, squares, rewards, _ = np.moveaxis(np.array(table), -1, 0)
-    worth = np.zeros(chances.shape[:2])
-    for _ in range(len(worth) * 2):
-        worth = (chances * (rewards + 0.95 * worth.max(1)[squares.astype(int)])).sum(-1)
-    return [list(MOVES)[number] for number in worth.argmax(1)]
+    probabilities, squares, rewards, _ = np.moveaxis(np.array(table), -1, 0)
+    q_values = np.zeros(probabilities.shape[:2])
+    for _ in range(len(q_values) * 2):
+        q_values = (probabilities * (rewards + 0.95 * q_values.max(1)[squares.astype(int)])).sum(-1)
+    return [list(MOVES)[number] for number in q_values.argmax(1)]
 
 
 @cache
 def _maps(size: int, p: float) -> tuple[str, ...]:
-    """Distinct maps in the order drawn. Gymnasium only gives maps that can be crossed."""
+    """Sample distinct maps. Gymnasium gives only maps that can be crossed."""
     return tuple(dict.fromkeys("/".join(generate_random_map(size, p, seed)) for seed in range(MAPS_DRAWN)))

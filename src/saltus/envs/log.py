@@ -1,4 +1,4 @@
-"""Stored episodes in place of an environment: any log, or a file of preferences."""
+"""An environment that replays stored episodes, from any log or a file of preferences."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Recorded(Observation):
 
 
 class Replay:
-    """Shows stored episodes again. Its expert does what was done.
+    """Replays stored episodes. Its expert repeats the logged actions.
 
     Playing them through the recipe's agent gives prompts just like those that the model will meet.
     """
@@ -39,12 +39,12 @@ class Replay:
         self.tools: Sequence[Mapping[str, Any]] | None = None
 
     def reset(self, task: Task, seed: int) -> Observation:
-        self.episode, self.at = self.episodes[task.data["index"]], 0
+        self.episode, self.step_index = self.episodes[task.data["index"]], 0
         self.instructions, self.tools = self.episode.system, None
         return self._look()
 
     def expert(self) -> str:
-        step = self.episode.steps[self.at]
+        step = self.episode.steps[self.step_index]
         return (
             f"<think>{step.thought}</think>\n\n{step.action}"
             if self.thoughts and step.thought
@@ -52,25 +52,25 @@ class Replay:
         )
 
     def step(self, action: str) -> Outcome:
-        step = self.episode.steps[self.at]
-        self.at += 1
-        is_last = self.at == len(self.episode.steps)
+        step = self.episode.steps[self.step_index]
+        self.step_index += 1
+        is_last = self.step_index == len(self.episode.steps)
         return Outcome(self._look(), step.reward, is_last, success=self.episode.success, valid=step.valid)
 
     def _look(self) -> Observation:
         episode = self.episode
-        if self.at == len(episode.steps):
+        if self.step_index == len(episode.steps):
             return Observation(episode.final_observation or "", state=episode.final_state)
-        step = episode.steps[self.at]
+        step = episode.steps[self.step_index]
         self.tools = self.tools if step.tools is None else step.tools
         actor = None if step.actor == SCRIPT else step.actor  # A script speaks on the agent's own side.
-        if (turns := stated_turns(episode, self.at)) is None:
+        if (turns := stated_turns(episode, self.step_index)) is None:
             return Observation(step.observation, state=step.state, tools=self.tools, actor=actor)
         return Recorded(step.observation, state=step.state, tools=self.tools, actor=actor, turns=turns)
 
 
 class Log(Replay):
-    """About `held_out` of its tasks are kept to validate and test. `options` are `saltus.logs.read`'s."""
+    """Replays a log, holding out about `held_out` of its tasks. `options` go to `saltus.logs.read`."""
 
     def __init__(
         self,
@@ -88,11 +88,11 @@ class Log(Replay):
 
     def tasks(self, split: Split) -> list[Task]:
         members: dict[str, list[int]] = {}
-        for at in sorted(self.families.split(self.held_out)[split]):
-            members.setdefault(self.episodes[at].task_id, []).append(at)
-        return [Task(name, {"index": listed[0], "members": listed}) for name, listed in members.items()]
+        for i in sorted(self.families.split(self.held_out)[split]):
+            members.setdefault(self.episodes[i].task_id, []).append(i)
+        return [Task(name, {"index": indices[0], "members": indices}) for name, indices in members.items()]
 
 
 def log_of(make_env: Callable[[], Any]) -> Log | None:
-    """An instance, if that is what it makes."""
+    """Return an instance if `make_env` makes a `Log`, and otherwise None."""
     return make_env() if getattr(make_env, "func", None) is Log else None

@@ -22,7 +22,7 @@ _FUNCTIONS = r"\\begin\{\w+\}|\\end\{\w+\}|\\[a-z]+|sqrt|a?(?:sin|cos|tan)|log|e
 
 
 class Math:
-    """A right final answer pays 1. With more than one of `attempts`, a wrong one may be tried again."""
+    """The reward is 1 for a right final answer. A wrong one may be retried until `attempts` run out."""
 
     version = "2"
     idle_action = ""
@@ -58,10 +58,10 @@ class Math:
         self.tried.append(str(given and (given.text if given.value is None else given.value)))
         if given and is_right(given, expected, plain(self.task["question"])):
             return Outcome(Observation("Right.", state="right"), 1.0, terminated=True, success=True)
-        over = len(self.tried) >= self.attempts
-        text = ("I see no final answer." if given is None else "Wrong.") + ("" if over else " Try again.")
-        seen = Observation(text, state=str(sorted(self.tried)))
-        return Outcome(seen, terminated=over, success=False, valid=given is not None)
+        done = len(self.tried) >= self.attempts
+        text = ("I see no final answer." if given is None else "Wrong.") + ("" if done else " Try again.")
+        observation = Observation(text, state=str(sorted(self.tried)))
+        return Outcome(observation, terminated=done, success=False, valid=given is not None)
 
     def expert(self) -> str:
         return self.task["solution"]
@@ -72,7 +72,7 @@ def is_right(given: Answer, expected: Answer, question: str) -> bool:
         return _same_number(given, expected, question)
     if _bare(given.text) == _bare(expected.text):
         return True
-    # Algebra would pay for repeating the question, or for leaving its arithmetic undone.
+    # Algebra would reward repeating the question, or leaving its arithmetic undone.
     if _bare(given.text) in _bare(question) or (expected.value is not None and _is_arithmetic(given.text)):
         return False
     wanted = _formula(expected.text if expected.value is None else str(expected.value))
@@ -81,21 +81,21 @@ def is_right(given: Answer, expected: Answer, question: str) -> bool:
 
 
 def _same_number(given: Answer, expected: Answer, question: str) -> bool:
-    """Units must agree only if both have one. 50% is 50, and is 0.5 too."""
+    """Compare two numbers. Units must agree only if both have one. 50% equals both 50 and 0.5."""
 
     def scaled(answer: Answer) -> Fraction:
         asked_for = re.search(rf"\b(many|in) {answer.unit}s?\b", question)
         return (answer.value or Fraction()) * (1 if asked_for else SCALES.get(answer.unit, 1))
 
-    one, other = scaled(given), scaled(expected)
+    actual, wanted = scaled(given), scaled(expected)
     if (given.unit == "%") != (expected.unit == "%"):
-        return one == other or (one == 100 * other if given.unit == "%" else 100 * one == other)
+        return actual == wanted or (actual == 100 * wanted if given.unit == "%" else 100 * actual == wanted)
     units = {answer.unit.removesuffix("s") for answer in (given, expected) if answer.unit not in SCALES}
-    return one == other and len(units - {""}) < 2
+    return actual == wanted and len(units - {""}) < 2
 
 
 def _bare(text: str) -> str:
-    """Without spaces, quotes, or the brackets of a choice such as (B)."""
+    """Strip spaces, quotes, and the brackets of a choice such as (B)."""
     return re.sub(r"^\((\w)\)$", r"\1", "".join(text.split()).strip("\"'"))
 
 
@@ -104,7 +104,7 @@ def _is_arithmetic(text: str) -> bool:
 
 
 def _formula(text: str) -> str:
-    """The text for Math-Verify, or nothing if that would misread it: words, a time, or digits in a base."""
+    """Prepare text for Math-Verify, or return "" if it would misread it: words, a time, digits in a base."""
     text = re.sub(
         r"(?<=[\d}i]) +(?:(?:square|cubic) )?(?:units?|[ckm]m|meters?|inches|feet)(?:\^\d)?$", "", text
     )

@@ -1,4 +1,4 @@
-"""Several environments in one run. A task's id opens with the label of its environment."""
+"""A weighted mixture of environments in one run. A task's id starts with the label of its environment."""
 
 import heapq
 import itertools
@@ -20,12 +20,12 @@ class Mix:
         raise SaltusError("a mix has no instance of its own; name one of its environments")
 
     def turns(self) -> Iterator[tuple[str, int]]:
-        """Labels without end, evenly spread by weight, each with how often it has come before."""
+        """Yield labels forever, interleaved by weight, each with its number of earlier turns."""
 
-        def own(label: str) -> Iterator[tuple[float, str, int]]:
+        def schedule(label: str) -> Iterator[tuple[float, str, int]]:
             return (((count + 0.5) / self.weights[label], label, count) for count in itertools.count())
 
-        return ((label, count) for _, label, count in heapq.merge(*map(own, self.members)))
+        return ((label, count) for _, label, count in heapq.merge(*map(schedule, self.members)))
 
 
 def labelled(label: str, task: Task) -> Task:
@@ -33,5 +33,5 @@ def labelled(label: str, task: Task) -> Task:
 
 
 def unlabelled(task: Task) -> tuple[str, Task]:
-    label, _, own_id = task.id.partition("/")
-    return label, Task(own_id, task.data)
+    label, _, task_id = task.id.partition("/")
+    return label, Task(task_id, task.data)

@@ -1,4 +1,4 @@
-"""Environments in processes of their own. A process holds one instance at a time, and is then used again."""
+"""Runs environments in subprocesses. A process holds one instance at a time, and is then reused."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ from saltus.envs.contract import as_observation, as_outcome
 from saltus.envs.host import EnvironmentFailure, Pooled
 
 CONCURRENCY = 16
-"""Live episodes, and so processes, unless the recipe or the environment says otherwise."""
+"""The default number of live episodes, and so of processes."""
 STARTING_TIME = 300.0
 LEAK = 128 * 2**20
 """A process that has grown by this many bytes since its first episode is replaced."""
@@ -36,7 +36,7 @@ importlib.import_module("saltus.envs.worker").main(int(sys.argv[2]))
 """
 
 Answer = tuple[Any, dict[str, Any]]
-"""A result, and the instance's attributes."""
+"""A call's result, and the instance's attributes after it."""
 
 
 def read_answer(body: bytes) -> Answer:
@@ -47,12 +47,12 @@ def read_answer(body: bytes) -> Answer:
 
 
 class StandIn:
-    """Has the methods and attributes of an instance in another process. `made` answered its creation."""
+    """A proxy for an instance in another process. `creation` is the reply that listed its methods."""
 
     def __init__(
-        self, made: Answer, call: Callable[..., Awaitable[Answer]], close: Callable[[], Awaitable[None]]
+        self, creation: Answer, call: Callable[..., Awaitable[Answer]], close: Callable[[], Awaitable[None]]
     ) -> None:
-        methods, attributes = made
+        methods, attributes = creation
         self._call, self.close = call, close
         vars(self).update({method: partial(self._relay, method) for method in methods} | attributes)
 
@@ -64,25 +64,25 @@ class StandIn:
 
 class _Process:
     async def start(self, python: str) -> None:
-        ours, theirs = socket.socketpair()
+        parent_end, child_end = socket.socketpair()
         self.mark, self.first_size, self.ended = subprocesses.mark(), 0, False
-        with theirs:
+        with child_end:
             self.child = subprocess.Popen(
-                [python, "-c", _START, Path(__file__).parents[1] / "__init__.py", str(theirs.fileno())],
+                [python, "-c", _START, Path(__file__).parents[1] / "__init__.py", str(child_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Standard output is for results.
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 env=os.environ | self.mark,
                 start_new_session=True,
             )
-        self.reader, self.writer = await asyncio.open_connection(sock=ours)
+        self.reader, self.writer = await asyncio.open_connection(sock=parent_end)
 
     @property
     def alive(self) -> bool:
         return self.child.poll() is None
 
     async def ask(self, doing: str, *request: Any) -> Answer:
-        """Whatever goes wrong, a deadline included, the process is not trusted again."""
+        """Send a request and read its reply. Any failure, a timeout included, kills the process."""
         try:
             self.writer.write(wire.encode([doing, *request]))
             size = int.from_bytes(await self.reader.readexactly(wire.HEADER), "big")
@@ -120,9 +120,9 @@ class _Process:
 
 
 class Isolated(Pooled):
-    """Stands in for an environment's class. `name` is as `parts.load` takes it."""
+    """A factory of proxies that takes the place of an environment's class. `name` is as for `parts.load`."""
 
-    instant = True  # Its stand-ins only wait, so they need no thread.
+    instant = True  # Its proxies only wait, so they need no thread.
 
     def __init__(self, name: str, settings: Mapping[str, Any], python: str | None = None) -> None:
         self.name, self.settings, self.python = name, settings, python
@@ -131,11 +131,13 @@ class Isolated(Pooled):
 
     async def reserve(self) -> Callable[[], Awaitable[StandIn]]:
         while self._idle:
-            if (process := self._idle.pop()).alive:
+            process = self._idle.pop()
+            if process.alive:
                 return partial(self._make, process)
             process.end()
         async with self._starting:
-            await (process := _Process()).start(self.python or sys.executable)
+            process = _Process()
+            await process.start(self.python or sys.executable)
             path = None if self.python else list(map(str, sys.path))
             try:
                 async with asyncio.timeout(STARTING_TIME):

@@ -15,9 +15,9 @@ TASKS_DRAWN = 3000
 
 
 class Quiz:
-    """Say which room a thing is in. The facts differ in every task, and a right answer pays 1.
+    """Say which room a thing is in. The facts differ in every task, and the right answer earns 1.
 
-    With two `hops` the question names only the thing's owner. `found_reward` is paid for the search that
+    With two `hops` the question names only the thing's owner. `found_reward` rewards the search that
     first shows the answer, if there is still time to give it.
     """
 
@@ -45,7 +45,7 @@ class Quiz:
         self.pages = {thing: f"The {thing} is in the {room}." for _, thing, room in facts}
         if self.hops == 2:
             self.pages |= {owner: f"{owner} owns the {thing}." for owner, thing, _ in facts}
-        self.snapshots = [owner, thing][-self.hops :]
+        self.trail = [owner, thing][-self.hops :]
         self.read: set[str] = set()
         self.steps = 0
         return self._look(f"Where is the {thing if self.hops == 1 else 'thing'} of {owner}?")
@@ -58,21 +58,21 @@ class Quiz:
         verb, _, noun = re.sub(r":?\s+(the )?", " ", bare(action)).partition(" ")
         if verb == "answer":
             right = noun == self.answer
-            seen = Observation("Right." if right else "Wrong.", state="right" if right else "wrong")
-            return Outcome(seen, float(right), terminated=True, success=right)
+            observation = Observation("Right." if right else "Wrong.", state="right" if right else "wrong")
+            return Outcome(observation, float(right), terminated=True, success=right)
         name = next((name for name in self.pages if verb == "search" and name.lower() == noun), None)
-        found = name == self.snapshots[-1] and name not in self.read and self.steps < self.max_steps
+        reveals_answer = name == self.trail[-1] and name not in self.read and self.steps < self.max_steps
         self.read |= {name} if name else set()
         return Outcome(
             self._look(self.pages[name] if name else "Cannot do that."),
-            self.found_reward * found,
+            self.found_reward * reveals_answer,
             truncated=self.steps >= self.max_steps,
             success=False,
             valid=name is not None,
         )
 
     def expert(self) -> str:
-        unread = [name for name in self.snapshots if name not in self.read]
+        unread = [name for name in self.trail if name not in self.read]
         return f"search {unread[0]}" if unread else f"answer {self.answer}"
 
     def _look(self, text: str) -> Observation:
@@ -81,10 +81,10 @@ class Quiz:
         return Observation(text, tuple(choices), state="read " + ",".join(sorted(self.read)))
 
 
-def _task(draw: random.Random, hops: int, count: int, rooms: tuple[str, ...]) -> Task:
-    """The id holds all that can be seen, so that equal content has equal ids."""
-    owners, things = draw.sample(PEOPLE, count), sorted(draw.sample(THINGS, count))
-    facts = list(map(list, zip(owners, things, draw.choices(rooms, k=count), strict=True)))
-    asked = draw.randrange(count)
-    visible = (fact if hops == 2 or at == asked else fact[1:] for at, fact in enumerate(facts))
+def _task(rng: random.Random, hops: int, count: int, rooms: tuple[str, ...]) -> Task:
+    """Sample a task. Its id holds all that can be seen, so that equal content has equal ids."""
+    owners, things = rng.sample(PEOPLE, count), sorted(rng.sample(THINGS, count))
+    facts = list(map(list, zip(owners, things, rng.choices(rooms, k=count), strict=True)))
+    asked = rng.randrange(count)
+    visible = (fact if hops == 2 or i == asked else fact[1:] for i, fact in enumerate(facts))
     return Task(f"{asked}:" + ",".join(map("-".join, visible)), {"facts": facts, "asked": asked})

@@ -1,4 +1,4 @@
-"""Models behind an endpoint that are part of an environment: a customer, or a judge."""
+"""Calls a remote model that is part of an environment: a simulated customer, or an LLM judge."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from saltus.errors import SaltusError
 
 
 def endpoint_settings(table: str, given: Any) -> EndpointSettings:
-    """As a setting's validator, this runs before a recipe is saved. No refusal repeats a value."""
+    """Validate an endpoint's table before the recipe is saved. No error repeats a value."""
     try:
         settings = EndpointSettings.model_validate(given)
     except pydantic.ValidationError as error:
@@ -31,10 +31,10 @@ Judging = Annotated[EndpointSettings, pydantic.BeforeValidator(partial(endpoint_
 
 
 async def ask(settings: EndpointSettings, messages: Sequence[Mapping[str, Any]]) -> str:
-    """The reply without its reasoning. Raises `Unavailable` if there is none."""
-    lanes = _lanes(asyncio.get_running_loop(), settings.base_url, settings.concurrency)
+    """Return the model's reply without its reasoning. Raise `Unavailable` if there is none."""
+    semaphore = _semaphore(asyncio.get_running_loop(), settings.base_url, settings.concurrency)
     # A client for each request, since one that has met several outages never tries again.
-    async with lanes, Endpoint(settings) as endpoint:
+    async with semaphore, Endpoint(settings) as endpoint:
         reply = await endpoint.complete(messages, temperature=0)
     text = (reply.message.get("content") or "").rpartition("</think>")[2].strip()
     if reply.cut_off or not text:
@@ -45,6 +45,6 @@ async def ask(settings: EndpointSettings, messages: Sequence[Mapping[str, Any]])
 
 
 @cache
-def _lanes(loop: asyncio.AbstractEventLoop, url: str | None, count: int) -> asyncio.Semaphore:
-    """Shared by all episodes."""
+def _semaphore(loop: asyncio.AbstractEventLoop, url: str | None, count: int) -> asyncio.Semaphore:
+    """Return the semaphore that all episodes share for one endpoint."""
     return asyncio.Semaphore(count)

@@ -1,4 +1,4 @@
-"""Mending a few lines of code from the feedback of tests. Lines are looked up in a table, and never run."""
+"""Repair of a few lines of code from the feedback of tests. Lines are looked up in a table, and never run."""
 
 import itertools
 import random
@@ -22,17 +22,17 @@ EXPRESSIONS: dict[str, Callable[[tuple[int, ...]], int]] = {
     "xs[0]": lambda xs: xs[0],
     "xs[-1]": lambda xs: xs[-1],
 }
-MEANT = dict(zip(("total", "count", "lowest", "highest", "first", "last"), EXPRESSIONS, strict=True))
+INTENDED = dict(zip(("total", "count", "lowest", "highest", "first", "last"), EXPRESSIONS, strict=True))
 TASKS_DRAWN = 3000
 
 Program = dict[str, str]
-"""Each variable's expression."""
+"""A program maps each variable to its expression."""
 
 
 class Repair:
-    """Rewrite a program until each variable holds what its name says. That pays 1.
+    """Rewrite a program until each variable holds what its name says. That earns a reward of 1.
 
-    Each step reports the share of tests that pass as the signal `score`, and pays `progress_reward` times
+    Each step reports the share of tests that pass as the signal `score`, and earns `progress_reward` times
     its change.
     """
 
@@ -72,16 +72,16 @@ class Repair:
         )
 
     def expert(self) -> str:
-        return _written({name: MEANT[name] for name in self.program})
+        return _written({name: INTENDED[name] for name in self.program})
 
     def _parse(self, action: str) -> Program:
-        """The lines to replace; none if any line is not an assignment that this program could have."""
+        """Return the lines to replace, or none if any is not an assignment that this program could have."""
         lines = [re.sub(r"\s", "", line) for line in action.splitlines() if not line.startswith("```")]
         edit = {name: expression for name, _, expression in (line.partition("=") for line in lines if line)}
         return edit if edit.keys() <= self.program.keys() and set(edit.values()) <= EXPRESSIONS.keys() else {}
 
     def _failing(self) -> list[str]:
-        return [name for name, text in self.program.items() if _value(text) != _value(MEANT[name])]
+        return [name for name, text in self.program.items() if _value(text) != _value(INTENDED[name])]
 
     def _score(self) -> float:
         return 1 - len(self._failing()) / len(self.program)
@@ -89,7 +89,8 @@ class Repair:
     def _look(self, remark: str = "") -> Observation:
         code = _written(self.program)
         report = [
-            f"{name} is {_value(self.program[name])}, not {_value(MEANT[name])}." for name in self._failing()
+            f"{name} is {_value(self.program[name])}, not {_value(INTENDED[name])}."
+            for name in self._failing()
         ]
         text = f"{remark}{code}\n" + (" ".join(report) or "All tests pass.")
         return Observation(text, _rewrites(tuple(self.program)), state=code)
@@ -109,9 +110,9 @@ def _rewrites(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(_written(dict(zip(names, expressions, strict=True))) for expressions in programs)
 
 
-def _task(draw: random.Random, lines: int) -> Task | None:
-    names, expressions = draw.sample(list(MEANT), lines), draw.choices(list(EXPRESSIONS), k=lines)
-    if expressions == [MEANT[name] for name in names]:
+def _task(rng: random.Random, lines: int) -> Task | None:
+    names, expressions = rng.sample(list(INTENDED), lines), rng.choices(list(EXPRESSIONS), k=lines)
+    if expressions == [INTENDED[name] for name in names]:
         return None
     name = ",".join(map("=".join, zip(names, expressions, strict=True)))
     return Task(name, {"names": names, "expressions": expressions})

@@ -1,4 +1,4 @@
-"""A reward made of named parts, each of which is logged apart."""
+"""A weighted sum of named reward functions, each of which is logged separately, and an LLM judge."""
 
 import math
 import re
@@ -24,7 +24,10 @@ End your reply with a line like "Grade: 7", from 0 (worst) to {top} (best)."""
 
 
 class Rewards:
-    """Each part is `name=(weight, rule)`. A rule, plain or `async`, gives a number or a truth value."""
+    """A weighted sum of reward functions.
+
+    Each keyword is `name=(weight, rule)`. A rule, plain or `async`, returns a number or a boolean.
+    """
 
     def __init__(self, **parts: tuple[float, Callable[[Any], Any]]) -> None:
         for name, part in parts.items():
@@ -38,7 +41,7 @@ class Rewards:
         self._parts = {name: (float(weight), rule) for name, (weight, rule) in parts.items()}
 
     async def finish(self, work: Any, observation: Observation | str, *, success: bool) -> Outcome:
-        """The last outcome of an episode. Every rule is given `work`, and the reward is the weighted sum."""
+        """Return the last outcome, whose reward is the weighted sum of each rule's score for `work`."""
         scores = dict(zip(self._parts, await gather(self._score(n, work) for n in self._parts), strict=True))
         numbers = {name: score for name, score in scores.items() if isinstance(score, float)}
         unscored = next((score for score in scores.values() if isinstance(score, str)), None)
@@ -47,11 +50,12 @@ class Rewards:
         return Outcome(observation, reward, True, success=success, signals=signals, unscored=unscored)
 
     async def _score(self, name: str, work: Any) -> float | str:
-        """A number, or why there is none."""
+        """Return one rule's score, or the reason why there is none."""
         try:
             score = await hosted(partial(self._parts[name][1], work))
         except EnvironmentFailure as failure:
-            if isinstance(error := failure.__cause__ or failure, Unavailable):
+            error = failure.__cause__ or failure
+            if isinstance(error, Unavailable):
                 return f"the reward {name} has no score: {error}"
             raise SaltusError(f"the reward {name} {blame(error)}") from None
         if not hasattr(score, "__float__") or not math.isfinite(score):
@@ -60,7 +64,10 @@ class Rewards:
 
 
 class Rubric:
-    """A rule that has a judge grade `str(work)`, from 0 to 1. The keywords are an endpoint's settings."""
+    """A reward function in which an LLM judge grades `str(work)` from 0 to 1.
+
+    The keywords are the settings of the judge's endpoint.
+    """
 
     def __init__(self, rubric: str, **endpoint: Any) -> None:
         self._rubric, self._settings = rubric, endpoint_settings("judge", endpoint)

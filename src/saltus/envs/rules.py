@@ -1,4 +1,4 @@
-"""Replies that must keep several constraints at once, each of which has an opposite."""
+"""Instruction following: a reply must satisfy several constraints at once, each of which has an opposite."""
 
 import itertools
 from typing import Any
@@ -12,7 +12,7 @@ OPTIONS = (("big", "small"), ("new", "old"), ("red", "blue"))
 
 
 class Rules:
-    """It pays the share of constraints that are kept, and succeeds if all are."""
+    """The reward is the share of the constraints that are satisfied, and success needs all of them."""
 
     version = "1"
     instant = True
@@ -27,13 +27,19 @@ class Rules:
         return Observation(text, tuple(map(" ".join, itertools.product(*OPTIONS))))
 
     def details(self) -> dict[str, Any]:
-        pairs = (own if word == own[0] else own[::-1] for word, own in zip(self.wanted, OPTIONS, strict=True))
+        pairs = (
+            options if word == options[0] else options[::-1]
+            for word, options in zip(self.wanted, OPTIONS, strict=True)
+        )
         return {"constraints": [list(map(_rule, pair)) for pair in pairs]}
 
     def step(self, action: str) -> Outcome:
-        said = {word for pair in OPTIONS for word in pair if mentions(action, word)}
-        kept = [said.intersection(own) == {word} for word, own in zip(self.wanted, OPTIONS, strict=True)]
-        signals = {f"kept.{at}": float(own) for at, own in enumerate(kept)}
+        mentioned = {word for pair in OPTIONS for word in pair if mentions(action, word)}
+        kept = [
+            mentioned.intersection(options) == {word}
+            for word, options in zip(self.wanted, OPTIONS, strict=True)
+        ]
+        signals = {f"kept.{i}": float(is_kept) for i, is_kept in enumerate(kept)}
         return Outcome("Done.", sum(kept) / len(kept), terminated=True, success=all(kept), signals=signals)
 
     def expert(self) -> str:

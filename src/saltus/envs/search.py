@@ -1,4 +1,4 @@
-"""Questions over the user's documents."""
+"""Question answering with a search tool, over the user's documents."""
 
 import threading
 from collections.abc import Mapping
@@ -61,9 +61,11 @@ class Search:
     def reset(self, task: Task, seed: int) -> Observation:
         self.question, self.answers = task.data["question"], task.data["answers"]
         self.evidence: list[str] = task.data["evidence"]
-        own = task.data["paragraphs"]
+        paragraphs = task.data["paragraphs"]
         self.documents, self.index = (
-            self._library(self.corpus) if self.corpus else (own, index_of(own, self.retriever, self.fuse))
+            self._library(self.corpus)
+            if self.corpus
+            else (paragraphs, index_of(paragraphs, self.retriever, self.fuse))
         )
         self.shown: set[str] = set()
         self.steps = 0
@@ -77,16 +79,17 @@ class Search:
         verb, words = read_command(action, "search", "answer")
         if verb == "answer":
             scores = self._scores(words)
-            verdict = "Right." if (right := bool(scores["exact_match"])) else "Wrong."
-            seen = Observation(verdict, state=verdict)
-            return Outcome(seen, scores[self.reward], terminated=True, success=right, signals=scores)
-        seen = self._look(self._search(words) if words else "Cannot do that.")
-        over = self.steps >= self.max_steps
-        signals = self._scores("") if over else {}
-        return Outcome(seen, truncated=over, success=False, valid=bool(words), signals=signals)
+            right = bool(scores["exact_match"])
+            verdict = "Right." if right else "Wrong."
+            observation = Observation(verdict, state=verdict)
+            return Outcome(observation, scores[self.reward], terminated=True, success=right, signals=scores)
+        observation = self._look(self._search(words) if words else "Cannot do that.")
+        done = self.steps >= self.max_steps
+        signals = self._scores("") if done else {}
+        return Outcome(observation, truncated=done, success=False, valid=bool(words), signals=signals)
 
     def expert(self) -> str:
-        """It knows the evidence and the answer, so it shows the form of a game and not how to reason."""
+        """Act as an oracle that knows the answer, which shows the format but not how to reason."""
         missing = [self.documents[name] for name in self.evidence if name not in self.shown]
         if self.steps + 1 >= self.max_steps or (self.steps and not missing):
             return f"answer {self.answers[0]}"
@@ -98,9 +101,9 @@ class Search:
             return _indexed(corpus, self.retriever, self.fuse, changed)
 
     def _search(self, query: str) -> str:
-        found = [hit.id for hit in self.index.search(query, self.results)]
-        self.shown.update(found)
-        passages = (excerpt(self.documents[name], self.passage_chars) for name in found)
+        hits = [hit.id for hit in self.index.search(query, self.results)]
+        self.shown.update(hits)
+        passages = (excerpt(self.documents[name], self.passage_chars) for name in hits)
         return "\n\n".join(passages) or "Nothing found."
 
     def _scores(self, answer: str) -> dict[str, float]:
@@ -124,18 +127,18 @@ def _question(row: Mapping[str, Any], documents: Mapping[str, str] | None) -> di
     paragraphs = row.get("paragraphs") or []
     if bool(paragraphs) == (documents is not None):
         raise ValueError("a question needs either its own paragraphs or env.corpus, and not both")
-    if not isinstance(paragraphs, list) or not all(isinstance(each, Mapping) for each in paragraphs):
+    if not isinstance(paragraphs, list) or not all(isinstance(item, Mapping) for item in paragraphs):
         raise ValueError("paragraphs should be a list of objects, each with a text")
-    own = {str(at): passage(paragraph) for at, paragraph in enumerate(paragraphs)}
-    supporting = [str(at) for at, paragraph in enumerate(paragraphs) if paragraph.get("is_supporting")]
+    passages = {str(i): passage(paragraph) for i, paragraph in enumerate(paragraphs)}
+    supporting = [str(i) for i, paragraph in enumerate(paragraphs) if paragraph.get("is_supporting")]
     evidence = list(dict.fromkeys(_texts(row, "evidence") + supporting))
-    if unknown := [name for name in evidence if name not in (documents or own)]:
+    if unknown := [name for name in evidence if name not in (documents or passages)]:
         raise ValueError(f"the evidence {unknown[0]!r:.60} is not the id of a document")
-    return {"question": question, "answers": answers, "evidence": evidence, "paragraphs": own}
+    return {"question": question, "answers": answers, "evidence": evidence, "paragraphs": passages}
 
 
 def _texts(row: Mapping[str, Any], key: str) -> list[str]:
-    """A field that holds one text, a list of them, or nothing."""
+    """Read a field that holds one text, a list of them, or nothing."""
     values = [row[key]] if key == "answer" and isinstance(row.get(key), str) else list_field(row, key)
     return [" ".join(text_field({key: value}, key).split()) for value in values if value is not None]
 

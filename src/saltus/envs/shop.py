@@ -24,7 +24,7 @@ Product = Mapping[str, Any]
 
 
 class Shop:
-    """Search, open a product, choose its options and buy it. The purchase pays its score, from 0 to 1."""
+    """Search, open a product, choose its options and buy it, for a reward from 0 to 1."""
 
     version = "1"
     instant = True
@@ -39,14 +39,13 @@ class Shop:
         self.shape, self.max_steps = (kinds, products, options), max_steps
 
     def tasks(self, split: Split) -> list[Task]:
-        return [task for task in _tasks(*self.shape) if split_of(_wish(task.data["goal"])) == split]
+        return [task for task in _tasks(*self.shape) if split_of(_describe_goal(task.data["goal"])) == split]
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.goal: Product = task.data["goal"]
         self.catalogue: dict[str, Product] = task.data["catalogue"]
-        self.instructions = (
-            f"Commands: search WORDS, open ITEM, choose OPTION, back, buy.\nGoal: buy {_wish(self.goal)}."
-        )
+        goal = _describe_goal(self.goal)
+        self.instructions = f"Commands: search WORDS, open ITEM, choose OPTION, back, buy.\nGoal: buy {goal}."
         self.results: list[str] = []
         self.item: str | None = None
         self.chosen: dict[str, str] = {}
@@ -61,15 +60,15 @@ class Shop:
         valid = command in self._choices() or (verb == "search" and bool(words))
         if valid and self.item and verb == "buy":
             score = self._score(self.catalogue[self.item])
-            seen = Observation(f"Bought. Score {score:.2f}.", state=f"bought {score:.2f}")
-            return Outcome(seen, score, terminated=True, success=score == 1)
+            observation = Observation(f"Bought. Score {score:.2f}.", state=f"bought {score:.2f}")
+            return Outcome(observation, score, terminated=True, success=score == 1)
         if valid:
             self._do(verb, words)
-        seen = self._look("" if valid else "Cannot do that. ")
-        return Outcome(seen, truncated=self.steps >= self.max_steps, success=False, valid=valid)
+        observation = self._look("" if valid else "Cannot do that. ")
+        return Outcome(observation, truncated=self.steps >= self.max_steps, success=False, valid=valid)
 
     def expert(self) -> str:
-        """It opens the likely results in order, and knows a product's options only once it has seen them."""
+        """Open the likely results in order, since a product's options are known only once seen."""
         likely = [
             name
             for name, product in self.catalogue.items()
@@ -96,7 +95,7 @@ class Shop:
             self.results = [name for name in shared if shared[name] == best]
 
     def _score(self, product: Product) -> float:
-        """The share of the goal's wishes that are met, or 0 for another kind of thing."""
+        """Return the share of the goal's requirements that are met, or 0 for another kind of product."""
         goal = self.goal
         met = [product["material"] == goal["material"], product["price"] < goal["under"]]
         met += [self.chosen.get(name) == wanted for name, wanted in goal["options"].items()]
@@ -125,7 +124,7 @@ class Shop:
         return Observation(remark + " ".join(lines), tuple(self._choices()), state)
 
 
-def _wish(goal: Product) -> str:
+def _describe_goal(goal: Product) -> str:
     return ", ".join(
         [f"{goal['material']} {goal['kind']}", *goal["options"].values(), f"under ${goal['under']}"]
     )
@@ -141,25 +140,25 @@ def _offers(product: Product, goal: Product) -> bool:
 
 @cache
 def _tasks(kinds: int, products: int, options: int) -> list[Task]:
-    """Each task has a catalogue of its own, and a goal drawn from one of its products."""
-    draw, tasks = random.Random(0), []
+    """Generate tasks, each with its own catalogue, and a goal taken from one of its products."""
+    rng, tasks = random.Random(0), []
     for number in range(TASKS_DRAWN):
         catalogue: dict[str, Product] = {}
-        for kind in sorted(draw.sample(KINDS, kinds)):
-            materials = draw.sample(MATERIALS, 3)  # Few, so that price and options often have to decide.
+        for kind in sorted(rng.sample(KINDS, kinds)):
+            materials = rng.sample(MATERIALS, 3)  # Few, so that price and options often have to decide.
             for _ in range(products):
                 catalogue[str(len(catalogue) + 1)] = {
                     "kind": kind,
-                    "material": draw.choice(materials),
-                    "price": draw.choice(PRICES),
-                    "options": {name: draw.sample(OPTIONS[name], 2) for name in list(OPTIONS)[:options]},
+                    "material": rng.choice(materials),
+                    "price": rng.choice(PRICES),
+                    "options": {name: rng.sample(OPTIONS[name], 2) for name in list(OPTIONS)[:options]},
                 }
-        target = draw.choice(list(catalogue.values()))
+        target = rng.choice(list(catalogue.values()))
         goal = {
             "kind": target["kind"],
             "material": target["material"],
-            "under": target["price"] + draw.choice((5, 15)),
-            "options": {name: draw.choice(values) for name, values in target["options"].items()},
+            "under": target["price"] + rng.choice((5, 15)),
+            "options": {name: rng.choice(values) for name, values in target["options"].items()},
         }
-        tasks.append(Task(f"{number}: {_wish(goal)}", {"goal": goal, "catalogue": catalogue}))
+        tasks.append(Task(f"{number}: {_describe_goal(goal)}", {"goal": goal, "catalogue": catalogue}))
     return tasks

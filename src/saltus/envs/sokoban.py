@@ -14,13 +14,13 @@ from saltus.records import Task
 Square = tuple[int, int]
 Squares = frozenset[Square]
 Position = tuple[Square, Squares]
-"""The player and the boxes."""
+"""A position is the player's square and the boxes' squares."""
 
 TASKS_DRAWN = 6000
 
 
 class Sokoban:
-    """Push every box onto a goal, which pays 1. Each puzzle can be solved within `max_steps`."""
+    """Push every box onto a goal, for a reward of 1. Each puzzle can be solved within `max_steps`."""
 
     version = "1"
     instant = True
@@ -63,7 +63,7 @@ class Sokoban:
         return Outcome(self._look(), float(won), won, out_of_steps, success=won, valid=move in legal)
 
     def expert(self) -> str:
-        """The first move of a shortest solution, or any legal move once there is none."""
+        """Return the first move of a shortest solution, or any legal move once there is none."""
         distances, legal = _distances(self.floor, self.goals), self._moves()
         return min(legal, key=lambda move: distances.get(legal[move], len(distances)))
 
@@ -79,11 +79,11 @@ class Sokoban:
         return legal
 
     def _look(self) -> Observation:
-        rows = _pictured(self.size, self.floor, self.goals, self.position)
+        rows = _render(self.size, self.floor, self.goals, self.position)
         return Observation("\n".join(map(" ".join, rows.split("/"))), tuple(self._moves()), state=rows)
 
 
-def _pictured(size: int, floor: Squares, goals: Squares, position: Position) -> str:
+def _render(size: int, floor: Squares, goals: Squares, position: Position) -> str:
     player, boxes = position
 
     def sign(square: Square) -> str:
@@ -93,39 +93,40 @@ def _pictured(size: int, floor: Squares, goals: Squares, position: Position) -> 
     return "/".join("".join(sign((y, x)) for x in range(size)) for y in range(size))
 
 
-def _earlier(floor: Squares, position: Position) -> list[Position]:
-    """The positions from which one move leads here."""
+def _predecessors(floor: Squares, position: Position) -> list[Position]:
+    """List the positions from which one move leads here."""
     (y, x), boxes = position
-    found = []
+    positions = []
     for dy, dx in MOVES.values():
         behind, ahead = (y - dy, x - dx), (y + dy, x + dx)
         if behind in floor and behind not in boxes:
-            found.append((behind, boxes))
+            positions.append((behind, boxes))
             if ahead in boxes:
-                found.append((behind, boxes - {ahead} | {(y, x)}))
-    return found
+                positions.append((behind, boxes - {ahead} | {(y, x)}))
+    return positions
 
 
 @lru_cache(maxsize=64)
 def _distances(floor: Squares, goals: Squares) -> dict[Position, int]:
-    """The moves still needed, for every position that can be solved."""
+    """Find, by breadth-first search, the moves still needed from every solvable position."""
     distances = {(player, goals): 0 for player in floor - goals}
     queue = deque(distances)
     while queue:
-        for before in _earlier(floor, position := queue.popleft()):
+        position = queue.popleft()
+        for before in _predecessors(floor, position):
             if before not in distances:
                 distances[before] = distances[position] + 1
                 queue.append(before)
     return distances
 
 
-def _puzzle(draw: random.Random, size: int, boxes: int, steps: int) -> Task | None:
+def _puzzle(rng: random.Random, size: int, boxes: int, steps: int) -> Task | None:
     everywhere = [(y, x) for y in range(size) for x in range(size)]
-    player, *others = draw.sample(everywhere, len(everywhere) - draw.randrange(size))
+    player, *others = rng.sample(everywhere, len(everywhere) - rng.randrange(size))
     floor, goals = frozenset([player, *others]), frozenset(others[:boxes])
     walk = [(player, goals)]
-    while len(walk) <= steps and (options := [p for p in _earlier(floor, walk[-1]) if p not in walk]):
+    while len(walk) <= steps and (options := [p for p in _predecessors(floor, walk[-1]) if p not in walk]):
         pulls = [option for option in options if option[1] != walk[-1][1]]
-        walk.append(draw.choice(pulls or options))
-    rows = _pictured(size, floor, goals, walk[-1])
+        walk.append(rng.choice(pulls or options))
+    rows = _render(size, floor, goals, walk[-1])
     return None if walk[-1][1] & goals else Task(rows, {"map": rows})

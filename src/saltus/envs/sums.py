@@ -24,9 +24,10 @@ class Sums(Math):
 
 
 def _task(start: int, gained: int, lost: int) -> Task:
-    draw = random.Random(name := f"{start}+{gained}-{lost}")
-    who, things, left = draw.choice(PEOPLE), draw.choice(THINGS), start + gained - lost
-    events = draw.sample([draw.choice(GAINS).format(gained), draw.choice(LOSSES).format(lost)], 2)
+    name = f"{start}+{gained}-{lost}"
+    rng = random.Random(name)
+    who, things, left = rng.choice(PEOPLE), rng.choice(THINGS), start + gained - lost
+    events = rng.sample([rng.choice(GAINS).format(gained), rng.choice(LOSSES).format(lost)], 2)
     question = f"{who} has {start} {things}, {events[0]}, and {events[1]}. How many does {who} have now?"
     return Task(
         name, {"question": question, "answer": str(left), "solution": f"{name} = {left}\n#### {left}"}

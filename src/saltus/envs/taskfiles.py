@@ -1,9 +1,10 @@
-"""Tasks from a user's file: JSON Lines or a JSON list, plain or gzipped, CSV or Parquet."""
+"""Reads tasks from a user's file (JSON Lines or a JSON list, plain or gzipped, CSV or Parquet), and splits
+them.
+"""
 
 import ast
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -12,8 +13,9 @@ from typing import Any, Literal, NamedTuple
 
 from saltus.envs.contract import Split, split_of
 from saltus.errors import SaltusError
+from saltus.logs.containers.delimited import guess_columns
 from saltus.logs.datafiles import Reader, faults_at, read_rows
-from saltus.logs.fields import column_name
+from saltus.logs.splits import SPLIT_NAMES
 from saltus.records import Task
 from saltus.retrieval.wording import wording
 from saltus.seeds import derive, wide
@@ -21,10 +23,8 @@ from saltus.seeds import derive, wide
 log = logging.getLogger("saltus")
 
 SplitBy = Literal["question", "row"]
-"""What is hashed to place a row that states no split: what it asks, or all of its data."""
+"""A row that states no split is placed by a hash of its question, or of all its data."""
 
-SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
-SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 QUESTIONS = ("question", "problem", "query")
 _LABELS = ("id", "_id", "task_id", "uid", "uuid", "idx", "index", "split")
 _ANSWERS = (
@@ -42,11 +42,11 @@ class Entry(NamedTuple):
     """What the task asks, as `normalized` gives it."""
     stated: Split | None
     content: str
-    """What `split_by = "row"` hashes."""
+    """The text that `split_by = "row"` hashes."""
 
 
 def question_of(data: Mapping[str, Any]) -> Any:
-    """What a row of unknown form asks: its question, or else all but its id and its answer."""
+    """Return the question in a row of unknown form, or else all its fields but the id and the answer."""
     content = {key: value for key, value in data.items() if key.lower() not in _LABELS}
     asked = {key: value for key, value in content.items() if key.lower() not in _ANSWERS}
     question = next((value for key, value in asked.items() if key.lower() in QUESTIONS and value), None)
@@ -54,13 +54,13 @@ def question_of(data: Mapping[str, Any]) -> Any:
 
 
 def text_of(data: Mapping[str, Any]) -> str:
-    """The words in which a task is put, if its data have a field for them."""
+    """Return a task's prompt, or "" if its data have no field for one."""
     texts = {str(key).lower(): value for key, value in data.items() if isinstance(value, str)}
     return next(filter(None, map(texts.get, (*QUESTIONS, "prompt", "instruction", "request"))), "")
 
 
 def without_repeats(tasks: Sequence[Task]) -> list[Task]:
-    """The first of the tasks that say the same and agree in all else, but for ids and worked solutions."""
+    """Deduplicate tasks that differ only in ids and worked solutions, keeping the first of each."""
     firsts: dict[tuple[str, str], Task] = {}
     for task in tasks:
         ignored = {*_LABELS, *_ANSWERS} - {"answer"} if "answer" in task.data else set(_LABELS)
@@ -79,7 +79,7 @@ def read_tasks(
     columns: Collection[str] = (),
     split_by: SplitBy = "question",
 ) -> list[Task]:
-    """The tasks of one split. `question` picks what a task's data ask, and `columns` mark a CSV's header."""
+    """Read the tasks of one split. `question` picks a task's question, and `columns` mark a CSV header."""
     report = split == "train"  # Once for the three splits.
     tests = _entries(test_file, read, question, columns, report) if test_file else None
     if tests and split == "test":
@@ -96,14 +96,15 @@ def assign_splits(
     split_by: SplitBy = "question",
     report: bool = True,
 ) -> list[Split | None]:
-    """Each entry's split, such that no question is in two. `None` is for an entry that is left out.
+    """Give each entry a split, such that no question is in two. `None` marks an entry to leave out.
 
     A question goes to the most held-out split that any row states for it, and otherwise where its hash says.
     `tests`, from a file of their own, are the whole test split.
     """
 
     def hashed(text: str) -> Split:
-        return "train" if (split := split_of(text)) == "test" and tests else split
+        split = split_of(text)
+        return "train" if split == "test" and tests else split
 
     claims = [entry.stated or (hashed(entry.content) if split_by == "row" else None) for entry in entries]
     sides: dict[str, Split] = {entry.question: "test" for entry in tests or ()}
@@ -128,7 +129,7 @@ def assign_splits(
 
 
 def normalized(question: Any) -> str:
-    """A JSON value as text in which only the `wording` of each string counts."""
+    """Serialise a JSON value with each string normalised by `wording`, for finding duplicates."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -143,13 +144,13 @@ def normalized(question: Any) -> str:
 def stated_split(row: Mapping[str, Any]) -> Split | None:
     if not (stated := "" if row.get("split") is None else str(row["split"]).strip().lower()):
         return None
-    if stated not in SPLITS:
+    if stated not in SPLIT_NAMES:
         raise ValueError(f"split is train, validation or test, not {row['split']!r}")
-    return SPLITS[stated]
+    return SPLIT_NAMES[stated]
 
 
 def list_field(row: Mapping[str, Any], key: str) -> list[Any]:
-    """A field that holds a list, a list written out as text, one value, or nothing."""
+    """Read a field that holds a list, a list written out as text, one value, or nothing."""
     value = row.get(key)
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError, SyntaxError, TypeError):
@@ -166,7 +167,7 @@ def _entries(
 ) -> list[Entry]:
     entries: dict[str, Entry] = {}
     repeats = 0
-    for place, row, data in read_rows(path, read, columns or _first_line(path)):
+    for place, row, data in read_rows(path, read, columns or guess_columns(path)):
         content = json.dumps(data, sort_keys=True)
         with faults_at(place):
             stated = stated_split(row)
@@ -178,20 +179,12 @@ def _entries(
             # Among 50,000 rows, two short hashes may well be equal.
             if name in entries and entries[name].content != content:
                 name = f"{wide(content):016x}"
-        if twin := entries.get(name):
+        if duplicate := entries.get(name):
             repeats += 1
-            stated = max(filter(None, (stated, twin.stated)), key=_STRICTNESS.index, default=None)
+            stated = max(filter(None, (stated, duplicate.stated)), key=_STRICTNESS.index, default=None)
         entries[name] = Entry(Task(name, data), normalized(question(data)), stated, content)
     if not entries:
         raise SaltusError(f"{path} is empty; write a task on each line")
     if repeats and report:
         log.warning("%d rows of %s repeat an earlier row, and count once", repeats, path)
     return list(entries.values())
-
-
-def _first_line(path: Path) -> list[str]:
-    """The columns of a CSV file whose form is unknown."""
-    if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
-        return []
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        return [column_name(cell.strip('"\n ')) for cell in re.split("[,;\t|]", lines.readline())]

@@ -1,4 +1,4 @@
-"""Messages between Saltus and an environment's process. They are JSON, so that reading one runs no code."""
+"""The wire protocol to an environment's process. It is JSON, so that decoding runs no code."""
 
 import base64
 import dataclasses
@@ -11,7 +11,7 @@ from saltus.envs.contract import Observation, Outcome, Situation, Transition, Tr
 from saltus.records import Image, Task
 
 HEADER = 8
-"""Bytes that give a message's length."""
+"""Each message starts with this many bytes, which give its length."""
 METHODS = (
     *("reset", "step", "tasks", "expert", "details", "transitions", "reseed", "prepare", "peek"),
     *("preload", "request", "verify"),
@@ -19,7 +19,7 @@ METHODS = (
 ATTRIBUTES = ("instructions", "version", "side_effects", "idle_action")
 
 _RECORDS = (Image, Observation, Outcome, Situation, Task, Transitions)
-_MAKERS: dict[str, Any] = {kind.__name__: kind for kind in (*_RECORDS, Transition, Path)} | {
+_CONSTRUCTORS: dict[str, Any] = {kind.__name__: kind for kind in (*_RECORDS, Transition, Path)} | {
     "bytes": base64.b64decode,
     "dict": lambda *pairs: dict(pairs),
     "tuple": lambda *items: items,
@@ -32,7 +32,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(body: bytes) -> Any:
-    return json.loads(body, object_pairs_hook=lambda pairs: _MAKERS[pairs[0][0]](*pairs[0][1]))
+    return json.loads(body, object_pairs_hook=lambda pairs: _CONSTRUCTORS[pairs[0][0]](*pairs[0][1]))
 
 
 def methods_of(env: object) -> list[str]:
@@ -40,17 +40,17 @@ def methods_of(env: object) -> list[str]:
 
 
 def answer(result: Any, env: object) -> bytes:
-    """Each answer brings the instance's attributes, since any call may change them."""
+    """Encode a result together with the instance's attributes, since any call may change them."""
     return encode([result, None, {name: getattr(env, name) for name in ATTRIBUTES if hasattr(env, name)}])
 
 
 def failure(ending: str, message: str) -> bytes:
-    """In place of an answer."""
+    """Encode an error reply."""
     return encode([None, [ending, message], {}])
 
 
 def _pack(value: Any) -> Any:
-    """All but numbers, text and lists becomes `{maker: arguments}`."""
+    """Convert to JSON values. All but numbers, text and lists become `{constructor: arguments}`."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):

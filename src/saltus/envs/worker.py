@@ -1,4 +1,4 @@
-"""An environment's own process. It runs in any Python from 3.10, on the standard library alone."""
+"""An environment's subprocess, which runs in any Python from 3.10 on the standard library alone."""
 
 import asyncio
 import importlib.util
@@ -15,17 +15,17 @@ from saltus.errors import blame
 
 
 class Worker:
-    """Holds one instance at a time."""
+    """Serves requests for one environment instance at a time."""
 
     serves_this_process = False
-    """Whether this process exists for nothing else."""
+    """Whether this process is an environment's subprocess, and not the trainer."""
 
     def __init__(self) -> None:
         self.env: Any = None
         self.loop = asyncio.new_event_loop()
 
     def load(self, name: str, settings: dict[str, Any], path: list[str] | None) -> None:
-        """`path` is given if this is Saltus's own Python, which can check the settings."""
+        """Import the environment. `path` is given only in Saltus's own Python, which checks settings."""
         sys.path[:] = path or sys.path
         self.kind = parts.load(name, {}, "environment")
         self.settings = parts.settings(self.kind, settings) if path else settings
@@ -65,10 +65,10 @@ def seed_globals(seed: int) -> None:
 
 def main(descriptor: int) -> None:
     Worker.serves_this_process = True
-    worker, line = Worker(), socket.socket(fileno=descriptor)
-    line.set_inheritable(False)
+    worker, channel = Worker(), socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
     logging.getLogger("saltus").addHandler(logging.StreamHandler())  # For the progress of `preload`.
     logging.getLogger("saltus").setLevel(logging.INFO)
-    requests = line.makefile("rb")
+    requests = channel.makefile("rb")
     while header := requests.read(wire.HEADER):
-        line.sendall(worker.answer(*wire.decode(requests.read(int.from_bytes(header, "big")))))
+        channel.sendall(worker.answer(*wire.decode(requests.read(int.from_bytes(header, "big")))))

@@ -1,6 +1,6 @@
-"""Reading episodes from logs of many formats, and writing them as JSON Lines. Nothing here needs torch.
+"""Reads episodes from logs of many formats, and writes them as JSON Lines. Nothing here needs torch.
 
-The work is imported when it is asked for, since `saltus --help` imports this package for its options.
+The readers are imported lazily, since `saltus --help` imports this package for its options.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ __all__ = ["read", "write"]
 
 
 def read(paths: Paths, **options: Any) -> list[Episode]:
-    """The episodes in files or folders of any known format; `-` is standard input.
+    """Read the episodes in files or folders of any known format. The path `-` is standard input.
 
     The options are those of `saltus credit`, such as `task_field="info.id"`; docs/logs.md lists them.
     """
@@ -31,7 +31,7 @@ def read(paths: Paths, **options: Any) -> list[Episode]:
 
 
 def write(path: str | os.PathLike[str], episodes: Iterable[Episode]) -> None:
-    """Write episodes to a file, replacing it in one move."""
+    """Write episodes to a JSON Lines file, replacing it atomically."""
     from saltus.logs.encoding import encode
     from saltus.logs.writing import write_rows
 

@@ -1,4 +1,4 @@
-"""The rows of a user's data file: JSON Lines or a JSON list, plain or gzipped, CSV or Parquet."""
+"""Reads the rows of a user's data file: JSON Lines or a JSON list, plain or gzipped, CSV or Parquet."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from saltus.logs.options import Options
 from saltus.logs.scan import Scan
 
 Reader = Callable[[Mapping[str, Any]], Mapping[str, Any]]
-"""From a row to a task's data. It raises `ValueError`, or `KeyError` for a missing field."""
+"""A function from a row to a task's data, which raises `ValueError`, or `KeyError` for a missing field."""
 
 
 def read_rows(
     path: Path, read: Reader, columns: Collection[str] = ()
 ) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
-    """Each row's place, the row, and what `read` makes of it. A faulty row is refused by its place.
+    """Yield each row's location, the row, and `read(row)`. A bad row raises an error with its location.
 
     With the names of some `columns`, the file may be CSV, and a key such as `User ID` becomes `user_id`.
     """
@@ -27,7 +27,8 @@ def read_rows(
         raise SaltusError(f"there is no file {path}")
     scan = Scan(Options(), {path}, frozenset(columns))
     for record in records(Input(path), scan, lambda _: False):
-        if not isinstance(row := record.value, Mapping) or row.keys() == {TEXT}:
+        row = record.value
+        if not isinstance(row, Mapping) or row.keys() == {TEXT}:
             raise SaltusError(f"{record.place}: it should be a JSON object")
         if columns:
             row = {column_name(str(key)): value for key, value in row.items()}
@@ -40,6 +41,7 @@ def read_rows(
 
 @contextmanager
 def faults_at(place: str, row: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Turn a `KeyError` or `ValueError` from reading a row into a user's error with its location."""
     try:
         yield
     except KeyError as missing:
@@ -50,7 +52,7 @@ def faults_at(place: str, row: Mapping[str, Any] | None = None) -> Iterator[None
 
 
 def text_field(row: Mapping[str, Any], *names: str) -> str:
-    """The first of `names` that the row has, which must be text or a number."""
+    """Return the first of the fields `names` that the row has, which must be text or a number."""
     name = next((name for name in names if row.get(name) is not None), None)
     if name is None:
         raise KeyError(names[0])

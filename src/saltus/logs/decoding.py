@@ -1,11 +1,16 @@
-"""From JSON objects to records, checking each field."""
+"""Decodes a line of Saltus's own format into an `Episode`.
+
+pydantic checks each record against its dataclass. The converters here handle what the types do not say: ids
+written as numbers, base64 images, and prompts stored as the prefix of an earlier call.
+"""
 
 import base64
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING
-from functools import lru_cache
-from typing import Any, TypeVar, get_args
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from saltus.logs.encoding import VERSION, VERSION_KEY, Row, defaults
 from saltus.logs.values import Malformed, as_integer, as_list, as_name, as_object, as_outcome, each, expected
@@ -16,7 +21,6 @@ from saltus.records import (
     SAMPLED,
     Call,
     Content,
-    Ending,
     Episode,
     Ids,
     Image,
@@ -25,86 +29,67 @@ from saltus.records import (
 )
 
 T = TypeVar("T")
-Reader = Callable[[Any], Any]
+Converters = Mapping[str, Callable[[Any], Any]]
+_ORIGINS = SAMPLED + DEMONSTRATED + FORCED + COPIED
 
 
 def decode(row: Any, unknown: set[str]) -> Episode:
-    """The episode in a parsed line. Keys that no record has are added to `unknown`."""
+    """Build the episode in a parsed line. Keys that no record has are added to `unknown`."""
+    check_newer(as_object(row))
+    version = row.get(VERSION_KEY, VERSION)
+    if type(version) not in (int, float) or not version >= 1:
+        raise expected("a whole number from 1", version).within(VERSION_KEY)
     earlier: list[Ids] = []  # The prompt and reply of each call so far.
 
-    def record(kind: type[T], readers: Mapping[str, Reader], value: Any) -> T:
-        unknown.update(as_object(value).keys() - readers.keys())
-        given = {}
-        for name, default in defaults(kind).items():  # type: ignore[arg-type]
-            if value.get(name) is not None:
-                try:
-                    given[name] = readers[name](value[name])
-                except Malformed as fault:
-                    raise fault.within(f".{name}") from None
-            elif default is MISSING:
-                raise Malformed("is null" if name in value else "is missing", f".{name}")
-        return kind(**given)
-
-    def call(value: Any) -> Call:
-        found = record(Call, call_readers, value)
-        by_token = (found.origins, found.logprobs or found.reply, *found.signals.values())
-        if any(len(values) != len(found.reply) for values in by_token):
+    def read_call(value: Any) -> Call:
+        call = _record(Call, value, {"prompt": lambda ids: _prompt(ids, earlier), "reply": _ids}, unknown)
+        if call.origins.strip(_ORIGINS):
+            raise expected(f"made of the letters {_ORIGINS}", call.origins).within(".origins")
+        per_token = (call.origins, call.logprobs or call.reply, *call.signals.values())
+        if any(len(values) != len(call.reply) for values in per_token):
             raise Malformed(
                 "should have one of its origins, and of any logprobs or signals, for each id of its reply"
             )
-        earlier.append(found.prompt + found.reply)
-        return found
+        earlier.append(call.prompt + call.reply)
+        return call
 
-    call_readers = {**_CALL, "prompt": lambda value: _prompt(value, earlier)}
-    step_readers = {**_STEP, "calls": _list_of(call)}
-    readers = {
-        **_EPISODE,
-        "steps": _list_of(lambda value: record(Step, step_readers, value)),
-        "parent": lambda value: record(Parent, _PARENT, value),
+    def read_step(value: Any) -> Step:
+        return _record(Step, value, _STEP | {"calls": lambda calls: each(as_list(calls), read_call)}, unknown)
+
+    nested: dict[str, Callable[[Any], Any]] = {
+        "steps": lambda steps: each(as_list(steps), read_step),
+        "parent": lambda parent: _record(Parent, parent, {"episode": as_name}, unknown),
     }
-    check_newer(as_object(row))
-    if type(version := row.get(VERSION_KEY, VERSION)) not in (int, float) or not version >= 1:
-        raise expected("a whole number from 1", version).within(VERSION_KEY)
-    return record(Episode, readers, {key: value for key, value in row.items() if key != VERSION_KEY})
+    return _record(Episode, {key: row[key] for key in row if key != VERSION_KEY}, _EPISODE | nested, unknown)
 
 
 def check_newer(row: Row) -> None:
-    if isinstance(version := row.get(VERSION_KEY), int | float) and version > VERSION:
+    """Refuse a line that a later version of Saltus wrote."""
+    version = row.get(VERSION_KEY)
+    if isinstance(version, int | float) and version > VERSION:
         raise Malformed(
             f"has format version {version}, and this Saltus reads up to {VERSION}; upgrade Saltus"
         )
 
 
-def _text(value: Any) -> str:
-    if type(value) is not str:
-        raise expected("text", value)
-    return value
-
-
-def _list_of(reader: Reader) -> Reader:
-    return lambda value: tuple(each(as_list(value), reader))
-
-
-def _one_of(*allowed: str) -> Reader:
-    def read(value: Any) -> Any:
-        if value not in allowed:
-            raise expected(f"one of {', '.join(allowed)}", value)
-        return value
-
-    return read
-
-
-def _number(value: Any) -> float:
-    """Text will do too: JSON has no other way to say "NaN"."""
-    with suppress(TypeError, ValueError, OverflowError):
-        return float(value)
-    raise expected("a number", value)
-
-
-def _flag(value: Any) -> bool:
-    if value not in (True, False):  # 1 and 0 pass.
-        raise expected("true or false", value)
-    return bool(value)
+def _record(kind: type[T], value: Any, converters: Converters, unknown: set[str]) -> T:
+    """Validate a JSON object as the dataclass `kind`. A null counts as an absent field."""
+    unknown.update(as_object(value).keys() - defaults(kind).keys())  # type: ignore[arg-type]
+    given = {name: item for name, item in value.items() if item is not None}
+    for name in filter(given.__contains__, converters):
+        try:
+            given[name] = converters[name](given[name])
+        except Malformed as fault:
+            raise fault.within(f".{name}") from None
+    try:
+        return _adapter(kind).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    if first["type"] == "missing":
+        raise Malformed("is null" if first["loc"][0] in value else "is missing", path)
+    wanted = first["msg"].removeprefix("Input should be ").partition(", unable")[0]
+    raise expected(wanted.replace("valid tuple", "list"), first["input"]).within(path)
 
 
 def _ids(value: Any) -> Ids:
@@ -114,6 +99,7 @@ def _ids(value: Any) -> Ids:
 
 
 def _prompt(value: Any, earlier: list[Ids]) -> Ids:
+    """Expand a prompt that is stored as the prefix of an earlier call, followed by new ids."""
     if not isinstance(value, dict):
         return _ids(value)
     if value.keys() != {"call", "prefix", "ids"}:
@@ -124,79 +110,33 @@ def _prompt(value: Any, earlier: list[Ids]) -> Ids:
     return earlier[call][:prefix] + _ids(value["ids"])
 
 
-def _origins(value: Any) -> str:
-    letters = SAMPLED + DEMONSTRATED + FORCED + COPIED
-    if _text(value).strip(letters):
-        raise expected(f"made of the letters {letters}", value)
-    return value
-
-
-def _named(reader: Reader) -> Reader:
-    return lambda value: {name: reader(item) for name, item in as_object(value).items()}
-
-
 def _content(value: Any) -> Content:
     if not isinstance(value, str | list):
         raise expected("text, or a list of texts and images", value)
-    return value if isinstance(value, str) else _list_of(_part)(value)
+    return value if isinstance(value, str) else tuple(each(value, _part))
 
 
 def _part(value: Any) -> str | Image:
     if isinstance(value, str):
         return value
     with suppress(KeyError, TypeError, ValueError):
-        return _image(value["image"], _text(value.get("media_type", Image.media_type)))
+        return _image(value["image"], value.get("media_type", Image.media_type))
     raise expected('text or {"image": base64}', value)
 
 
 @lru_cache(maxsize=128)  # So that the episodes of a group share their images in memory too.
 def _image(encoded: str, media_type: str) -> Image:
-    return Image(base64.b64decode(encoded, validate=True), media_type)
+    data = base64.b64decode(encoded, validate=True)
+    return _adapter(Image).validate_python({"data": data, "media_type": media_type})
 
 
-_CALL: dict[str, Reader] = {
-    "reply": _ids,
-    "origins": _origins,
-    "logprobs": _list_of(_number),
-    "text": _text,
-    "temperature": _number,
-    "choices": _list_of(_ids),
-    "cut_off": _flag,
-    "role": _text,
-    "adapter": _text,
-    "version": as_integer,
-    "signals": _named(_list_of(_number)),
-}
-_STEP: dict[str, Reader] = {
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+_STEP: dict[str, Callable[[Any], Any]] = {
     "observation": _content,
-    "action": as_name,
     "reward": as_outcome,
-    "state": as_name,
-    "valid": _flag,
-    "actor": as_name,
-    "signals": _named(_number),
-    "advantage": _number,
-    "thought": _text,
-    "tools": _list_of(as_object),
+    **dict.fromkeys(("action", "state", "actor"), as_name),
 }
-_PARENT: dict[str, Reader] = {
-    "episode": as_name,
-    "kind": _one_of("fork", "delegation", "chain"),
-    "step": as_integer,
-    "call": as_integer,
-    "token": as_integer,
-}
-_EPISODE: dict[str, Reader] = {
-    "task_id": as_name,
+_EPISODE: dict[str, Callable[[Any], Any]] = {
     "final_observation": _content,
-    "final_state": as_name,
-    "id": as_name,
-    "group": as_name,
-    "seed": as_integer,
-    "success": _flag,
-    "ending": _one_of(*get_args(Ending)),
-    "error": _text,
-    "system": _text,
-    "tokenizer": _text,
-    "metadata": as_object,
+    **dict.fromkeys(("task_id", "final_state", "id", "group"), as_name),
 }

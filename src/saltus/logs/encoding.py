@@ -1,4 +1,4 @@
-"""From records to JSON objects."""
+"""Encodes an `Episode` as a JSON object of Saltus's own format."""
 
 import base64
 from dataclasses import MISSING, fields
@@ -16,26 +16,26 @@ def encode(episode: Episode) -> Row:
     earlier: list[Ids] = []  # The prompt and reply of each call so far.
     row = {
         VERSION_KEY: VERSION,
-        **_stated(episode),
+        **_non_default(episode),
         "steps": [_step(step, earlier) for step in episode.steps],
     }
     if episode.final_observation is not None:
         row["final_observation"] = _content(episode.final_observation)
     if episode.parent:
-        row["parent"] = _stated(episode.parent)
+        row["parent"] = _non_default(episode.parent)
     return row
 
 
 @cache
 def defaults(record: type) -> dict[str, Any]:
-    """The default of each field of a record, or `MISSING`."""
+    """Map each field of a dataclass to its default, or to `MISSING`."""
     return {
         f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(record)
     }
 
 
-def _stated(record: object) -> Row:
-    """The fields that are not at their default."""
+def _non_default(record: object) -> Row:
+    """Return the fields that differ from their defaults."""
     kind: type = type(record)
     return {
         name: value for name, default in defaults(kind).items() if (value := getattr(record, name)) != default
@@ -43,7 +43,7 @@ def _stated(record: object) -> Row:
 
 
 def _step(step: Step, earlier: list[Ids]) -> Row:
-    row = {**_stated(step), "observation": _content(step.observation)}
+    row = {**_non_default(step), "observation": _content(step.observation)}
     if step.calls:
         row["calls"] = [_call(call, earlier) for call in step.calls]
     return row
@@ -60,18 +60,19 @@ def _image(image: Image) -> Row:
 
 
 def _call(call: Call, earlier: list[Ids]) -> Row:
-    row, prompt, shared = _stated(call), call.prompt, 0
-    for at, ids in reversed(list(enumerate(earlier))):  # The latest call is usually the best.
+    """Encode a call, with its prompt as the longest prefix of an earlier call plus the new ids."""
+    row, prompt, shared = _non_default(call), call.prompt, 0
+    for i, ids in reversed(list(enumerate(earlier))):  # The latest call is usually the best.
         could_be_longer = shared < min(len(ids), len(prompt)) and ids[shared] == prompt[shared]
         if could_be_longer and (length := _common_prefix(ids, prompt)) > shared:
             shared = length
-            row["prompt"] = {"call": at, "prefix": shared, "ids": prompt[shared:]}
+            row["prompt"] = {"call": i, "prefix": shared, "ids": prompt[shared:]}
     earlier.append(prompt + call.reply)
     return row
 
 
 def _common_prefix(first: Ids, second: Ids) -> int:
-    """By bisection, since comparing slices is many times quicker than a loop over ids."""
+    """Find the common prefix's length by bisection, as comparing slices is much faster than a loop."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2

@@ -1,4 +1,4 @@
-"""Finding fields in a record: by a dotted path, or by the names that logs commonly give them."""
+"""Looks up fields in a record: by a dotted path, or by the names that logs commonly give them."""
 
 import json
 import re
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 TASK = ("task_id", "example_id", "instance_id", "problem_id", "question_id", "prompt_id", "task_name")
 MAYBE_TASK = ("id", "uid", "group_id", "task", "name", "index")
-"""These may as well name one rollout, or the whole data set."""
+"""These fields may name the task, but may also name one rollout or the whole data set."""
 EPISODE = (
     "episode_id", "episode", "trajectory_id", "traj_id", "traj_uid", "rollout_id", "session_id", "run_id",
     "conversation_id", "thread_id", "trace_id",
@@ -23,17 +23,17 @@ ATTEMPT = ("trial", "epoch", "rollout", "attempt")
 SUCCESS = ("success", "resolved", "passed", "is_correct", "correct", "won")
 REWARD = ("reward", "total_reward", "episode_reward", "final_reward", "score", "scores", "grade")
 MAYBE_REWARD = ("outcome", "result")
-"""These may as well hold the agent's answer."""
+"""These fields may hold the reward, but may also hold the agent's answer."""
 ENDED = ("termination_reason", "exit_status", "stop_condition", "end_reason", "stop_reason", "finish_reason")
 
 HOLDERS = ("metadata", "info", "extra_info", "trajectory")
-"""Objects whose fields describe the record, as its own do."""
+"""The fields of these nested objects are searched too, after the record's top level."""
 
 _ABSENT = object()
 
 
 def get(record: Any, path: str | None) -> Any:
-    """The value at a path such as `info.scores.0`, or None."""
+    """Return the value at a path such as `info.scores.0`, or None."""
     value = _ABSENT if path is None else _follow(record, path)
     return None if value is _ABSENT else value
 
@@ -47,13 +47,13 @@ def first(record: Any, paths: Iterable[str]) -> str | None:
 
 
 def present(record: dict[str, Any], names: Iterable[str]) -> list[str]:
-    """The paths at which a record, or one of its `HOLDERS`, has those names; the record's own come first."""
+    """List the paths at which a record or its `HOLDERS` has those names, top-level ones first."""
     holders = [("", record)] + [(f"{key}.", record[key]) for key in HOLDERS if type(record.get(key)) is dict]
     return [prefix + name for prefix, holder in holders for name in names if name in holder]
 
 
 def read(record: Any, path: str | None, reader: Callable[[Any], T]) -> T:
-    """Convert the value at a path. A fault names the path."""
+    """Convert the value at a path with `reader`. An error names the path."""
     try:
         return reader(get(record, path))
     except Malformed as fault:
@@ -65,23 +65,24 @@ def missing(record: dict[str, Any], path: str, option: str) -> Malformed:
 
 
 def require(record: dict[str, Any], path: str | None, option: str) -> None:
-    """Refuse a record that lacks the path, if there is one. `option` is how to name another."""
+    """Refuse a record that lacks `path`, unless that is None. `option` is the flag that names another."""
     if path and not has(record, path):
         raise missing(record, path, option)
 
 
 def unpacked(value: Any) -> Any:
-    """A list or object that was stored as JSON text; any other value as it is."""
+    """Parse a list or object that was stored as JSON text, and return any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError, Malformed):
-            limits.check_depth(parsed := json.loads(value))
+            parsed = json.loads(value)
+            limits.check_depth(parsed)
             return parsed
     return value
 
 
 @lru_cache(maxsize=1024)
 def column_name(title: str) -> str:
-    """`Task ID`, `taskId` and `task-id` are all `task_id`."""
+    """Normalise a column's title, so that `Task ID`, `taskId` and `task-id` are all `task_id`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", title.strip())
     return re.sub(r"[\s-]+", "_", words).lower()
 

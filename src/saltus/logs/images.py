@@ -1,4 +1,4 @@
-"""An image is stored once, and after that its digest stands for it."""
+"""Deduplicates the images in a log: each is stored once, and then referred to by its SHA-256 digest."""
 
 import base64
 import hashlib
@@ -18,11 +18,12 @@ _DIGEST = "[0-9a-f]{64}"
 
 
 def stored_once(rows: Iterable[Row], folder: Path | None = None) -> Iterator[Row]:
-    """Each image goes in the first row that has it, or else in `folder`."""
+    """Keep each image only in the first row that has it, or move it to `folder` if that is given."""
     written: set[str] = set()
 
     def store(part: Row) -> Row:
-        digest = hashlib.sha256(data := base64.b64decode(part["image"])).hexdigest()
+        data = base64.b64decode(part["image"])
+        digest = hashlib.sha256(data).hexdigest()
         is_new = digest not in written
         written.add(digest)
         if folder and not (folder / digest).exists():
@@ -35,17 +36,19 @@ def stored_once(rows: Iterable[Row], folder: Path | None = None) -> Iterator[Row
 
 
 def restored(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
-    """The records of one file, each whole again. A run's logs lie in folders beside its images."""
+    """Put the images back into one file's records, from earlier rows or from the run's images folder."""
     known: dict[str, Any] = {}
 
     def restore(part: Row) -> Row:
-        if not re.fullmatch(_DIGEST, digest := str(part.get(KEY))):
+        digest = str(part.get(KEY))
+        if not re.fullmatch(_DIGEST, digest):
             return part
         if "image" in part:
             known[digest] = part["image"]
         elif digest not in known:
             file = record.source.path.resolve().parent.parent / FOLDER / digest
-            if not file.is_file() or hashlib.sha256(data := file.read_bytes()).hexdigest() != digest:
+            data = file.read_bytes() if file.is_file() else None
+            if data is None or hashlib.sha256(data).hexdigest() != digest:
                 raise SaltusError(
                     f"{record.place}: its image is neither earlier in the file nor intact at {file}; "
                     "use the whole log, or the whole run folder"
@@ -54,11 +57,11 @@ def restored(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
         return part | {"image": known[digest]}
 
     for record in records:
-        whole = _with_images(record.value, restore)
-        yield record if whole is record.value else replace(record, value=whole)
+        yield replace(record, value=_with_images(record.value, restore))
 
 
 def remove_unused(run: Path) -> None:
+    """Delete the images of a run that none of its logs refers to."""
     if files := {file.name: file for file in (run / FOLDER).glob("[0-9a-f]" * 64)}:
         for log in run.glob("*/*.jsonl"):
             for digest in re.findall(f'"{KEY}":"({_DIGEST})"'.encode(), log.read_bytes()):
@@ -68,16 +71,13 @@ def remove_unused(run: Path) -> None:
 
 
 def _with_images(row: Any, change: Callable[[Row], Row]) -> Any:
-    """A row with no images is returned as it is. So is a faulty one, for the decoder to refuse."""
+    """Apply `change` to each image part. A malformed row is left for the decoder to refuse."""
 
     def changed(owner: Any, key: str) -> Any:
-        if not (isinstance(owner, dict) and isinstance(content := owner.get(key), list)):
+        if not (isinstance(owner, dict) and isinstance(owner.get(key), list)):
             return owner
-        return owner | {key: [change(part) if isinstance(part, dict) else part for part in content]}
+        return owner | {key: [change(part) if isinstance(part, dict) else part for part in owner[key]]}
 
-    if isinstance(row, dict) and isinstance(steps := row.get("steps"), list):
-        new = [changed(step, "observation") for step in steps]
-        row = (
-            row if all(one is other for one, other in zip(new, steps, strict=True)) else row | {"steps": new}
-        )
+    if isinstance(row, dict) and isinstance(row.get("steps"), list):
+        row = row | {"steps": [changed(step, "observation") for step in row["steps"]]}
     return changed(row, "final_observation")

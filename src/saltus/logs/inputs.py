@@ -1,4 +1,4 @@
-"""The files that paths stand for."""
+"""Expands paths to files, folders, runs and standard input into the list of files to read."""
 
 import os
 import shutil
@@ -23,11 +23,13 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".traj", ".eval", ".parquet", ".csv", 
 
 @dataclass(frozen=True, slots=True)
 class Input:
+    """One file or pipe to read."""
+
     path: Path
     named: bool = True
-    """False for a file that was found in a folder, and so may be no log at all."""
+    """Whether the user named the file. One that was found in a folder may be no log at all."""
     copy: IO[bytes] | None = None
-    """What came through a pipe."""
+    """A temporary copy of what came through a pipe."""
 
     @property
     def is_standard_input(self) -> bool:
@@ -52,15 +54,16 @@ def suffix_of(path: Path) -> str:
 
 
 def find(paths: Paths) -> list[Input]:
-    """In the order given; the files of a folder in order of name. A file that is named twice comes once."""
+    """List the files in the order given, a folder's by name. A file that is named twice is listed once."""
     inputs = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else several(paths, "paths"):
         if not isinstance(given, str | os.PathLike):
             raise SaltusError(f"logs are read from files, not from a {type(given).__name__}; save it as JSON")
-        if (path := Path(given)).is_dir():
-            if not (found := list(_below(path))):
+        path = Path(given)
+        if path.is_dir():
+            if not (files := list(_logs_in(path))):
                 raise SaltusError(f"there is no log in {path}; name a file, or one ending in .jsonl or .json")
-            inputs += [Input(file, named=False) for file in found]
+            inputs += [Input(file, named=False) for file in files]
         elif str(path) == STANDARD_INPUT or path.exists():
             inputs.append(Input(path))
         else:
@@ -79,20 +82,20 @@ def check_run_format(folder: Path) -> None:
         check_format(folder, version, RUN_FORMAT)
 
 
-def _below(folder: Path) -> Iterator[Path]:
+def _logs_in(folder: Path) -> Iterator[Path]:
     if is_run(folder):
         check_run_format(folder)
     if (folder / "episodes").is_dir():  # A run folder.
         folder /= "episodes"
     for path in sorted(folder.glob("[!.]*")):
         if path.is_dir() and not path.is_symlink():  # A link may lead in a circle.
-            yield from _below(path)
+            yield from _logs_in(path)
         elif path.is_file() and suffix_of(path) in SUFFIXES:
             yield path
 
 
 def rereadable(source: Input, stack: ExitStack) -> Input:
-    """A pipe is copied to a temporary file, since some logs are read twice, and archives from their end."""
+    """Copy a pipe to a temporary file, since some logs are read twice, and archives from their end."""
     if source.path.is_file() and not source.is_standard_input:
         return source
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

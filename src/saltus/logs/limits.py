@@ -1,13 +1,13 @@
-"""How much a log may ask of the reader. Each limit is far above real use."""
+"""Limits that protect the reader from huge or hostile files. Each is far above real use."""
 
 from typing import Any
 
 from saltus.logs.values import Malformed
 
 RECORD_SIZE = 128 * 2**20
-"""Characters in one record."""
+"""The most characters in one record."""
 DEPTH = 200
-"""Lists and objects inside one another."""
+"""The deepest nesting of lists and objects."""
 EXPANSION, FREE_EXPANSION = 500, 256 * 2**20
 """A compressed file may unpack to this many times its size, or to this many bytes if that is more."""
 

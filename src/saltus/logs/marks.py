@@ -1,4 +1,4 @@
-"""What a record says about learning from it, and what in it Saltus could not show to a model.
+"""Reads a record's loss masks and labels, and detects content that Saltus could not show to a model.
 
 Such a record can still be credited and viewed. Training refuses it, with the reason that is noted here.
 """
@@ -6,16 +6,15 @@ Such a record can still be credited and viewed. Training refuses it, with the re
 import math
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from saltus.logs import fields
-from saltus.logs.values import Malformed, as_flag, as_outcome, as_string, is_blank
+from saltus.logs.values import as_flag, as_string, is_blank, outcome_or_none
 from saltus.records import Episode, as_text
 
 UNTRAINABLE = "untrainable"
-"""In the metadata: why the episode cannot be shown as the file has it."""
+"""This metadata key holds the reason why the episode cannot be trained on as the file has it."""
 
 PROMPTS = ("prompt", "question", "instruction", "query", "input", "problem")
 BESIDE_PROMPT = ("context", "history", "passage", "documents", "conversations", "messages")
@@ -37,30 +36,30 @@ _MESSAGES_AS_TEXT = re.compile(
     )""",
     re.VERBOSE | re.DOTALL,
 )
-"""A list of messages as Python prints it, or as a chat template has written it."""
+"""This pattern matches a list of messages as Python prints it, or as a chat template renders it."""
 
 
 def untrainable(episode: Episode, reason: str | None) -> Episode:
-    """With the reason noted, unless there is none or an earlier one."""
+    """Record `reason`, if there is one, in the episode's metadata. An earlier reason is kept."""
     return replace(episode, metadata={UNTRAINABLE: reason, **episode.metadata}) if reason else episode
 
 
 def is_empty(cell: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Tell whether a cell is empty. pandas writes an empty cell as NaN."""
     if isinstance(cell, float):
         return math.isnan(cell)
     return not cell.strip() if isinstance(cell, str) else cell in (None, [], {})
 
 
 def is_masked(value: dict[str, Any]) -> bool:
-    """Whether a message, step or record says that it is not to be learned."""
+    """Tell whether a message, step or record is masked out of the loss."""
     marks = (fields.get(value, path) for path in fields.present(value, (*_WEIGHTS, *_SWITCHES)))
-    is_off = any(number is not None and number <= 0 for number in map(_number, marks))
+    is_off = any(number is not None and number <= 0 for number in map(_weight, marks))
     return is_off or bool(as_flag(value.get("masked")))
 
 
 def verdict(value: dict[str, Any]) -> bool | None:
-    """Whether a label, as in data for KTO, calls the reply good. A number may be a class or a grade."""
+    """Read a binary label that calls the reply good or bad. A number is ignored, as it may be a class."""
     for path in fields.present(value, (*_LABELS, *_FLAGS)):
         label = as_string(fields.get(value, path)).strip().lower()
         if label in ("true", "false", *_GOOD, *_BAD):
@@ -71,11 +70,11 @@ def verdict(value: dict[str, Any]) -> bool | None:
 
 
 def fault_in(value: dict[str, Any]) -> str | None:
-    """A field of a message, step or record that training would have to drop or to guess at."""
+    """Describe a field of a message, step or record that training would have to drop or guess at."""
     for name, cell in value.items():
         if _is_media(name, fields.unpacked(cell)):
             return f"{name} is not read; put each image in its message, as a data: URL"
-        if name in _WEIGHTS and (number := _number(cell)) is not None and number > 0 and number != 1:
+        if name in _WEIGHTS and (number := _weight(cell)) is not None and number > 0 and number != 1:
             return f"{name} is {number:g}, and Saltus learns a turn in full or not at all; make it 0 or 1"
         if _is_unclear_mask(name, fields.unpacked(cell)):
             return f'{name} is not understood; give each turn that is not to be learned "loss": false'
@@ -90,14 +89,14 @@ def _is_media(name: str, cell: Any) -> bool:
 
 
 def _is_unclear_mask(name: str, cell: Any) -> bool:
-    """Programs disagree on whether a true `mask` hides a turn, and a list may be by turn or by token."""
+    """Detect a mask that is ambiguous: true may hide or keep a turn, and a list may be by token."""
     if isinstance(cell, list) and name.removesuffix("s") in (*_WEIGHTS, *_SWITCHES, "mask"):
         return not all(map(as_flag, cell))
     return (name == "mask" and as_flag(cell) is not None) or (name == "train_detail" and bool(cell))
 
 
 def structure_in(name: str, cell: Any) -> str | None:
-    """A cell that should be text, and is an object, a list, or messages in another notation."""
+    """Describe a cell that should be text, but holds an object, a list, or rendered messages."""
     if isinstance(cell, dict | list) and cell:
         return f"{name} is neither text nor messages, but {as_string(cell):.60}; write it as text"
     if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):
@@ -106,14 +105,17 @@ def structure_in(name: str, cell: Any) -> str | None:
 
 
 def unread_column(record: Mapping[str, Any], names: Iterable[str], episode: Episode) -> str | None:
-    """One of the columns `names` that says something which is nowhere in the episode."""
+    """Describe one of the columns `names` whose text appears nowhere in the episode."""
     cells = {name: record[name] for name in names if not is_empty(record.get(name))}
     if not cells:
         return None
-    said = [episode.system, *(part for s in episode.steps for part in (s.observation, s.thought, s.action))]
-    whole = _squeezed("".join(as_text(part or "") for part in (*said, episode.final_observation)))
+    texts = [
+        episode.system,
+        *(part for step in episode.steps for part in (step.observation, step.thought, step.action)),
+    ]
+    transcript = _without_spaces("".join(as_text(part or "") for part in (*texts, episode.final_observation)))
     for name, cell in cells.items():
-        if not all(text in whole for text in _texts(fields.unpacked(cell))):
+        if not all(text in transcript for text in _texts(fields.unpacked(cell))):
             return f"the column {name} is no part of the conversation; put it in the prompt, or remove it"
     return None
 
@@ -124,14 +126,12 @@ def _texts(cell: Any) -> Iterable[str]:
         return _texts(cell[key] if key else list(cell.values()))
     if isinstance(cell, list):
         return [text for item in cell for text in _texts(item)]
-    return map(_squeezed, re.split("</?think>", cell)) if isinstance(cell, str) else ()
+    return map(_without_spaces, re.split("</?think>", cell)) if isinstance(cell, str) else ()
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _number(value: Any) -> float | None:
-    with suppress(Malformed):
-        return None if isinstance(value, dict) else as_outcome(value)
-    return None
+def _weight(value: Any) -> float | None:
+    return None if isinstance(value, dict) else outcome_or_none(value)

@@ -1,4 +1,4 @@
-"""What the user can say about a log. docs/logs.md explains each option."""
+"""The options for reading logs, which are also the flags of the commands. docs/logs.md explains each."""
 
 import os
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ class Options:
     state_field
         In steps, a key for the state before the action.
     step_rewards
-        Whether each step's number is what it paid, the score so far, or counts only on the last step.
+        Whether each step's number is that step's reward, a running score, or counts only on the last step.
     separate_files
         Never compare episodes of different files, as when task ids restart in each.
     skip_scripted
@@ -76,7 +76,7 @@ class Options:
 
     @property
     def own_reward_field(self) -> str | None:
-        """The reward field of the log itself. With a file of rewards, the option is about that file."""
+        """The reward field of the log itself. With `rewards`, the option applies to that file instead."""
         return None if self.rewards else self.reward_field
 
     @property

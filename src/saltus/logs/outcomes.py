@@ -1,8 +1,7 @@
-"""An episode's rewards, from what its record and its steps say."""
+"""Works out an episode's step rewards from its record's outcome and the numbers on its steps."""
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -11,18 +10,18 @@ from saltus.errors import SaltusError
 from saltus.logs import fields
 from saltus.logs.options import StepRewards
 from saltus.logs.scan import Format, Record, Scan
-from saltus.logs.values import Malformed, as_flag, as_outcome, outcome_keys
+from saltus.logs.values import Malformed, as_flag, as_outcome, outcome_keys, outcome_or_none
 from saltus.records import Episode
 
 _CHOICES = "--step-rewards increments, levels or last"
 
 
 def candidates(record: dict[str, Any], names: Sequence[str]) -> list[str]:
-    """The fields that may hold the outcome, the likeliest first."""
+    """List the fields that may hold the outcome, the likeliest first."""
     return [
         path
         for path in fields.present(record, names)
-        if _name(path) not in fields.MAYBE_REWARD or _is_outcome(fields.get(record, path))
+        if _name(path) not in fields.MAYBE_REWARD or outcome_or_none(fields.get(record, path)) is not None
     ]
 
 
@@ -35,7 +34,7 @@ def success_of(record: dict[str, Any]) -> bool | None:
 
 
 def with_outcome(episode: Episode, outcome: float | None) -> Episode:
-    """The outcome on the last step and 0 on the others; a missing one leaves them all missing."""
+    """Put the outcome on the last step and 0 on the others. A missing outcome leaves all missing."""
     before = None if outcome is None else 0.0
     return _with_rewards(episode, [*[before] * (len(episode.steps) - 1), outcome][: len(episode.steps)])
 
@@ -51,7 +50,7 @@ class Outcomes:
         self._some_fall = False
 
     def check(self) -> None:
-        """After the file's last episode: refuse rewards on steps that may be a running score."""
+        """Refuse step rewards that may be a running score. Call it after the file's last episode."""
         if self._rising and not self._some_fall:
             raise SaltusError(
                 f"{self._rising.place}: the rewards of the steps never fall in this file, so they may be a "
@@ -60,14 +59,14 @@ class Outcomes:
 
     def rewarded(self, episode: Episode, record: Record) -> Episode:
         scan, options = self._scan, self._scan.options
-        paid = [step.reward for step in episode.steps]
-        has_step_rewards = any(reward is not None for reward in paid)
+        rewards = [step.reward for step in episode.steps]
+        has_step_rewards = any(reward is not None for reward in rewards)
         if has_step_rewards and options.step_rewards:
             return _reinterpreted(episode, options.step_rewards)
         path = self._field(record.value)
         outcome = fields.read(record.value, path, as_outcome)
         if path and outcome is not None and not _agree(episode, outcome):
-            if options.reward_field or not any(paid):
+            if options.reward_field or not any(rewards):
                 scan.use("reward", _innermost(record.value, path))
                 return with_outcome(episode, outcome)
             if _name(path) not in fields.SUCCESS:
@@ -79,10 +78,10 @@ class Outcomes:
         if not has_step_rewards:
             if path and "reward" not in scan.used:
                 scan.use("reward", path)
-        elif None in paid:
+        elif None in rewards:
             scan.counts["episodes with a reward on only some steps (--step-rewards last takes the last)"] += 1
         elif outcome is None and self._format.reward_fields:
-            known = [reward or 0 for reward in paid]
+            known = [reward or 0 for reward in rewards]
             self._some_fall |= any(later < earlier for earlier, later in pairwise(known))
             if len(known) > 1 and known[-2] > 0:
                 self._rising = self._rising or record
@@ -91,19 +90,19 @@ class Outcomes:
     def _field(self, record: dict[str, Any]) -> str | None:
         if given := self._scan.options.reward_field:
             return given if fields.has(record, given) else None
-        found = candidates(record, self._format.reward_fields)
-        if found and self._path is None:
-            self._path = found[0]
-        elif found and found[0] != self._path and _rank(found[0]) < _rank(self._path):
+        paths = candidates(record, self._format.reward_fields)
+        if paths and self._path is None:
+            self._path = paths[0]
+        elif paths and paths[0] != self._path and _rank(paths[0]) < _rank(self._path):
             raise Malformed(
-                f"has {found[0]}, but earlier ones had only {self._path}; choose with --reward-field"
+                f"has {paths[0]}, but earlier ones had only {self._path}; choose with --reward-field"
             )
         return self._path
 
 
 def _innermost(record: dict[str, Any], path: str) -> str:
-    while isinstance(value := fields.get(record, path), dict):
-        path += f".{outcome_keys(value)[0]}"
+    while isinstance(fields.get(record, path), dict):
+        path += f".{outcome_keys(fields.get(record, path))[0]}"
     return path
 
 
@@ -115,12 +114,6 @@ def _rank(path: str | None) -> tuple[bool, int]:
     order = (*fields.REWARD, *fields.SUCCESS, *fields.MAYBE_REWARD)
     name = _name(path or "")
     return name != path, order.index(name) if name in order else 0
-
-
-def _is_outcome(value: Any) -> bool:
-    with suppress(Malformed):
-        return as_outcome(value) is not None
-    return False
 
 
 def _agree(episode: Episode, outcome: float) -> bool:

@@ -1,4 +1,4 @@
-"""Files of preferences. Each row gives two episodes, which are compared only with each other."""
+"""Reads preference pairs. Each row gives a chosen and a rejected episode, which form a group of their own."""
 
 import itertools
 import logging
@@ -12,11 +12,11 @@ from typing import Any
 from saltus.errors import SaltusError
 from saltus.logs import marks
 from saltus.logs.containers import records
-from saltus.logs.finishing import with_tools
 from saltus.logs.formats.messages import system_of, turns_in_cell
 from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.inputs import Input
 from saltus.logs.options import Options
+from saltus.logs.postprocess import with_tools
 from saltus.logs.scan import DEMONSTRATION, Record, Scan
 from saltus.logs.speakers import as_context
 from saltus.logs.values import Malformed, as_object, as_string, located
@@ -24,7 +24,7 @@ from saltus.records import Episode
 from saltus.seeds import wide
 
 CONTEXT = "context_steps"
-"""In the metadata of a preference's side: how many of its first steps are not to be learned."""
+"""This metadata key of a preference's episode holds how many of its first steps are masked context."""
 SIDES = {"chosen": 1.0, "rejected": 0.0}
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
@@ -39,18 +39,18 @@ def holds_preferences(file: Path) -> bool:
 
 def read_preferences(file: Path) -> list[Episode]:
     episodes: list[Episode] = []
-    useless: dict[str, list[str]] = {}
+    skipped: dict[str, list[str]] = {}
     for row in _rows(file):
         with located(row.place):
             sides = _sides(as_object(row.value))
         if isinstance(sides, str):
-            useless.setdefault(sides, []).append(row.place)
+            skipped.setdefault(sides, []).append(row.place)
             continue
         for side, episode in zip(SIDES, sides, strict=True):
             if reason := episode.metadata.get(marks.UNTRAINABLE):
                 raise SaltusError(f"{row.place}: {reason}")
             episodes.append(replace(episode, id=f"{row.number} {side}", group=str(row.number)))
-    for reason, places in useless.items():
+    for reason, places in skipped.items():
         log.warning("leaving out %d rows %s, from %s", len(places), reason, places[0])
     return episodes
 
@@ -64,7 +64,7 @@ def _rows(file: Path) -> Iterator[Record]:
 
 
 def _sides(row: dict[str, Any]) -> list[Episode] | str:
-    """The chosen and the rejected episode, or why the row states no preference."""
+    """Return the chosen and the rejected episode, or the reason why the row states no preference."""
     if not row.keys() >= SIDES.keys():
         raise Malformed('needs both "chosen" and "rejected"')
     if marks.is_masked(row):
@@ -98,31 +98,33 @@ def _sides(row: dict[str, Any]) -> list[Episode] | str:
     unread = [name for name in unread if row.get(name) != row["chosen"]]
     fault = marks.fault_in(row) or marks.unread_column(row, unread, episodes[0])
     return [
-        marks.untrainable(_paid(e, reward), fault) for e, reward in zip(episodes, SIDES.values(), strict=True)
+        marks.untrainable(_with_reward(e, reward), fault)
+        for e, reward in zip(episodes, SIDES.values(), strict=True)
     ]
 
 
 def _side(row: dict[str, Any], opening: Sequence[Utterance], turns: Sequence[Utterance]) -> Episode:
-    shown = (replace(turn, actor=DEMONSTRATION) for turn in opening)
-    episode = with_tools(conversation([*shown, *turns]), row)
+    context = (replace(turn, actor=DEMONSTRATION) for turn in opening)
+    episode = with_tools(conversation([*context, *turns]), row)
     episode = as_context(episode, [step.actor == DEMONSTRATION for step in episode.steps])
-    stated = {"split": as_string(row["split"])} if "split" in row else {}
-    metadata = {**episode.metadata, **stated, CONTEXT: 0}
+    split = {"split": as_string(row["split"])} if "split" in row else {}
+    metadata = {**episode.metadata, **split, CONTEXT: 0}
     return replace(episode, task_id=f"{wide(list(opening)):016x}", metadata=metadata)
 
 
-def _paid(episode: Episode, reward: float) -> Episode:
+def _with_reward(episode: Episode, reward: float) -> Episode:
     steps = [replace(step, reward=0.0, actor=None) for step in episode.steps]
     return replace(episode, steps=(*steps[:-1], replace(steps[-1], reward=reward)), success=bool(reward))
 
 
 def _turns(row: dict[str, Any], name: str, is_reply: bool) -> list[Utterance]:
-    """A text may be a transcript of "Human:" and "Assistant:". As a prompt, it ends by inviting a reply."""
-    if not (isinstance(text := row[name], str) and (start := _SPEAKER.match(text)) and start[1] == "Human"):
+    """Parse a cell, perhaps a "Human:" and "Assistant:" transcript. A prompt loses an empty last turn."""
+    text = row[name]
+    if not (isinstance(text, str) and (start := _SPEAKER.match(text)) and start[1] == "Human"):
         return turns_in_cell(row, name, "assistant" if is_reply else "user")
-    said = _SPEAKER.split(text)
+    pieces = _SPEAKER.split(text)
     turns = [
-        Utterance("user" if who == "Human" else "assistant", words)
-        for who, words in zip(said[1::2], said[2::2], strict=True)
+        Utterance("user" if speaker == "Human" else "assistant", words)
+        for speaker, words in zip(pieces[1::2], pieces[2::2], strict=True)
     ]
     return turns[:-1] if not is_reply and turns[-1] == Utterance("assistant") else turns

@@ -1,4 +1,4 @@
-"""From paths to episodes, one at a time, and then a word on what was understood."""
+"""Streams the episodes of some logs, and then reports which formats and fields were used."""
 
 import logging
 from collections import Counter
@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 from saltus.errors import SaltusError
 from saltus.logs import containers, fields, formats
-from saltus.logs.census import Census
-from saltus.logs.copies import copies_among
 from saltus.logs.decoding import check_newer
+from saltus.logs.duplicates import copies_among
 from saltus.logs.encoding import VERSION_KEY, Row
-from saltus.logs.finishing import with_details, without_scripted
-from saltus.logs.formats.own import OWN
+from saltus.logs.formats.native import OWN
 from saltus.logs.formats.tau import TAU2
 from saltus.logs.inputs import Input, find, rereadable
-from saltus.logs.joining import OutcomeFile
 from saltus.logs.options import Options, Paths
+from saltus.logs.outcome_file import OutcomeFile
 from saltus.logs.outcomes import Outcomes
+from saltus.logs.postprocess import with_details, without_scripted
 from saltus.logs.scan import Format, Record, Scan
-from saltus.logs.tasks import Namesakes, TaskFields, task_at
+from saltus.logs.summary import Summary
+from saltus.logs.task_ids import IdCollisions, TaskFields, task_at
 from saltus.logs.values import Malformed, as_object, located
 from saltus.records import Episode
 
@@ -31,29 +31,32 @@ logger = logging.getLogger("saltus")
 
 
 class Entry(NamedTuple):
+    """An episode, and where it came from."""
+
     episode: Episode
     source: dict[str, Any]
     """The file, record and format."""
     row: Row | None
-    """The line in Saltus's own format, unknown keys included, if the episode is just what it says."""
+    """The original line in Saltus's own format, unknown keys included, if reading changed nothing."""
 
 
 class Reader:
-    """One reading of some logs."""
+    """Reads a list of paths once. `entries` yields the episodes."""
 
     def __init__(self, paths: Paths, options: Options) -> None:
         self._options = options
         self._forced = formats.named(options.format) if options.format else None
         self._inputs = find(paths)
         if options.rewards:
-            if not (rewards := Path(options.rewards)).exists() or rewards.is_dir():
+            rewards = Path(options.rewards)
+            if not rewards.exists() or rewards.is_dir():
                 raise SaltusError(f"there is no file {rewards}; give --rewards a file of outcomes")
-            self._inputs = [own for own in self._inputs if own.named or not own.path.samefile(rewards)]
+            self._inputs = [file for file in self._inputs if file.named or not file.path.samefile(rewards)]
         self._scan = Scan(options, {source.path.resolve() for source in self._inputs})
         self._tasks = TaskFields(self._survey)
-        self._namesakes = Namesakes()
+        self._collisions = IdCollisions()
         self._rewards: OutcomeFile | None = None
-        self._census = Census()
+        self._summary = Summary()
         self._formats: Counter[str] = Counter()
         self._first_fields: list[str] = []
 
@@ -71,29 +74,29 @@ class Reader:
                     continue
                 self._formats[format.name] += 1
                 for entry in self._entries_of(records, format):
-                    self._census.add(entry.episode, number, ids_restart=format is not OWN)
+                    self._summary.add(entry.episode, number, ids_restart=format is not OWN)
                     yield entry
         if not self._formats and any(
             not source.named and source.path.stat().st_size for source in self._inputs
         ):
-            names = _some([source.name for source in skipped])
+            names = _first_few([source.name for source in skipped])
             raise SaltusError(f"no log of a known format is among {names}; name one to learn why")
         if not (quiet_if_own and self._formats.keys() <= {OWN.name}):
-            self._say()
-        self._warn([own.name for own in skipped if own.path.resolve() not in self._scan.companions])
+            self._log_summary()
+        self._warn([file.name for file in skipped if file.path.resolve() not in self._scan.companions])
 
     def _leave_out_copies(self) -> None:
-        """Equal files are different episodes if a file of outcomes tells them apart."""
+        """Drop duplicate files, unless a file of outcomes may tell equal files apart by name."""
         if len(self._inputs) < 2 or (self._rewards and self._rewards.may_name_files):
             return
         scan = Scan(self._options, self._scan.inputs, companions=self._scan.companions)
         if copies := copies_among((source, self._open(source, scan)[1]) for source in self._inputs):
             self._inputs = [source for source in self._inputs if source not in copies]
             named = [f"{copy.name} (in {original.name})" for copy, original in copies.items()]
-            self._scan.warn(f"files left out, since another has all their episodes: {_some(named)}")
+            self._scan.warn(f"files left out, since another has all their episodes: {_first_few(named)}")
 
     def _open(self, source: Input, scan: Scan) -> tuple[Format | None, Iterator[Record]]:
-        """A file's first record decides its format. An empty file has none, nor has a stray one."""
+        """Return the format of a file's first record, and its records. An empty or stray file has none."""
         options, forced = self._options, self._forced
 
         def format_of(value: Any) -> Format | None:
@@ -142,7 +145,7 @@ class Reader:
                     episode = outcomes.rewarded(episode, record)
                 episode = without_scripted(episode, scan)
                 if not (options.task_field or format is TAU2 or VERSION_KEY in value):
-                    episode = self._apart_from_namesakes(episode, record, task_field, format)
+                    episode = self._separate_collisions(episode, record, task_field, format)
             file = record.source.name
             source = {"file": file, "record": record.number, "format": format.name}
             if not episode.task_id and format is not OWN:
@@ -159,16 +162,16 @@ class Reader:
             yield Entry(episode, source, record.value if episode is as_read else None)
         outcomes.check()
 
-    def _apart_from_namesakes(
+    def _separate_collisions(
         self, episode: Episode, record: Record, path: str | None, format: Format
     ) -> Episode:
         is_guess = path is not None and path.rpartition(".")[2] not in format.task_fields
         if not is_guess and (len(self._inputs) < 2 or self._options.separate_files):
             return episode
-        if (apart := self._namesakes.apart(episode, record, is_guess)) is not episode:
+        if (separated := self._collisions.separate(episode, record, is_guess)) is not episode:
             note = "episodes set apart, since their id also goes with other prompts (--task-field joins them)"
             self._scan.counts[note] += 1
-        return apart
+        return separated
 
     def _with_task(self, episode: Episode, record: Record, path: str | None, format: Format) -> Episode:
         if task := task_at(record, path):
@@ -180,26 +183,26 @@ class Reader:
             self._scan.use("task", "task_id" if format is OWN else "the file's name")
         return episode
 
-    def _say(self) -> None:
-        if not self._census:
+    def _log_summary(self) -> None:
+        if not self._summary:
             return
         if OWN.name in self._formats and not (self._options.reward_field or self._rewards):
             self._scan.use("step rewards", "reward")
         files = ", ".join(
             f"{name} ({count:,} {'file' if count == 1 else 'files'})" for name, count in self._formats.items()
         )
-        used = (f"{what} from {_some(list(places), ' or ')}" for what, places in self._scan.used.items())
+        used = (f"{what} from {_first_few(list(places), ' or ')}" for what, places in self._scan.used.items())
         logger.info(f"format {files}: {'; '.join(used) or 'no field names a task or a reward'}")
-        for line in self._census.lines():
+        for line in self._summary.lines():
             logger.info(line)
 
     def _warn(self, skipped: list[str]) -> None:
         scan, options = self._scan, self._options
         if skipped:
-            scan.warn(f"files left out, as empty or of no known format: {_some(skipped)}")
+            scan.warn(f"files left out, as empty or of no known format: {_first_few(skipped)}")
         if scan.unknown_keys:
             scan.warn(f"these keys mean nothing to Saltus: {', '.join(sorted(scan.unknown_keys)):.200}")
-        if self._census and options.own_reward_field and not scan.used.keys() & {"reward", "step rewards"}:
+        if self._summary and options.own_reward_field and not scan.used.keys() & {"reward", "step rewards"}:
             known = f" (the first has {', '.join(self._first_fields):.200})"
             raise SaltusError(
                 f"no record has the field {options.reward_field}; give --reward-field another{known}"
@@ -216,11 +219,11 @@ class Reader:
 def _unrecognised(record: dict[str, Any], options: Options) -> Malformed:
     if record.keys() == {containers.TEXT}:
         return Malformed("is not JSON, CSV with a header, or a ReAct transcript; convert it", "the file")
-    found = f"its fields are {', '.join(record) or 'none':.200}"
+    listing = f"its fields are {', '.join(record) or 'none':.200}"
     if given := options.action_field or options.messages_field:
-        return Malformed(f"has no messages, transcript or action at {given} ({found}); name another field")
-    return Malformed(f"has no known format ({found}); give --messages-field, or --action-field for steps")
+        return Malformed(f"has no messages, transcript or action at {given} ({listing}); name another field")
+    return Malformed(f"has no known format ({listing}); give --messages-field, or --action-field for steps")
 
 
-def _some(names: list[str], separator: str = ", ") -> str:
+def _first_few(names: list[str], separator: str = ", ") -> str:
     return separator.join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -1,4 +1,4 @@
-"""What containers, formats and the reader hand to one another."""
+"""The types that containers, formats and the reader share."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -12,21 +12,21 @@ from saltus.logs.options import Options
 from saltus.records import Episode
 
 DEMONSTRATION, SCRIPT = "demonstration", "script"
-"""The `actor` of a turn that the policy did not write. The first kind never becomes a step."""
+"""These are the `actor` of a turn that the policy did not write. A demonstration never becomes a step."""
 MASKED = "masked"
-"""The `actor` of a step that is credited like any other, and that its log marks as not to be learned."""
+"""This is the `actor` of a step that is credited like any other, but masked out of the loss."""
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One value of a file: an episode, or a step."""
+    """One parsed value of a file, which is an episode or a step."""
 
     value: Any
     source: Input
     number: int
-    """Counted from 1 in its file."""
+    """The record's position in its file, counted from 1."""
     where: str
-    """As a person would look for it, such as `line 7`."""
+    """The record's location for a message, such as `line 7`."""
     header: Mapping[str, Any] = field(default_factory=dict)
     """The other fields of the object whose list it came from."""
 
@@ -37,22 +37,22 @@ class Record:
 
 @dataclass(slots=True)
 class Scan:
-    """One pass over the inputs, and what it has to tell."""
+    """The state of one pass over the inputs, with the notes and warnings that it collects."""
 
     options: Options
     inputs: set[Path]
     columns: frozenset[str] = frozenset()
-    """Names by which a table's header is known, in place of a log's."""
+    """The column names by which a CSV header is recognised, if the file is not a log."""
     used: dict[str, dict[str, None]] = field(default_factory=dict)
     """For each thing that was looked for, such as the task, the places where it was found."""
     warnings: dict[str, None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    """Warnings that hold for a number of episodes or turns."""
+    """Warnings that apply to a number of episodes or turns, with that number."""
     unknown_keys: set[str] = field(default_factory=set)
     companions: set[Path] = field(default_factory=set)
-    """Files that are no logs, but were read with one."""
+    """Sidecar files, which are not logs but were read with one."""
     continued: dict[Path, bool] = field(default_factory=dict)
-    """For each file of a format that can span files: whether it was read as the rest of another."""
+    """For each file of a multi-file format, whether it was read as the continuation of another."""
 
     def use(self, what: str, place: str) -> None:
         self.used.setdefault(what, {})[place] = None
@@ -63,11 +63,13 @@ class Scan:
 
 @dataclass(frozen=True, slots=True)
 class Format:
+    """A log format: how to recognise a record of it, and how to turn one into an episode."""
+
     name: str
     recognises: Callable[[dict[str, Any], Options], bool]
     episode: Callable[[Record, Scan], Episode]
-    """The conversation. Its `task_id` is empty, or what stands in where no field names the task."""
+    """This function builds the episode. Its `task_id` is empty, or a fallback if no field names the task."""
     task_fields: tuple[str, ...] = fields.TASK
     reward_fields: tuple[str, ...] = (*fields.REWARD, *fields.SUCCESS, *fields.MAYBE_REWARD)
     gather: Callable[[Iterator[Record], Scan], Iterator[Record]] | None = None
-    """Brings the records of a file to one an episode."""
+    """This function regroups a file's records, so that there is one for each episode."""

@@ -1,4 +1,4 @@
-"""Which tasks of a log are held out. That depends on what they say, and not on names, lines or paths."""
+"""Splits a log into train, validation and test by the content of its tasks, and not by names or order."""
 
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -13,21 +13,22 @@ from saltus.seeds import wide
 Split = Literal["train", "validation", "test"]
 Prompt = Callable[[Episode], int]
 
-_STATED: dict[str, Split] = {"train": "train", "test": "test"}
-_STATED |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+SPLIT_NAMES: dict[str, Split] = {"train": "train", "test": "test"}
+SPLIT_NAMES |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+"""The split that each spelling in a file's `split` column means."""
 
 
 def is_held_out(episode: Episode) -> bool:
-    """Whether its own record says so."""
+    """Tell whether the episode's own record puts it in the validation or test split."""
     return _stated_split(episode) in ("test", "validation")
 
 
 def _stated_split(episode: Episode) -> Split | None:
-    return _STATED.get(str(episode.metadata.get("split")).strip().lower())
+    return SPLIT_NAMES.get(str(episode.metadata.get("split")).strip().lower())
 
 
 class Families:
-    """A log's episodes in sets that stay on one side: those of one task, and those with equal prompts.
+    """Clusters of episodes that must share a split: those of one task, and those with equal prompts.
 
     The prompt is the user's first message. Where that leaves one set, as in a game with a secret, it is the
     system prompt and the fewest observations that leave more.
@@ -44,7 +45,7 @@ class Families:
                 break
 
     def split(self, held_out: float) -> dict[Split, list[int]]:
-        """The positions of each split's episodes.
+        """Return the episode indices of each split.
 
         A family's place does not depend on the others, but training and the test each get at least one.
         """
@@ -53,26 +54,26 @@ class Families:
                 "the log has one task, or all its tasks say the same, and one must be held out; "
                 "add others, or try env.options.task_field"
             )
-        # Hashed again, or a family with many prompts would draw low.
-        draws = [wide(min(self._prompts[at] for at in members)) / 2**64 for members in self.members]
-        stated = [{_stated_split(self.episodes[at]) for at in members} for members in self.members]
+        # Hashed again, or a family with many prompts would get a low value.
+        hashes = [wide(min(self._prompts[i] for i in members)) / 2**64 for members in self.members]
+        stated = [{_stated_split(self.episodes[i]) for i in members} for members in self.members]
         # Holding out a family that is most of the log would leave little to train on.
-        is_most = [2 * len(members) > len(self.episodes) for members in self.members]
+        is_majority = [2 * len(members) > len(self.episodes) for members in self.members]
         has_test, has_validation = (any(name in names for names in stated) for name in ("test", "validation"))
 
-        def side(at: int) -> Split:
-            if "test" in stated[at] or "validation" in stated[at]:
-                return "test" if "test" in stated[at] else "validation"
-            if is_most[at] or draws[at] >= held_out:
+        def side(i: int) -> Split:
+            if "test" in stated[i] or "validation" in stated[i]:
+                return "test" if "test" in stated[i] else "validation"
+            if is_majority[i] or hashes[i] >= held_out:
                 return "train"
-            if draws[at] < held_out / 2:
+            if hashes[i] < held_out / 2:
                 return "train" if has_test else "test"
             return "train" if has_validation else "validation"
 
-        sides = list(map(side, range(len(draws))))
+        sides = list(map(side, range(len(hashes))))
         free = sorted(
-            (at for at, names in enumerate(stated) if names.isdisjoint(("test", "validation"))),
-            key=lambda at: (is_most[at], draws[at]),
+            (i for i, names in enumerate(stated) if names.isdisjoint(("test", "validation"))),
+            key=lambda i: (is_majority[i], hashes[i]),
         )
         if len(free) < 2 - has_test:
             raise SaltusError("the log's column split leaves no task to train on, or none to test; change it")
@@ -87,33 +88,33 @@ class Families:
 
 
 def _linked(tasks: Sequence[str], prompts: Sequence[int]) -> list[list[int]]:
-    """The connected components of positions that share a task or a prompt."""
-    leaders = list(range(len(tasks)))
+    """Find, by union-find, the connected components of episodes that share a task or a prompt."""
+    parents = list(range(len(tasks)))
 
-    def leader(at: int) -> int:
-        while leaders[at] != at:
-            leaders[at] = leaders[leaders[at]]
-            at = leaders[at]
-        return at
+    def root(i: int) -> int:
+        while parents[i] != i:
+            parents[i] = parents[parents[i]]
+            i = parents[i]
+        return i
 
     firsts: dict[str | int, int] = {}
-    for at, keys in enumerate(zip(tasks, prompts, strict=True)):
+    for i, keys in enumerate(zip(tasks, prompts, strict=True)):
         for key in keys:
-            leaders[leader(at)] = leader(firsts.setdefault(key, at))
+            parents[root(i)] = root(firsts.setdefault(key, i))
     members: dict[int, list[int]] = {}
-    for at in range(len(tasks)):
-        members.setdefault(leader(at), []).append(at)
+    for i in range(len(tasks)):
+        members.setdefault(root(i), []).append(i)
     return list(members.values())
 
 
 def _digest(*texts: str | None) -> int:
-    """Case and spacing make no new task."""
+    """Hash texts, ignoring case and white space."""
     plain = (unicodedata.normalize("NFKC", text or "").casefold() for text in texts)
     return wide("held out", *("".join(text.split()) for text in plain))
 
 
 def _first_message(episode: Episode) -> int:
-    turns = (turn for at in range(len(episode.steps)) for turn in turns_in(episode, at))
+    turns = (turn for i in range(len(episode.steps)) for turn in turns_in(episode, i))
     if episode.steps[0].observation and (first := next((t for t in turns if t.role == "user"), None)):
         return _digest(as_text(first.content))
     return _digest(episode.system)

@@ -1,4 +1,4 @@
-"""A list of JSON values that lives on disk, for what must be read again in another order."""
+"""A list of JSON values in a temporary file, for data that must be read again in another order."""
 
 import json
 import tempfile
@@ -13,24 +13,26 @@ _IN_MEMORY = 8 * 2**20
 
 
 class Spool:
+    """An append-only list on disk, with random access."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.offsets = array("q", [0])
-        """Where each value starts, and then where the last one ends."""
+        """The byte offset of each value, and then of the end of the last."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, at: int) -> Any:
-        start, end = self.offsets[at], self.offsets[at + 1]
+    def __getitem__(self, index: int) -> Any:
+        start, end = self.offsets[index], self.offsets[index + 1]
         self._file.seek(start)
         return json.loads(self._file.read(end - start))
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[at] for at in range(len(self)))
+        return (self[index] for index in range(len(self)))
 
     def append(self, value: Any) -> None:
-        """All values must be appended before the first is read."""
+        """Add a value. All values must be appended before the first is read."""
         try:
             written = self._file.write(json.dumps(value, separators=(",", ":")).encode())
             self._file.flush()
@@ -45,6 +47,6 @@ class Spool:
 
 @contextmanager
 def spool() -> Iterator[Spool]:
-    """The file has no name, so not even a killed process leaves it behind."""
+    """Open a `Spool`. Its file has no name, so not even a killed process leaves it behind."""
     with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
         yield Spool(file)

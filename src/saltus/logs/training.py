@@ -1,4 +1,4 @@
-"""From a log to the episodes that a model may be shown and taught, or to the reason why it may not."""
+"""Loads a log for training: masks the turns that must not be learned, and refuses what cannot be shown."""
 
 import json
 import logging
@@ -33,49 +33,55 @@ log = logging.getLogger("saltus")
 
 
 def read_stored(file: Path, options: Mapping[str, Any] | None) -> Sequence[Episode]:
+    """Read the trainable episodes of a log or a preference file. The result is cached until it changes."""
     if not file.exists():
         raise SaltusError(
             f"there is no log at {file}; if it has moved, give its new path with --data NEW, "
             "or with --set KEY=NEW if source.file or warmup.teacher names it"
         )
-    for key in (options or {}).keys() - (known := {field.name for field in fields(Options)}):
+    known = {field.name for field in fields(Options)}
+    for key in (options or {}).keys() - known:
         raise unknown("option for reading a log", key, known)
     changed = max(path.stat().st_mtime_ns for path in [file, *file.rglob("*")] if path.exists())
     return _read(file, json.dumps(options or {}), changed)
 
 
 def imitable(episodes: Sequence[Episode], failures: bool = False) -> list[Episode]:
-    """For imitation that no reward steers: without what the log calls failed, invalid, cut off or held out.
+    """Filter for supervised training: drop what the log marks as failed, invalid, cut off or held out.
 
     A reward of 0 or less is a failure where the log has a reward above 0, and does not say otherwise.
     With `failures`, only what is held out is left out.
     """
-    some_earn = any((episode.reward or 0) > 0 for episode in episodes)
+    has_positive = any((episode.reward or 0) > 0 for episode in episodes)
 
     def failed(episode: Episode) -> bool:
         if episode.success is not None:
             return not episode.success
-        return episode.reward is not None and episode.reward <= 0 and some_earn
+        return episode.reward is not None and episode.reward <= 0 and has_positive
 
-    def without_slips(episode: Episode) -> Episode:
-        slips = [not step.valid for step in episode.steps]
-        slips[-1] |= episode.ending == "reply_length" or episode.metadata.get("ended") in _CUT_OFF
-        return _without(episode, slips)
+    def without_bad_steps(episode: Episode) -> Episode:
+        bad_steps = [not step.valid for step in episode.steps]
+        bad_steps[-1] |= episode.ending == "reply_length" or episode.metadata.get("ended") in _CUT_OFF
+        return _without(episode, bad_steps)
 
-    kept = [without_slips(episode) for episode in episodes if not failed(episode)]
+    kept = [without_bad_steps(episode) for episode in episodes if not failed(episode)]
     kept = [episode for episode in (episodes if failures else kept) if not is_held_out(episode)]
     if not (kept := [episode for episode in kept if episode.steps]):
         raise SaltusError(
             "the log marks every episode as failed, invalid or held out, so there is nothing to imitate; "
             "to take failures, set source.failures, or for a warm-up warmup.failures"
         )
-    if left := sum(len(episode.steps) for episode in episodes) - sum(len(episode.steps) for episode in kept):
-        log.warning("not imitating %d steps that the log marks as failed, invalid, cut off or held out", left)
+    if dropped := sum(len(episode.steps) for episode in episodes) - sum(
+        len(episode.steps) for episode in kept
+    ):
+        log.warning(
+            "not imitating %d steps that the log marks as failed, invalid, cut off or held out", dropped
+        )
     return kept
 
 
 def line_name(episode: Episode) -> str | None:
-    """What the reader calls the task of an episode whose log names none."""
+    """Return the task id that the reader gives to an episode whose log names no task."""
     source = episode.metadata.get("source")
     return f"{source.get('file')}#{source.get('record')}" if isinstance(source, dict) else None
 
@@ -94,7 +100,7 @@ def _read(file: Path, options: str, changed: int) -> Sequence[Episode]:
         episodes = read_preferences(file)
     if not episodes:
         raise SaltusError(f"{file} has no episode with a step in it that could be learned")
-    return _with_made_up_tools(episodes, file)
+    return _with_inferred_tools(episodes, file)
 
 
 def _learnable(episodes: Sequence[Episode], file: Path) -> list[Episode]:
@@ -103,11 +109,11 @@ def _learnable(episodes: Sequence[Episode], file: Path) -> list[Episode]:
     for number, episode in enumerate(episodes, start=1):
         if not episode.broken:
             source = episode.metadata.get("source")
-            place = (
-                f"{source.get('file')}, record {source.get('record')}" if isinstance(source, dict) else None
-            )
-            with located(place := place or f"{file}, episode {number}"):
-                reasons = [_why_context(episode, at) for at in range(len(episode.steps))]
+            place = f"{file}, episode {number}"
+            if isinstance(source, dict):
+                place = f"{source.get('file')}, record {source.get('record')}"
+            with located(place):
+                reasons = [_why_context(episode, i) for i in range(len(episode.steps))]
                 if set(reasons) != {_MARKED} and (
                     fault := episode.metadata.get(UNTRAINABLE) or _fault(episode)
                 ):
@@ -125,13 +131,14 @@ def _learnable(episodes: Sequence[Episode], file: Path) -> list[Episode]:
     return kept
 
 
-def _why_context(episode: Episode, at: int) -> str | None:
-    step = episode.steps[at]
+def _why_context(episode: Episode, index: int) -> str | None:
+    """Return the reason why a step is context that gets no loss, or None if it is learned."""
+    step = episode.steps[index]
     if step.actor in (MASKED, DEMONSTRATION):
         return _MARKED
     if not step.action.strip():
         return "are empty"
-    opens = not (at or step.observation)
+    opens = not (index or step.observation)
     if opens and not episode.system and not episode.tokenizer:
         return "answer nothing"
     # In most logs, a turn that follows only the system prompt may be the model's. These two say if it is not.
@@ -141,7 +148,7 @@ def _why_context(episode: Episode, at: int) -> str | None:
 
 
 def _without(episode: Episode, left_out: Sequence[bool]) -> Episode:
-    """Each side of a game has a history of its own, so a game ends at the first turn that is left out."""
+    """Turn steps into context. A multi-player game ends at the first, as each side has a history."""
     if any(step.actor not in _OWN_SIDE for step in episode.steps):
         left_out = list(accumulate(left_out, max))
     return as_context(episode, left_out)
@@ -151,45 +158,45 @@ def _fault(episode: Episode) -> str | None:
     tools = [tool for step in episode.steps for tool in step.tools or ()]
     offered = {as_string(get(tool, "function.name") or tool.get("name")) for tool in tools}
     was_played = episode.tokenizer or (tools and "source" not in episode.metadata)
-    for at, step in enumerate(episode.steps):
-        is_stated = stated_turns(episode, at) is not None
+    for i, step in enumerate(episode.steps):
+        is_stated = stated_turns(episode, i) is not None
         calls = read_calls(step.action)
         if offered and episode.metadata.get(TEXT_REPLIES) and {call.name for call in calls} - offered:
             return f"the reply {step.action!r:.60} cannot be told from a tool call; reword it"
-        if at and not (is_stated or was_played):
-            made = len(read_calls(episode.steps[at - 1].action))
-            if made > 1 and sum(turn.role == "tool" for turn in turns_in(episode, at)) != made:
+        if i and not (is_stated or was_played):
+            call_count = len(read_calls(episode.steps[i - 1].action))
+            if call_count > 1 and sum(turn.role == "tool" for turn in turns_in(episode, i)) != call_count:
                 return (
-                    f"step {at + 1} sees the results of {made} calls as one text; train on the original log, "
-                    "or put each result in <tool_response> tags, on lines of their own"
+                    f"step {i + 1} sees the results of {call_count} calls as one text; train on the "
+                    "original log, or put each result in <tool_response> tags, on lines of their own"
                 )
     return None
 
 
-def _with_made_up_tools(episodes: list[Episode], file: Path) -> list[Episode]:
-    """Only where tools are on offer are calls and results written as the chat template writes them."""
-    listed = [any(step.tools for step in episode.steps) for episode in episodes]
+def _with_inferred_tools(episodes: list[Episode], file: Path) -> list[Episode]:
+    """Infer missing tool schemas from the calls, since chat templates need them to format calls."""
+    has_tools = [any(step.tools for step in episode.steps) for episode in episodes]
     calls = {
-        at: _calls(episode)
-        for at, episode in enumerate(episodes)
-        if not (episode.tokenizer or listed[at] or episode.metadata.get(TEXT_REPLIES))
+        i: _calls(episode)
+        for i, episode in enumerate(episodes)
+        if not (episode.tokenizer or has_tools[i] or episode.metadata.get(TEXT_REPLIES))
     }
-    if made_up := _made_up([call for made in calls.values() for call in made]):
+    if schemas := _infer_schemas([call for episode_calls in calls.values() for call in episode_calls]):
         log.warning("%s has tool calls but no schemas, so these are made up from the calls", file)
-        some_list_tools = any(listed)  # Then a record with neither tools nor calls had none on offer.
-        for at in (at for at, made in calls.items() if made or not some_list_tools):
-            first, *later = episodes[at].steps
-            episodes[at] = replace(episodes[at], steps=(replace(first, tools=made_up), *later))
+        some_list_tools = any(has_tools)  # Then a record with neither tools nor calls had none on offer.
+        for i in (i for i, episode_calls in calls.items() if episode_calls or not some_list_tools):
+            first, *later = episodes[i].steps
+            episodes[i] = replace(episodes[i], steps=(replace(first, tools=schemas), *later))
     return episodes
 
 
 def _calls(episode: Episode) -> list[ToolCall]:
-    context = (turn for at in range(len(episode.steps)) for turn in stated_turns(episode, at) or ())
+    context = (turn for i in range(len(episode.steps)) for turn in stated_turns(episode, i) or ())
     actions = [as_text(turn.content) for turn in context if turn.role == "calls"]
     return [call for action in (*actions, *(s.action for s in episode.steps)) for call in read_calls(action)]
 
 
-def _made_up(calls: Sequence[ToolCall]) -> tuple[Mapping[str, Any], ...]:
+def _infer_schemas(calls: Sequence[ToolCall]) -> tuple[Mapping[str, Any], ...]:
     properties: dict[str, dict[str, Any]] = {call.name: {} for call in calls}
     for name, arguments in calls:
         for key, value in arguments.items() if isinstance(arguments, dict) else ():

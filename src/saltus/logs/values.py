@@ -1,4 +1,4 @@
-"""Ids, flags and outcomes, however a log spells them."""
+"""Converts a log's values to ids, flags and rewards, with errors that give the path to a bad value."""
 
 import json
 import re
@@ -14,14 +14,13 @@ _YES = {"true", "yes", "pass", "passed", "success", "correct", "resolved"}
 _NO = {"false", "no", "fail", "failed", "failure", "incorrect", "unresolved"}
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}  # Correct, partial, incorrect, no answer.
 _OUTCOME_KEYS = ["reward", "value", "score"]
-_MINUS = "\N{MINUS SIGN}"
 _BLANK = {"", "null", "none", "na", "n/a", "#n/a"}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class Malformed(Exception):
-    """A value that will not do, and the path to it, as in `steps[2].reward`."""
+    """A bad value in a record, with the path to it, such as `steps[2].reward`."""
 
     def __init__(self, problem: str, path: str = "") -> None:
         super().__init__(f"{path.removeprefix('.') or 'the record'} {problem}")
@@ -33,7 +32,7 @@ class Malformed(Exception):
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Turn a fault into the user's error, with the file and record."""
+    """Turn a `Malformed` into a user's error that names the file and the record."""
     try:
         yield
     except Malformed as fault:
@@ -42,7 +41,7 @@ def located(place: str) -> Iterator[None]:
 
 @contextmanager
 def inside(path: str) -> Iterator[None]:
-    """Put the name of a field before the path of a fault."""
+    """Prefix the path of a `Malformed` with the name of the enclosing field."""
     try:
         yield
     except Malformed as fault:
@@ -50,14 +49,14 @@ def inside(path: str) -> Iterator[None]:
 
 
 def each(items: Iterable[Any], reader: Callable[[Any], T]) -> list[T]:
-    """Convert the items of a list. A fault names the item's place."""
-    found: list[T] = []
+    """Convert the items of a list. An error names the item's index."""
+    converted: list[T] = []
     for item in items:
         try:
-            found.append(reader(item))
+            converted.append(reader(item))
         except Malformed as fault:
-            raise fault.within(f"[{len(found)}]") from None
-    return found
+            raise fault.within(f"[{len(converted)}]") from None
+    return converted
 
 
 def expected(what: str, value: Any) -> Malformed:
@@ -77,7 +76,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def as_string(value: Any) -> str:
-    """Text as it is, nothing as empty text, and any other value as JSON."""
+    """Return text as it is, None as empty text, and any other value as JSON."""
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -90,7 +89,7 @@ def as_integer(value: Any) -> int:
 
 
 def as_name(value: Any) -> str:
-    """7, 7.0 and "7" name the same thing."""
+    """Convert an id to text, so that 7, 7.0 and "7" are the same."""
     if type(value) is str:
         return value
     with suppress(Malformed):
@@ -99,7 +98,7 @@ def as_name(value: Any) -> str:
 
 
 def as_id(value: Any) -> str:
-    """A name that may have been through a spreadsheet, which pads it, or writes 7 as 7.0."""
+    """Convert an id that may have been through a spreadsheet, which pads it, or writes 7 as "7.0"."""
     name = as_name(value).strip()
     if not name:
         raise Malformed("is empty; fill it in")
@@ -111,38 +110,40 @@ def is_blank(value: Any) -> bool:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None if the value is neither a yes nor a no."""
+    """Read a yes or a no, or return None if the value is neither."""
+    number = outcome_or_none(value)
+    return bool(number) if number in (0, 1) else None
+
+
+def outcome_or_none(value: Any) -> float | None:
     with suppress(Malformed):
-        if (number := as_outcome(value)) in (0, 1):
-            return bool(number)
+        return as_outcome(value)
     return None
 
 
 def as_outcome(value: Any) -> float | None:
-    """A number, boolean, word or letter grade as a reward. None stands for a missing one."""
+    """Convert a number, boolean, word or letter grade to a reward. None means that it is missing."""
     if isinstance(value, dict):
         return _nested_outcome(value)
     if is_blank(value):
         return None
-    with suppress(TypeError, ValueError, OverflowError):
-        return float(value)
+    number = value
     if isinstance(value, str):
-        text = value.strip()
-        if text.startswith(_MINUS):
-            return as_outcome("-" + text.lstrip(_MINUS))
+        text = value.strip().replace("\N{MINUS SIGN}", "-")
         if text in _GRADES:
             return _GRADES[text]
         if text.lower() in _YES | _NO:
             return float(text.lower() in _YES)
         if _THOUSANDS.fullmatch(text):
             raise Malformed(f'is "{text}", where the comma may mark thousands or decimals; write a point')
-        if _DECIMAL_COMMA.fullmatch(text):
-            return float(text.replace(",", "."))
+        number = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(number)
     raise expected("a number, true or false, or a grade C, P, I or N", value)
 
 
 def outcome_keys(value: dict[str, Any]) -> list[str]:
-    """The keys of an object under which its outcome may lie."""
+    """List the keys of an object that may hold its outcome."""
     return [name for name in _OUTCOME_KEYS if name in value][:1] or list(value)
 
 

@@ -1,4 +1,4 @@
-"""Writing episodes as strict JSON, all of a file or none of it."""
+"""Writes episodes as strict JSON Lines, atomically and without secrets."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ from saltus.logs.images import stored_once
 
 
 def write_rows(path: Path, rows: Iterable[Row], images: Path | None = None) -> None:
-    """`images` is a folder that the logs of a run share."""
+    """Write encoded episodes. `images` is a folder for the images that the logs of a run share."""
     if path.exists() and not path.is_file():
         raise SaltusError(f"cannot write episodes to {path}, which is not a plain file; name a file")
     with atomic(path.resolve()) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
@@ -24,16 +24,17 @@ def write_rows(path: Path, rows: Iterable[Row], images: Path | None = None) -> N
 
 
 def as_line(row: Row) -> str:
-    """An episode that holds a secret loses it, and its token ids too, which would spell it out."""
-    if scrub(line := _as_json(row)) == line:
+    """Serialise a row. If it holds a secret, redact that and drop the token ids, which would spell it out."""
+    line = _as_json(row)
+    if scrub(line) == line:
         return line
-    _say_scrubbed()
+    _log_redaction_once()
     steps = [{key: value for key, value in step.items() if key != "calls"} for step in row["steps"]]
     return scrub(_as_json(row | {"steps": steps}))
 
 
 @cache
-def _say_scrubbed() -> None:
+def _log_redaction_once() -> None:
     logging.getLogger("saltus").info("Episodes that show a secret are saved without it and their token ids.")
 
 
@@ -51,7 +52,7 @@ def _as_json(row: Row) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """`value` with NumPy's types as Python's, and the numbers that JSON lacks as text."""
+    """Convert NumPy's types to Python's, and NaN and the infinities to text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -62,7 +63,7 @@ def _plain(value: Any) -> Any:
 
 
 def check_replaceable(path: Path, credited: bool = False, inputs: Iterable[Path] = ()) -> None:
-    """Before the work: episodes may replace only a log that Saltus wrote, and that is as `credited`."""
+    """Refuse an output path unless it is new or a log of Saltus's, with advantages if `credited`."""
 
     def is_one(file: IO[bytes]) -> bool:
         has_advantages = False

@@ -1,1 +1,1 @@
-"""Other people's environments. An optional package is imported only when an instance is made."""
+"""Adapters for third-party environments. An optional package is imported only when an instance is made."""

@@ -42,7 +42,7 @@ _HARMLESS = re.compile(r"PATH|HOME|LANG|LC_\w+|TZ|TMPDIR|APPWORLD_(ROOT|CACHE)|S
 
 
 class AppWorld:
-    """Everyday tasks, solved by writing Python against the APIs of apps. Passing every test pays 1."""
+    """Everyday tasks, solved by writing Python against apps' APIs. The reward is 1 if every test passes."""
 
     version = "1"
     own_process = True
@@ -76,8 +76,12 @@ class AppWorld:
         from appworld import load_task_ids
 
         def task(name: str, dataset: str) -> Task:
-            wish = json.loads((self.root / "data/tasks" / name / "specs.json").read_bytes())["instruction"]
-            return Task(name, {"split": dataset, "scenario": name.partition("_")[0], "instruction": wish})
+            instruction = json.loads((self.root / "data/tasks" / name / "specs.json").read_bytes())[
+                "instruction"
+            ]
+            return Task(
+                name, {"split": dataset, "scenario": name.partition("_")[0], "instruction": instruction}
+            )
 
         return [task(name, dataset) for dataset in DATASETS[split] for name in load_task_ids(dataset)]
 
@@ -98,7 +102,8 @@ class AppWorld:
 
     def prepare(self, code: str) -> None:
         """Run definitions, at no cost in steps."""
-        if code.strip() and (output := self.world.execute(code)).startswith(FAILURES):
+        output = self.world.execute(code) if code.strip() else ""
+        if output.startswith(FAILURES):
             raise ValueError(f"the code to prepare failed: {output}")
 
     def peek(self, expression: str) -> str:
@@ -127,7 +132,7 @@ class AppWorld:
 
 
 def _confine(allowed: bool) -> None:
-    """What can be done about code that AppWorld runs in this very process. It is no sandbox."""
+    """Limit the harm of code that AppWorld runs in this very process. This is not a sandbox."""
     if not in_own_process():
         raise SaltusError("AppWorld would run the model's code in the trainer's process; set env.python")
     if not allowed:
@@ -139,5 +144,5 @@ def _confine(allowed: bool) -> None:
         del os.environ[name]  # Or a key could be printed into the logs.
     if sys.platform == "linux":
         present = set(resource.getrlimit(resource.RLIMIT_DATA)) - {resource.RLIM_INFINITY}
-        most = min({MEMORY, *present})
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+        limit = min({MEMORY, *present})
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

@@ -34,7 +34,7 @@ JSON_TYPES = {"dict": "object", "float": "number"}
 
 
 class BFCL:
-    """A reply without a call ends the turn, which is then checked. Passing every turn pays 1."""
+    """A reply without a call ends the turn, which is then checked. The reward is 1 if every turn passes."""
 
     version = "1"
     own_process = True  # Its back ends write to globals, and one huge power would hold up every thread.
@@ -60,23 +60,23 @@ class BFCL:
 
     def tasks(self, split: Split) -> list[Task]:
         """The sets are variants of the same scenarios, and a scenario's variants stay in one split."""
-        return [
-            Task(name, {"set": kind, "scenario": scenario})
+        tasks = [
+            Task(name, {"set": kind, "scenario": name.rpartition("_")[2]})
             for kind in self.sets
             for name in _rows(f"BFCL_v4_multi_turn_{kind}.json", "id")
-            if split_of(f"bfcl {(scenario := name.rpartition('_')[2])}") == split
         ]
+        return [task for task in tasks if split_of(f"bfcl {task.data['scenario']}") == split]
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task, file = task, f"BFCL_v4_multi_turn_{task.data['set']}.json"
         self.entry = _rows(file, "id")[task.id]
         self.reference = _rows(f"possible_answer/{file}", "id")[task.id]["ground_truth"]
-        self.ours, self.theirs = self._back_ends(), self._back_ends()
+        self.back_ends, self.reference_back_ends = self._back_ends(), self._back_ends()
         documents = self.config.MULTI_TURN_FUNC_DOC_FILE_MAPPING
         tools = [
-            from_schema(described, getattr(back_end, name), _run)
-            for kind, back_end in self.ours.items()
-            for name, described in _rows(f"multi_turn_func_doc/{documents[kind]}", "name").items()
+            from_schema(schema, getattr(back_end, name), _run)
+            for kind, back_end in self.back_ends.items()
+            for name, schema in _rows(f"multi_turn_func_doc/{documents[kind]}", "name").items()
         ]
         self.toolbox = Toolbox(*tools, result_chars=self.result_chars, in_order=True)
         self.toolbox.unlisted = {
@@ -85,13 +85,15 @@ class BFCL:
         return self._begin(0)
 
     def _back_ends(self) -> dict[str, Any]:
-        made = {}
+        back_ends = {}
         for kind in self.entry["involved_classes"]:
-            made[kind] = getattr(importlib.import_module(self.config.CLASS_FILE_PATH_MAPPING[kind]), kind)()
+            back_ends[kind] = getattr(
+                importlib.import_module(self.config.CLASS_FILE_PATH_MAPPING[kind]), kind
+            )()
             if kind not in self.config.STATELESS_CLASSES:
                 scenario = copy.deepcopy(self.entry["initial_config"].get(kind, {}))
-                made[kind]._load_scenario(scenario, long_context=self.task.data["set"] == "long_context")
-        return copy.deepcopy(made)  # Long contexts are made of the module's own objects.
+                back_ends[kind]._load_scenario(scenario, long_context=self.task.data["set"] == "long_context")
+        return copy.deepcopy(back_ends)  # Long contexts are made of the module's own objects.
 
     def _begin(self, turn: int) -> Observation:
         self.turn, self.steps, self.earlier = turn, 0, len(self.toolbox.calls)
@@ -99,20 +101,26 @@ class BFCL:
         self.wanted = list(map(self._parse, self.reference[turn]))
         singly = len(self.wanted) <= self.max_steps
         self.to_do = [write_calls([call]) for call in self.wanted] if singly else [write_calls(self.wanted)]
-        return self._show("\n".join(said["content"] for said in self.entry["question"][turn]) or MORE_TOOLS)
+        return self._show(
+            "\n".join(message["content"] for message in self.entry["question"][turn]) or MORE_TOOLS
+        )
 
     def _show(self, text: str) -> Observation:
         return self.toolbox.show(text, key_of(self.turn, [c for c in self.toolbox.calls if not c.failed]))
 
     def _parse(self, written: str) -> ToolCall:
-        """A reference call, which is Python with literal arguments."""
+        """Parse a reference call, which is Python with literal arguments."""
         call: Any = ast.parse(written.strip(), mode="eval").body
         names = inspect.signature(self._method(call.func.id)).parameters
         given = [*zip(names, call.args, strict=False), *((word.arg, word.value) for word in call.keywords)]
         return ToolCall(call.func.id, {name: ast.literal_eval(value) for name, value in given})
 
     def _method(self, name: str) -> Callable[..., Any]:
-        return next(getattr(back_end, name) for back_end in self.theirs.values() if hasattr(back_end, name))
+        return next(
+            getattr(back_end, name)
+            for back_end in self.reference_back_ends.values()
+            if hasattr(back_end, name)
+        )
 
     def details(self) -> dict[str, Any]:
         return dict(self.task.data)
@@ -126,21 +134,22 @@ class BFCL:
             del self.to_do[0]
         if outcome := await self.toolbox.run(action):
             assert isinstance(outcome.observation, Observation)
-            seen = self._show(as_text(outcome.observation.content))
-            return replace(outcome, observation=seen, truncated=self.steps > self.max_steps)
-        passed = self.turn + (right := self._turn_is_right())
+            observation = self._show(as_text(outcome.observation.content))
+            return replace(outcome, observation=observation, truncated=self.steps > self.max_steps)
+        right = self._turn_is_right()
+        passed = self.turn + right
         if right and passed < len(self.reference):
             return Outcome(self._begin(passed))
         signals = {"turns_passed": passed / len(self.reference)}
         return Outcome(self._show("That is all."), float(right), True, success=right, signals=signals)
 
     def _turn_is_right(self) -> bool:
-        """As in BFCL, a turn whose reference has no call is not checked, though its calls have effect."""
+        """Check the turn. As in BFCL, one with no reference call passes, though its calls have effect."""
         expected = [_result(self._method(call.name), **call.arguments) for call in self.wanted]
-        results = [made.result for made in self.toolbox.calls]
+        results = [record.result for record in self.toolbox.calls]
         return not self.wanted or (
             len(results) > self.earlier
-            and self.checker.state_checker(self.ours, self.theirs)["valid"]
+            and self.checker.state_checker(self.back_ends, self.reference_back_ends)["valid"]
             and self.checker.response_checker(results, expected, self.turn)["valid"]
         )
 
@@ -156,18 +165,20 @@ def _result(method: Callable[..., Any], /, **arguments: Any) -> str:
 
 
 def _run(call: Callable[[], Any]) -> str:
-    if FAILURE.match(text := _result(call)):
+    text = _result(call)
+    if FAILURE.match(text):
         raise ToolError(text)
     return text
 
 
 @cache
 def _rows(file: str, key: str) -> dict[str, Any]:
-    def as_json_schema(found: dict[str, Any]) -> dict[str, Any]:
-        kind = found.get("type")
-        return found | {"type": JSON_TYPES.get(kind, kind)} if isinstance(kind, str) else found
+    def as_json_schema(schema: dict[str, Any]) -> dict[str, Any]:
+        kind = schema.get("type")
+        return schema | {"type": JSON_TYPES.get(kind, kind)} if isinstance(kind, str) else schema
 
-    if not (path := files("bfcl_eval") / "data" / file).is_file():
+    path = files("bfcl_eval") / "data" / file
+    if not path.is_file():
         raise SaltusError(f"this bfcl-eval has no {file}; run pip install --no-deps bfcl-eval==2026.3.23")
     hook = as_json_schema if file.startswith("multi_turn_func_doc") else None
     rows = (json.loads(line, object_hook=hook) for line in path.read_bytes().splitlines() if line.strip())

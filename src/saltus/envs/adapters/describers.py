@@ -1,4 +1,4 @@
-"""Words for Gymnasium's environments. A describer is made from the unwrapped environment, after its reset."""
+"""Describers put a Gymnasium environment into text. Each is made from the unwrapped one, after a reset."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ class Taxi:
         "column 0 is west. Walls part columns 1 and 2 in rows 0 and 1, and columns 0 and 1 and columns "
         "2 and 3 in rows 3 and 4."
     )
-    invalid_reward = -1.0  # As any step costs, or nonsense would pay better than driving.
+    invalid_reward = -1.0  # The cost of any step, or nonsense would earn more than driving.
 
     def __init__(self, game: Any) -> None:
         self.game, self.exact = game, not game.fickle_passenger  # `P` knows nothing of a change of mind.
@@ -40,7 +40,7 @@ class CliffWalking:
         return "You are at row {}, column {}.".format(*divmod(observation, self.columns))
 
     def won(self, reward: float) -> bool:
-        """Only the goal ends a walk, and even that step costs 1."""
+        """Report a win for any end, since only the goal ends a walk, and even that step costs 1."""
         return True
 
 
@@ -77,8 +77,8 @@ class BabyAI:
             elif not (ahead and right) and direction not in walls:  # Only the nearest in a straight line.
                 walls.add(direction)
                 things.append(f"wall {_where(ahead, right)}")
-        held = self.game.carrying
-        carried = f"a {held.color} {held.type}" if held else "nothing"
+        item = self.game.carrying
+        carried = f"a {item.color} {item.type}" if item else "nothing"
         return f"You see: {'; '.join(things) or 'nothing'}. You carry {carried}."
 
     def state(self, observation: Any) -> str:
@@ -89,7 +89,7 @@ class BabyAI:
         )
 
     def expert(self, last_action: int | None) -> int:
-        """The package's bot, which must see every step. If it has missed one, a new one starts from here."""
+        """Ask the package's bot, which must see every step. If it missed one, a new bot starts here."""
         from minigrid.utils.baby_ai_bot import BabyAIBot
 
         if self.advised_at == self.game.step_count - 1:

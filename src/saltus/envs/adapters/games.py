@@ -1,4 +1,4 @@
-"""What the adapters of third-party games share."""
+"""Helpers that the adapters of third-party games share."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -12,11 +12,11 @@ from saltus.records import Task
 
 FIRST_SEEDS = {"train": 0, "validation": 10**8, "test": 2 * 10**8}
 FOLDS = {"train": "train", "validation": "dev", "test": "test"}
-"""What many packages call the splits."""
+"""The names that many packages give to the splits."""
 
 
 def at_least_one(**settings: int | None) -> None:
-    """Adapters run in Pythons without pydantic, so their annotations cannot carry bounds."""
+    """Refuse a setting below 1. Adapters may run without pydantic, so annotations cannot carry bounds."""
     for name, value in settings.items():
         if value is not None and value < 1:
             raise SaltusError(f"env.{name} must be at least 1, not {value}")
@@ -27,12 +27,12 @@ def in_own_process() -> bool:
 
 
 def seeded(split: Split, count: int = 10_000) -> list[Task]:
-    """Tasks that are seeds of the game's generator. No seed is in two splits."""
+    """Make tasks that are seeds of the game's generator. No seed is in two splits."""
     return [Task(f"{split}-{number}", {"seed": FIRST_SEEDS[split] + number}) for number in range(count)]
 
 
 def command_in(action: str) -> str:
-    """The first line, in the form in which text games list their commands."""
+    """Normalise an action's first line to the form in which text games list their commands."""
     return " ".join(action.strip().partition("\n")[0].lower().split()).rstrip(".")
 
 
@@ -41,12 +41,12 @@ def without(commands: Collection[str], hide: Collection[str]) -> list[str]:
 
 
 def offered(commands: Collection[str], hide: Collection[str]) -> list[str]:
-    """Sorted, since games shuffle them. If all would be hidden, none is."""
+    """Sort the commands that are not hidden, since games shuffle them. If all would be hidden, none is."""
     return sorted(set(without(commands, hide) or commands))
 
 
 def next_on(path: Sequence[str], played: Sequence[str]) -> str:
-    """The first command of a winning path that is still to play. It does not undo other moves."""
+    """Return the first command of a winning path that is still to play. It does not undo other moves."""
     left = list(path)
     for command in played:
         if left and command == command_in(left[0]):
@@ -56,7 +56,7 @@ def next_on(path: Sequence[str], played: Sequence[str]) -> str:
 
 @contextmanager
 def making(game: str, *faults: type[Exception]) -> Iterator[None]:
-    """Blames the settings for these `faults`, as from an unknown option or a missing package."""
+    """Report these exceptions, as from an unknown option or a missing package, as errors in the settings."""
     try:
         yield
     except faults as error:
@@ -65,7 +65,7 @@ def making(game: str, *faults: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def no_downloads() -> Iterator[None]:
-    """Word games call NLTK's downloader when they are imported or made, even if they have their data."""
+    """Disable NLTK's downloader, which word games call even if they have their data."""
     try:
         with patch("nltk.download"):
             yield

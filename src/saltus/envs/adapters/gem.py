@@ -16,11 +16,11 @@ RUNS_CODE = re.compile(r"(?<![\w.])(eval|exec)\(|parse_expr|sympify|sympy\.parsi
 
 
 class _Refusal(float):
-    """A reward that says that the move was refused. GEM has no flag for it, and pays 0 as for a good move."""
+    """A reward that marks an invalid move. GEM has no flag for that, and may give 0 as for a good move."""
 
 
 class GEM:
-    """`game` is an id that starts with `game:` or `rg:`, and `options` go to it. Moves are in `\\boxed{}`."""
+    """A GEM game, whose id starts with `game:` or `rg:`. `options` go to it. Moves are in `\\boxed{}`."""
 
     own_process = True  # A reset seeds the global generators, which the game goes on to use.
     concurrency = 4
@@ -47,36 +47,45 @@ class GEM:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.game = self._make(task.data["seed"])
-        text, facts = self.game.reset(seed=task.data["seed"])
+        text, info = self.game.reset(seed=task.data["seed"])
         self.instructions = "Put your final answer in \\boxed{}." if self.puzzle else text.strip()
         self.history: list[str] = []
-        return self._look(text if self.puzzle else "", facts)
+        return self._look(text if self.puzzle else "", info)
 
     def reseed(self, seed: int) -> None:
         seed_globals(seed)
 
     def step(self, action: str) -> Outcome:
-        text, reward, over, cut, facts = self.game.step(action)
+        text, reward, done, truncated, info = self.game.step(action)
         if self.puzzle:
             return Outcome("", reward, terminated=True, success=reward >= 1, valid="\\boxed" in action)
-        # A game that runs out of turns says that it is over too, and may pay for a near miss.
-        won = over and "Congratulations!" in text
-        seen, cut = self._look(text, {} if over else facts), cut and not won
-        return Outcome(seen, float(reward), over and not cut, cut, won, not isinstance(reward, _Refusal))
+        # A game that runs out of turns says that it is over too, and may reward a near miss.
+        won = done and "Congratulations!" in text
+        observation, truncated = self._look(text, {} if done else info), truncated and not won
+        return Outcome(
+            observation,
+            float(reward),
+            done and not truncated,
+            truncated,
+            won,
+            not isinstance(reward, _Refusal),
+        )
 
-    def _look(self, text: str, facts: dict[str, Any]) -> Observation:
-        """The suffix holds the board. Nothing else in `facts` is for the player."""
-        self.history.append(f"{text.strip()}\n{facts.get('suffix', '')}".strip())
+    def _look(self, text: str, info: dict[str, Any]) -> Observation:
+        """Build an observation. The suffix holds the board, and nothing else in `info` is for the player."""
+        self.history.append(f"{text.strip()}\n{info.get('suffix', '')}".strip())
         return Observation(self.history[-1] or "Your move.", state=key_of(self.history))
 
     def _make(self, seed: int) -> Any:
         import gem
 
         # Left alone, a puzzle's reset picks from the same 500 questions whatever the split.
-        own = {"seed": seed, "size": 1} if self.puzzle else {}
+        puzzle_options = {"seed": seed, "size": 1} if self.puzzle else {}
         with making(self.name, ImportError, TypeError), no_downloads():
-            game = gem.make(self.name, **self.options | own)
-        known = [name for name in inspect.signature(type(game)).parameters if name not in ("_", *own)]
+            game = gem.make(self.name, **self.options | puzzle_options)
+        known = [
+            name for name in inspect.signature(type(game)).parameters if name not in ("_", *puzzle_options)
+        ]
         for name in self.options:  # Games swallow the options that they do not know.
             if name not in known:
                 raise unknown("key of env.options", name, known)

@@ -25,14 +25,16 @@ DISCOUNT = 0.99
 
 
 class Gymnasium:
-    """`options` go to `gymnasium.make`. The tasks are the distinct starts among the first `seeds` seeds.
+    """A Gymnasium game.
+
+    `options` go to `gymnasium.make`, and the tasks are the distinct starts of `seeds` seeds.
 
     Where the environment has a table `P`, as the toy-text ones do, it gives the expert and `transitions`.
     """
 
     game: Any
-    words: Any
-    now: Any
+    describer: Any
+    observation: Any
     steps: int
     last: int | None
     expert: Callable[[], str]
@@ -56,16 +58,16 @@ class Gymnasium:
         self.max_steps = min(max_steps, getattr(self.game.spec, "max_episode_steps", None) or max_steps)
         self.settings = json.dumps([game, describer, options, max_steps, seeds], sort_keys=True)
         self._start(0)
-        if len(self.words.actions) != (count := self.game.action_space.n):
+        if len(self.describer.actions) != (count := self.game.action_space.n):
             raise SaltusError(
-                f"{game} has {count} actions, and its describer names {len(self.words.actions)}"
+                f"{game} has {count} actions, and its describer names {len(self.describer.actions)}"
             )
         # Optional members, so they are there only where they can work.
         if hasattr(self.game.unwrapped, "P"):
             self.expert = self._best
-            if getattr(self.words, "exact", True):
+            if getattr(self.describer, "exact", True):
                 self.transitions = self._transitions
-        if hasattr(self.words, "expert"):
+        if hasattr(self.describer, "expert"):
             self.expert = self._advised
 
     def tasks(self, split: Split) -> list[Task]:
@@ -75,22 +77,26 @@ class Gymnasium:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._start(task.data["seed"])
-        rules = getattr(self.words, "instructions", "")
-        self.instructions = f"{rules} Actions: {', '.join(self.words.actions)}.".strip()
-        return self._look(self.now)
+        rules = getattr(self.describer, "instructions", "")
+        self.instructions = f"{rules} Actions: {', '.join(self.describer.actions)}.".strip()
+        return self._look(self.observation)
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
-        named = {command_in(name): number for number, name in enumerate(self.words.actions)}
+        named = {command_in(name): number for number, name in enumerate(self.describer.actions)}
         number = named.get(command_in(action))
-        valid = number in self._legal(self.now)
-        reward, over, cut = getattr(self.words, "invalid_reward", 0.0), False, False
+        valid = number in self._legal(self.observation)
+        reward, done, truncated = getattr(self.describer, "invalid_reward", 0.0), False, False
         if number is not None:
             self.last = number
-            self.now, reward, over, cut, _ = self.game.step(int(self.game.action_space.start) + number)
-        won = over and (self.words.won(reward) if hasattr(self.words, "won") else reward > 0)
-        cut = not over and (cut or self.steps >= self.max_steps)
-        return Outcome(self._look(self.now), float(reward), bool(over), bool(cut), bool(won), valid)
+            self.observation, reward, done, truncated, _ = self.game.step(
+                int(self.game.action_space.start) + number
+            )
+        won = done and (self.describer.won(reward) if hasattr(self.describer, "won") else reward > 0)
+        truncated = not done and (truncated or self.steps >= self.max_steps)
+        return Outcome(
+            self._look(self.observation), float(reward), bool(done), bool(truncated), bool(won), valid
+        )
 
     def reseed(self, seed: int) -> None:
         self.game.unwrapped.np_random = np.random.default_rng(seed)
@@ -102,56 +108,60 @@ class Gymnasium:
         self.game.close()
 
     def _start(self, seed: int) -> None:
-        self.now, self.steps = self.game.reset(seed=seed)[0], 0
+        self.observation, self.steps = self.game.reset(seed=seed)[0], 0
         self.last = None
-        self.words = self.kind(self.game.unwrapped)
+        self.describer = self.kind(self.game.unwrapped)
 
     def _legal(self, observation: Any) -> list[int]:
-        if hasattr(self.words, "legal"):
-            return [number for number, allowed in enumerate(self.words.legal(observation)) if allowed]
-        return list(range(len(self.words.actions)))
+        if hasattr(self.describer, "legal"):
+            return [number for number, allowed in enumerate(self.describer.legal(observation)) if allowed]
+        return list(range(len(self.describer.actions)))
 
     def _key(self, observation: Any) -> str:
-        if hasattr(self.words, "state"):
-            return self.words.state(observation)
+        if hasattr(self.describer, "state"):
+            return self.describer.state(observation)
         if hasattr(self.game.unwrapped, "P"):
             return str(int(observation))
-        return key_of(self.words.describe(observation))
+        return key_of(self.describer.describe(observation))
 
     def _look(self, observation: Any) -> Observation:
-        choices = [self.words.actions[number] for number in self._legal(observation)]
-        return Observation(self.words.describe(observation), choices, self._key(observation))
+        choices = [self.describer.actions[number] for number in self._legal(observation)]
+        return Observation(self.describer.describe(observation), choices, self._key(observation))
 
     def _advised(self) -> str:
-        return self.words.actions[self.words.expert(self.last)]
+        return self.describer.actions[self.describer.expert(self.last)]
 
     def _best(self, state: int | None = None) -> str:
-        state = int(self.now) if state is None else state
-        return self.words.actions[max(self._legal(state), key=_worths(self.settings)[state].__getitem__)]
+        state = int(self.observation) if state is None else state
+        return self.describer.actions[
+            max(self._legal(state), key=_q_values(self.settings)[state].__getitem__)
+        ]
 
     def _transitions(self) -> Transitions:
-        """Of the states that can be reached from here."""
-        table, states, situations = self.game.unwrapped.P, [int(self.now)], []
+        """Build the table of the states that can be reached from here."""
+        table, states, situations = self.game.unwrapped.P, [int(self.observation)], []
         for state in states:
             moves = {}
             for number in self._legal(state):
                 chances: Any = Counter()  # `P` may list one outcome several times.
-                for chance, then, reward, over in table[state][number]:
-                    chances[None if over else self._key(int(then)), float(reward)] += float(chance)
-                    if not over and then not in states:
-                        states.append(int(then))
-                moves[self.words.actions[number]] = [Transition(p, *end) for end, p in chances.items() if p]
+                for chance, next_state, reward, done in table[state][number]:
+                    chances[None if done else self._key(int(next_state)), float(reward)] += float(chance)
+                    if not done and next_state not in states:
+                        states.append(int(next_state))
+                moves[self.describer.actions[number]] = [
+                    Transition(p, *end) for end, p in chances.items() if p
+                ]
             situations.append(Situation(self._look(state), moves, self._best(state)))
         return Transitions(situations, self.max_steps)
 
 
 @cache
 def _starts(settings: str) -> dict[str, int]:
-    """A seed for each distinct start, or nothing if they are too few to part."""
+    """Map each distinct start state to a seed, or return `{}` if they are too few to split."""
     env, starts = Gymnasium(*json.loads(settings)), dict[str, int]()
     for seed in range(env.seeds):
         env._start(seed)
-        starts.setdefault(env._key(env.now), seed)
+        starts.setdefault(env._key(env.observation), seed)
     env.close()
     if {"train", "test"} <= set(map(split_of, starts)):
         return starts
@@ -162,17 +172,19 @@ def _starts(settings: str) -> dict[str, int]:
 
 
 @cache
-def _worths(settings: str) -> dict[int, dict[int, float]]:
-    """Of each action in each state, by value iteration."""
+def _q_values(settings: str) -> dict[int, dict[int, float]]:
+    """Compute the Q-value of each action in each state, by value iteration."""
     table = Gymnasium(*json.loads(settings)).game.unwrapped.P
-    values, worths, change = dict.fromkeys(table, 0.0), {}, 1.0
+    values, q_values, change = dict.fromkeys(table, 0.0), {}, 1.0
     while change > 1e-6:
         change = 0.0
         for state, moves in table.items():
-            worths[state] = {
-                number: sum(p * (paid + DISCOUNT * values[then] * (not over)) for p, then, paid, over in ends)
+            q_values[state] = {
+                number: sum(
+                    p * (reward + DISCOUNT * values[after] * (not done)) for p, after, reward, done in ends
+                )
                 for number, ends in moves.items()
             }
-            before, values[state] = values[state], max(worths[state].values())
+            before, values[state] = values[state], max(q_values[state].values())
             change = max(change, abs(values[state] - before))
-    return worths
+    return q_values

@@ -22,27 +22,27 @@ _starting = threading.Lock()
 
 
 def gateway(jar: str) -> Any:
-    """This process's JVM for `jar`. One that has died is replaced."""
+    """Return this process's JVM for `jar`, starting a new one if it has died."""
     with _starting:
         if jar not in _running or _running[jar][0].poll() is not None:
             _running[jar] = _start(jar)
         return _running[jar][1]
 
 
-def release(thing: Any) -> None:
+def release(java_object: Any) -> None:
     """Let the JVM collect one of its objects."""
-    thing._detach()
+    java_object._detach()
 
 
 def strings(java_list: Any) -> list[str]:
-    """A Java list's items. The list is released."""
-    items = [str(java_list.get(at)) for at in range(java_list.size())]
+    """Copy a Java list of strings, and release it."""
+    items = [str(java_list.get(i)) for i in range(java_list.size())]
     release(java_list)
     return items
 
 
 def numbers(java_list: Any) -> list[int]:
-    """As `strings`, in one call."""
+    """Copy a Java list of integers in one call, and release it."""
     items = json.loads(java_list.toString())
     release(java_list)
     return items
@@ -80,6 +80,6 @@ def _start(jar: str) -> tuple["subprocess.Popen[bytes]", Any]:
 
 
 def _drain(output: Any) -> None:
-    """A full pipe would stop the program at its next print."""
+    """Discard the JVM's output, since a full pipe would block it at its next print."""
     while os.read(output.fileno(), 2**16):
         pass

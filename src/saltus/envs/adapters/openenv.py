@@ -12,7 +12,7 @@ from saltus.extras import require
 from saltus.records import Task
 
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
-"""Seconds between tries at a full server, which may still be clearing the last episode away."""
+"""The seconds between retries at a full server, which may still be closing the last episode."""
 
 
 class OpenEnv:
@@ -47,8 +47,8 @@ class OpenEnv:
         self.action_field, self.fields = action_field, (text_field, choices_field, state_field)
         self.instructions, self.options, self.max_steps = instructions, options or {}, max_steps
         self.errors, self.side_effects = errors, side_effects
-        self.line: Any = None
-        self.steps, self.paid = 0, list[float]()
+        self.socket: Any = None
+        self.steps, self.rewards = 0, list[float]()
 
     async def reset(self, task: Task, seed: int) -> Observation:
         from websockets.asyncio.client import connect
@@ -57,16 +57,16 @@ class OpenEnv:
         for pause in PAUSES:
             try:
                 # A trainer may be too busy to answer a ping, and has deadlines of its own.
-                self.line = await connect(self.url, ping_interval=None, max_size=2**26)
+                self.socket = await connect(self.url, ping_interval=None, max_size=2**26)
             except (OSError, InvalidHandshake) as error:
                 raise SaltusError(f"no OpenEnv server answers at {self.url} ({describe(error)})") from None
             fault, data = await self._ask("reset", {"seed": seed % 2**31, **self.options})
             if not fault:
-                self.seen = self._look(data["observation"])
-                return self.seen
+                self.observation = self._look(data["observation"])
+                return self.observation
             if fault != "CAPACITY_REACHED":
                 raise SaltusError(f"the server's reset gave {fault}: {data['message']}")
-            await self.line.close()
+            await self.socket.close()
             await asyncio.sleep(pause)
         raise SaltusError("the server is full; raise its max_concurrent_envs, or lower rollout.concurrency")
 
@@ -78,40 +78,40 @@ class OpenEnv:
         fault, data = await self._ask("step", sent)
         if fault == "VALIDATION_ERROR":
             faults = data.get("errors", [])
-            why = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in faults)
-            if self.action_field and any(each["type"] in ("missing", "extra_forbidden") for each in faults):
+            why = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in faults)
+            if self.action_field and any(error["type"] in ("missing", "extra_forbidden") for error in faults):
                 raise SaltusError(f"env.action_field does not fit the server's action ({why})")
             return self._refuse(f"Invalid action. {why}")
         if fault == "EXECUTION_ERROR" and self.errors == "policy":
             return self._refuse(f"Invalid action. {data['message']}")
         if fault:
             raise SaltusError(f"the server's step gave {fault}: {data['message']}")
-        self.seen, reward, done = self._look(data["observation"]), data["reward"], data["done"]
-        self.paid += [] if reward is None else [reward]
-        # Servers send null for a step that pays nothing. A game that ends with no number at all is unjudged.
-        reward = None if done and not self.paid else reward or 0.0
-        return Outcome(self.seen, reward, done, not done and self.steps >= self.max_steps)
+        self.observation, reward, done = self._look(data["observation"]), data["reward"], data["done"]
+        self.rewards += [] if reward is None else [reward]
+        # Servers send null for a step with no reward. A game that ends with no number at all is unscored.
+        reward = None if done and not self.rewards else reward or 0.0
+        return Outcome(self.observation, reward, done, not done and self.steps >= self.max_steps)
 
     async def close(self) -> None:
         from websockets.exceptions import ConnectionClosed
 
-        if self.line:
+        if self.socket:
             with suppress(ConnectionClosed):  # The server hangs up once it has room for the next episode.
-                await self.line.send(json.dumps({"type": "close"}))
-                await self.line.wait_closed()
+                await self.socket.send(json.dumps({"type": "close"}))
+                await self.socket.wait_closed()
 
     async def _ask(self, kind: str, data: dict[str, Any]) -> tuple[str | None, Any]:
-        """The error's code, if any, and the answer."""
+        """Send a request. Return the error's code, if any, and the reply's data."""
         from websockets.exceptions import ConnectionClosed
 
         with suppress(ConnectionClosed):  # A full server says so and hangs up, perhaps before we have spoken.
-            await self.line.send(json.dumps({"type": kind, "data": data}))
-        answer = json.loads(await self.line.recv())
+            await self.socket.send(json.dumps({"type": kind, "data": data}))
+        answer = json.loads(await self.socket.recv())
         return answer["data"]["code"] if answer["type"] == "error" else None, answer["data"]
 
     def _refuse(self, why: str) -> Outcome:
-        seen = Observation(why, self.seen.choices, self.seen.state)
-        return Outcome(seen, truncated=self.steps >= self.max_steps, valid=False)
+        observation = Observation(why, self.observation.choices, self.observation.state)
+        return Outcome(observation, truncated=self.steps >= self.max_steps, valid=False)
 
     def _look(self, observation: dict[str, Any]) -> Observation:
         for name in filter(None, self.fields):
@@ -132,6 +132,6 @@ def _as_text(value: Any) -> str:
 
 def _json_object(text: str) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
+        value = json.loads(text)
+        return value if isinstance(value, dict) else None
     return None

@@ -73,18 +73,18 @@ class ScienceWorld:
         self.played.append(command_in(action))
         text, score = self.server.step(self.played[-1]), self.server.getScore()
         before, self.score = self.score, max(score, 0.0)  # A failure is reported as a score of -1.
-        over = score < 0 or self.server.getCompleted()
+        done = score < 0 or self.server.getCompleted()
         return Outcome(
             self._look(text),
             self.score - before,
-            terminated=over,
-            truncated=not over and len(self.played) >= self.max_steps,
-            success=over and score >= 1,
+            terminated=done,
+            truncated=not done and len(self.played) >= self.max_steps,
+            success=done and score >= 1,
             valid=not text.startswith(NOT_UNDERSTOOD),
         )
 
     def expert(self) -> str:
-        """A gold path comes only with a load, which it slows. So the first request reloads and replays."""
+        """Follow the gold path. It slows a load, so only the first request reloads with it and replays."""
         if self.gold is None:
             self._load(gold=True)
             self.gold = jvm.strings(self.server.getGoldActionSequence())

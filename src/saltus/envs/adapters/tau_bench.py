@@ -41,7 +41,7 @@ _importing = threading.Lock()
 
 
 class TauBench(Conversation):
-    """Leaving the reference's database, and saying the task's outputs, pays 1."""
+    """The reward is 1 if the database ends as the reference leaves it, and the agent has said the outputs."""
 
     version = "2"
     final_tools = ("transfer_to_human_agents",)
@@ -64,7 +64,7 @@ class TauBench(Conversation):
         return getattr(module, f"TASKS_{name.upper()}", None) or module.TASKS
 
     def tasks(self, split: Split) -> list[Task]:
-        """Only retail has tasks to train on."""
+        """List a split's tasks. Only retail has tasks to train on."""
         domain, name = self.domain if split == "test" else "retail", FOLDS[split]
         return [
             Task(f"{domain}-{name}-{index}", {"domain": domain, "list": name, "index": index})
@@ -73,22 +73,23 @@ class TauBench(Conversation):
 
     async def reset(self, task: Task, seed: int) -> Observation:
         await asyncio.to_thread(self._load, task)
-        reference = [write_calls([ToolCall(action.name, action.kwargs)]) for action in self.wish.actions]
+        reference = [write_calls([ToolCall(action.name, action.kwargs)]) for action in self.spec.actions]
         # The outputs come first, since a transfer would end the talk.
-        told = [f"For your information: {'; '.join(self.wish.outputs)}."] if self.wish.outputs else []
-        script = [self.wish.instruction, "Yes, please go on."]
-        return await self.begin(Customer(script, self.wish.instruction, self.customer), [*told, *reference])
+        told = [f"For your information: {'; '.join(self.spec.outputs)}."] if self.spec.outputs else []
+        script = [self.spec.instruction, "Yes, please go on."]
+        return await self.begin(Customer(script, self.spec.instruction, self.customer), [*told, *reference])
 
     def _load(self, task: Task) -> None:
         self.task, part = task, partial(_module, self.root, task.data["domain"])
-        self.wish = self._listed(task.data["domain"], task.data["list"])[task.data["index"]]
+        self.spec = self._listed(task.data["domain"], task.data["list"])[task.data["index"]]
         self.instructions, self.load_data = part("wiki").WIKI, part("data").load_data
         self.data, tools = self.load_data(), []
         self.invoke: dict[str, Callable[..., str]] = {}
         for tool in part("tools").ALL_TOOLS:
-            name = (described := tool.get_info()["function"])["name"]
+            schema = tool.get_info()["function"]
+            name = schema["name"]
             self.invoke[name] = _calculate if name == "calculate" else tool.invoke
-            tools.append(from_schema(described, partial(self.invoke[name], self.data), _run))
+            tools.append(from_schema(schema, partial(self.invoke[name], self.data), _run))
         self.toolbox = Toolbox(*tools, result_chars=self.result_chars, in_order=True)
 
     def details(self) -> dict[str, Any]:
@@ -97,26 +98,27 @@ class TauBench(Conversation):
     async def settle(self, last: Observation, in_time: bool) -> Outcome:
         right = await asyncio.to_thread(self._data_is_right)
         replies = self.said_by("Agent")
-        said = all(any(mentions(reply, output) for reply in replies) for output in self.wish.outputs)
-        won = in_time and right and said
-        return Outcome(last, float(won), success=won, signals={"right_state": right, "said_all": said})
+        said_all = all(any(mentions(reply, output) for reply in replies) for output in self.spec.outputs)
+        won = in_time and right and said_all
+        return Outcome(last, float(won), success=won, signals={"right_state": right, "said_all": said_all})
 
     def _data_is_right(self) -> bool:
         expected = self.load_data()
-        for action in self.wish.actions:
+        for action in self.spec.actions:
             with suppress(Exception):  # Some references hold calls that fail, and tau-bench goes on.
                 self.invoke[action.name](expected, **copy.deepcopy(action.kwargs))
         return json.dumps(self.data, sort_keys=True) == json.dumps(expected, sort_keys=True)
 
 
 def _run(call: Callable[[], str]) -> str:
-    if (text := call()).startswith("Error"):
+    text = call()
+    if text.startswith("Error"):
         raise ToolError(text)
     return text
 
 
 def _calculate(data: Any, expression: str) -> str:
-    """In place of tau-bench's, which uses `eval`. In floats, so that a huge power fails at once."""
+    """Replace tau-bench's calculator, which uses `eval`. Floats make a huge power fail at once."""
 
     def value(node: ast.expr) -> float:
         match node:
@@ -133,7 +135,7 @@ def _calculate(data: Any, expression: str) -> str:
 
 @cache
 def _module(root: Path, domain: str, name: str) -> Any:
-    """Bare packages stand in for those above it, whose `__init__` would import LiteLLM."""
+    """Import one module under stub parent packages, whose real `__init__` would import LiteLLM."""
     with _importing:
         for package in ("tau_bench", "tau_bench.envs", f"tau_bench.envs.{domain}"):
             sys.modules[package] = ModuleType(package)

@@ -26,7 +26,7 @@ def random_opponent(transcript: str, choices: list[str] | None) -> str:
 
 @dataclass
 class _Seat:
-    """What one player has been told."""
+    """The messages and the legal moves that one player has been given."""
 
     rules: str = ""
     transcript: list[str] = field(default_factory=list)
@@ -88,10 +88,10 @@ class TextArena:
         self._let_opponent_move()
         if self.over:
             raise SaltusError("the game ended before the player's first move; check env.opponent")
-        seen = self._look()
+        observation = self._look()
         # A system prompt is shared by both sides, so with "self" each has its rules in its first observation.
         self.instructions = self.seats[self.seat].rules if self.opponent else None
-        return seen
+        return observation
 
     def details(self) -> dict[str, Any]:
         return {"seat": self.seat}
@@ -105,30 +105,30 @@ class TextArena:
         self._let_opponent_move()
         if not self.over:
             return Outcome(self._look(), valid=valid)
-        paid, facts = self.bare.close()
-        rewards = [float(paid[seat]) for seat in range(self.players)]
-        if self.refused:  # Some games pay for how near the player had come.
+        payoffs, info = self.bare.close()
+        rewards = [float(payoffs[seat]) for seat in range(self.players)]
+        if self.refused:  # Some games give reward for how near the player had come.
             rewards[self.mover] = min(rewards[self.mover], 0.0)
-        mine = rewards[self.seat]
+        player_reward = rewards[self.seat]
         signals = {f"reward_seat_{seat}": reward for seat, reward in enumerate(rewards)}
         if self.players == 2:
-            lead = mine - rewards[1 - self.seat]
-            signals |= {"win": float(lead > 0), "draw": float(lead == 0), "loss": float(lead < 0)}
+            margin = player_reward - rewards[1 - self.seat]
+            signals |= {"win": float(margin > 0), "draw": float(margin == 0), "loss": float(margin < 0)}
         news = self._read(self.seat, self.bare.state.observations[self.seat])
-        text = f"{news}\n{facts[self.seat].get('reason', '')}".strip()
-        gift = self.opponent and self.refused and self.mover != self.seat
+        text = f"{news}\n{info[self.seat].get('reason', '')}".strip()
+        forfeited = self.opponent and self.refused and self.mover != self.seat
         return Outcome(
             Observation(text, state=key_of("over", rewards)),
-            mine,
+            player_reward,
             terminated=True,
-            success=lead > 0 if self.players == 2 else mine >= 1,
+            success=margin > 0 if self.players == 2 else player_reward >= 1,
             valid=valid,
             signals=signals,
-            unscored="the opponent forfeited by invalid moves" if gift else None,
+            unscored="the opponent forfeited by invalid moves" if forfeited else None,
         )
 
     def _watch_refusals(self) -> None:
-        """A game tells of an invalid move only in prose, and only to the player who made it."""
+        """Detect invalid moves, which a game reports only in prose, and only to the player who made them."""
         refuse = self.bare.state.set_invalid_move
 
         def noting(*arguments: Any, **named: Any) -> Any:
@@ -163,7 +163,7 @@ class TextArena:
         )
 
     def _read(self, number: int, messages: list[tuple[int, str, Any]]) -> str:
-        """The news for a seat, without the echo of its own moves or boards that a later one replaces."""
+        """Return a seat's new messages, without echoes of its own moves or superseded boards."""
         seat, lines = self.seats[number], list[str]()
         if not (self.refused and self.mover == number):
             seat.choices = None

@@ -73,30 +73,30 @@ class TextWorld:
 
         file = self.folder / task.data["file"] if self.folder else self._generated(task.data["seed"])
         self.game = textworld.start(str(file), textworld.EnvInfos(**dict.fromkeys(ASKED, True)))
-        self.now, self.steps = self.game.reset(), 0
-        self.instructions: str = self.now.objective
-        _, heading, room = self.now.feedback.partition("-= ")  # A banner and the objective come first.
-        return self._look(heading + room if heading else self.now.feedback)
+        self.game_state, self.steps = self.game.reset(), 0
+        self.instructions: str = self.game_state.objective
+        _, heading, room = self.game_state.feedback.partition("-= ")  # A banner and the objective come first.
+        return self._look(heading + room if heading else self.game_state.feedback)
 
     def step(self, action: str) -> Outcome:
-        legal = {command_in(command): command for command in self.now.admissible_commands}
-        command, before = legal.get(command_in(action)), self.now.score
+        legal = {command_in(command): command for command in self.game_state.admissible_commands}
+        command, before = legal.get(command_in(action)), self.game_state.score
         self.steps += 1
         if command:
-            self.now = self.game.step(command)[0]
-        over = self.now.won or self.now.lost
+            self.game_state = self.game.step(command)[0]
+        done = self.game_state.won or self.game_state.lost
         return Outcome(
-            self._look(self.now.feedback if command else "You cannot do that."),
-            (self.now.score - before) / (self.now.max_score or 1),
-            terminated=over,
-            truncated=not over and self.steps >= self.max_steps,
-            success=self.now.won,
+            self._look(self.game_state.feedback if command else "You cannot do that."),
+            (self.game_state.score - before) / (self.game_state.max_score or 1),
+            terminated=done,
+            truncated=not done and self.steps >= self.max_steps,
+            success=self.game_state.won,
             valid=command is not None,
         )
 
     def expert(self) -> str:
-        """The package plans again after every move."""
-        return next(iter(self.now.policy_commands), "look")
+        """Return the first command of the package's plan, which it recomputes after every move."""
+        return next(iter(self.game_state.policy_commands), "look")
 
     def close(self) -> None:
         if self.game:
@@ -104,11 +104,11 @@ class TextWorld:
 
     def _look(self, text: str) -> Observation:
         lines = [line.strip() for line in TRAILER.sub("", text).splitlines() if line.strip()]
-        state = key_of(sorted(map(str, self.now.facts)), self.now.score)
-        return Observation("\n".join(lines), offered(self.now.admissible_commands, self.hide), state)
+        state = key_of(sorted(map(str, self.game_state.facts)), self.game_state.score)
+        return Observation("\n".join(lines), offered(self.game_state.admissible_commands, self.hide), state)
 
     def _generated(self, seed: int) -> Path:
-        """Compiling takes seconds, so one process does it while the rest of its group waits."""
+        """Return a game's file. One process compiles it, which takes seconds, while the others wait."""
         file = self.cache / f"{key_of(self.version, self.sizes)}-{seed}.z8"
         try:
             self.cache.mkdir(parents=True, exist_ok=True)
@@ -127,6 +127,6 @@ class TextWorld:
             options = textworld.GameOptions()
             for name, value in {**self.sizes, "seeds": seed, "path": f"{scratch}/game.z8"}.items():
                 setattr(options, name, value)
-            made = Path(textworld.make(options)[0])
-            made.with_suffix(".json").replace(file.with_suffix(".json"))
-            made.replace(file)  # Last, so that a game that is there is whole.
+            compiled = Path(textworld.make(options)[0])
+            compiled.with_suffix(".json").replace(file.with_suffix(".json"))
+            compiled.replace(file)  # Last, so that a game that is there is whole.

@@ -39,7 +39,7 @@ class TextWorldExpress:
     """The splits are the package's folds. `options` are the game's own, such as `numLocations`.
 
     `hide` takes commands that start with these words off the choices, and `brief` takes the filler out of
-    descriptions. Without `partial_credit` only a win pays.
+    descriptions. Without `partial_credit` only a win earns reward.
     """
 
     concurrency = 64
@@ -74,34 +74,35 @@ class TextWorldExpress:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task
-        self.now = self._generate(self.server, gold=self.solitary)
+        self.game_state = self._generate(self.server, gold=self.solitary)
         self.instructions: str = self.server.getTaskDescription()
         self.played: list[str] = []
         self.gold = self._gold(self.server) if self.solitary else None
-        return self._look(self.now["observation"])
+        return self._look(self.game_state["observation"])
 
     def step(self, action: str) -> Outcome:
-        legal = {command_in(command): command for command in self.now["validActions"]}
-        command, before = command_in(action), self.now["score"]
+        legal = {command_in(command): command for command in self.game_state["validActions"]}
+        command, before = command_in(action), self.game_state["score"]
         self.played.append(command)
         if command in legal:
-            self.now = json.loads(self.server.stepJSON(legal[command]))
-        lost = self.now["taskfailure"]
-        won = not lost and (self.now["tasksuccess"] or self.now["score"] >= 1)
+            self.game_state = json.loads(self.server.stepJSON(legal[command]))
+        lost = self.game_state["taskfailure"]
+        won = not lost and (self.game_state["tasksuccess"] or self.game_state["score"] >= 1)
         return Outcome(
-            self._look(self.now["observation"] if command in legal else "Unknown action."),
-            self.now["score"] - before if self.partial_credit else float(won),
+            self._look(self.game_state["observation"] if command in legal else "Unknown action."),
+            self.game_state["score"] - before if self.partial_credit else float(won),
             terminated=won or lost,
             truncated=not (won or lost) and len(self.played) >= self.max_steps,
             success=won,
             valid=command in legal,
-            signals={"score": self.now["score"] - before},
+            signals={"score": self.game_state["score"] - before},
         )
 
     def expert(self) -> str:
-        """The package's gold path."""
+        """Follow the package's gold path."""
         if self.gold is None:
-            self._generate(twin := self._interface(), gold=True)
+            twin = self._interface()
+            self._generate(twin, gold=True)
             self.gold = self._gold(twin)
             jvm.release(twin)
         return next_on(self.gold, self.played)
@@ -128,13 +129,13 @@ class TextWorldExpress:
     def _look(self, text: str) -> Observation:
         for pattern, short in FILLER if self.brief else ():
             text = re.sub(pattern, short, text)
-        state = key_of(self.now["look"], self.now["inventory"], self.now["score"])
-        return Observation(text.strip(), offered(self.now["validActions"], self.hide), state)
+        state = key_of(self.game_state["look"], self.game_state["inventory"], self.game_state["score"])
+        return Observation(text.strip(), offered(self.game_state["validActions"], self.hide), state)
 
 
 @cache
 def _generator(gateway: Any, game: str, options: str) -> Any:
-    """Making one reads the game's data again, which costs many times more than a reset."""
+    """Make a game generator once: that reads the game's data, which costs many times more than a reset."""
     server = gateway.jvm.textworldexpress.runtime.PythonInterface()
     if fault := server.load(game, options):
         raise SaltusError(f"env.options: {fault.strip()}")

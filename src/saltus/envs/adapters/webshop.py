@@ -19,7 +19,7 @@ _SEARCH = re.compile(r"search\[(?!<[racq]>)[^\[\]]+\]")
 
 
 class WebShop:
-    """Buy the product that an instruction describes. Without `partial_credit` only a perfect one pays."""
+    """Buy the product that an instruction describes. Without `partial_credit`, a near miss earns 0."""
 
     version = "1"
     own_process = True
@@ -60,14 +60,15 @@ class WebShop:
         page, _ = self.site.reset(session=int(task.id))
         self.sessions.append(self.site.session)
         self.goal, self.steps = self.server.goals[int(task.id)], 0
-        self.wish = self.goal["instruction_text"].strip()
+        self.instruction = self.goal["instruction_text"].strip()
         self.instructions = (
-            f"You are shopping on a website, with search[WORDS] and click[LABEL]. Your task is: {self.wish}"
+            "You are shopping on a website, with search[WORDS] and click[LABEL]. "
+            f"Your task is: {self.instruction}"
         )
         return self._look(page)
 
     def details(self) -> dict[str, Any]:
-        return {"category": self.goal["category"], "instruction": self.wish}
+        return {"category": self.goal["category"], "instruction": self.instruction}
 
     def step(self, action: str) -> Outcome:
         self.steps += 1
@@ -91,12 +92,14 @@ class WebShop:
         # The address holds the query, the page, the product and the options chosen.
         address = self.site.state["url"].replace(self.site.session, "")
         # The search page has nothing to click, and so no choices: a query is free text.
-        return Observation(page.split(f"{self.wish} [SEP] ", 1)[-1], self._clicks() or None, state=address)
+        return Observation(
+            page.split(f"{self.instruction} [SEP] ", 1)[-1], self._clicks() or None, state=address
+        )
 
 
 @cache
 def _server(root: Path, human_goals: bool) -> Any:
-    """The products, the goals and the search index, which are loaded once in each process."""
+    """Load the products, the goals and the search index, once in each process."""
     if not (root / "web_agent_site").is_dir():
         raise SaltusError(
             f"env.root has no WebShop; run git clone https://github.com/princeton-nlp/WebShop {root}"

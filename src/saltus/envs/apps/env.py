@@ -1,4 +1,4 @@
-"""One episode: blocks of code in one session, then a check of what they did."""
+"""The `apps` environment: the agent runs blocks of code in one session, and the final state is checked."""
 
 import random
 from typing import Annotated, Any
@@ -15,12 +15,13 @@ from saltus.envs.sandbox.session import shown
 from saltus.records import Task
 from saltus.seeds import derive
 
-MOST_CALLS = 1000
+MAX_CALLS = 1000
 SPLITS: tuple[Split, ...] = ("test", "train", "validation", "train", "train", "test", *("train",) * 4)
 
 
 class Apps:
-    """It pays 1 if the apps end exactly as they should, so any change besides the one asked for fails.
+    """The reward is 1 if the apps end in exactly the goal state, so any change besides the one asked for
+    fails.
 
     With `skills`, the expert writes and reuses functions, and the short form's choices let the model do so.
     """
@@ -45,26 +46,30 @@ class Apps:
         self.max_steps, self.unsupported = max_steps or self.form.max_steps, unsupported
         # The short form's choices need no more of Python than Monty has.
         self.session: Session = SANDBOXES[sandbox or ("monty" if short else "bubblewrap")](
-            limits=Limits(seconds, memory_mb, output_chars, MOST_CALLS)
+            limits=Limits(seconds, memory_mb, output_chars, MAX_CALLS)
         )
 
     def tasks(self, split: Split) -> list[Task]:
         """Whole scenarios are held out. The tasks of one are listed together."""
-        dealt = sorted(self.form.scenarios, key=derive)
+        shuffled = sorted(self.form.scenarios, key=derive)
         return [
             Task(
-                f"{name}/{it}",
-                {"scenario": name, "argument": it, "instruction": self.form.instruction(name, it)},
+                f"{name}/{argument}",
+                {
+                    "scenario": name,
+                    "argument": argument,
+                    "instruction": self.form.instruction(name, argument),
+                },
             )
-            for place, name in enumerate(dealt)
-            if SPLITS[place % len(SPLITS)] == split
-            for it in self.form.scenarios[name]
+            for i, name in enumerate(shuffled)
+            if SPLITS[i % len(SPLITS)] == split
+            for argument in self.form.scenarios[name]
         ]
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.task = task
-        draw = random.Random(derive(task.id, seed))
-        self.apps = self.form(task.data["scenario"], task.data["argument"], draw, self.skills)
+        rng = random.Random(derive(task.id, seed))
+        self.apps = self.form(task.data["scenario"], task.data["argument"], rng, self.skills)
         self.session.close()
         self.session.functions, self.session.seed = {**self.apps.functions, "done": self._done}, seed
         dialect = "" if self.apps.choices else f" {self.session.dialect}"
@@ -78,9 +83,10 @@ class Apps:
         return dict(self.task.data)
 
     def prepare(self, code: str) -> None:
-        """Run definitions, at no cost in steps. They come back if a limit makes the session start afresh."""
+        """Run definitions, at no cost in steps. They are run again if a limit restarts the session."""
         before = self._key()
-        if (result := self.session.run(code)).status != "ok":
+        result = self.session.run(code)
+        if result.status != "ok":
             raise ValueError(f"the code to prepare failed: {result.error}")
         if self._key() != before or self.done:
             raise ValueError("the code to prepare should define things, but it used the apps")
@@ -96,18 +102,18 @@ class Apps:
         value = "" if result.value is None else self.session.cut(shown(result.value))
         text = "\n".join(filter(None, [result.output.rstrip("\n"), value, result.error])) or "ok"
         ended = self.done or self.apps.finished
-        over = ended or self.steps >= self.max_steps
-        success = over and self.apps.state == self.apps.goal
-        lacking = result.status == "unsupported" and self.unsupported == "unscored" and not ended
+        done = ended or self.steps >= self.max_steps
+        success = done and self.apps.state == self.apps.goal
+        is_unscored = result.status == "unsupported" and self.unsupported == "unscored" and not ended
         return Outcome(
             self._look(text),
             float(success),
             terminated=ended,
-            truncated=over and not ended,
+            truncated=done and not ended,
             success=success,
             valid=code is not None,
             signals={"ran": float(result.status == "ok")},
-            unscored=f"the sandbox lacks a feature: {result.error}" if lacking else None,
+            unscored=f"the sandbox lacks a feature: {result.error}" if is_unscored else None,
         )
 
     def expert(self) -> str:

@@ -11,12 +11,12 @@ VERBS = ("block", "call", "follow", "invite", "mail", "pay", "remind")
 
 
 class Errands:
-    """Like `Office`. Each app holds the people that it was used on, and forgets none."""
+    """The apps of one episode, with the interface of `Office`. Each app lists the people it was used on."""
 
     scenarios: ClassVar = {"-".join(verbs): PEOPLE[:4] for verbs in combinations(VERBS, 3)}
     manual, max_steps = 'Write calls like pay("Sam").', 5
 
-    def __init__(self, scenario: str, argument: str, draw: random.Random, skills: bool) -> None:
+    def __init__(self, scenario: str, argument: str, rng: random.Random, skills: bool) -> None:
         self.state: dict[str, list[str]] = {verb: [] for verb in VERBS}
         self.goal = self.state | {verb: [argument] for verb in scenario.split("-")}
         self.functions = {verb: self._app(verb) for verb in VERBS}
@@ -27,7 +27,7 @@ class Errands:
             call = f'do("{argument}")'
             self.choices += (call, *(f"{_function(verbs)}\n{call}" for verbs in combinations(VERBS, 3)))
             # The expert shows both ways, and leaves it to the reward to choose.
-            self.skill = (_function(self._needed), call) if draw.random() < 0.5 else None
+            self.skill = (_function(self._needed), call) if rng.random() < 0.5 else None
 
     @staticmethod
     def instruction(scenario: str, argument: str) -> str:

@@ -56,12 +56,12 @@ class Office:
     manual, max_steps, choices = MANUAL, 10, None
     finished = False  # Only `done` ends the episode.
 
-    def __init__(self, scenario: str, argument: str, draw: random.Random, skills: bool) -> None:
+    def __init__(self, scenario: str, argument: str, rng: random.Random, skills: bool) -> None:
         job, who = scenario.split("-")
         (_, source, field), (_, table, status) = WHO[who], JOBS[job]
         wanted: list[dict[str, Any]] = []
         while not wanted or all(row["status"] != "open" for row in self.goal[table]):  # Some, but not all.
-            self.state = {name: _rows(name, draw) for name in FIELDS}
+            self.state = {name: _rows(name, rng) for name in FIELDS}
             self.goal: dict[str, list[dict[str, Any]]] = copy.deepcopy(self.state)
             people = {row["person"] for row in self.state[source] if row[field] == argument}
             wanted = [row for row in self.goal[table] if row["person"] in people and row["status"] == "open"]
@@ -110,12 +110,12 @@ class Office:
         return close
 
 
-def _rows(table: str, draw: random.Random) -> list[dict[str, Any]]:
+def _rows(table: str, rng: random.Random) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [{"person": person} for person in PEOPLE]
     if table != "contacts":
         statuses = ["open"] * 6 + [status for _, of, status in JOBS.values() if of == table]
         rows = [
-            {"id": number, "person": draw.choice(PEOPLE), "status": draw.choice(statuses)}
-            for number in draw.sample(range(100, 1000), draw.randint(7, 12))
+            {"id": number, "person": rng.choice(PEOPLE), "status": rng.choice(statuses)}
+            for number in rng.sample(range(100, 1000), rng.randint(7, 12))
         ]
-    return [row | {field: draw.choice(values) for field, values in FIELDS[table].items()} for row in rows]
+    return [row | {field: rng.choice(values) for field, values in FIELDS[table].items()} for row in rows]

@@ -1,4 +1,4 @@
-"""Questions about one long document, which the agent searches and leafs through."""
+"""Question answering over one long document, which the agent searches and reads page by page."""
 
 from saltus.envs.documents.env import Documents
 

@@ -1,4 +1,4 @@
-"""Slow work on documents: done by one thread at a time, kept on disk, and with a word on its progress."""
+"""A disk cache, a lock and a progress log for slow work on documents."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ T = TypeVar("T")
 log = logging.getLogger("saltus")
 
 LOCK = threading.RLock()
-"""PDFium breaks if two threads call it, even on different files. It also keeps episodes from redoing work."""
+"""PDFium is not thread-safe, even across files. This lock also keeps episodes from redoing work."""
 QUIET_SECONDS = 3.0
 PNG_END = b"IEND\xaeB`\x82"
 
@@ -27,12 +27,12 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def kept(file: Path, make: Callable[[], bytes]) -> bytes:
-    """What a JSON or PNG file holds, made now if it is missing or cut short. Two processes may both do so."""
-    if data := _whole(file):
+def cached(file: Path, make: Callable[[], bytes]) -> bytes:
+    """Read a cached JSON or PNG file, making it if it is missing or truncated. Races are harmless."""
+    if data := _read_if_complete(file):
         return data
     with LOCK:
-        if not (data := _whole(file)):
+        if not (data := _read_if_complete(file)):
             data = make()
             try:
                 with atomic(file) as scratch:
@@ -42,7 +42,7 @@ def kept(file: Path, make: Callable[[], bytes]) -> bytes:
     return data
 
 
-def _whole(file: Path) -> bytes | None:
+def _read_if_complete(file: Path) -> bytes | None:
     with suppress(OSError, ValueError):
         data = file.read_bytes()
         if data.endswith(PNG_END) if file.suffix == ".png" else isinstance(json.loads(data), list):
@@ -50,10 +50,10 @@ def _whole(file: Path) -> bytes | None:
     return None
 
 
-def progress(items: Collection[T], doing: str) -> Iterator[T]:
-    said = time.monotonic()
+def progress(items: Collection[T], label: str) -> Iterator[T]:
+    last_logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if time.monotonic() - said >= QUIET_SECONDS:
-            log.info("%s: %d of %d", doing, done, len(items))
-            said = time.monotonic()
+        if time.monotonic() - last_logged >= QUIET_SECONDS:
+            log.info("%s: %d of %d", label, done, len(items))
+            last_logged = time.monotonic()

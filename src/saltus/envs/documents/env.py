@@ -1,4 +1,4 @@
-"""The game: search, fetch and answer."""
+"""The `documents` environment, whose actions are search, fetch and answer."""
 
 import logging
 import math
@@ -86,38 +86,42 @@ class Documents:
         self._questions: list[PosedTask] | None = None
 
     def preload(self) -> None:
-        """Read, check, index and draw all that the questions are about."""
+        """Read, check, index and render every document that the questions are about."""
         self._questions = []
         if not self.source:
             return
         library = library_at(self.source, self.cache, afresh=True)
-        if self.asked:  # One episode sees few pages, so they are drawn as it goes.
-            self._make_ready([library[""]], draw=False)
+        if self.asked:  # One episode sees few pages, so they are rendered as it goes.
+            self._make_ready([library[""]], render=False)
             return
         tests = read_tests(self.test_file, library) if self.test_file else []
         others = read_questions(self.file, library, tests, self.split_by) if self.file else []
         self._questions = [*others, *tests]
-        if faults := [own.fault for own in self._questions if own.fault]:
+        if faults := [posed.fault for posed in self._questions if posed.fault]:
             log.warning(
                 "questions whose evidence is unknown: %d. They are not trained on, and count in no evidence "
                 "measure. The first: %s",
                 *(len(faults), faults[0]),
             )
-        self._make_ready(list({own.document.name: own.document for own in self._questions}.values()))
+        self._make_ready(list({posed.document.name: posed.document for posed in self._questions}.values()))
 
-    def _make_ready(self, documents: Sequence[Document], draw: bool = True) -> None:
+    def _make_ready(self, documents: Sequence[Document], render: bool = True) -> None:
         for document in documents:
             if not any(document.texts) and (self.show == "text" or not self.can_fetch):
                 raise SaltusError(
                     f"{document.name} has no text, as with a scan; add text by OCR, or set env.show=image "
                     "and env.fetch=true, so that its pages can be fetched though not searched"
                 )
-        pages = [(own, at, text) for own in documents for at, text in enumerate(own.texts, 1)]
-        if bare := [(own.name, at) for own, at, text in pages if not text]:
+        pages = [
+            (document, number, text)
+            for document in documents
+            for number, text in enumerate(document.texts, 1)
+        ]
+        if blank := [(document.name, number) for document, number, text in pages if not text]:
             log.warning(
-                "pages with no text, which no search finds: %d. The first: %s, page %d", len(bare), *bare[0]
+                "pages with no text, which no search finds: %d. The first: %s, page %d", len(blank), *blank[0]
             )
-        cut = [(own.name, at) for own, at, text in pages if len(text) > self.page_chars]
+        cut = [(document.name, number) for document, number, text in pages if len(text) > self.page_chars]
         if cut and self.show == "text":
             log.warning(
                 "pages longer than env.page_chars, whose end is never shown: %d. The first: %s, page %d",
@@ -125,7 +129,7 @@ class Documents:
             )
         for document in progress(documents, "Indexing documents"):
             document.index(self.retriever, self.fuse)
-        if draw and self.show != "text":
+        if render and self.show != "text":
             for document, number, _ in progress(pages, "Rendering pages"):
                 document.picture(number, self.image_size or IMAGE_SIZE)
 
@@ -138,8 +142,8 @@ class Documents:
             return in_split(generated.generated_tasks(), split)
         if self._questions is None:
             self.preload()
-        listed = (own for own in self._questions or () if own.split == split)
-        return [own.task for own in listed if split != "train" or not own.fault]
+        listed = (posed for posed in self._questions or () if posed.split == split)
+        return [posed.task for posed in listed if split != "train" or not posed.fault]
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.data = data = task.data
@@ -174,7 +178,7 @@ class Documents:
         return self._fetch(int(number[1])) if number else self._search(words)
 
     def _signals(self) -> dict[str, float]:
-        """The measures of the episode, were it to end now."""
+        """Compute the episode's metrics as if it ended now."""
         signals = scoring.reading_scores(self.seen.keys(), self.evidence)
         if references := self.data["answers"]:
             signals |= scoring.answer_scores(self.answer, references)
@@ -183,14 +187,16 @@ class Documents:
         return signals
 
     def expert(self) -> str:
-        """It knows the answer and the evidence pages, but makes only moves that a reader might try."""
+        """Return the next action of an oracle that knows the evidence, but acts only as a reader could."""
         missing, moves = sorted(self.evidence - self.seen.keys()), list[str]()
         named = [page for page in named_pages(self.data["question"]) if 1 <= page <= self.count]
         if missing or not self.steps:
             fetches = [page for page in named if page not in self.seen]
             fetches += [page for page in missing if page - 1 in self.seen or page + 1 in self.seen]
             moves += [f"fetch {page}" for page in fetches if self.can_fetch]
-            moves += [f"search {own}" for own in queries(self.data["question"]) if own not in self.searched]
+            moves += [
+                f"search {query}" for query in queries(self.data["question"]) if query not in self.searched
+            ]
         if moves and self.steps + 1 < self.max_steps:
             return moves[0]
         return f"answer {(self.data['answers'] or [REFUSAL])[0]}"
@@ -198,15 +204,17 @@ class Documents:
     def _search(self, query: str) -> Outcome:
         self.searched.append(query)
         index = self.document.index(self.retriever, self.fuse)
-        found = [int(hit.id) for hit in index.search(query, self.results)]
-        reward = scoring.search_reward(found, self.evidence, self.seen.keys())
-        return Outcome(self._look(found, "Nothing found."), reward, success=False)
+        pages = [int(hit.id) for hit in index.search(query, self.results)]
+        reward = scoring.search_reward(pages, self.evidence, self.seen.keys())
+        return Outcome(self._look(pages, "Nothing found."), reward, success=False)
 
     def _fetch(self, page: int) -> Outcome:
         exists = 1 <= page <= self.count
         reward = scoring.fetch_reward(page if exists else None, self.evidence, self.seen.keys())
-        shown = self._look([page] * exists, f"There is no page {page}. The pages go from 1 to {self.count}.")
-        return Outcome(shown, reward, success=False, valid=exists)
+        observation = self._look(
+            [page] * exists, f"There is no page {page}. The pages go from 1 to {self.count}."
+        )
+        return Outcome(observation, reward, success=False, valid=exists)
 
     def _answer(self, words: str) -> Outcome | Awaitable[Outcome]:
         self.answer, references = words, self.data["answers"]
@@ -219,7 +227,7 @@ class Documents:
         return self._judged(last, self.judge)
 
     async def _judged(self, last: Outcome, judge: Rubric) -> Outcome:
-        references = [f"Reference: {each}" for each in self.data["answers"]]
+        references = [f"Reference: {answer}" for answer in self.data["answers"]]
         work = "\n".join([f"Question: {self.data['question']}", *references, f"Answer given: {self.answer}"])
         try:
             verdict = float(await judge(work) > 0.5)
@@ -228,14 +236,14 @@ class Documents:
             verdict = math.nan
         return replace(last, signals={**last.signals, "judged": verdict})
 
-    def _end(self, said: str, reward: float, valid: bool = True) -> Outcome:
-        signals, said = self._signals(), "".join(c if c.isprintable() else " " for c in said)
+    def _end(self, message: str, reward: float, valid: bool = True) -> Outcome:
+        signals, message = self._signals(), "".join(c if c.isprintable() else " " for c in message)
         right = bool(signals.get("exact_match"))
         visited = ", ".join(map(str, self.seen)) or "none"
-        shown = Observation(f"{said}\nPages visited: {visited}", state=f"over, with {reward:.3f}")
-        return Outcome(shown, reward, terminated=True, success=right, valid=valid, signals=signals)
+        observation = Observation(f"{message}\nPages visited: {visited}", state=f"over, with {reward:.3f}")
+        return Outcome(observation, reward, terminated=True, success=right, valid=valid, signals=signals)
 
-    def _look(self, pages: Sequence[int], otherwise: str) -> Observation:
+    def _look(self, pages: Sequence[int], fallback: str) -> Observation:
         self.seen |= dict.fromkeys(pages)
         parts: list[str | Image] = []
         for number in pages:
@@ -245,4 +253,4 @@ class Documents:
             if self.show != "text":
                 parts.append(Image(self.document.picture(number, self.size)))
         content = "".join(map(str, parts)) if self.show == "text" else tuple(parts)
-        return Observation(content or otherwise, state=repr(sorted(self.seen)))
+        return Observation(content or fallback, state=repr(sorted(self.seen)))

@@ -1,4 +1,4 @@
-"""The text and the pictures of a PDF, through PDFium."""
+"""Extracts the text and renders the pages of a PDF, through PDFium."""
 
 import atexit
 import threading
@@ -21,10 +21,10 @@ _exiting = threading.Event()
 def extract(path: Path) -> list[str]:
     texts = []
     with _opened(path) as pdf:
-        for at in progress(range(len(pdf)), f"Reading the pages of {path.name}"):
+        for i in progress(range(len(pdf)), f"Reading the pages of {path.name}"):
             if _exiting.is_set():
                 raise SystemExit
-            with closing(pdf[at]) as page:
+            with closing(pdf[i]) as page:
                 texts.append(page.get_textpage().get_text_bounded().translate(_NOISE))
     return texts
 
@@ -46,7 +46,7 @@ def _guard_exit() -> None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """All is closed under the lock, since the garbage collector would do it on any thread."""
+    """Open a PDF and close it under the lock, since the garbage collector would close it on any thread."""
     require("pdf", "pypdfium2")
     with LOCK:
         import pypdfium2

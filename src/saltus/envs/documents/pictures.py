@@ -1,4 +1,4 @@
-"""Pages as PNG files. `size` is the most pixels on the longer side."""
+"""Renders pages as PNG files. `size` is the most pixels on the longer side."""
 
 import io
 import textwrap
@@ -19,11 +19,12 @@ def as_png(picture: "PIL.Image.Image", size: int) -> bytes:
     paper = Image.new("RGBA", picture.size, "white")
     page = Image.alpha_composite(paper, picture.convert("RGBA")).convert("RGB")
     page.thumbnail((size, size), Image.Resampling.LANCZOS)
-    page.save(written := io.BytesIO(), "PNG")
-    return written.getvalue()
+    buffer = io.BytesIO()
+    page.save(buffer, "PNG")
+    return buffer.getvalue()
 
 
-def scanned(path: Path, size: int) -> bytes:
+def render_scan(path: Path, size: int) -> bytes:
     from PIL import Image, ImageOps
 
     try:
@@ -35,8 +36,8 @@ def scanned(path: Path, size: int) -> bytes:
         raise SaltusError(f"{path} cannot be read as a picture ({describe(error)}); save it again") from None
 
 
-def drawn(text: str, size: int) -> bytes:
-    """A square page, in the largest type that fits."""
+def render_text(text: str, size: int) -> bytes:
+    """Render text on a square page, in the largest font that fits."""
     from PIL import Image, ImageDraw, ImageFont
 
     page, margin = Image.new("L", (size, size), "white"), size // 24

@@ -1,4 +1,4 @@
-"""Questions (our own rows, ALDEN's, MMLongBench-Doc's, or BEIR's queries), and what their words tell."""
+"""Reads questions in Saltus's format, or as the ALDEN, MMLongBench-Doc and BEIR data sets have them."""
 
 import json
 import re
@@ -20,26 +20,28 @@ from saltus.seeds import wide
 
 QUESTION = ("question", "problem", "query", "text")
 _PAGES = re.compile(r"(?i)\b(?:pages?|slides?|pp?\.) ?(\d+(?:(?:, ?|,? and | to | ?- ?)\d+)*)")
-_EMPTY = re.compile(
+_STOP_WORDS = re.compile(
     "(?i)what|which|who|whom|whose|when|where|why|how|do|does|did|is|are|was|were|will|has|have|had"
     "|a|an|the|of|on|in|to|and|after|before|pages?"
 )
 
 
 class PosedTask(NamedTuple):
+    """A question with its split and its document."""
+
     task: Task
-    """Its data are `question`, `answers`, `document`, `evidence_pages` and `kind`."""
+    """The task, whose data are `question`, `answers`, `document`, `evidence_pages` and `kind`."""
     split: Split
     document: Document
     fault: str | None
-    """Why it has no evidence pages, though it has an answer."""
+    """The reason why an answerable question has no evidence pages, if it has none."""
     entry: Entry
 
 
 def read_questions(
     path: Path, library: Library, tests: Sequence[PosedTask] = (), split_by: SplitBy = "question"
 ) -> list[PosedTask]:
-    """A file's questions with their splits, but for those that would leak the held-out ones or `tests`."""
+    """Read a file's questions with their splits, without any that would leak a held-out one or `tests`."""
     questions = read_tests(path, library)
     entries = [posed.entry for posed in questions]
     splits = assign_splits(path, entries, [posed.entry for posed in tests], split_by)
@@ -47,7 +49,7 @@ def read_questions(
 
 
 def read_tests(path: Path, library: Library) -> list[PosedTask]:
-    """All of a file's questions, as the test split."""
+    """Read all of a file's questions as the test split."""
     questions, ids = [], Counter[str]()
     digests: dict[str, str] = {}
     rows = list(read_rows(path, _fields, (*QUESTION, "answer", "answers", "document", "doc_id")))
@@ -67,13 +69,13 @@ def read_tests(path: Path, library: Library) -> list[PosedTask]:
             data["evidence_pages"] = []
         elif not pages and data["answers"] != [REFUSAL]:
             fault = f"{place} has no evidence_pages"
-        ids[name := row["id"] or f"{wide(row['content']):016x}"] += 1
+        name = row["id"] or f"{wide(row['content']):016x}"
+        ids[name] += 1
         if row["id"] and ids[name] > 1:
             raise SaltusError(f"{place} repeats the id {name!r}")
         task = Task(name if ids[name] == 1 else f"{name}-{ids[name]}", data)  # Benchmarks repeat questions.
-        if (
-            document.name not in digests
-        ):  # A copy under another name is the same document. A scan has no text.
+        # A copy under another name is the same document. A scan has no text.
+        if document.name not in digests:
             digests[document.name] = key_of(document.texts if any(document.texts) else document.name)
         asked = normalized([digests[document.name], data["question"]])
         questions.append(
@@ -90,7 +92,7 @@ def _fields(row: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("the question is blank")
     answers = _answers(row)
     pages = {whole_number(page) for page in list_field(row, "evidence_pages")}
-    pages |= {whole_number(at) + 1 for at in list_field(row, "answer_page_idx")}  # ALDEN counts from 0.
+    pages |= {whole_number(index) + 1 for index in list_field(row, "answer_page_idx")}  # ALDEN counts from 0.
     data = {
         "question": question,
         "answers": answers,
@@ -113,7 +115,7 @@ def _answers(row: Mapping[str, Any]) -> list[str]:
     else:
         given = row["answer"] if isinstance(row.get("answer"), list) else [row.get("answer")]
     given = [*given, *list_field(row, "answers"), *list_field(row, "answer_aliases")]
-    answers = [" ".join(_optional({"answer": each}, "answer").split()) for each in given]
+    answers = [" ".join(_optional({"answer": answer}, "answer").split()) for answer in given]
     if not (answers := list(dict.fromkeys(filter(None, answers)))):
         raise ValueError(f"it has no answer; give one, or {REFUSAL!r}")
     return [answer for answer in answers if not is_refusal(answer)] or [REFUSAL]
@@ -124,13 +126,13 @@ def _optional(row: Mapping[str, Any], *names: str) -> str:
 
 
 def named_pages(question: str) -> list[int]:
-    """Of a range, the two ends."""
-    return [int(number) for found in _PAGES.findall(question) for number in re.findall(r"\d{1,9}", found)]
+    """List the page numbers that a question mentions. A range gives its two ends."""
+    return [int(number) for mention in _PAGES.findall(question) for number in re.findall(r"\d{1,9}", mention)]
 
 
 def queries(question: str) -> list[str]:
-    """Searches to try in turn: the words that carry meaning, and then the longer half of them."""
+    """List search queries to try in turn: the question without stop words, and then its longer words."""
     words = re.findall(r"\w+(?:'\w+)?", question)
-    words = [word for word in words if not _EMPTY.fullmatch(word)] or question.split()
+    words = [word for word in words if not _STOP_WORDS.fullmatch(word)] or question.split()
     longer = sorted(words, key=len, reverse=True)[: (len(words) + 1) // 2]
     return list(dict.fromkeys([" ".join(words), " ".join(word for word in words if word in longer)]))

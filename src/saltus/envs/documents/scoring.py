@@ -1,4 +1,4 @@
-"""ALDEN's rewards for a turn, and the measures of a whole episode."""
+"""The turn rewards of ALDEN (arxiv.org/abs/2510.25668), and the metrics of a whole episode."""
 
 import math
 import re
@@ -38,7 +38,7 @@ def answer_reward(answer: str, references: Sequence[str]) -> float:
 
 
 def answer_scores(answer: str, references: Sequence[str]) -> dict[str, float]:
-    """As in SQuAD, but a yes, a no or a refusal earns nothing for the words that it shares by chance."""
+    """Score as in SQuAD, except that a yes, a no or a refusal gets no credit for chance overlap."""
 
     def is_closed(text: str) -> bool:
         return bool(score_answer(text, _ALL_OR_NOTHING)["exact_match"])
@@ -47,13 +47,13 @@ def answer_scores(answer: str, references: Sequence[str]) -> dict[str, float]:
     exact = score_answer(answer, references)["exact_match"]
     if is_closed(answer) or is_refusal(answer) != (REFUSAL in references):
         return {"exact_match": exact, "f1": exact}
-    return score_answer(answer, [each for each in references if not is_closed(each)])
+    return score_answer(answer, [reference for reference in references if not is_closed(reference)])
 
 
 def reading_scores(seen: Set[int], evidence: Set[int]) -> dict[str, float]:
-    scores, found = {"pages_read": float(len(seen))}, len(seen & evidence)
+    scores, hits = {"pages_read": float(len(seen))}, len(seen & evidence)
     if evidence:
-        scores["evidence_recall"] = found / len(evidence)
-        scores["evidence_precision"] = found / max(1, len(seen))
-        scores["evidence_f1"] = 2 * found / (len(seen) + len(evidence))
+        scores["evidence_recall"] = hits / len(evidence)
+        scores["evidence_precision"] = hits / max(1, len(seen))
+        scores["evidence_f1"] = 2 * hits / (len(seen) + len(evidence))
     return scores

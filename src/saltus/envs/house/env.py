@@ -1,4 +1,4 @@
-"""The house behind the environment contract: its tasks, and what the player reads and writes."""
+"""The `house` environment: task generation, observations and command parsing."""
 
 import copy
 import random
@@ -36,7 +36,7 @@ MARKS = {treatment.mark for treatment in TREATMENTS}
 
 
 class House:
-    """Find a thing, clean or heat it if the goal says so, and bring it to a place. Only that pays, with 1.
+    """Find a thing, clean or heat it if the goal says so, and bring it to a place. Only that earns reward, 1.
 
     `places` counts those to be searched, without the sink and the stove. With `closed`, some are containers.
     """
@@ -86,23 +86,23 @@ class House:
         )
 
     def _state(self) -> str:
-        things = ",".join(f"{thing}@{thing.at}" for thing in self.world.things)
+        things = ",".join(f"{thing}@{thing.place}" for thing in self.world.things)
         return f"{self.world.here}|{things}|{','.join(sorted(self.world.unseen))}"
 
 
 def _brief(world: World) -> str:
-    """The rules come first, so that all tasks share that prefix."""
-    return f"{RULES} Goal: bring {world.goal} to {world.goal.at}. Places: {', '.join(world.places)}."
+    """Write the system prompt. The rules come first, so that all tasks share that prefix."""
+    return f"{RULES} Goal: bring {world.goal} to {world.goal.place}. Places: {', '.join(world.places)}."
 
 
 def _view(world: World) -> str:
-    """Every token is paid for at each update, so there are few."""
+    """Write the observation, tersely, since every token costs compute at each update."""
     contents = "closed" if world.closed else ", ".join(map(str, world.in_view)) or "nothing"
-    return f"At {world.here}: {contents}." + (f" Holding {world.held}." if world.held else "")
+    return f"At {world.here}: {contents}." + (f" Holding {world.carried}." if world.carried else "")
 
 
 def _parse(action: str, here: str) -> Command | None:
-    """The command in free text, legal or not. It may end with a place, if that is where the player is."""
+    """Parse a free-text command, legal or not. It may end with a place, if that is where the player is."""
     words = [word for word in re.findall(r"\w+", action.lower()) if word not in FILLERS]
     nouns = [word for word in words[1:] if word not in MARKS]
     if not nouns or nouns[1:] not in ([], [here]):
@@ -112,21 +112,21 @@ def _parse(action: str, here: str) -> Command | None:
 
 @cache
 def _generate(kinds: frozenset[Kind], places: int, closed: bool) -> dict[Split, list[Task]]:
-    """Distinct tasks in the order drawn, split by goal.
+    """Sample distinct tasks, and split them by goal.
 
     The layout and the settings play no part in the split: a held-out goal is never trained on in any house.
     """
     ordered = sorted(kinds)
     appliances = [t.appliance for t in TREATMENTS if any(t in NEEDS[kind] for kind in kinds)]
     rng = random.Random(derive("house", *ordered, places, closed))
-    drawn = (_draw(rng, rng.choice(ordered), places, closed, appliances) for _ in range(TASKS_DRAWN))
+    sampled = (_sample_task(rng, rng.choice(ordered), places, closed, appliances) for _ in range(TASKS_DRAWN))
     splits: dict[Split, list[Task]] = {"train": [], "validation": [], "test": []}
-    for task in {task.id: task for task in drawn}.values():
+    for task in {task.id: task for task in sampled}.values():
         splits[split_of("{kind} {thing} {target}".format_map(task.data))].append(task)
     return splits
 
 
-def _draw(rng: random.Random, kind: Kind, places: int, closed: bool, appliances: list[str]) -> Task:
+def _sample_task(rng: random.Random, kind: Kind, places: int, closed: bool, appliances: list[str]) -> Task:
     # Every number of containers is equally likely, or the longest searches would hardly occur.
     containers = rng.randint(0, places) if closed else 0
     stores = rng.sample(rules.CONTAINERS, containers) + rng.sample(rules.SURFACES, places - containers)
@@ -144,7 +144,7 @@ def _set_up(task: Task) -> World:
     return World(
         goal=Thing(data["thing"], data["target"], frozenset(NEEDS[data["kind"]])),
         places=tuple(data["places"]),
-        things=tuple(Thing(name, at) for name, at in sorted(data["things"].items())),
+        things=tuple(Thing(name, place) for name, place in sorted(data["things"].items())),
         # An appliance starts empty in every task, so there is nothing to discover there.
         unseen=frozenset(data["places"]) - {treatment.appliance for treatment in TREATMENTS},
     )

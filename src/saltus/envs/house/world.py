@@ -1,4 +1,4 @@
-"""The rules of the house, and how to win by them. A world never changes: a command gives a new one."""
+"""The rules of the house, and an expert policy. A `World` is immutable, so a command gives a new one."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -36,8 +36,8 @@ class Command(NamedTuple):
 
 class Thing(NamedTuple):
     name: str
-    at: str
-    """A place, or `HAND`."""
+    place: str
+    """The name of a place, or `HAND`."""
     treated: frozenset[Treatment] = frozenset()
 
     def __str__(self) -> str:
@@ -48,10 +48,10 @@ class Thing(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class World:
-    """One situation, with what the player has yet to discover."""
+    """One state, including what the player has yet to discover."""
 
     goal: Thing
-    """A thing as it should end up."""
+    """The target thing, as it should end up."""
     places: tuple[str, ...]
     things: tuple[Thing, ...]
     unseen: frozenset[str]
@@ -64,48 +64,48 @@ class World:
         return self.here in self.unseen
 
     @property
-    def held(self) -> Thing | None:
-        return next((thing for thing in self.things if thing.at == HAND), None)
+    def carried(self) -> Thing | None:
+        return next((thing for thing in self.things if thing.place == HAND), None)
 
     @property
     def in_view(self) -> list[Thing]:
-        return [] if self.closed else [thing for thing in self.things if thing.at == self.here]
+        return [] if self.closed else [thing for thing in self.things if thing.place == self.here]
 
     @property
     def won(self) -> bool:
         name, target, needs = self.goal
         return any(
-            thing.name == name and thing.at == target and thing.treated >= needs for thing in self.things
+            thing.name == name and thing.place == target and thing.treated >= needs for thing in self.things
         )
 
 
 def legal(world: World) -> list[Command]:
-    """Every command that would change the world. None depends on the goal, or on what is unseen."""
+    """List every command that would change the world. None depends on the goal, or on what is unseen."""
     commands = [Command("go", place) for place in world.places if place != world.here]
     if world.closed:
         commands.append(Command("open", world.here))
-    elif held := world.held:
+    elif carried := world.carried:
         commands += [
-            Command(treatment.verb, held.name)
+            Command(treatment.verb, carried.name)
             for treatment in TREATMENTS
-            if treatment.appliance == world.here and treatment not in held.treated
+            if treatment.appliance == world.here and treatment not in carried.treated
         ]
-        commands.append(Command("place", held.name))
+        commands.append(Command("place", carried.name))
     else:
         commands += [Command("take", thing.name) for thing in world.in_view]
     return commands
 
 
 def apply(world: World, command: Command) -> World:
-    """The world after a legal command."""
+    """Return the world after a legal command."""
     verb, noun = command
     if verb == "go" and noun in CONTAINERS:
         return replace(world, here=noun)
     if verb in ("go", "open"):
         return replace(world, here=noun, unseen=world.unseen - {noun})
     treated = {treatment for treatment in TREATMENTS if treatment.verb == verb}
-    at = world.here if verb == "place" else HAND
-    things = (Thing(noun, at, old.treated | treated) if old.name == noun else old for old in world.things)
+    place = world.here if verb == "place" else HAND
+    things = (Thing(noun, place, old.treated | treated) if old.name == noun else old for old in world.things)
     return replace(world, things=tuple(things))
 
 
@@ -114,24 +114,24 @@ def advise(world: World) -> Command:
 
     It knows only what the transcript shows, so a learner can imitate it.
     """
-    goal, held = world.goal, world.held
-    found = next((t for t in world.things if t.name == goal.name and t.at not in world.unseen), None)
-    if held and held.name != goal.name:
-        return _do_at(world, world.here, Command("place", held.name))
-    if found is None:
+    goal, carried = world.goal, world.carried
+    target = next((t for t in world.things if t.name == goal.name and t.place not in world.unseen), None)
+    if carried and carried.name != goal.name:
+        return _do_at(world, world.here, Command("place", carried.name))
+    if target is None:
         if world.closed:
             return Command("open", world.here)
         return Command("go", next(place for place in world.places if place in world.unseen))
-    if found.at != HAND:
-        return _do_at(world, found.at, Command("take", goal.name))
+    if target.place != HAND:
+        return _do_at(world, target.place, Command("take", goal.name))
     for treatment in TREATMENTS:
-        if treatment in goal.treated - found.treated:
+        if treatment in goal.treated - target.treated:
             return _do_at(world, treatment.appliance, Command(treatment.verb, goal.name))
-    return _do_at(world, goal.at, Command("place", goal.name))
+    return _do_at(world, goal.place, Command("place", goal.name))
 
 
 def _do_at(world: World, place: str, command: Command) -> Command:
-    """`command`, or the step towards being able to give it at `place`."""
+    """Return `command`, or the next step towards being able to give it at `place`."""
     if world.here != place:
         return Command("go", place)
     return Command("open", place) if world.closed else command

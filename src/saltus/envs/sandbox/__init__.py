@@ -1,4 +1,4 @@
-"""Where code written by a model runs: never in this process, and with no network or host files."""
+"""Sandboxes for code that a model wrote. It never runs in this process, and has no network or host files."""
 
 from typing import Literal
 
@@ -10,6 +10,6 @@ __all__ = ["SANDBOXES", "Limits", "Result", "Sandbox", "Session", "Unsupported"]
 
 Sandbox = Literal["monty", "bubblewrap"]
 Unsupported = Literal["unscored", "fail"]
-"""What an environment makes of a reply that needs something the sandbox lacks."""
+"""Whether a reply that needs a feature which the sandbox lacks is left unscored, or fails."""
 
 SANDBOXES: dict[Sandbox, type[Session]] = {"monty": Monty, "bubblewrap": Bubblewrap}

@@ -1,4 +1,4 @@
-"""What lets tests in one interpreter use a solution in another as if it were in their own.
+"""An RPC bridge that lets tests in one interpreter use a solution in another as if it were local.
 
 Both interpreters run this file, so it needs only the standard library. Data is copied. Anything else stays
 where it is, and the other side gets a `Remote`, which equals no data: a solution cannot lie about equality.
@@ -41,7 +41,7 @@ _METHODS_OF_DATA = {name for kind in (str, list, dict, set, int, float) for name
 
 
 class Remote:
-    """Stands for an object in the other interpreter."""
+    """A proxy for an object in the other interpreter."""
 
     _bridge: "Bridge"
     _number: int
@@ -78,7 +78,7 @@ for _name in OPERATIONS.keys() - {"call", "getattr", "setattr"}:
 
 
 class Bridge:
-    """One end. `send` takes a request to the other end's `serve`, and returns its reply.
+    """One end of the bridge. `send` takes a request to the other end's `serve`, and returns its reply.
 
     `has_classes` says that the task is to write classes, whose operators and methods the tests may then use.
     """
@@ -100,7 +100,7 @@ class Bridge:
         exec(compile(tree, "<tests>", "exec"), self.variables)
 
     def describe_last_call(self) -> list[str] | None:
-        """The function's name, its arguments and how it ended."""
+        """Return the name, the arguments and the result of the last call to the solution."""
         if not self._last_call:
             return None
         name, request, reply = self._last_call
@@ -110,7 +110,7 @@ class Bridge:
         return [name, ", ".join(given), ending]
 
     def asserting(self, begins: bool) -> None:
-        """Changes to arguments wait for the end of an assertion.
+        """Mark the start or the end of an assertion, inside which changes to arguments are postponed.
 
         Otherwise a function that empties its list would pass `assert f(xs) == sorted(xs)`.
         """
@@ -168,15 +168,16 @@ class Bridge:
         raise type(lineage[0][1], tuple(dict.fromkeys(bases)) or (RuntimeError,), members)(message)
 
     def _exception(self, module: str, name: str, may_stop: bool) -> type[Exception] | None:
-        """This side's class of that name, unless raising it could end a loop or skip a test unnoticed."""
+        """Find this side's class of that name, unless raising it could silently end a loop or a test."""
         scope = self.variables if module == "__main__" else vars(sys.modules.get(module, builtins))
-        if isinstance(kind := scope.get(name), type) and issubclass(kind, Exception):
+        kind = scope.get(name)
+        if isinstance(kind, type) and issubclass(kind, Exception):
             quiet = issubclass(kind, StopIteration | StopAsyncIteration) and not may_stop
             return None if quiet or kind.__module__.startswith("unittest") else kind
         return None
 
     def encode(self, value: Any) -> Any:
-        """Numbers, text and lists are themselves. All else is a tuple that opens with its kind."""
+        """Leave numbers, text and lists as they are, and encode all else as a tuple with a type tag."""
         kind = type(value)
         if isinstance(value, Remote):
             return ("yours", value._number, vars(value)["__name__"])
@@ -240,7 +241,7 @@ class Bridge:
         return encoded
 
     def _remote(self, number: int, name: str) -> Remote:
-        """A negative number stands for the solution's variable of that name."""
+        """Return the proxy for a number. A negative one stands for the solution's variable of that name."""
         if number not in self._remotes:
             self._remotes[number] = Remote()
             vars(self._remotes[number]).update(_bridge=self, _number=number, __name__=name)
@@ -254,7 +255,7 @@ class _Assertions(ast.NodeTransformer):
 
 
 def _is_public(target: Any, name: str) -> bool:
-    """Whether a solution may touch this attribute of the tests' object. A frame would show it the tests."""
+    """Tell whether a solution may use this attribute of a test's object. A frame would reveal the tests."""
     return not name.startswith("_") and type(target).__module__ != "builtins"
 
 

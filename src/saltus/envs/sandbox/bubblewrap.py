@@ -1,4 +1,4 @@
-"""Full CPython, with its standard library, in namespaces of its own. Linux only."""
+"""A sandbox with full CPython and its standard library, in Linux namespaces."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ from saltus.envs.sandbox import guest
 from saltus.envs.sandbox.session import NOW, LimitReached, Limits, Result, Session
 from saltus.errors import SaltusError
 
-MOST_BYTES = 32 * guest.MOST_DATA
+MAX_BYTES = 32 * guest.MAX_DATA
 STARTING_TIME = 30.0
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 # Their numbers on each architecture. A limit on processes does not bind root, so none may be made at all.
@@ -36,12 +36,12 @@ FORBIDDEN = {
 _REFUSED = (
     "RuntimeError: can't start new thread",
     "PermissionError: [Errno 1] Operation not permitted",
-    f"ValueError: a value of over {guest.MOST_DATA} items",
+    f"ValueError: a value of over {guest.MAX_DATA} items",
 )
 
 
 class Bubblewrap(Session):
-    """It ends with the thread that first ran code in it."""
+    """A session in a `bwrap` process, which dies with the thread that first ran code in it."""
 
     dialect = "Use only Python's standard library, and no threads or processes."
     is_cpython = True
@@ -59,10 +59,10 @@ class Bubblewrap(Session):
         return error.startswith(_REFUSED)
 
     def _start(self) -> None:
-        self._process, self._line = _launch(list(self.functions), self.limits, self.seed)
+        self._process, self._channel = _launch(list(self.functions), self.limits, self.seed)
 
     def _stop(self) -> None:
-        _end(self._process, self._line)
+        _end(self._process, self._channel)
 
     def _run(self, code: str, inputs: dict[str, Any]) -> Result:
         request = ["run", code, guest.pack(inputs)]
@@ -83,7 +83,7 @@ class Bubblewrap(Session):
         except TimeoutError:
             raise self._too_slow() from None
         except (OSError, EOFError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
-            # The code can write to the line too, so nonsense on it is the code's failure.
+            # The code can write to the socket too, so nonsense on it is the code's failure.
             with suppress(subprocess.TimeoutExpired):
                 if self._process.wait(1) == 128 + signal.SIGPROF:
                     raise self._too_slow() from None
@@ -97,67 +97,69 @@ class Bubblewrap(Session):
             return ["answer", None, guest.describe(error)]
 
     def _ask(self, request: list[Any]) -> Any:
-        self._line.settimeout(self._time_left())
-        self._line.sendall(json.dumps(request).encode() + b"\n")
+        self._channel.settimeout(self._time_left())
+        self._channel.sendall(json.dumps(request).encode() + b"\n")
         reply = bytearray()
         while not reply.endswith(b"\n"):
-            self._line.settimeout(self._time_left())
-            reply += (part := self._line.recv(1 << 16))
-            if not part or len(reply) > MOST_BYTES:
+            self._channel.settimeout(self._time_left())
+            part = self._channel.recv(1 << 16)
+            reply += part
+            if not part or len(reply) > MAX_BYTES:
                 raise EOFError
         return json.loads(reply)
 
 
 def _launch(names: list[str], limits: Limits, seed: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
     python = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info))
-    shown = [
+    mounts = [
         str(python),
         *(f"{root}/{lib}" for root in ("", "/usr", sys.base_prefix) for lib in ("lib", "lib64")),
     ]
     settings = [names, limits.seconds, limits.memory_mb << 20, limits.output, seed, NOW]
-    line, far_end = socket.socketpair()
-    with far_end, tempfile.TemporaryFile() as rules:
+    channel, guest_end = socket.socketpair()
+    with guest_end, tempfile.TemporaryFile() as rules:
         os.pwrite(rules.fileno(), _seccomp(), 0)
         command = [
             *("bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
             *("--die-with-parent", "--seccomp", str(rules.fileno()), "--hostname", "sandbox"),
             *("--clearenv", "--setenv", "PYTHONHASHSEED", "0"),
             *("--size", str(limits.scratch_mb << 20), "--tmpfs", "/tmp", "--chdir", "/tmp"),
-            *(word for path in dict.fromkeys(shown) for word in ("--ro-bind-try", path, path)),
+            *(word for path in dict.fromkeys(mounts) for word in ("--ro-bind-try", path, path)),
             *("--ro-bind", guest.__file__, "/guest.py", "--dev", "/dev"),
             *("--remount-ro", "/dev", "--remount-ro", "/"),
             *(str(python), "-SPB", "/guest.py", json.dumps(settings)),
         ]
         process = subprocess.Popen(
             command,
-            stdin=far_end.fileno(),
-            stdout=far_end.fileno(),
-            stderr=far_end.fileno(),
+            stdin=guest_end.fileno(),
+            stdout=guest_end.fileno(),
+            stderr=guest_end.fileno(),
             pass_fds=[rules.fileno()],
             env={"PATH": os.environ.get("PATH", os.defpath), **subprocesses.mark()},
             start_new_session=True,
         )
-    line.settimeout(STARTING_TIME)
-    said = b"no answer"
-    with suppress(OSError), line.makefile("rb") as reader:
-        said = reader.readline()
-    if said != b'["ready"]\n':
-        _end(process, line)
-        raise OSError(f"bwrap did not start Python ({said.decode(errors='replace').strip()})")
-    return process, line
+    channel.settimeout(STARTING_TIME)
+    greeting = b"no answer"
+    with suppress(OSError), channel.makefile("rb") as reader:
+        greeting = reader.readline()
+    if greeting != b'["ready"]\n':
+        _end(process, channel)
+        raise OSError(f"bwrap did not start Python ({greeting.decode(errors='replace').strip()})")
+    return process, channel
 
 
-def _end(process: subprocess.Popen[bytes], line: socket.socket) -> None:
+def _end(process: subprocess.Popen[bytes], channel: socket.socket) -> None:
     process.kill()  # The namespace, and all in it, dies with its parent.
     process.wait()
-    line.close()
+    channel.close()
 
 
 def _seccomp() -> bytes:
-    """A BPF program that refuses the forbidden system calls, and all those of another architecture."""
+    """Build a BPF program that refuses the forbidden system calls, and all those of another architecture."""
     load, if_equal, if_at_least, verdict = 0x20, 0x15, 0x35, 0x06
     allow, refuse = (verdict, 0, 0, 0x7FFF0000), (verdict, 0, 0, 0x50000 | errno.EPERM)
-    column = list(ARCHITECTURES).index(machine := platform.machine())
+    machine = platform.machine()
+    column = list(ARCHITECTURES).index(machine)
     program = [(load, 0, 0, 4), (if_equal, 1, 0, ARCHITECTURES[machine]), refuse]
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), refuse]
     for numbers in FORBIDDEN.values():

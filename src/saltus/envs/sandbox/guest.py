@@ -1,4 +1,4 @@
-"""The program inside bubblewrap, and the form in which data crosses. It needs only the standard library."""
+"""The program that runs inside bubblewrap, and its serialisation. It needs only the standard library."""
 
 import ast
 import builtins
@@ -11,20 +11,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-MOST_DATA = 1_000_000  # Items and characters in one value.
+MAX_DATA = 1_000_000  # Items and characters in one value.
 CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict)}
 
 
 def pack(value: Any) -> Any:
-    """Plain data as JSON. Nothing with methods of its own can cross, so nothing can lie about equality."""
-    room = MOST_DATA
+    """Serialise plain data as JSON. No object with its own methods can cross, so none can fake equality."""
+    room = MAX_DATA
 
     def walk(item: Any) -> Any:
         nonlocal room
         room -= 1 + (len(item) if isinstance(item, str | bytes) else 0)
         room -= item.bit_length() // 8 if isinstance(item, int) else 0
         if room < 0:
-            raise ValueError(f"a value of over {MOST_DATA} items cannot leave the sandbox")
+            raise ValueError(f"a value of over {MAX_DATA} items cannot leave the sandbox")
         if isinstance(item, int) and item.bit_length() > 64:
             return ["int", hex(item)]
         if item is None or isinstance(item, int | float | str):
@@ -59,7 +59,7 @@ def describe(error: BaseException) -> str:
 
 
 def revive(description: str) -> Exception:
-    """An exception to raise on the other side. `StopIteration` would quietly end a loop there."""
+    """Rebuild an exception from its description, except `StopIteration`, which would quietly end a loop."""
     name, _, message = description.partition(": ")
     kind = getattr(builtins, name, None)
     usable = isinstance(kind, type) and issubclass(kind, Exception)
@@ -69,12 +69,12 @@ def revive(description: str) -> Exception:
 
 
 class _Output(io.StringIO):
-    def __init__(self, most: int) -> None:
+    def __init__(self, limit: int) -> None:
         super().__init__()
-        self.most = most
+        self.limit = limit
 
     def write(self, text: str) -> int:
-        super().write(text[: max(0, self.most + 1 - self.tell())])
+        super().write(text[: max(0, self.limit + 1 - self.tell())])
         return len(text)
 
 
@@ -85,8 +85,8 @@ def _serve(names: list[str], seconds: float, memory: int, output: int, seed: int
     reader, writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
     for stream in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-    for kind, most in ("AS", memory), ("FSIZE", memory), ("NOFILE", 32), ("CORE", 0):
-        resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (most, most))
+    for kind, limit in ("AS", memory), ("FSIZE", memory), ("NOFILE", 32), ("CORE", 0):
+        resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
     random.seed(seed)
     vars(time).update(time=lambda: float(now), time_ns=lambda: now * 10**9, sleep=lambda _: None)
 
@@ -109,7 +109,7 @@ def _serve(names: list[str], seconds: float, memory: int, output: int, seed: int
         while (request := ask(*message))[0] == "run":
             outer = sys.stdout
             sys.stdout = sys.stderr = printed = _Output(output)
-            # It kills. Code that disarms it meets the host's clock.
+            # SIGPROF kills the process. Code that disarms it meets the host's timeout.
             signal.setitimer(signal.ITIMER_PROF, seconds)
             try:
                 variables.update(unpack(request[2]))

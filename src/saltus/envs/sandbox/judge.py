@@ -1,6 +1,6 @@
-"""Tests in one session and the solution in another.
+"""Runs a task's tests in one sandbox session, and the solution in another.
 
-So a solution cannot see the tests, end them, or change what they compare with.
+A solution therefore cannot see the tests, end them, or change what they compare with.
 """
 
 import re
@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 class _Trial:
-    """Carries the tests' calls to the solution as plain data, and remembers how they went."""
+    """Relays the tests' calls to the solution as plain data, and records how they ended."""
 
     def __init__(self, solution: Session, tests: Session) -> None:
         self.solution, self.tests = solution, tests
@@ -34,11 +34,11 @@ class _Trial:
         tests.functions["_call"] = self._call
 
     def run(self, names: Sequence[str], helpers: str, tests: str) -> Result:
-        stand_ins = "".join(f"def {name}(*a, **k): return _call({name!r}, a, k)\n" for name in names)
-        return self.tests.run(f"{helpers}\n{stand_ins}{tests}\npass")
+        stubs = "".join(f"def {name}(*a, **k): return _call({name!r}, a, k)\n" for name in names)
+        return self.tests.run(f"{helpers}\n{stubs}{tests}\npass")
 
     def last_call(self) -> Sequence[str] | None:
-        """The function's name, its arguments and how it ended."""
+        """Return the name, the arguments and the result of the last call to the solution."""
         if self._last is None:
             return None
         name, arguments, keywords, result = self._last
@@ -59,13 +59,14 @@ class _Trial:
         if self.stopped:
             raise RuntimeError(self.stopped.error)
         self.called = True
-        if (result := session.run(code, inputs)).status in ("limit", "unsupported"):
+        result = session.run(code, inputs)
+        if result.status in ("limit", "unsupported"):
             self.stopped = self.stopped or result
         return result
 
 
 class _BridgedTrial(_Trial):
-    """In full Python, objects, iterators, functions and changes to arguments cross too."""
+    """A trial in full CPython, where objects, iterators, functions and changes to arguments cross too."""
 
     def __init__(self, solution: Session, tests: Session) -> None:
         super().__init__(solution, tests)
@@ -76,7 +77,8 @@ class _BridgedTrial(_Trial):
         has_classes = any(name[0].isupper() for name in names) or bool(re.search(r"(?m)^class ", helpers))
         for session in (self.solution, self.tests):
             inputs = {"_source": _bridge(), "_is_tests": session is self.tests, "_has_classes": has_classes}
-            if (connected := session.run(_CONNECT, inputs)).status != "ok":
+            connected = session.run(_CONNECT, inputs)
+            if connected.status != "ok":
                 self.stopped = connected  # The solution has broken its interpreter.
                 return connected
         return self.tests.run("_bridge.run_tests(*_given)", {"_given": [helpers, tests, list(names)]})
@@ -96,11 +98,12 @@ def judge(
     sandbox: type[Session], limits: Limits, program: str, names: Sequence[str], helpers: str, tests: str
 ) -> Verdict:
     """Run `helpers` and then `tests`, in which `names` stand for the functions and classes of `program`."""
-    # It is no script here.
+    # The solution is imported, so its main block must not run.
     program = re.sub(r"(?m)^if __name__ *== *['\"]__main__['\"]", "if False", program)
     with sandbox(limits=limits) as solution, sandbox(limits=limits) as testing:
         trial = (_BridgedTrial if sandbox.is_cpython else _Trial)(solution, testing)
-        if (loaded := solution.run(f"{program}\npass")).status != "ok":
+        loaded = solution.run(f"{program}\npass")
+        if loaded.status != "ok":
             return _failure(loaded)
         result = trial.run(names, helpers, tests)
         if not trial.stopped and (not trial.called or result.status == "unsupported"):
@@ -110,8 +113,10 @@ def judge(
         if not trial.stopped and result.status == "ok":
             return Verdict("passed")
         last = trial.last_call()
-        story = f"The last call, {last[0]}({testing.cut(last[1])}), {testing.cut(last[2])}." if last else ""
-        return _failure(trial.stopped or result, story)
+        last_call = (
+            f"The last call, {last[0]}({testing.cut(last[1])}), {testing.cut(last[2])}." if last else ""
+        )
+        return _failure(trial.stopped or result, last_call)
 
 
 def _value(result: Result) -> Any:
@@ -120,10 +125,10 @@ def _value(result: Result) -> Any:
     return result.value
 
 
-def _failure(result: Result, story: str = "") -> Verdict:
+def _failure(result: Result, last_call: str = "") -> Verdict:
     if result.status == "unsupported":
         return Verdict("unsupported", f"The sandbox lacks a feature: {result.error}")
-    return Verdict("failed", f"{result.error}\n{story}".strip())
+    return Verdict("failed", f"{result.error}\n{last_call}".strip())
 
 
 @cache

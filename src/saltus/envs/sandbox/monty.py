@@ -1,4 +1,4 @@
-"""A subset of Python that has no way to reach the system, in a pool of worker processes."""
+"""A sandbox on Monty, an interpreter for a subset of Python with no access to the system."""
 
 import atexit
 import builtins
@@ -36,7 +36,7 @@ class Monty(Session):
 
     @staticmethod
     def lacks(error: str) -> bool:
-        return _is_a_gap(error)
+        return _is_unsupported(error)
 
     def _start(self) -> None:
         with _pooling:
@@ -69,13 +69,15 @@ class Monty(Session):
 
         functions = {name: _on_plain_data(name, function) for name, function in self.functions.items()}
         try:
-            at = self._worker.feed_start(code, inputs=inputs, external_lookup=functions, print_callback=keep)
-            while not isinstance(at, monty.MontyComplete):
+            snapshot = self._worker.feed_start(
+                code, inputs=inputs, external_lookup=functions, print_callback=keep
+            )
+            while not isinstance(snapshot, monty.MontyComplete):
                 self._time_left()
-                if isinstance(at, monty.FunctionSnapshot):
+                if isinstance(snapshot, monty.FunctionSnapshot):
                     self._count_call()
-                at = at.resume_auto()
-            return Result("ok", printed, unpack(pack(at.output)))
+                snapshot = snapshot.resume_auto()
+            return Result("ok", printed, unpack(pack(snapshot.output)))
         except monty.MontyCrashedError as crash:
             raise self._too_slow() if crash.timed_out else LimitReached("the interpreter ended") from None
         except monty.MontyError as failure:
@@ -88,7 +90,7 @@ class Monty(Session):
             raise self._too_slow()
         if self._exits and "exceptions can only be called with" in error:
             error = "SystemExit"  # Monty cannot give it a number, but leaving is a failure in any Python.
-        return Result("unsupported" if _is_a_gap(error) else "error", printed, error=error)
+        return Result("unsupported" if _is_unsupported(error) else "error", printed, error=error)
 
 
 def _on_plain_data(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,23 +115,23 @@ def _pool(seconds: float) -> Any:
     return pool
 
 
-def _is_a_gap(error: str) -> bool:
-    """Whether Monty says that it lacks something, or misses a name that CPython has."""
+def _is_unsupported(error: str) -> bool:
+    """Tell whether an error means that Monty lacks a feature or a name that CPython has."""
     if re.match(r"\w+: (The monty syntax parser|Monty does not|Internal error in monty)", error):
         return True
     if error == "TypeError: 'list' object is not an iterator":  # Its generator expressions are lists.
         return True
-    if found := re.match(r"ModuleNotFoundError: No module named '(\w+)", error):
-        return found[1] in sys.stdlib_module_names
-    if found := re.match(r"NameError: name '(\w+)' is not defined", error):
-        return found[1] not in NEVER_RIGHT and hasattr(builtins, found[1])
-    found = re.match(
+    if match := re.match(r"ModuleNotFoundError: No module named '(\w+)", error):
+        return match[1] in sys.stdlib_module_names
+    if match := re.match(r"NameError: name '(\w+)' is not defined", error):
+        return match[1] not in NEVER_RIGHT and hasattr(builtins, match[1])
+    match = re.match(
         r"AttributeError: [\w ]*'(?:\w+\.)*(?P<owner>\w+)'(?: object)? has no attribute '(?P<name>\w+)'",
         error,
     ) or re.match(r"ImportError: cannot import name '(?P<name>\w+)' from '(?P<owner>\w+)'", error)
-    if not found or found["name"] in NEVER_RIGHT:
+    if not match or match["name"] in NEVER_RIGHT:
         return False
-    return any(hasattr(owner, found["name"]) for name, owner in _owners() if name == found["owner"])
+    return any(hasattr(owner, match["name"]) for name, owner in _owners() if name == match["owner"])
 
 
 @cache

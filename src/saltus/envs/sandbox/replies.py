@@ -1,4 +1,4 @@
-"""Finding the code in a model's reply. It is parsed here, and never run."""
+"""Extracts the code from a model's reply. It is parsed here, and never run."""
 
 import ast
 import re
@@ -22,13 +22,13 @@ def parse(code: str) -> ast.Module | None:
 
 
 def fenced(reply: str) -> list[str]:
-    """The blocks fenced as Python, or as nothing. The last may be unclosed."""
+    """List the blocks fenced as Python, or with no language. The last may be unclosed."""
     blocks = FENCED.findall(reply)
     return [code for tag, code in blocks if tag.lower() in ("", "py", "python", "python3") and code.strip()]
 
 
 def is_code(text: str) -> bool:
-    """Whether bare text is Python. A lone word or number parses too, but is prose."""
+    """Tell whether bare text is Python. A lone word or number parses too, but counts as prose."""
     tree = parse(text)
     return tree is not None and any(
         isinstance(node, ast.Call) or (isinstance(node, ast.stmt) and not isinstance(node, ast.Expr))
@@ -37,14 +37,15 @@ def is_code(text: str) -> bool:
 
 
 def code_in(reply: str) -> str | None:
-    """All the fenced blocks as one, or else the whole reply if it is Python."""
+    """Join all the fenced blocks, or else return the whole reply if it is Python."""
     if blocks := fenced(reply):
         return "\n".join(textwrap.dedent(block).strip() for block in blocks)
-    return bare if is_code(bare := textwrap.dedent(reply).strip().strip("`")) else None
+    bare = textwrap.dedent(reply).strip().strip("`")
+    return bare if is_code(bare) else None
 
 
 def bound_names(statement: ast.stmt) -> set[str]:
-    """The names that a definition or an assignment binds."""
+    """Return the names that a definition or an assignment binds."""
     match statement:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return {statement.name}
@@ -56,7 +57,7 @@ def bound_names(statement: ast.stmt) -> set[str]:
 
 
 def without_examples(block: str, names: Collection[str], kept: Collection[str] = ()) -> str:
-    """What a block adds to a solution that defines `names`, and whose own `kept` names it may not replace.
+    """Return what a block adds to a solution that defines `names`, without redefining any in `kept`.
 
     That is all but its uses of those names. A statement that fails is skipped, since it may be a draft.
     """

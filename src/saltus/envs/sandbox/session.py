@@ -1,4 +1,4 @@
-"""What both sandboxes offer."""
+"""The interface that both sandboxes implement."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-PATIENCE = 4  # Time on the wall for each second of CPU allowed, so that a busy machine fails no good code.
+PATIENCE = 4  # Wall-clock seconds for each CPU second, so that a busy machine fails no good code.
 NOW = 1_735_689_600  # It is always the start of 2025.
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """Time, output and calls are counted for each snippet."""
+    """A sandbox's resource limits. Time, output and calls are counted for each snippet."""
 
     seconds: float = 2.0
     memory_mb: int = 256
     output: int = 2000
-    """Characters. The rest is cut, visibly."""
+    """The most characters of output. The rest is cut, with a note."""
     calls: int = 100_000
-    """Of host functions."""
+    """The most calls to host functions."""
     scratch_mb: int = 16
 
 
@@ -30,13 +30,13 @@ class Result:
     status: Literal["ok", "error", "limit", "unsupported"]
     output: str = ""
     value: Any = None
-    """Of a last expression, as plain data."""
+    """The value of a final expression, as plain data."""
     error: str = ""
-    """Like `KeyError: 'a'`."""
+    """The exception, such as `KeyError: 'a'`."""
 
 
 class LimitReached(Exception):
-    """The interpreter is no longer fit for use."""
+    """A limit was exceeded, and the interpreter must be restarted."""
 
 
 class Session(ABC):
@@ -46,9 +46,9 @@ class Session(ABC):
     """
 
     dialect: ClassVar[str]
-    """What to tell a model about it."""
+    """A sentence for the prompt that says which Python the sandbox runs."""
     is_cpython: ClassVar[bool]
-    """If so, a function that the code has called may itself call `run`."""
+    """In CPython, a host function that the code has called may itself call `run`."""
 
     def __init__(
         self,
@@ -63,12 +63,12 @@ class Session(ABC):
     @staticmethod
     @abstractmethod
     def check() -> None:
-        """Refuse, unless this sandbox works here."""
+        """Raise a `SaltusError` unless this sandbox works on this machine."""
 
     @staticmethod
     @abstractmethod
     def lacks(error: str) -> bool:
-        """Whether an error, such as `KeyError: 'a'`, comes from a part of Python that this sandbox lacks."""
+        """Tell whether an error, such as `KeyError: 'a'`, comes from a feature that this sandbox lacks."""
 
     def run(self, code: str, inputs: Mapping[str, Any] | None = None) -> Result:
         """Run a snippet, with `inputs` as variables."""
@@ -84,8 +84,8 @@ class Session(ABC):
         return Result(result.status, self.cut(result.output), result.value, self.cut(result.error))
 
     def cut(self, text: str) -> str:
-        most = self.limits.output
-        text = text if len(text) <= most else f"{text[:most]}\n[cut at {most} characters]"
+        limit = self.limits.output
+        text = text if len(text) <= limit else f"{text[:limit]}\n[cut at {limit} characters]"
         return text.encode(errors="replace").decode()  # No tokenizer takes a lone surrogate.
 
     def close(self) -> None:

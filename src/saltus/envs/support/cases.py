@@ -1,4 +1,4 @@
-"""A row of the task file, and what came of it."""
+"""The schema of a `support` task, and the record of an episode that checks and reward functions are given."""
 
 import json
 from collections.abc import Mapping
@@ -25,9 +25,9 @@ class Row(Config):
     script: tuple[Text, ...] = ()
     scenario: str = ""
     state: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Laid over `env.state`."""
+    """Overrides of `env.state`, which give the initial state."""
     expect: dict[str, Any]
-    """Laid over the first state, it gives the last."""
+    """Overrides of the initial state, which give the expected final state."""
     say: tuple[Text, ...] = ()
     reference: tuple[Reference | str, ...] = ()
     details: dict[str, Any] = pydantic.Field(default_factory=dict)
@@ -40,25 +40,25 @@ class Row(Config):
 
 
 def read_row(needed: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    own = {
+    data = {
         key: value
         for key, value in row.items()
         if key not in ("id", "task_id", "split") and value is not None
     }
     try:
-        checked = Row.model_validate(own)
+        checked = Row.model_validate(data)
     except pydantic.ValidationError as error:
         raise ValueError(complaints(error).replace("valid tuple", "list")) from None
     if not getattr(checked, needed):
         raise ValueError(
             f"it has no {needed}; a script is needed without env.customer, and a scenario with it"
         )
-    return own
+    return data
 
 
 @dataclass(frozen=True)
 class Case:
-    """What a user's check and rules are given. As text, it is the transcript."""
+    """A finished episode, as a user's check and reward functions get it. Its `str` is the transcript."""
 
     task: Mapping[str, Any]
     state: dict[str, Any]
@@ -72,7 +72,7 @@ class Case:
 
 
 def comparable(state: Any) -> Any:
-    """As JSON would hold it, and without nulls, so that `expect` can ask for a key to be gone.
+    """Normalise a state as JSON without nulls, so that `expect` can ask for a key to be gone.
 
     Floats keep 12 digits, so that a balance of 0.1 + 0.2 is 0.3.
     """

@@ -1,4 +1,4 @@
-"""A talk between a customer and an agent that has tools, as in `support` and tau-bench."""
+"""A dialogue between a simulated customer and an agent with tools, as in `support` and tau-bench."""
 
 import re
 from abc import ABC, abstractmethod
@@ -25,22 +25,22 @@ them, and invent none. Once the agent has done all that you want, or has finally
 
 
 class Customer:
-    """Says the lines of a script in turn. With an endpoint, it acts out the scenario instead."""
+    """A simulated user who follows a script or, given an endpoint, has a model act out the scenario."""
 
     def __init__(self, script: Sequence[str], scenario: str, endpoint: EndpointSettings | None) -> None:
         self._script, self._endpoint = iter(script), endpoint
         self.has_left = False
-        """Whether its last words came with the stop mark. The agent may still act on them."""
+        """Whether its last message came with the stop token. The agent may still act on that message."""
         self._has_agreed = False
         self._messages = [{"role": "system", "content": ROLE.format(scenario=scenario, stop=STOP)}]
 
-    async def answer(self, heard: str) -> str | None:
-        """`None` if the customer has nothing more to say."""
+    async def answer(self, message: str) -> str | None:
+        """Return the customer's next message, or `None` if there is nothing more to say."""
         if self.has_left:
             return None
         if not self._endpoint:
-            return next(self._script, None) or self._agreement(heard)
-        self._messages.append({"role": "user", "content": heard.strip() or "(silence)"})
+            return next(self._script, None) or self._agreement(message)
+        self._messages.append({"role": "user", "content": message.strip() or "(silence)"})
         try:
             text = await ask(self._endpoint, self._messages)
         except Unavailable as outage:
@@ -50,27 +50,27 @@ class Customer:
         words = text.replace(STOP, "").strip()
         return words if re.search(r"\w", words) or not self.has_left else None
 
-    def _agreement(self, heard: str) -> str | None:
-        """A script that has run out still answers one question, or asking before acting would fail."""
-        if self._has_agreed or "?" not in heard or _OFFER.search(heard):
+    def _agreement(self, message: str) -> str | None:
+        """Agree once after the script has run out, or an agent that asks before acting would fail."""
+        if self._has_agreed or "?" not in message or _OFFER.search(message):
             return None
         self._has_agreed = True
         return GO_AHEAD
 
 
 class Conversation(ABC):
-    """An action holds calls, or else is said to the customer. It ends when the customer leaves."""
+    """A base for dialogues. An action is tool calls, or else a message. The customer ends the episode."""
 
     concurrency = 32
     idle_action = "I am sorry, but I cannot help with that."
     max_steps: int
     toolbox = Toolbox()
     final_tools: tuple[str, ...] = ()
-    """A call to one of these ends it too."""
+    """A call to one of these tools also ends the episode."""
 
     @abstractmethod
     async def settle(self, last: Observation, in_time: bool) -> Outcome:
-        """Judge the episode. It is asked once."""
+        """Score the finished episode. It is called once."""
 
     async def begin(self, customer: Customer, reference: Sequence[str]) -> Observation:
         self._customer, self._to_do, self._steps = customer, list(reference), 0
@@ -90,23 +90,23 @@ class Conversation(ABC):
             assert isinstance(outcome.observation, Observation)
             text: str | None = as_text(outcome.observation.content)
             self.transcript += [("Agent's call", action), ("Tools", text or "")]
-            over = any(map(self.toolbox.called, self.final_tools))
+            done = any(map(self.toolbox.called, self.final_tools))
         else:
             outcome, text = Outcome("", valid=bool(action.strip())), await self._customer.answer(action)
             self.transcript += [("Agent", action), *([] if text is None else [("Customer", text)])]
-            over = text is None
-        seen = self._show(OVER if text is None else text)
-        if not over and self._steps < self.max_steps:
-            return replace(outcome, observation=seen)
-        over = over or self._customer.has_left
-        last = await self.settle(seen, over)
+            done = text is None
+        observation = self._show(OVER if text is None else text)
+        if not done and self._steps < self.max_steps:
+            return replace(outcome, observation=observation)
+        done = done or self._customer.has_left
+        last = await self.settle(observation, done)
         signals = {**outcome.signals, **last.signals}
-        return replace(last, terminated=over, truncated=not over, valid=outcome.valid, signals=signals)
+        return replace(last, terminated=done, truncated=not done, valid=outcome.valid, signals=signals)
 
     def _show(self, text: str) -> Observation:
-        """Situations match if the customer has said the same, and the same calls have succeeded."""
-        made = [call for call in self.toolbox.calls if not call.failed]
-        return self.toolbox.show(text, key_of(self.said_by("Customer"), made))
+        """Build an observation. Two states match if the customer's messages and the successful calls do."""
+        succeeded = [call for call in self.toolbox.calls if not call.failed]
+        return self.toolbox.show(text, key_of(self.said_by("Customer"), succeeded))
 
     def expert(self) -> str:
         return self._to_do[0] if self._to_do else CLOSING

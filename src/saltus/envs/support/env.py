@@ -1,4 +1,4 @@
-"""`support`: the user's own tasks, prompt and tools."""
+"""The `support` environment: a customer service dialogue on the user's own tasks, prompt and tools."""
 
 import copy
 import json
@@ -25,6 +25,7 @@ from saltus.envs.taskfiles import SplitBy, read_tasks
 from saltus.envs.tools.toolbox import Toolbox
 from saltus.errors import SaltusError, describe, unknown
 from saltus.extras import require
+from saltus.logs.containers.text import read_text
 from saltus.parts import overlaid
 from saltus.records import Task
 
@@ -85,21 +86,23 @@ class Support(Conversation):
         self.check = parts.load(check, {}, "check") if check else self._as_expected
         if bool(judge) != bool(rubric):
             raise SaltusError("env.judge and env.rubric go together; give both or neither")
-        own = {name: parts.load(rule, {}, "rule") for name, rule in (rules or {}).items()}
+        custom = {name: parts.load(rule, {}, "rule") for name, rule in (rules or {}).items()}
         if judge and rubric:
-            own["judge"] = Rubric(rubric, **judge.model_dump())
-        self.rewards = self._weighed(own, weights or {})
+            custom["judge"] = Rubric(rubric, **judge.model_dump())
+        self.rewards = self._weighted(custom, weights or {})
 
-    def _weighed(self, own: dict[str, Callable[..., Any]], weights: dict[str, float]) -> Rewards:
-        ours = {"success": lambda _: self.success, "calls": self._calls_made}
-        for name in own.keys() & ours.keys():
+    def _weighted(self, custom: dict[str, Callable[..., Any]], weights: dict[str, float]) -> Rewards:
+        built_in = {"success": lambda _: self.success, "calls": self._calls_made}
+        for name in custom.keys() & built_in.keys():
             raise SaltusError(f"env.rules.{name} has the name of a built-in part; rename it")
-        for name in weights.keys() - {*ours, *own}:
-            raise unknown("key", f"env.weights.{name}", [f"env.weights.{known}" for known in (*ours, *own)])
-        for name in own.keys() - weights.keys():
-            raise SaltusError(f"env.weights.{name} is missing; give a weight, or 0 to log it and pay nothing")
+        for name in weights.keys() - {*built_in, *custom}:
+            raise unknown(
+                "key", f"env.weights.{name}", [f"env.weights.{known}" for known in (*built_in, *custom)]
+            )
+        for name in custom.keys() - weights.keys():
+            raise SaltusError(f"env.weights.{name} is missing; give a weight, or 0 only to log it")
         weights = {"success": 1.0, "calls": 0.0} | weights
-        return Rewards(**{name: (weights[name], rule) for name, rule in (ours | own).items()})
+        return Rewards(**{name: (weights[name], rule) for name, rule in (built_in | custom).items()})
 
     def tasks(self, split: Split) -> list[Task]:
         return read_tasks(
@@ -114,8 +117,8 @@ class Support(Conversation):
 
     async def reset(self, task: Task, seed: int) -> Observation:
         self.task, self.row = task, Row.model_validate(task.data)
-        self.first = overlaid(self.base, self.row.state)
-        self.state = copy.deepcopy(self.first)
+        self.initial_state = overlaid(self.base, self.row.state)
+        self.state = copy.deepcopy(self.initial_state)
         self.toolbox = await hosted(lambda: self.make_toolbox(*map(self._fresh, self.sources)))
         await self.toolbox.open()
         load, self.dump = (self.toolbox.tools.pop(name, None) for name in (LOAD, DUMP))
@@ -151,22 +154,22 @@ class Support(Conversation):
         right = await hosted(partial(self.check, case))
         if right not in (True, False):
             raise SaltusError(f"env.check gave {right!r:.80}; it should be True or False")
-        said = all(any(mentions(reply, text) for reply in case.replies) for text in self.row.say)
-        self.success = in_time and bool(right) and said
+        said_all = all(any(mentions(reply, text) for reply in case.replies) for text in self.row.say)
+        self.success = in_time and bool(right) and said_all
         outcome = await self.rewards.finish(case, last, success=self.success)
-        return replace(outcome, signals={"right_state": right, "said_all": said, **outcome.signals})
+        return replace(outcome, signals={"right_state": right, "said_all": said_all, **outcome.signals})
 
     def _as_expected(self, case: Case) -> bool:
-        return comparable(case.state) == comparable(overlaid(self.first, self.row.expect))
+        return comparable(case.state) == comparable(overlaid(self.initial_state, self.row.expect))
 
     def _calls_made(self, case: Case) -> float:
-        """The share of the reference's calls that were made."""
+        """Return the share of the reference's tool calls that were made."""
         calls = [action for action in self.row.reference if isinstance(action, Reference)]
         return sum(self.toolbox.called(c.name, **c.arguments) for c in calls) / len(calls) if calls else 1.0
 
 
 def _read(key: str, path: Path, parse: Callable[[str], Any]) -> Any:
     try:
-        return parse(path.read_text(encoding="utf-8-sig"))
+        return parse(read_text(path))
     except (OSError, ValueError) as error:
         raise SaltusError(f"{key}: cannot read {path}: {describe(error)}") from None

@@ -1,4 +1,4 @@
-"""A tool, and how a Python function becomes one."""
+"""The `Tool` record, and the conversion of a typed Python function to one."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -16,9 +16,9 @@ class Tool(NamedTuple):
     name: str
     description: str
     parameters: Mapping[str, Any]
-    """A JSON schema."""
+    """The JSON schema of the arguments."""
     bind: Callable[[dict[str, Any]], Callable[[], Any]]
-    """From arguments to the call, plain or `async`. It raises `TypeError` if they do not fit."""
+    """This function binds arguments into a plain or `async` call, or raises `TypeError` for bad ones."""
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -27,11 +27,11 @@ class Tool(NamedTuple):
 
 
 class ToolError(Exception):
-    """A tool's own report of a failure, which is shown as it is."""
+    """A failure that a tool reports itself. The model is shown its message unchanged."""
 
 
 class _Untitled(GenerateJsonSchema):
-    """Titles repeat the names, in every prompt."""
+    """Leaves titles out of a schema, since they would repeat the names in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -75,20 +75,20 @@ def from_function(function: Callable[..., Any]) -> Tool:
 
 def _field(parameter: inspect.Parameter, note: str | None) -> tuple[Any, Any]:
     default = ... if parameter.default is parameter.empty else parameter.default
-    own = pydantic.Field(alias=parameter.name, **({"description": note} if note else {}))  # type: ignore[call-overload]
-    return Annotated[parameter.annotation, own], default
+    field = pydantic.Field(alias=parameter.name, **({"description": note} if note else {}))  # type: ignore[call-overload]
+    return Annotated[parameter.annotation, field], default
 
 
-def from_schema(described: Mapping[str, Any], function: Callable[..., Any], run: Callable[..., str]) -> Tool:
-    """A benchmark's tool, with its own schema and checks. `run` makes the call, and words the result."""
+def from_schema(schema: Mapping[str, Any], function: Callable[..., Any], run: Callable[..., str]) -> Tool:
+    """Make a tool from a benchmark's own schema. `run` makes the call, and formats the result."""
 
     def bind(arguments: dict[str, Any]) -> Callable[[], Any]:
         inspect.signature(function).bind(**arguments)
         return partial(run, partial(function, **arguments))
 
-    return Tool(described["name"], described["description"], described["parameters"], bind)
+    return Tool(schema["name"], schema["description"], schema["parameters"], bind)
 
 
 def complaints(error: pydantic.ValidationError) -> str:
-    """On one line, and without the values, which may be long or secret."""
+    """Format validation errors on one line, without the values, which may be long or secret."""
     return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())

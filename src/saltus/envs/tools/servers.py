@@ -1,4 +1,4 @@
-"""The tools of an MCP server."""
+"""Connects to an MCP server, and wraps its tools."""
 
 import asyncio
 import json
@@ -13,14 +13,14 @@ from saltus.extras import require
 
 
 def is_server(source: object) -> bool:
-    """A URL, a command, or one of the `mcp` package's own objects."""
+    """Tell whether a source is an MCP server: a URL, a command, or an object of the `mcp` package."""
     return isinstance(source, str | list) or any(
         c.__module__.startswith("mcp.") for c in type(source).__mro__
     )
 
 
 class Connection:
-    """A task of its own holds the client, which must be entered and left in the same one."""
+    """An MCP client, which has its own asyncio task since it must be entered and exited in the same one."""
 
     def __init__(self, server: Any) -> None:
         require("mcp", "mcp")
@@ -39,13 +39,15 @@ class Connection:
 
         try:
             async with Client(self._server) as self._client:
-                found = (page := await self._client.list_tools()).tools
+                page = await self._client.list_tools()
+                tools = list(page.tools)
                 while page.next_cursor:
-                    found = [*found, *(page := await self._client.list_tools(cursor=page.next_cursor)).tools]
+                    page = await self._client.list_tools(cursor=page.next_cursor)
+                    tools += page.tools
                 self.listed.set_result(
                     [
                         Tool(t.name, t.description or "", t.input_schema, partial(self._bind, t.name))
-                        for t in found
+                        for t in tools
                     ]
                 )
                 await self._leave.wait()
@@ -53,8 +55,8 @@ class Connection:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
             if not self.listed.done():
-                said = f"an MCP server did not start ({describe(error):.200}); check its command or URL"
-                self.listed.set_exception(SaltusError(said))
+                message = f"an MCP server did not start ({describe(error):.200}); check its command or URL"
+                self.listed.set_exception(SaltusError(message))
 
     def _bind(self, name: str, arguments: dict[str, Any]) -> partial[Any]:
         return partial(self._call, name, arguments)

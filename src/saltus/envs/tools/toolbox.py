@@ -1,4 +1,4 @@
-"""An episode's tools: from an action that holds calls to the observation that answers it."""
+"""Runs the tool calls in an action, and returns their results as the next observation."""
 
 import copy
 import inspect
@@ -22,17 +22,17 @@ MALFORMED = "Error: the call could not be read. Give a tool's name, and its argu
 
 
 class Made(NamedTuple):
-    """A call, and how it went."""
+    """A tool call that was made, with its result. Its repr is hashed into state keys."""
 
     name: str
     arguments: Any
     result: str
-    """All of it, even if it was cut for the model."""
+    """The full result, even if the model saw it truncated."""
     failed: bool
 
 
 class Toolbox:
-    """A source is a typed function, an object whose public methods are such, or an MCP server.
+    """An episode's tools. A source is a typed function, an object with such methods, or an MCP server.
 
     A server is an object of the `mcp` package, a command as a list, or a URL.
     """
@@ -45,7 +45,7 @@ class Toolbox:
         self._connections: list[Connection] = []
         self.tools: dict[str, Tool] = {}
         self.unlisted: set[str] = set()
-        """Tools that answer, though the model is not told of them."""
+        """Tools that can be called, though their schemas are not shown to the model."""
         self.calls: list[Made] = []
         self._add(tool for source in sources if not is_server(source) for tool in _tools_of(source))
 
@@ -57,21 +57,22 @@ class Toolbox:
     async def open(self) -> None:
         """Connect to the servers."""
         while self._servers:
-            self._connections.append(connection := Connection(self._servers.pop(0)))
+            connection = Connection(self._servers.pop(0))
+            self._connections.append(connection)
             self._add(await connection.listed)
 
     async def close(self) -> None:
         await gather(connection.close() for connection in self._connections)
 
     def show(self, text: str, state: str | None = None) -> Observation:
-        """An observation that offers the tools."""
+        """Return an observation with this text and the tools' schemas."""
         if self._servers:
             raise SaltusError("a Toolbox with an MCP server needs `await toolbox.open()` first")
         schemas = [tool.schema for name, tool in self.tools.items() if name not in self.unlisted]
         return Observation(text, state=state, tools=schemas)
 
     async def run(self, action: str) -> Outcome | None:
-        """The answer to an action's calls, or `None` if it is not meant as a call."""
+        """Run an action's tool calls and return the outcome, or `None` if it is not meant as a call."""
         if not (calls := read_calls(action)):
             name, bracket, _ = action.strip().partition("(")
             if not (attempts_call(action) or (bracket and name in self.tools)):
@@ -81,22 +82,23 @@ class Toolbox:
             answers = [await self._answer(call) for call in calls]
         else:
             answers = await gather(map(self._answer, calls))
-        self.calls += (made := [made for made, _ in answers])
+        records = [record for record, _ in answers]
+        self.calls += records
         return Outcome(
-            self.show(write_results(cut(one.result, self._result_chars) for one in made)),
+            self.show(write_results(cut(record.result, self._result_chars) for record in records)),
             valid=all(valid for _, valid in answers),
-            signals={TOOL_ERROR: float(any(one.failed for one in made))},
+            signals={TOOL_ERROR: float(any(record.failed for record in records))},
         )
 
     def called(self, name: str, /, **arguments: Any) -> bool:
-        """Whether a call to this tool has succeeded, with at least these arguments."""
+        """Tell whether a call to this tool has succeeded, with at least these arguments."""
         return any(
-            made.name == name and not made.failed and arguments.items() <= made.arguments.items()
-            for made in self.calls
+            call.name == name and not call.failed and arguments.items() <= call.arguments.items()
+            for call in self.calls
         )
 
     async def _answer(self, call: ToolCall) -> tuple[Made, bool]:
-        """The call as it went, and whether it was a valid one."""
+        """Run one call. Return its record, and whether the call was valid."""
         failure = partial(Made, *call, failed=True)
         if call.name not in self.tools:
             return failure(f"Error: {unknown('tool', call.name, self.tools.keys() - self.unlisted)}"), False
@@ -108,10 +110,11 @@ class Toolbox:
             return failure(f"Error: bad arguments for {call.name}: {fault}"), False
         try:
             return Made(*call, _as_text(await hosted(bound, self._timeout)), False), True
-        except EnvironmentFailure as trouble:
-            if trouble.ending == "timeout":
+        except EnvironmentFailure as fault:
+            if fault.ending == "timeout":
                 return failure(f"Error: {call.name} gave no answer in {self._timeout:g} s."), True
-            if isinstance(error := trouble.__cause__ or trouble, Unavailable):  # No fault of the policy's.
+            error = fault.__cause__ or fault
+            if isinstance(error, Unavailable):  # No fault of the policy's.
                 raise SaltusError(str(error)) from None
             return failure(str(error) if isinstance(error, ToolError) else f"Error: {describe(error)}"), True
 

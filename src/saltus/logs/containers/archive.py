@@ -1,4 +1,4 @@
-"""The samples in the zip archive that Inspect writes as `.eval`. Nothing is unpacked to disk."""
+"""Reads the samples in the zip archive that Inspect writes as `.eval`. Nothing is unpacked to disk."""
 
 import sys
 import zlib
@@ -23,7 +23,7 @@ else:
 
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD)
 _HEADERS = ("header.json", "_journal/start.json")  # A run that is not finished has only the second.
-_PIECE = 4096  # zipfile unpacks all that it reads at once, so it is given little.
+_CHUNK_BYTES = 4096  # Small, since zipfile decompresses all that it reads at once.
 
 
 def samples(file: IO[bytes], size: int, source: Input) -> Iterator[Record]:
@@ -50,5 +50,5 @@ def _member(archive: Any, name: str, source: Input) -> dict[str, Any]:
         if entry.compress_type not in _METHODS:
             raise Malformed("is compressed with neither deflate nor zstd; unpack the archive first")
         with archive.open(entry) as member:
-            pieces = iter(partial(member.read1, _PIECE), b"")
-            return as_object(Cursor(text.decoded(pieces, place)).value())
+            chunks = iter(partial(member.read1, _CHUNK_BYTES), b"")
+            return as_object(Cursor(text.decoded(chunks, place)).value())

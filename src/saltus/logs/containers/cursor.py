@@ -1,7 +1,7 @@
-"""Stepping through JSON text that is too long to hold.
+"""An incremental JSON parser, for files that are too large to hold in memory.
 
-The standard decoder parses each value. Event parsers refuse the `NaN` that Python writes into many logs,
-and know no line numbers.
+The standard library decodes each value. Event parsers such as ijson refuse the `NaN` that Python writes into
+many logs, and report no line numbers.
 """
 
 import json
@@ -19,6 +19,8 @@ _LONGEST_EXPONENT = 8
 
 
 class CutShort(Malformed):
+    """The file ends in the middle of a JSON value."""
+
     def __init__(self) -> None:
         super().__init__("is cut short by the end of the file; copy or write the file again")
 
@@ -28,46 +30,50 @@ def repeated(key: str) -> Malformed:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise repeated(Counter(key for key, _ in pairs).most_common(1)[0][0])
-    return found
+    return members
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 class Cursor:
-    def __init__(self, texts: Iterator[str]) -> None:
-        self._texts, self._text, self._at = texts, "", 0
+    """A position in a stream of text chunks. Only the text that is still to be parsed is buffered."""
+
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks, self._text, self._offset = chunks, "", 0
         self.line = 1
         self.position = 0
-        """How many characters have been passed."""
+        """The number of characters consumed so far."""
 
     @property
     def last_line(self) -> int:
-        """The number of the last line, once the end has been met."""
-        return self.line + self._text.count("\n", self._at) - self._text.endswith("\n")
+        """The number of the file's last line, which is valid once the end has been reached."""
+        return self.line + self._text.count("\n", self._offset) - self._text.endswith("\n")
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Skip white space and return the next character, or an empty string at the end."""
         while True:
-            if space := _SPACE.match(self._text, self._at):
+            if space := _SPACE.match(self._text, self._offset):
                 self._move(space.end())
-            if self._at < len(self._text) or not self._grow():
-                return self._text[self._at : self._at + 1]
+            if self._offset < len(self._text) or not self._grow():
+                return self._text[self._offset : self._offset + 1]
 
     def take(self, *allowed: str) -> str:
-        if not (found := self.peek()):
+        """Consume and return the next character, which must be one of `allowed`."""
+        if not (char := self.peek()):
             raise CutShort
-        if found not in allowed:
-            if not _PUNCTUATION.search(self._text, self._at) and not self._grow():
+        if char not in allowed:
+            if not _PUNCTUATION.search(self._text, self._offset) and not self._grow():
                 raise CutShort  # As after the 1 of `1e`.
             raise _not_json(f"Expecting {' or '.join(map(repr, allowed))}", self.line)
-        self._move(self._at + 1)
-        return found
+        self._move(self._offset + 1)
+        return char
 
     def entries(self, opening: str, closing: str) -> Iterator[None]:
-        """Stop before each entry of a list or object, for the caller to read it."""
+        """Yield once before each entry of a list or object, for the caller to consume that entry."""
         self.take(opening)
         if self.peek() == closing:
             self.take(closing)
@@ -87,7 +93,7 @@ class Cursor:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._offset)
             except json.JSONDecodeError as error:
                 self._read_on(error)
                 continue
@@ -98,7 +104,7 @@ class Cursor:
             # A number at the very end of the text may go on in the next piece.
             if len(self._text) - end > _LONGEST_EXPONENT or not self._grow():
                 break
-        limits.check_size(end - self._at)
+        limits.check_size(end - self._offset)
         limits.check_depth(value)
         self._move(end)
         return value
@@ -106,28 +112,28 @@ class Cursor:
     def _read_on(self, error: json.JSONDecodeError) -> None:
         # In a value that is merely unfinished, the decoder stops at the start of the last string or word.
         if not error.msg.startswith("Unterminated string") and _PUNCTUATION.search(self._text, error.pos):
-            line = self.line + self._text.count("\n", self._at, error.pos)
+            line = self.line + self._text.count("\n", self._offset, error.pos)
             raise _not_json(error.msg.removesuffix(" at"), line) from None
-        limits.check_size(len(self._text) - self._at)
+        limits.check_size(len(self._text) - self._offset)
         if not self._grow():
             raise CutShort from None
 
     def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self.position += to - self._at
-        self._at = to
+        self.line += self._text.count("\n", self._offset, to)
+        self.position += to - self._offset
+        self._offset = to
 
     def _grow(self) -> bool:
-        """Double what is left of the text, so that a long value is parsed few times. False at the end."""
-        left = len(self._text) - self._at
+        """Double the buffer, so that a long value is re-parsed few times. Return False at the end."""
+        remaining = len(self._text) - self._offset
         more, added = [], 0
-        for text in self._texts:
-            more.append(text)
-            added += len(text)
-            if added and added > min(left, limits.RECORD_SIZE - left):
+        for chunk in self._chunks:
+            more.append(chunk)
+            added += len(chunk)
+            if added and added > min(remaining, limits.RECORD_SIZE - remaining):
                 break
         if added:
-            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+            self._text, self._offset = "".join([self._text[self._offset :], *more]), 0
         return bool(added)
 
 

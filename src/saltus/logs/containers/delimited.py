@@ -1,4 +1,4 @@
-"""The rows of a CSV file, as programs and spreadsheets write it."""
+"""Reads the rows of a CSV file, as programs and spreadsheets write it."""
 
 import csv
 import re
@@ -6,17 +6,19 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from saltus.errors import SaltusError
 from saltus.logs import fields, limits
+from saltus.logs.containers import text
 from saltus.logs.inputs import Input
 from saltus.logs.options import Options
 from saltus.logs.scan import Record, Scan
 from saltus.logs.values import Malformed
 
 TITLE_LINES = 30
-"""How far down the header is looked for."""
+"""The header is looked for in this many lines at the top of the file."""
 _KNOWN = {"action", "observation", "messages", *fields.TASK, *fields.EPISODE, *fields.REWARD, *fields.SUCCESS}
 
 
@@ -27,20 +29,34 @@ class Header(NamedTuple):
 
 
 def find_header(start: str, options: Options, columns: frozenset[str]) -> Header | None:
-    """The first line that names a column which Saltus knows, unless a later one is a fuller header."""
+    """Find the header line and its delimiter, as the pair that gives the most known column names.
+
+    `csv.Sniffer` is not used, since it picks the comma in a header such as `task_id;note, long;reward`.
+    """
     given = (options.task_field, options.reward_field, options.action_field, options.messages_field)
     known = columns or _KNOWN | {fields.column_name(name) for name in given if name}
-    best, most = None, 0
+    best, best_hits = None, 0
     for number, line in enumerate(start.split("\n")[:TITLE_LINES], start=1):
         for delimiter in ",;\t|":
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 names = list(map(fields.column_name, cells))
-                if len(names) > 1 and (hits := len(known.intersection(names))) > most:
-                    best, most = Header(number, delimiter, names), hits
-        if most > 1:
+                if len(names) > 1 and (hits := len(known.intersection(names))) > best_hits:
+                    best, best_hits = Header(number, delimiter, names), hits
+        if best_hits > 1:
             break
     return best
+
+
+def guess_columns(path: Path) -> list[str]:
+    """Take the first line that is not a title or blank as the header of a CSV file of unknown form."""
+    if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
+        with path.open("rb") as file:
+            for line in islice(text.lines(text.decoded(text.pieces(file), str(path))), TITLE_LINES):
+                names = [fields.column_name(cell.strip('"\n ')) for cell in re.split("[,;\t|]", line)]
+                if any(names[1:]):
+                    return list(filter(None, names))
+    return []
 
 
 def rows(lines: Iterator[str], header: Header, source: Input, scan: Scan) -> Iterator[Record]:
@@ -52,10 +68,10 @@ def rows(lines: Iterator[str], header: Header, source: Input, scan: Scan) -> Ite
 
     def body() -> Iterator[str]:
         nonlocal size, ended
-        for text in islice(lines, header.line, None):
-            size, ended = size + len(text), text.endswith("\n")
+        for raw_line in islice(lines, header.line, None):
+            size, ended = size + len(raw_line), raw_line.endswith("\n")
             limits.check_size(size)
-            yield text
+            yield raw_line
 
     reader = csv.reader(body(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     number, marks = 0, _DecimalMarks(header.names, scan.options)
@@ -79,7 +95,7 @@ def rows(lines: Iterator[str], header: Header, source: Input, scan: Scan) -> Ite
 
 
 class _DecimalMarks:
-    """In a column of rewards that has 0,5 somewhere, 1.200 may well be a thousand and more."""
+    """Refuses a reward column with both 0,5 and 1.200, since the point may then mark thousands."""
 
     def __init__(self, names: list[str], options: Options) -> None:
         given = fields.column_name(options.reward_field or "reward")
@@ -108,7 +124,7 @@ def _looks_cut(error: Exception) -> bool:
 
 
 def _row(cells: list[str], names: list[str]) -> dict[str, str] | None:
-    """None for an empty row, and for the header again, which joining files leaves."""
+    """Map column names to cells. Return None for an empty row, or a header repeated by joining files."""
     if not any(map(str.strip, cells)):
         return None
     if all(

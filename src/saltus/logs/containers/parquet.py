@@ -1,4 +1,4 @@
-"""The rows of a Parquet file."""
+"""Reads the rows of a Parquet file."""
 
 import base64
 from collections.abc import Iterator
@@ -29,9 +29,9 @@ def rows(file: IO[bytes], size: int, source: Input) -> Iterator[Record]:
             unpacked += batch.nbytes
             limits.check_expansion(size, unpacked)
             if batch.nbytes > limits.RECORD_SIZE:
-                for at in range(len(batch)):
-                    with located(f"{source.name}, row {number + at + 1}"):
-                        limits.check_size(batch.slice(at, 1).nbytes)
+                for i in range(len(batch)):
+                    with located(f"{source.name}, row {number + i + 1}"):
+                        limits.check_size(batch.slice(i, 1).nbytes)
             for row in batch.to_pylist(maps_as_pydicts="strict"):
                 number += 1
                 yield Record(
@@ -44,6 +44,7 @@ def rows(file: IO[bytes], size: int, source: Input) -> Iterator[Record]:
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value from Arrow to JSON's types."""
     if isinstance(value, dict):
         # A column gives each object the keys of all the others, with nulls.
         return {str(key): _plain(item) for key, item in value.items() if item is not None}

@@ -1,4 +1,4 @@
-"""From bytes to text, a piece at a time."""
+"""Decompresses and decodes a file into chunks of text."""
 
 import codecs
 import gzip
@@ -7,6 +7,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 from saltus.errors import SaltusError
@@ -14,6 +15,7 @@ from saltus.logs import limits
 from saltus.logs.scan import Scan
 
 PIECE = 2**20
+"""The size of a chunk in bytes."""
 
 
 def pieces(file: IO[bytes]) -> Iterator[bytes]:
@@ -21,13 +23,14 @@ def pieces(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def gunzipped(file: IO[bytes], name: str, scan: Scan) -> Iterator[bytes]:
+    """Yield decompressed chunks. A truncated file gives what precedes the cut, and a warning."""
     unpacked = 0
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as packed:
-            while piece := packed.read1(PIECE):  # Unlike `read`, it loses nothing before a cut.
-                unpacked += len(piece)
+            while chunk := packed.read1(PIECE):  # Unlike `read`, it loses nothing before a cut.
+                unpacked += len(chunk)
                 limits.check_expansion(file.tell(), unpacked)
-                yield piece
+                yield chunk
     except EOFError:
         scan.warn(f"{name}: the compressed data is cut short; what came before the cut was read")
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -35,12 +38,16 @@ def gunzipped(file: IO[bytes], name: str, scan: Scan) -> Iterator[bytes]:
 
 
 def decoded(data: Iterable[bytes], name: str) -> Iterator[str]:
-    """UTF-8, -16 or -32, with any line ends as newlines. A last character that is cut in two is dropped."""
+    """Decode UTF-8, -16 or -32, with universal newlines.
+
+    `io.TextIOWrapper` is not used, since it raises if a crash cut the last character in two. Here that
+    character is dropped, and the parser reports its line as cut short.
+    """
     decoder, newlines, line = None, io.IncrementalNewlineDecoder(None, translate=True), 1
-    for piece in data:
-        decoder = decoder or codecs.getincrementaldecoder(json.detect_encoding(piece))()
+    for chunk in data:
+        decoder = decoder or codecs.getincrementaldecoder(json.detect_encoding(chunk))()
         try:
-            text = newlines.decode(decoder.decode(piece))
+            text = newlines.decode(decoder.decode(chunk))
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
             raise SaltusError(f"{name}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
@@ -49,21 +56,26 @@ def decoded(data: Iterable[bytes], name: str) -> Iterator[str]:
     yield newlines.decode("", final=True)
 
 
+def read_text(path: Path) -> str:
+    return "".join(decoded([path.read_bytes()], str(path)))
+
+
 def lines(texts: Iterable[str]) -> Iterator[str]:
-    """Each with its newline, unless the text ends without one."""
-    begun: list[str] = []
+    """Split chunks into lines. Each keeps its newline, unless the text ends without one."""
+    pending: list[str] = []
     for text in texts:
-        *ended, rest = text.split("\n")
-        for line in ended:
-            yield "".join([*begun, line, "\n"])
-            begun = []
-        begun.append(rest)
-        limits.check_size(sum(map(len, begun)))
-    if last := "".join(begun):
+        *complete, rest = text.split("\n")
+        for line in complete:
+            yield "".join([*pending, line, "\n"])
+            pending = []
+        pending.append(rest)
+        limits.check_size(sum(map(len, pending)))
+    if last := "".join(pending):
         yield last
 
 
 def whole(texts: Iterable[str]) -> str:
+    """Join chunks into one text, within the record size limit."""
     kept, size = [], 0
     for text in texts:
         size += len(text)

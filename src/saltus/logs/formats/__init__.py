@@ -1,4 +1,4 @@
-"""The shapes that a record can have."""
+"""The table of log formats, and the detection of a record's format."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from saltus.errors import unknown
 from saltus.logs.formats.atif import ATIF
 from saltus.logs.formats.chat import MESSAGES, SHAREGPT, VERIFIERS
 from saltus.logs.formats.inspect import INSPECT
-from saltus.logs.formats.own import OWN
+from saltus.logs.formats.native import OWN
 from saltus.logs.formats.react import REACT
 from saltus.logs.formats.rows import ROWS
 from saltus.logs.formats.steps import STEPS
@@ -15,7 +15,7 @@ from saltus.logs.formats.tau import TAU, TAU2
 from saltus.logs.options import Options
 from saltus.logs.scan import Format
 
-# The more particular a format is, the earlier it is tried.
+# The more specific a format is, the earlier it is tried.
 _FIXED = (ATIF, OWN, TAU, TAU2, INSPECT, SWE_AGENT)
 _GENERAL = (VERIFIERS, SHAREGPT, MESSAGES, STEPS, REACT, ROWS)
 FORMATS = {format.name: format for format in (*_FIXED, *_GENERAL)}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from saltus.logs import containers, fields, marks
-from saltus.logs.formats.messages import calls_of, ids_of, result_of, said
+from saltus.logs.formats.messages import calls_of, ids_of, result_of, utterance
 from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
 from saltus.logs.scan import MASKED, SCRIPT, Format, Record, Scan
@@ -25,14 +25,14 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 def _episode(record: Record, scan: Scan) -> Episode:
     turns: list[Utterance] = []
     earlier: set[str] = set()
-    for at, step in enumerate(fields.read(record.value, "steps", as_list)):
-        with inside(f"steps[{at}]"):
-            words = as_string([as_object(step).get(key) for key in ("source", "message", "tool_calls")])
-            if step.get("is_copied_context") and words in earlier:
+    for i, step in enumerate(fields.read(record.value, "steps", as_list)):
+        with inside(f"steps[{i}]"):
+            digest = as_string([as_object(step).get(key) for key in ("source", "message", "tool_calls")])
+            if step.get("is_copied_context") and digest in earlier:
                 scan.counts["turns that a later file repeats, read once"] += step.get("source") == "agent"
             else:
                 turns += _turns(step)
-            earlier.add(words)
+            earlier.add(digest)
     return conversation(turns)
 
 
@@ -40,18 +40,22 @@ def _turns(step: dict[str, Any]) -> Iterator[Utterance]:
     source, calls = step.get("source"), fields.read(step, "tool_calls", calls_of)
     if source == "agent":
         yield replace(
-            said("assistant", step.get("message")),
+            utterance("assistant", step.get("message")),
             calls=calls,
             ids=ids_of(step.get("tool_calls")),
             reasoning=as_string(step.get("reasoning_content")),
             actor=SCRIPT if step.get("is_copied_context") else MASKED if marks.is_masked(step) else None,
         )
     elif source in ("system", "user"):
-        yield said(source, step.get("message"))
+        yield utterance(source, step.get("message"))
     else:
         raise expected("system, user or agent", source).within(".source")
     listed = fields.read(step, "observation.results", lambda results: as_list(results or []))
-    results = [result_of(one) for one in listed if isinstance(one, dict) and one.get("content") is not None]
+    results = [
+        result_of(result)
+        for result in listed
+        if isinstance(result, dict) and result.get("content") is not None
+    ]
     for result in results:
         # A result that names no call answers the whole step, as a terminal's screen does.
         is_tools = any(result.ids) or len(results) == len(calls)
@@ -59,6 +63,7 @@ def _turns(step: dict[str, Any]) -> Iterator[Utterance]:
 
 
 def _gather(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
+    """Yield one record for each trajectory, merged with its continuation files and its trial's result."""
     for record in records:
         path = record.source.path.absolute()
         with located(record.place):
@@ -68,7 +73,7 @@ def _gather(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
                 scan.counts["files of an agent's summarising helper, left out"] += 1
                 continue
             scan.continued[path.resolve()] = False
-            value = _trial(path, scan) | _whole(path, record.value, scan)
+            value = _trial(path, scan) | _with_continuations(path, record.value, scan)
         yield replace(record, value=value)
 
 
@@ -81,8 +86,8 @@ def _is_read_elsewhere(path: Path, value: dict[str, Any], scan: Scan) -> bool:
     return False
 
 
-def _whole(path: Path, value: dict[str, Any], scan: Scan) -> dict[str, Any]:
-    """The record with the steps of the files that continue it."""
+def _with_continuations(path: Path, value: dict[str, Any], scan: Scan) -> dict[str, Any]:
+    """Append the steps of the files that continue the record."""
     steps, part, visited = list(fields.read(value, "steps", as_list)), value, {path}
     while name := as_string(part.get(_NEXT)):
         # Files that were collected in one folder have a prefix, which the reference lacks.
@@ -102,7 +107,7 @@ def _whole(path: Path, value: dict[str, Any], scan: Scan) -> dict[str, Any]:
 
 
 def _trial(path: Path, scan: Scan) -> dict[str, Any]:
-    """The task and reward, where the file lies in a trial folder as `agent/trajectory.json`."""
+    """Read the task and the reward, if the file is a trial folder's `agent/trajectory.json`."""
     if path.parent.name != "agent" or path.name != "trajectory.json":
         return {}
     folder = path.parent.parent
@@ -110,8 +115,8 @@ def _trial(path: Path, scan: Scan) -> dict[str, Any]:
     reward = fields.get(result, "verifier_result.rewards")
     if reward is None:
         reward = containers.beside(folder / "verifier" / "reward.txt", scan).get(containers.TEXT)
-    found = {"task_name": result.get("task_name"), "episode_id": folder.name, "reward": reward}
-    return {name: value for name, value in found.items() if value is not None}
+    trial = {"task_name": result.get("task_name"), "episode_id": folder.name, "reward": reward}
+    return {name: value for name, value in trial.items() if value is not None}
 
 
 ATIF = Format("atif", _recognises, _episode, gather=_gather)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from saltus.logs import containers, fields, marks
-from saltus.logs.containers.documents import is_message
+from saltus.logs.containers.json_records import is_message
 from saltus.logs.formats.messages import system_of, turns_at, turns_in_cell, turns_of
 from saltus.logs.formats.turns import Utterance, conversation
 from saltus.logs.options import Options
@@ -26,14 +26,14 @@ _RESPONSES = (
 )
 
 
-def opening(record: dict[str, Any], path: str) -> Any:
-    """The first item of the list at a path, or None."""
+def first_item(record: dict[str, Any], path: str) -> Any:
+    """Return the first item of the list at a path, or None."""
     return fields.unpacked(fields.get(record, f"{path}.0"))
 
 
 def _path(record: dict[str, Any], options: Options) -> str | None:
     paths = [options.messages_field] if options.messages_field else _LISTS
-    return next((path for path in paths if is_message(opening(record, path))), None)
+    return next((path for path in paths if is_message(first_item(record, path))), None)
 
 
 def _is_chat(record: dict[str, Any], options: Options) -> bool:
@@ -42,7 +42,8 @@ def _is_chat(record: dict[str, Any], options: Options) -> bool:
 
 
 def _is_sharegpt(record: dict[str, Any], options: Options) -> bool:
-    return (path := _path(record, options)) is not None and "from" in opening(record, path)
+    path = _path(record, options)
+    return path is not None and "from" in first_item(record, path)
 
 
 def _chat(record: Record, scan: Scan) -> Episode:
@@ -58,17 +59,18 @@ def _chat(record: Record, scan: Scan) -> Episode:
     if "length" in endings:
         episode = replace(episode, metadata={**episode.metadata, "ended": "length"})
     # Without a user's message, the question is likely to be in a column.
-    beside = ("documents",) if any(turn.role == "user" for turn in turns) else marks.PROMPTS
-    return marks.untrainable(episode, marks.unread_column(value, beside, episode))
+    context_columns = ("documents",) if any(turn.role == "user" for turn in turns) else marks.PROMPTS
+    return marks.untrainable(episode, marks.unread_column(value, context_columns, episode))
 
 
 def _response(record: dict[str, Any], scan: Scan) -> list[Utterance]:
-    """The last reply, which a log of calls to an API keeps beside the messages that asked for it."""
+    """Read the last reply, which a log of API calls keeps apart from the request's messages."""
     path = next((path for path in _RESPONSES if fields.get(record, path)), None)
     if path is None:
         return []
     reply = fields.get(record, path)
-    if isinstance(stored := fields.unpacked(reply), dict) and stored.keys() & {"role", "choices", "error"}:
+    stored = fields.unpacked(reply)
+    if isinstance(stored, dict) and stored.keys() & {"role", "choices", "error"}:
         reply = stored  # As in a CSV cell. Any other JSON is what the model wrote.
     if isinstance(reply, dict) and "content" not in reply and "role" not in reply:
         scan.counts["records whose `response` holds no message, and was left out"] += 1
@@ -92,18 +94,21 @@ def _is_dump(record: dict[str, Any], options: Options) -> bool:
 def _dump(record: Record, scan: Scan) -> Episode:
     value = record.value
     fields.require(value, "completion", "--messages-field")
-    asked, played = turns_in_cell(value, "prompt", "user"), turns_in_cell(value, "completion", "assistant")
-    shown = (replace(turn, actor=DEMONSTRATION) for turn in asked)
-    episode = conversation([*system_of(value, asked), *shown, *played])
+    prompt, completion = (
+        turns_in_cell(value, "prompt", "user"),
+        turns_in_cell(value, "completion", "assistant"),
+    )
+    context = (replace(turn, actor=DEMONSTRATION) for turn in prompt)
+    episode = conversation([*system_of(value, prompt), *context, *completion])
     # A list of messages is all that the model saw. A text may be only one of the columns that make a prompt.
     is_text = isinstance(fields.unpacked(value.get("prompt")), str | None)
-    beside = (*marks.PROMPTS[1:], *marks.BESIDE_PROMPT) if is_text else ("documents",)
-    episode = marks.untrainable(episode, marks.unread_column(value, beside, episode))
-    about = {
+    context_columns = (*marks.PROMPTS[1:], *marks.BESIDE_PROMPT) if is_text else ("documents",)
+    episode = marks.untrainable(episode, marks.unread_column(value, context_columns, episode))
+    metadata = {
         key: record.header[key] for key in ("env_id", "model") if isinstance(record.header.get(key), str)
     }
     # Examples are numbered from 0 in every environment.
-    return replace(episode, group=about.get("env_id"), metadata={**episode.metadata, **about})
+    return replace(episode, group=metadata.get("env_id"), metadata={**episode.metadata, **metadata})
 
 
 def _with_settings(records: Iterator[Record], scan: Scan) -> Iterator[Record]:

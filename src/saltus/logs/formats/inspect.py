@@ -1,4 +1,4 @@
-"""Samples of an Inspect log."""
+"""Reads the samples of an Inspect log."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,25 +25,25 @@ def _sample(record: Record, scan: Scan) -> Episode:
         attachments = as_object(sample.get("attachments") or {})
     with inside("messages"):
         episode = conversation(turns_of(_resolved(sample["messages"], attachments)))
-    about = {
+    metadata = {
         name: value for name in ("task", "model") if (value := fields.get(record.header, f"eval.{name}"))
     }
     if limit := fields.get(sample, "limit.type"):
-        about["ended"] = f"{limit} limit"
+        metadata["ended"] = f"{limit} limit"
     error = as_string(fields.get(sample, "error.message")) or None
     return replace(
         episode,
         id=as_string(sample.get("uuid")) or None,
-        group=as_string(about.get("task")) or None,  # Samples are numbered from 1 in every evaluation.
+        group=as_string(metadata.get("task")) or None,  # Samples are numbered from 1 in every evaluation.
         success=_verdict(sample.get("scores")),
         ending="error" if error and not sample.get("scores") else None,
         error=error,
-        metadata={**episode.metadata, **about},
+        metadata={**episode.metadata, **metadata},
     )
 
 
 def _resolved(messages: Any, attachments: dict[str, Any]) -> Any:
-    """Long texts are stored once, and referred to."""
+    """Replace each `attachment://` reference with its text, which Inspect stores only once."""
     size = 0
 
     def resolve(value: Any) -> Any:
@@ -56,7 +56,8 @@ def _resolved(messages: Any, attachments: dict[str, Any]) -> Any:
             return value
         if (name := value.removeprefix(_ATTACHMENT)) not in attachments:
             raise Malformed(f"refer to {value:.80}, which the sample lacks; export the log with attachments")
-        size += len(text := as_string(attachments[name]))
+        text = as_string(attachments[name])
+        size += len(text)
         limits.check_size(size)
         return text
 
@@ -64,7 +65,7 @@ def _resolved(messages: Any, attachments: dict[str, Any]) -> Any:
 
 
 def _verdict(scores: Any) -> bool | None:
-    """Whether every scorer says correct, or every one incorrect."""
+    """Return True if every scorer says correct, False if every one says incorrect, and otherwise None."""
     listed = scores.values() if isinstance(scores, dict) else ()
     grades = {as_string(fields.get(score, "value")) for score in listed}
     return grades == {"C"} if grades in ({"C"}, {"I"}) else None

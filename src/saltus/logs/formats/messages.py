@@ -1,4 +1,4 @@
-"""Chat messages as OpenAI, Anthropic, ShareGPT, tau-bench and Inspect spell them."""
+"""Parses chat messages as OpenAI, Anthropic, ShareGPT, tau-bench and Inspect write them."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from saltus.logs import fields, marks
-from saltus.logs.containers.documents import is_message
+from saltus.logs.containers.json_records import is_message
 from saltus.logs.formats.turns import Utterance
 from saltus.logs.scan import DEMONSTRATION
 from saltus.logs.values import as_flag, as_list, as_object, as_string, each, expected
@@ -25,18 +25,18 @@ _CALL_ID = ("tool_call_id", "tool_use_id", "call_id", "source_call_id")
 
 
 def turns_at(record: Any, path: str) -> list[Utterance]:
-    """The turns of the list of messages at a path."""
+    """Parse the list of messages at a path."""
     return fields.read(record, path, turns_of)
 
 
 def turns_of(messages: Any) -> list[Utterance]:
     listed = [] if messages is None else as_list(fields.unpacked(messages))
-    said = each(listed, lambda message: list(_turns(as_object(fields.unpacked(message)))))
-    return [turn for turns in said for turn in turns]
+    per_message = each(listed, lambda message: list(_turns(as_object(fields.unpacked(message)))))
+    return [turn for turns in per_message for turn in turns]
 
 
 def turns_in_cell(record: dict[str, Any], name: str, role: Literal["user", "assistant"]) -> list[Utterance]:
-    """A column that holds either messages, or a text of `role`. The text may itself be JSON."""
+    """Parse a column that holds either messages, or one text of `role`, which may itself be JSON."""
     cell = record.get(name)
     listed = [cell] if is_message(cell) else fields.unpacked(cell)
     if isinstance(listed, list) and listed and is_message(fields.unpacked(listed[0])):
@@ -47,21 +47,23 @@ def turns_in_cell(record: dict[str, Any], name: str, role: Literal["user", "assi
 
 
 def system_of(record: dict[str, Any], turns: Sequence[Utterance], prefix: str = "") -> list[Utterance]:
-    """The system prompt that a record keeps beside its turns, unless they open with it."""
+    """Return the system prompt from a record's separate field, unless the turns already open with it."""
     cells = (fields.get(record, path) for path in (f"{prefix}system", "system", "system_prompt"))
     if (cell := next((cell for cell in cells if not marks.is_empty(cell)), None)) is None:
         return []
-    system = said("system", cell)
+    system = utterance("system", cell)
     return [] if system in turns[:1] else [system]
 
 
-def said(role: Literal["system", "user", "assistant"], content: Any, fault: str | None = None) -> Utterance:
+def utterance(
+    role: Literal["system", "user", "assistant"], content: Any, fault: str | None = None
+) -> Utterance:
     parts = _parts(content)
     return Utterance(role, joined(map(_part, parts)), fault=fault or _fault(parts))
 
 
 def result_of(message: dict[str, Any]) -> Utterance:
-    """A tool's result. One that is data, and not a list of parts, is its JSON."""
+    """Parse a tool's result. Structured data, as opposed to content parts, is kept as JSON text."""
     content, error = message.get("content", message.get("value")), message.get("error")
     listed = content if isinstance(content, list) else []
     parts = listed if any(_kind(part) in _PARTS for part in listed) else [as_string(content)]
@@ -97,7 +99,7 @@ def _turns(message: dict[str, Any]) -> Iterator[Utterance]:
     if role in _ASSISTANT:
         yield _reply(message, role, content)
     elif role in _SYSTEM:
-        yield said("system", content, _message_fault(message))
+        yield utterance("system", content, _message_fault(message))
     elif role in _TOOL:
         yield result_of(message)
     elif role in _USER:
@@ -105,7 +107,7 @@ def _turns(message: dict[str, Any]) -> Iterator[Utterance]:
             if is_result:
                 yield from map(result_of, parts)
             else:
-                yield said("user", list(parts), _message_fault(message))
+                yield utterance("user", list(parts), _message_fault(message))
     else:
         raise expected("system, user, assistant or tool", spoken).within(".role")
 
@@ -114,7 +116,7 @@ def _reply(message: dict[str, Any], role: str, content: Any) -> Utterance:
     calls = [*fields.read(message, "tool_calls", calls_of), *fields.read(message, "function_call", calls_of)]
     ids = [*ids_of(message.get("tool_calls")), *ids_of(message.get("function_call"))]
     reasoning = [as_string(message.get("reasoning_content") or message.get("reasoning"))]
-    words: list[Any] = []
+    text_parts: list[Any] = []
     for part in [] if role == "function_call" else _parts(message.get("refusal") or content):
         if (kind := _kind(part)) == "tool_use":
             calls.append(_call(part))
@@ -122,14 +124,14 @@ def _reply(message: dict[str, Any], role: str, content: Any) -> Utterance:
         elif kind in _THINKING:
             reasoning.append("" if part.get("redacted") else as_string(part.get(kind)))
         else:
-            words.append(part)
+            text_parts.append(part)
     if role == "function_call":
         calls += calls_of(content)
         ids += ids_of(content)
-    text = joined(map(_part, words))
-    is_shown = as_flag(message.get("is_demo")) or message.get("source") == "input"
-    is_masked = any(marks.is_masked(one) for one in (message, *words) if isinstance(one, dict))
-    fault = _fault(words) or (
+    text = joined(map(_part, text_parts))
+    is_demonstration = as_flag(message.get("is_demo")) or message.get("source") == "input"
+    is_masked = any(marks.is_masked(part) for part in (message, *text_parts) if isinstance(part, dict))
+    fault = _fault(text_parts) or (
         "a reply has an image, which no model here can write" if images_in(text) else None
     )
     return Utterance(
@@ -137,7 +139,7 @@ def _reply(message: dict[str, Any], role: str, content: Any) -> Utterance:
         text,
         tuple(calls),
         "\n".join(filter(None, reasoning)),
-        actor=DEMONSTRATION if is_shown or is_masked or marks.verdict(message) is False else None,
+        actor=DEMONSTRATION if is_demonstration or is_masked or marks.verdict(message) is False else None,
         ids=tuple(ids),
         fault=fault or _message_fault(message),
     )
@@ -163,7 +165,8 @@ def _fault(parts: Sequence[Any]) -> str | None:
 
 def _call(value: Any) -> ToolCall:
     call = as_object(fields.unpacked(value))
-    if isinstance(function := fields.unpacked(call.get("function")), dict):
+    function = fields.unpacked(call.get("function"))
+    if isinstance(function, dict):
         call = function
     name = call.get("name") or call.get("function") or call.get("function_name")
     if not isinstance(name, str):
@@ -188,10 +191,11 @@ def _text(part: Any) -> str | None:
 
 
 def _part(part: Any) -> Content:
-    """A part that is neither text nor a picture stays as its JSON. No address in it is ever opened."""
+    """Convert a content part. Any but text or an image is kept as JSON, and no URL is ever fetched."""
     if _kind(part) in _IMAGES and (image := _image(part)):
         return (image,)
-    return as_string(part) if (text := _text(part)) is None else text
+    text = _text(part)
+    return as_string(part) if text is None else text
 
 
 def _image(part: dict[str, Any]) -> Image | None:

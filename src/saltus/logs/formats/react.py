@@ -35,7 +35,8 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 def _episode(record: Record, scan: Scan) -> Episode:
     path = _path(record.value, scan.options) or "traj"
     fields.require(record.value, path, "--messages-field")
-    if not isinstance(text := fields.get(record.value, path), str):
+    text = fields.get(record.value, path)
+    if not isinstance(text, str):
         raise expected("a transcript", text).within(path)
     scan.use("transcript", path)
     text = text.replace("\r\n", "\n")
@@ -43,11 +44,13 @@ def _episode(record: Record, scan: Scan) -> Episode:
 
 
 def _prompted(text: str) -> Iterator[Utterance]:
+    """Parse a transcript in which each action follows a `> ` prompt."""
     opening, *rest = _PROMPT.split(text)
     yield Utterance("user", opening.strip())
     thoughts: list[str] = []
     for line, answer in zip(rest[::2], map(str.strip, rest[1::2]), strict=True):
-        if _NOTE.match(line := as_string(line).strip()):
+        line = as_string(line).strip()
+        if _NOTE.match(line):
             thoughts += filter(None, [line, answer])  # The answer to a thought, such as "OK.", is no state.
             continue
         yield Utterance("assistant", line, reasoning="\n".join(thoughts))
@@ -58,6 +61,7 @@ def _prompted(text: str) -> Iterator[Utterance]:
 
 
 def _labelled(text: str) -> Iterator[Utterance]:
+    """Parse a transcript with `Thought:`, `Action:` and `Observation:` labels."""
     opening, *rest = _LABEL.split(text)
     yield Utterance("user", opening.strip())
     sections = list(zip(rest[::2], map(str.strip, rest[1::2]), strict=True))

@@ -1,4 +1,4 @@
-"""One row a step. The rows of an episode may be in any order, and mixed with those of others."""
+"""Tables with one row for each step. An episode's rows may be in any order, and interleaved with others."""
 
 from array import array
 from collections.abc import Iterator
@@ -26,11 +26,11 @@ class _Row(NamedTuple):
 
 
 def _gather(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
-    """Episodes come in the order of their first rows."""
+    """Group the rows into one record for each episode, in order of first appearance."""
     options = scan.options
     members: dict[tuple[str, ...], array[int]] = {}
     names: list[str] = []
-    step_field, origin = None, 1
+    step_field, first_step = None, 1
     with spool() as stored:
         for record in records:
             with located(record.place):
@@ -38,18 +38,18 @@ def _gather(records: Iterator[Record], scan: Scan) -> Iterator[Record]:
                 if not names:
                     names, step_field = _naming_fields(value, scan), _step_field(value, scan)
                 step = fields.read(value, step_field, _as_step) if step_field else None
-                origin = origin if step is None else min(origin, step)
+                first_step = first_step if step is None else min(first_step, step)
                 key = tuple(fields.read(value, name, as_id) for name in names)
             members.setdefault(key, array("q")).append(len(stored))
             stored.append(_Row(value, record.number, record.where, step))
         for positions in members.values():
-            rows = sorted((_Row(*stored[at]) for at in positions), key=lambda row: row.step or 0)
-            _check(rows, origin, record.source.name, options)
+            rows = sorted((_Row(*stored[i]) for i in positions), key=lambda row: row.step or 0)
+            _check(rows, first_step, record.source.name, options)
             yield replace(record, value=_merged(rows, options), number=rows[0].number, where=rows[0].where)
 
 
 def _naming_fields(row: dict[str, Any], scan: Scan) -> list[str]:
-    """The fields that together name an episode. Its number may restart with each task."""
+    """Find the fields that together identify an episode, whose number may restart with each task."""
     options = scan.options
     episodes = [options.episode_field] if options.episode_field else fields.present(row, fields.EPISODE)[:1]
     if not options.episode_field:
@@ -63,10 +63,11 @@ def _naming_fields(row: dict[str, Any], scan: Scan) -> list[str]:
 
 
 def _step_field(row: dict[str, Any], scan: Scan) -> str | None:
-    fields.require(row, given := scan.options.step_field, "--step-field")
-    found = given or fields.first(row, _STEP)
-    scan.use("order", found or "the order of the rows")
-    return found
+    given = scan.options.step_field
+    fields.require(row, given, "--step-field")
+    path = given or fields.first(row, _STEP)
+    scan.use("order", path or "the order of the rows")
+    return path
 
 
 def _as_step(value: Any) -> int:
@@ -76,17 +77,17 @@ def _as_step(value: Any) -> int:
     return int(number)
 
 
-def _check(rows: list[_Row], origin: int, file: str, options: Options) -> None:
-    """Faults are raised here, where a row's own line is known."""
+def _check(rows: list[_Row], first_step: int, file: str, options: Options) -> None:
+    """Validate an episode's rows here, where each row's line number is still known."""
     layout, ended = steps.layout_of([row.value for row in rows], options), False
-    for due, row in enumerate(rows, start=origin):
+    for expected_step, row in enumerate(rows, start=first_step):
         with located(f"{file}, {row.where}"):
-            if ended or (row.step is not None and row.step < due):
+            if ended or (row.step is not None and row.step < expected_step):
                 fault = "follows the end of its episode" if ended else f"repeats step {row.step}"
                 raise Malformed(f"{fault}; give --episode-field a field that tells episodes apart")
-            if row.step is not None and row.step > due:
+            if row.step is not None and row.step > expected_step:
                 raise Malformed(
-                    f"is step {row.step} of an episode whose step {due} is not in this file; "
+                    f"is step {row.step} of an episode whose step {expected_step} is not in this file; "
                     "put all rows of an episode in one file"
                 )
             if layout.action:
@@ -95,15 +96,16 @@ def _check(rows: list[_Row], origin: int, file: str, options: Options) -> None:
 
 
 def _merged(rows: list[_Row], options: Options) -> dict[str, Any]:
-    """What all rows agree on describes the episode, and so does the last row's word on how it went."""
+    """Build the episode's record from the fields that all rows agree on, and the last row's outcome."""
     values = [row.value for row in rows]
-    own = {*steps.layout_of(values, options), *_STEP, *_DONE}
+    step_fields = {*steps.layout_of(values, options), *_STEP, *_DONE}
     final = {*fields.REWARD, *fields.SUCCESS, *fields.MAYBE_REWARD, *fields.ENDED} - {"score"}
     naming = {*fields.TASK, *fields.EPISODE, options.task_field, options.episode_field}
     shared = {
         name: item
         for name, item in values[-1].items()
-        if name not in own and (name in final | naming or all(value.get(name) == item for value in values))
+        if name not in step_fields
+        and (name in final | naming or all(value.get(name) == item for value in values))
     }
     for path in filter(None, (options.task_field, options.episode_field)):
         shared[path] = fields.get(values[-1], path)

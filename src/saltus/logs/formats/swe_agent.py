@@ -20,31 +20,32 @@ def _recognises(record: dict[str, Any], options: Options) -> bool:
 
 def _episode(record: Record, scan: Scan) -> Episode:
     episode = conversation(_turns(record.value))
-    is_own_file = record.number == 1 and not record.source.is_standard_input
-    task = Path(record.source.path.name.removesuffix(".gz")).stem if is_own_file else ""
+    is_one_per_file = record.number == 1 and not record.source.is_standard_input
+    task = Path(record.source.path.name.removesuffix(".gz")).stem if is_one_per_file else ""
     return replace(episode, task_id=task)
 
 
 def _turns(value: dict[str, Any]) -> Iterator[Utterance]:
-    """The history may shorten old observations, so it gives only the opening and the tool calls."""
+    """Take only the prompt and the tool calls from `history`, which may shorten old observations."""
     with inside("history"):
         history = [as_object(message) for message in as_list(value.get("history") or [])]
-        own = [message for message in history if not message.get("is_demo")]
-        replies = [at for at, message in enumerate(own) if message.get("role") == "assistant"]
-        yield from turns_of(own[: replies[0]] if replies else own)
+        messages = [message for message in history if not message.get("is_demo")]
+        replies = [i for i, message in enumerate(messages) if message.get("role") == "assistant"]
+        yield from turns_of(messages[: replies[0]] if replies else messages)
         calls = {
-            as_string(own[at].get("action")).strip(): calls_of(own[at].get("tool_calls")) for at in replies
+            as_string(messages[i].get("action")).strip(): calls_of(messages[i].get("tool_calls"))
+            for i in replies
         }
-    for at, step in enumerate(fields.read(value, "trajectory", as_list)):
-        with inside(f"trajectory[{at}]"):
+    for i, step in enumerate(fields.read(value, "trajectory", as_list)):
+        with inside(f"trajectory[{i}]"):
             action = as_string(as_object(step).get("action")).strip()
-        made = calls.get(action, ())
+        step_calls = calls.get(action, ())
         actor = MASKED if marks.is_masked(step) else None
         yield Utterance(
-            "assistant", "" if made else action, made, as_string(step.get("thought")), actor=actor
+            "assistant", "" if step_calls else action, step_calls, as_string(step.get("thought")), actor=actor
         )
         if step.get("observation") is not None:
-            yield Utterance("tool" if made else "environment", as_string(step["observation"]))
+            yield Utterance("tool" if step_calls else "environment", as_string(step["observation"]))
 
 
 SWE_AGENT = Format("swe-agent", _recognises, _episode)

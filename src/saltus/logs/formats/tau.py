@@ -43,23 +43,23 @@ def _tau2(record: Record, scan: Scan) -> Episode:
         as_string(fields.get(header, f"info.{path}")) or None
         for path in ("environment_info.domain_name", "environment_info.policy", "agent_info.llm")
     )
-    about = {name: value for name, value in (("domain", domain), ("model", model)) if value}
+    details = {name: value for name, value in (("domain", domain), ("model", model)) if value}
     with inside("tasks"):
-        about |= _reference(_wanted(header.get("tasks") or [], record.value.get("task_id")))
-    metadata = {**episode.metadata, **about}
+        details |= _reference(_reference_actions_of(header.get("tasks") or [], record.value.get("task_id")))
+    metadata = {**episode.metadata, **details}
     # Tasks are numbered from 0 in every domain.
     return replace(episode, system=episode.system or policy, group=domain, metadata=metadata)
 
 
 def _agent_sees(message: Any) -> bool:
-    """The simulated user may have tools of its own."""
+    """Tell the agent's messages from the tool calls of the simulated user, and their results."""
     if not isinstance(message, dict):
         return True
     is_users_call = message.get("role") == "user" and message.get("tool_calls")
     return not is_users_call and message.get("requestor") != "user"
 
 
-def _wanted(tasks: Any, task_id: Any) -> Any:
+def _reference_actions_of(tasks: Any, task_id: Any) -> Any:
     for task in as_list(tasks):
         if task_id is not None and fields.read(task, "id", as_name) == as_name(task_id):
             return fields.get(task, "evaluation_criteria.actions")

@@ -1,4 +1,4 @@
-"""From what was said, in order, to steps. Every conversational format ends here."""
+"""Converts a sequence of chat turns to an episode's steps. Every conversational format uses it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,10 +16,10 @@ _REFUSAL = "Nothing happens"  # How text games answer an action that they cannot
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
-    """The fields that are not compared or shown do not change what was said."""
+    """One chat turn. Its repr is hashed into task ids, so the fields in it must keep their names."""
 
     role: Literal["system", "user", "tool", "environment", "assistant", "afterthought"]
-    """An environment answers a reply that is plain text. An afterthought is reasoning with no action."""
+    """An `environment` turn answers a plain-text reply. An `afterthought` is reasoning with no action."""
     content: Content = ""
     calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
@@ -27,30 +27,33 @@ class Utterance:
     """The log flags this result as an error."""
     actor: str | None = None
     ids: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """Of each call, or of the one call that a result answers. Empty where the log has none."""
+    """The id of each call, or of the call that a result answers. It is empty if the log has none."""
     name: str = field(default="", compare=False, repr=False)
-    """For a result: the name of its tool, or an id that may be its call's."""
+    """A result's tool name, or an id that may be its call's."""
     fault: str | None = field(default=None, compare=False, repr=False)
-    """Why it cannot be trained on."""
+    """The reason why the turn cannot be trained on, if any."""
 
 
 def conversation(turns: Iterable[Utterance]) -> Episode:
-    """A step for each assistant turn. The episode has no task yet."""
+    """Build an episode with a step for each assistant turn, and as yet no task id."""
     system: list[str] = []
     steps: list[Step] = []
-    seen: list[list[Turn]] = []
-    arrived: list[Utterance] = []
+    step_turns: list[list[Turn]] = []
+    incoming: list[Utterance] = []
     faults: list[str | None] = []
     replies = [Utterance("assistant")]
     for turn in turns:
         if turn.role == "assistant":
-            replies[-1] = _as_answered(replies[-1], arrived)
-            heard, fault = _in_order(replies[-1], arrived)
-            faults += [*(other.fault for other in arrived), fault, turn.fault]
-            replies.append(reply := _parsed(turn))
-            steps.append(_step(reply, is_greeting=not steps and not arrived and not reply.calls))
-            seen.append(heard if seen else [other for other in heard if other.content])
-            arrived = []
+            replies[-1] = _as_answered(replies[-1], incoming)
+            observed, fault = _in_order(replies[-1], incoming)
+            faults += [*(message.fault for message in incoming), fault, turn.fault]
+            reply = _parsed(turn)
+            replies.append(reply)
+            steps.append(_step(reply, is_greeting=not steps and not incoming and not reply.calls))
+            step_turns.append(
+                observed if step_turns else [message for message in observed if message.content]
+            )
+            incoming = []
         elif turn.role == "afterthought":
             if steps and turn.content:
                 steps[-1] = replace(steps[-1], thought=as_text(joined([steps[-1].thought, turn.content])))
@@ -60,28 +63,28 @@ def conversation(turns: Iterable[Utterance]) -> Episode:
         else:
             if steps and _is_failure(turn, steps[-1]):
                 steps[-1] = replace(steps[-1], signals={TOOL_ERROR: 1})
-            arrived.append(turn)
-    final = joined(turn.content for turn in _in_order(replies[-1], arrived)[0]) if arrived else None
+            incoming.append(turn)
+    final = joined(turn.content for turn in _in_order(replies[-1], incoming)[0]) if incoming else None
     episode = Episode("", tuple(steps), final, system="\n".join(system) if system else None)
-    if alike := [r.content for r in replies if not r.calls and read_calls(as_text(r.content))]:
+    if call_like := [r.content for r in replies if not r.calls and read_calls(as_text(r.content))]:
         episode = replace(episode, metadata={TEXT_REPLIES: True})
         if any(reply.calls for reply in replies):
-            faults.append(f"the reply {alike[0]!r:.60} cannot be told from a tool call; reword it")
-    return untrainable(with_turns(episode, seen), next(filter(None, faults), None))
+            faults.append(f"the reply {call_like[0]!r:.60} cannot be told from a tool call; reword it")
+    return untrainable(with_turns(episode, step_turns), next(filter(None, faults), None))
 
 
 def with_refusals(episode: Episode) -> Episode:
     """Mark the actions that a text game refused, so that its refusal is not matched as a state."""
-    seen = [*(step.observation for step in episode.steps), episode.final_observation or ""]
+    observations = [*(step.observation for step in episode.steps), episode.final_observation or ""]
     steps = (
         replace(step, valid=False) if as_text(answer).lstrip().startswith(_REFUSAL) else step
-        for step, answer in zip(episode.steps, seen[1:], strict=True)
+        for step, answer in zip(episode.steps, observations[1:], strict=True)
     )
     return replace(episode, steps=tuple(steps))
 
 
 def _parsed(turn: Utterance) -> Utterance:
-    """With the reasoning and the calls that its text holds taken out of it."""
+    """Move the `<think>` block and the tool calls in a reply's text into their own fields."""
     thinking, closed, text = as_text(turn.content).partition("</think>")
     if not closed:
         thinking, text = "", thinking
@@ -100,57 +103,64 @@ def _step(reply: Utterance, is_greeting: bool) -> Step:
     return Step("", action, actor=reply.actor or (SCRIPT if is_greeting else None), thought=reply.reasoning)
 
 
-def _as_answered(reply: Utterance, arrived: Sequence[Utterance]) -> Utterance:
-    """A reply such as `find({"id": 7})` is a call if a tool answers it."""
-    if reply.calls or not any(turn.role == "tool" for turn in arrived):
+def _as_answered(reply: Utterance, incoming: Sequence[Utterance]) -> Utterance:
+    """Treat a reply such as `find({"id": 7})` as a tool call if a tool's result follows it."""
+    if reply.calls or not any(turn.role == "tool" for turn in incoming):
         return reply
     return replace(reply, calls=tuple(read_calls(as_text(reply.content))))
 
 
-def _in_order(reply: Utterance, arrived: Sequence[Utterance]) -> tuple[list[Turn], str | None]:
-    """What followed a reply, with the results in the order of its calls; and any that do not fit them."""
+def _in_order(reply: Utterance, incoming: Sequence[Utterance]) -> tuple[list[Turn], str | None]:
+    """Return the turns after a reply, with results in call order, and an error if they do not match."""
     fault = None
     if reply.calls:
-        arrived = [part for turn in arrived for part in _untagged(turn)]
-        results = [turn for turn in arrived if turn.role == "tool"]
+        incoming = [part for turn in incoming for part in _untagged(turn)]
+        results = [turn for turn in incoming if turn.role == "tool"]
         if ordered := _by_call(reply, results):
-            arrived = [ordered.pop(0) if turn.role == "tool" else turn for turn in arrived]
+            incoming = [ordered.pop(0) if turn.role == "tool" else turn for turn in incoming]
         elif results:
             names = ", ".join(call.name for call in reply.calls)
             fault = f"the calls of {names:.60} do not have one result each; check each tool_call_id"
-    heard = [Turn(turn.role if turn.role in ("system", "tool") else "user", turn.content) for turn in arrived]
-    return heard, fault
+    observed = [
+        Turn(turn.role if turn.role in ("system", "tool") else "user", turn.content) for turn in incoming
+    ]
+    return observed, fault
 
 
 def _untagged(turn: Utterance) -> list[Utterance]:
-    """Some logs put all results in one message, each in `<tool_response>` tags."""
+    """Split a message that holds several results, each in `<tool_response>` tags."""
     if turn.role == "system" or any(turn.ids) or not isinstance(turn.content, str):
         return [turn]
     results, rest = read_results(turn.content.lstrip())
     if not results or (rest.strip() and turn.role != "user"):
         return [turn]
-    said = [Utterance("user", rest.strip())] if rest.strip() else []
-    return [*(Utterance("tool", result, name=turn.name * (len(results) == 1)) for result in results), *said]
+    user_turns = [Utterance("user", rest.strip())] if rest.strip() else []
+    return [
+        *(Utterance("tool", result, name=turn.name * (len(results) == 1)) for result in results),
+        *user_turns,
+    ]
 
 
 def _by_call(reply: Utterance, results: Sequence[Utterance]) -> list[Utterance] | None:
-    """By id, or else by the tool's name, or else in order. None unless each call gets one result."""
+    """Match results to calls by id, or else by tool name, or else in order. None means that they differ."""
     if len(results) != len(reply.calls):
         return None
     names = [call.name for call in reply.calls]
 
     def fitting(result: Utterance) -> list[int]:
         if any(result.ids) and any(reply.ids):
-            return [at for at, id in enumerate(reply.ids) if id == result.ids[0]]
+            return [i for i, id in enumerate(reply.ids) if id == result.ids[0]]
         labels = reply.ids if result.name and result.name in reply.ids else names
-        return [at for at, label in enumerate(labels) if label == result.name] or list(range(len(names)))
+        return [i for i, label in enumerate(labels) if label == result.name] or list(range(len(names)))
 
     placed: dict[int, Utterance] = {}
-    for places, result in sorted(((fitting(one), one) for one in results), key=lambda pair: len(pair[0])):
-        if (at := next((at for at in places if at not in placed), None)) is None:
+    for indices, result in sorted(
+        ((fitting(result), result) for result in results), key=lambda pair: len(pair[0])
+    ):
+        if (i := next((i for i in indices if i not in placed), None)) is None:
             return None
-        placed[at] = result
-    return [placed[at] for at in range(len(names))]
+        placed[i] = result
+    return [placed[i] for i in range(len(names))]
 
 
 def _is_failure(turn: Utterance, step: Step) -> bool:

@@ -24,7 +24,7 @@ PRIOR_GAMES = 500
 
 
 class ALFWorld:
-    """Household tasks. `root` is by default `$ALFWORLD_DATA`, or else where ALFWorld downloads to."""
+    """ALFWorld's tasks. `root` is by default `$ALFWORLD_DATA`, or else where ALFWorld downloads to."""
 
     version = "1"
     instant = True
@@ -66,7 +66,7 @@ class ALFWorld:
 
     @staticmethod
     def hosting(settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The stock engine keeps its options in globals, and takes seconds of CPU for each reset."""
+        """Isolate the stock engine, which has global options and takes seconds of CPU for each reset."""
         if settings.get("engine") == "stock":
             return {"own_process": True, "concurrency": 8, "step_timeout": 600.0}
         return {}
@@ -116,7 +116,7 @@ class ALFWorld:
         return Outcome(observation, reward, won, out_of_steps, success=won, valid=valid)
 
     def expert(self) -> str:
-        """The teacher's next move, or the planner's, which knows where everything is and never searches."""
+        """Ask the teacher, or the planner, which knows where everything is and never searches."""
         if self.uses_planner and isinstance(self.engine, StockEngine):
             self.plan = self.plan or self.engine.plan()
             return self.plan[0] if self.plan else "look"
@@ -131,7 +131,7 @@ class ALFWorld:
         return [command for command in self.view.commands if command != "help"]
 
     def _observe(self, text: str) -> Observation:
-        """A situation is the state of the game together with what the player has found out."""
+        """Build an observation, whose state key covers the game's state and what the player has found out."""
         facts = sorted(self.engine.facts())
         if not self.shows_notes:
             return Observation(text.strip(), self._choices(), key_of(facts, sorted(self.visited)))

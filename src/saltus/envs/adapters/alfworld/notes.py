@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 GOAL = "Your task is to: "
 MAX_SEEN = 3
-"""How many objects at other places the notes list."""
+"""The notes list at most this many objects at other places."""
 
 _NAME = re.compile(r"[a-z]+ \d+")
 _CONTENTS = re.compile(r"(?:On the|The) ([a-z]+ \d+)(?:,| is open\. In it,) you see (.*)")
@@ -44,7 +44,7 @@ class Notes:
         self.searched: set[str] = set()
         """The places whose contents the game has described."""
         self.closed: set[str] = set()
-        self.at: str | None = None
+        self.location: str | None = None
         """The place last described. Others may be in reach, since several can share a location."""
         self.holding: str | None = None
         self.carried_to: set[str] = set()
@@ -60,7 +60,7 @@ class Notes:
         if contents := _CONTENTS.search(reply):
             self._see(contents[1], names_in(contents[2]))
         elif closed := _CLOSED.search(reply):
-            self.at = closed[1]
+            self.location = closed[1]
             self.closed.add(closed[1])
         elif verb == "close":
             self.closed.add(name)
@@ -81,11 +81,11 @@ class Notes:
 
     def here(self) -> list[str]:
         """The recorded objects at the player's place."""
-        return in_order(name for name, place in self.place_of.items() if place == self.at)
+        return in_order(name for name, place in self.place_of.items() if place == self.location)
 
     def elsewhere(self) -> list[str]:
         """The recorded objects at other places. Those that the player put down come last."""
-        names = in_order(name for name, place in self.place_of.items() if place != self.at)
+        names = in_order(name for name, place in self.place_of.items() if place != self.location)
         return sorted(names, key=lambda name: self.has(name, "placed"))
 
     def __str__(self) -> str:
@@ -93,11 +93,11 @@ class Notes:
         lines = [] if self._is_carrying_to_a_place() else [f"Unsearched: {self._unsearched() or 'nothing'}"]
         if seen := self._seen():
             lines.append(f"Seen: {seen}")
-        at = f"At {self.at or 'start'}{' closed' * (self.at in self.closed)}"
+        heading = f"At {self.location or 'start'}{' closed' * (self.location in self.closed)}"
         here = self._labels(self.here())
-        if not here and self.at and self.at not in self.closed and not self.holding:
+        if not here and self.location and self.location not in self.closed and not self.holding:
             here = "nothing"
-        lines.append(f"{at}: {here}" if here else at)
+        lines.append(f"{heading}: {here}" if here else heading)
         if self.holding:
             lines.append(f"Holding {self._labels([self.holding])}")
         return "\n".join(lines)
@@ -107,7 +107,7 @@ class Notes:
         return bool(self.holding) and any(kind_of(place) in self._task_words for place in self.places)
 
     def _see(self, place: str, names: list[str]) -> None:
-        self.at = place
+        self.location = place
         self.searched.add(place)
         self.carried_to.add(place)
         self.closed.discard(place)
@@ -125,6 +125,7 @@ class Notes:
         )
 
     def _unsearched(self) -> str:
+        """List the kinds of place not yet begun, and then the next place of each kind that has been."""
         lowest: dict[str, str] = {}
         for place in self.places:
             if place not in self.searched:

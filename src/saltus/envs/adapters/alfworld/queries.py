@@ -77,7 +77,8 @@ class Query:
             return not all(known), not literal.positive, not any(known), literal.predicate not in changing
 
         while remaining:
-            remaining.remove(literal := min(remaining, key=rank))
+            literal = min(remaining, key=rank)
+            remaining.remove(literal)
             positions = tuple(i for i, term in enumerate(literal.terms) if term in self.columns)
             new = [term for term in literal.terms if term not in self.columns]
             if len(set(new)) < len(new):

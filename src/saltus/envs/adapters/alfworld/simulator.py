@@ -140,7 +140,9 @@ class _Game:
         self.significant = self.domain.significant(parsed.goal)
         self.start = {predicate: Table(rows) for predicate, rows in parsed.facts.items()}
         for kind in definition.supertypes:
-            members = [(name,) for name, own in parsed.types.items() if kind in definition.supertypes[own]]
+            members = [
+                (name,) for name, own_type in parsed.types.items() if kind in definition.supertypes[own_type]
+            ]
             self.start[type_predicate(kind)] = Table(members)
         ids = {name for key, rows in parsed.facts.items() if key != "=" for row in rows for name in row}
         self._entities = {

@@ -62,7 +62,7 @@ class Goal(NamedTuple):
 class Item(NamedTuple):
     kind: str
     traits: frozenset[str]
-    """The predicates that hold of it, such as "heatable"."""
+    """The predicates that hold of the object, such as "heatable"."""
 
 
 class Place(NamedTuple):
@@ -72,7 +72,7 @@ class Place(NamedTuple):
 
 
 class Layout:
-    """What is where at the start of a game. These are hidden facts, which no player may be shown."""
+    """The initial placement of objects. These are hidden facts, which no player may be shown."""
 
     def __init__(self, problem: str) -> None:
         problem = problem.lower()
@@ -182,9 +182,9 @@ class Games:
             )
         return games
 
-    def extra(self, games: list[str], most: int) -> list[str]:
+    def extra(self, games: list[str], limit: int) -> list[str]:
         """Up to `most` more tasks for each game, with types about as frequent as in the training games."""
-        if not (games and most):
+        if not (games and limit):
             return []
         training = self.official("train")
         donors: defaultdict[Goal, list[str]] = defaultdict(list)
@@ -201,7 +201,7 @@ class Games:
         shares = {task_type: count / len(training) for task_type, count in type_counts.items()}
         return sorted(
             f"{game}+{donors[goal][derive('donor', game, *goal) % len(donors[goal])]}"
-            for game, goal in _deal(options, shares, len(games), most)
+            for game, goal in _deal(options, shares, len(games), limit)
         )
 
     def layouts(self, games: Iterable[str]) -> Iterable[Layout]:

@@ -114,19 +114,19 @@ class _Teacher:
         self.notes, self.goal, self.places, self.ranked = notes, goal, places, ranked
 
     def moves(self) -> Iterator[Move]:
-        held, treatment = self.notes.holding, TREATMENTS.get(self.goal.type)
-        if held is None:
+        carried, treatment = self.notes.holding, TREATMENTS.get(self.goal.type)
+        if carried is None:
             yield from self._find(self.goal.target, "take", self._delivered_to())
-        elif kind_of(held) != self.goal.target:
-            yield from self._discard(held)
+        elif kind_of(carried) != self.goal.target:
+            yield from self._discard(carried)
         elif self.goal.type == "look":
             yield from self._find(self.goal.destination, "use")
-        elif treatment and not self.notes.has(held, treatment.adjective):
+        elif treatment and not self.notes.has(carried, treatment.adjective):
             tools = self._places_of(treatment.tool)
-            yield from (Move(self.goal.type, held, tool) for tool in tools)
+            yield from (Move(self.goal.type, carried, tool) for tool in tools)
             yield from (Move("go", tool) for tool in tools)
         else:
-            yield from self._deliver(held)
+            yield from self._deliver(carried)
         # The game offers no `go to` for a place that shares the player's location, so step away first.
         yield from (Move("go", place) for place in self.places)
 
@@ -137,25 +137,25 @@ class _Teacher:
                 yield Move(verb, name, place if verb == "take" else None)
                 yield Move("open", place)
                 yield Move("go", place)
-        if notes.at:
-            yield Move("open", notes.at)
+        if notes.location:
+            yield Move("open", notes.location)
         unsearched = self.ranked(kind, set(self.places) - notes.searched)
         yield from (Move("go", place) for place in unsearched)
 
-    def _deliver(self, held: str) -> Iterator[Move]:
+    def _deliver(self, carried: str) -> Iterator[Move]:
         started = self._delivered_to()
         places = [started] if started else self._places_of(self.goal.destination)
-        for place in sorted(places, key=lambda place: place != self.notes.at):
-            yield Move("put", held, place)
+        for place in sorted(places, key=lambda place: place != self.notes.location):
+            yield Move("put", carried, place)
             yield Move("open", place)
             yield Move("go", place)
 
-    def _discard(self, held: str) -> Iterator[Move]:
+    def _discard(self, carried: str) -> Iterator[Move]:
         """Puts down a wrong object. Not every place accepts it, so the likeliest are tried in turn."""
-        yield from (Move("put", held, place) for place in [self.notes.at, *self.places])
-        if self.notes.at:
-            yield Move("open", self.notes.at)
-        untried = self.ranked(kind_of(held), set(self.places) - self.notes.carried_to)
+        yield from (Move("put", carried, place) for place in [self.notes.location, *self.places])
+        if self.notes.location:
+            yield Move("open", self.notes.location)
+        untried = self.ranked(kind_of(carried), set(self.places) - self.notes.carried_to)
         yield from (Move("go", place) for place in untried)
 
     def _delivered_to(self) -> str | None:

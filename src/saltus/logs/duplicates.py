@@ -1,4 +1,4 @@
-"""Which files only repeat others: a copy, however it is packed or ordered, or a part of a merged log."""
+"""Detects duplicate files: a copy in any container or order, or a part of a merged log."""
 
 import json
 from array import array
@@ -12,11 +12,11 @@ from saltus.logs.inputs import Input
 from saltus.logs.scan import Record
 
 _HEADER = ("env_id", "eval.task", "info.environment_info.domain_name", *fields.TASK)
-"""What tells equal records apart, in the object around them."""
+"""These fields of the enclosing object tell otherwise equal records apart."""
 
 
 def copies_among(files: Iterable[tuple[Input, Iterator[Record]]]) -> dict[Input, Input]:
-    """Each file whose records are all in one other file, or were all converted from it, with that file.
+    """Map each redundant file to the file that holds all its records, or that it was converted from.
 
     Single records are never dropped, since two attempts at a task may well be alike.
     """
@@ -32,25 +32,25 @@ def copies_among(files: Iterable[tuple[Input, Iterator[Record]]]) -> dict[Input,
         original = by_path.get(str(Path(origin).resolve())) if origin and not others else None
         if original and origins[original] == {None}:
             copies[source] = original
-    starting: dict[int, list[Input]] = {}
-    for source, listed in digests.items():
-        starting.setdefault(listed[0], []).append(source)
+    by_first_digest: dict[int, list[Input]] = {}
+    for source, file_digests in digests.items():
+        by_first_digest.setdefault(file_digests[0], []).append(source)
     for whole in sorted(digests, key=lambda source: -len(digests[source])):
         if whole not in copies:
             counts = Counter(digests[whole])
-            for part in (part for digest in counts for part in starting.get(digest, ())):
+            for part in (part for digest in counts for part in by_first_digest.get(digest, ())):
                 if part != whole and part not in copies and Counter(digests[part]) <= counts:
                     copies[part] = whole
     return copies
 
 
 def _digest(record: Record) -> int:
-    around = [fields.get(dict(record.header), path) for path in _HEADER] if record.header else None
-    return hash(json.dumps([record.value, around if any(around or ()) else None], sort_keys=True))
+    header = [fields.get(dict(record.header), path) for path in _HEADER] if record.header else None
+    return hash(json.dumps([record.value, header if any(header or ()) else None], sort_keys=True))
 
 
 def _origin(record: Record) -> str | None:
-    """The log that `saltus credit` read an episode from."""
+    """Return the path of the log that `saltus credit` read this episode from."""
     file = fields.get(record.value, "metadata.source.file")
     is_name = isinstance(file, str) and file.isprintable() and len(file) < 255
     return file if is_name and fields.has(record.value, VERSION_KEY) else None

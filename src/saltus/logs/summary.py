@@ -1,4 +1,4 @@
-"""The counts that tell a user whether a log was understood."""
+"""Summary statistics that tell a user whether a log was read as they meant."""
 
 import math
 from array import array
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from saltus.records import Episode
 
 
-class Census:
-    """It keeps a few numbers for each episode, and no text, so that a log of any length fits."""
+class Summary:
+    """Collects a few numbers for each episode, and no text, so that a log of any length fits in memory."""
 
     def __init__(self) -> None:
         self._tasks, self._groups = array("q"), array("q")
@@ -19,7 +19,7 @@ class Census:
         return len(self._lengths)
 
     def add(self, episode: Episode, file: int, *, ids_restart: bool) -> None:
-        """With `ids_restart`, an id names another task in each group."""
+        """Count an episode. With `ids_restart`, the same task id in two groups counts as two tasks."""
         reward = None if episode.broken else episode.reward
         self._tasks.append(hash(episode.group_key if ids_restart else episode.task_id))
         self._groups.append(hash(episode.group_key))
@@ -28,7 +28,7 @@ class Census:
         self._rewards.append(math.nan if reward is None else reward)
 
     def lines(self) -> Iterator[str]:
-        import numpy as np  # Reading our own format says nothing, and so need not wait for it.
+        import numpy as np  # Lazily, since reading Saltus's own format prints no summary.
 
         lengths, rewards = np.asarray(self._lengths), np.asarray(self._rewards)
         order = np.argsort(self._groups)

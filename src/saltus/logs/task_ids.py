@@ -1,4 +1,4 @@
-"""Which episodes are of one task. Equal prompts never say so: tasks may share one, and attempts may not."""
+"""Finds each episode's task id. Prompts never decide it: tasks may share one, and attempts may not."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,39 +14,41 @@ from saltus.seeds import wide
 _NUMBERED = re.compile(r"[A-Za-z]{0,10}[-_ /]?\d+")
 
 Survey = Callable[[Format], Iterator[Record]]
-"""Reads all records of a format again."""
+"""A function that reads all records of a format again."""
 
 
-def described(record: Record) -> dict[str, Any]:
-    """A record's fields, and those of the object around it, as in `{"task_id": 1, "rollouts": [...]}`."""
+def _with_header(record: Record) -> dict[str, Any]:
+    """Merge a record with the task id of its enclosing object, as in `{"task_id": 1, "rollouts": [...]}`."""
     outer = {name: record.header[name] for name in fields.TASK if name in record.header}
     return outer | record.value if outer else record.value
 
 
 class TaskFields:
+    """Chooses the field that holds the task id."""
+
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._chosen: dict[tuple[str, ...], str | None] = {}
 
     def of(self, record: Record, format: Format) -> str | None:
-        """Where the name of a field does not settle it, its values over all files do."""
-        value = described(record)
-        sure = fields.present(value, format.task_fields)
-        if len(sure) == 1 or not format.task_fields:
-            return sure[0] if sure else None
-        candidates = sure or [
+        """Return the task id's path. If field names do not settle it, their values over all files do."""
+        value = _with_header(record)
+        certain = fields.present(value, format.task_fields)
+        if len(certain) == 1 or not format.task_fields:
+            return certain[0] if certain else None
+        candidates = certain or [
             path for path in fields.present(value, fields.MAYBE_TASK) if _is_name(fields.get(value, path))
         ]
         if not candidates:
             return None
         if (key := (format.name, *candidates)) not in self._chosen:
-            fallback = sure[0] if sure else None
+            fallback = certain[0] if certain else None
             self._chosen[key] = _grouping(candidates, self._survey(format)) or fallback
         return self._chosen[key]
 
 
-class Namesakes:
-    """Keeps episodes apart that share an id, where the id may not mean the same task and the prompts differ.
+class IdCollisions:
+    """Puts episodes that share an id in separate groups, if the id is unreliable and the prompts differ.
 
     A guessed field may be a category, and numbers may restart in each file.
     """
@@ -56,7 +58,7 @@ class Namesakes:
         self._by_prompt: dict[int, str] = {}
         self._by_file: dict[int, str] = {}
 
-    def apart(self, episode: Episode, record: Record, is_guess: bool) -> Episode:
+    def separate(self, episode: Episode, record: Record, is_guess: bool) -> Episode:
         if not episode.steps or not (is_guess or _NUMBERED.fullmatch(episode.task_id)):
             return episode
         # In tau-bench a model plays the user, who opens each attempt in other words.
@@ -73,7 +75,7 @@ class Namesakes:
 
 
 def task_at(record: Record, path: str | None) -> str | None:
-    value = described(record)
+    value = _with_header(record)
     return None if fields.get(value, path) in (None, "") else fields.read(value, path, as_id)
 
 
@@ -82,12 +84,13 @@ def _is_name(value: Any) -> bool:
 
 
 def _grouping(paths: list[str], records: Iterable[Record]) -> str | None:
-    """The first field that is neither the same in all records nor different in each."""
+    """Return the first field that is neither the same in all records nor different in each."""
     seen: dict[str, set[int]] = {path: set() for path in paths}
     counts = dict.fromkeys(paths, 0)
     for record in records:
         for path in paths:
-            if isinstance(record.value, dict) and _is_name(name := fields.get(described(record), path)):
+            name = fields.get(_with_header(record), path) if isinstance(record.value, dict) else None
+            if _is_name(name):
                 seen[path].add(hash(as_string(name).strip().removesuffix(".0")))
                 counts[path] += 1
         if 1 < len(seen[paths[0]]) < counts[paths[0]]:

@@ -1,4 +1,4 @@
-"""Outcomes that are kept in a file of their own."""
+"""Joins the outcomes in a separate file, given with `--rewards`, to the episodes of a log."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from saltus.logs.values import Malformed, as_id, as_list, as_object, as_outcome,
 from saltus.records import Episode
 
 _FILE, _ANY = "file", "name"
-"""`_ANY` is the column that the keys of a JSON object stand in: an episode, a file or a task."""
+"""The keys of a `{name: outcome}` object go in the column `_ANY`, and may name an episode, file or task."""
 _OUTCOMES = (*fields.REWARD, *fields.SUCCESS, *fields.MAYBE_REWARD)
 _FAILED_LISTS = ("unresolved_ids", "empty_patch_ids")  # Of a SWE-bench report. Its `error_ids` have no grade.
 
@@ -31,7 +31,7 @@ class _Entry:
 
 
 class OutcomeFile:
-    """Rows are matched to episodes on every column that names a file, task, episode or attempt."""
+    """A table of outcomes, joined on every column that names a file, task, episode or attempt."""
 
     def __init__(self, source: Input, scan: Scan) -> None:
         self._name, self._options = source.name, scan.options
@@ -75,8 +75,8 @@ class OutcomeFile:
                 yield {**(item if self._is_row(item) else {"reward": item}), _ANY: name}
 
     def joined(self, episode: Episode, record: Record, scan: Scan) -> Episode:
-        """The log's own rewards are replaced, so that two scales are never mixed."""
-        names = {column: found for column in self._columns if (found := _names(column, episode, record))}
+        """Replace the episode's own rewards with its outcome, so that two scales are never mixed."""
+        names = {column: values for column in self._columns if (values := _names(column, episode, record))}
         if not names:
             raise Malformed(
                 f"has none of the fields of {self._name} ({', '.join(self._columns)}); "
@@ -100,6 +100,7 @@ class OutcomeFile:
         return replace(outcomes.with_outcome(episode, entry.reward), task_id=task, success=entry.success)
 
     def unused(self) -> int:
+        """Count the outcomes that matched no episode."""
         tables = self._tables.values()
         taken = sum(bool(entry.taken_by) for table in tables for entry in table.values())
         return max(map(len, tables), default=0) - taken
@@ -120,21 +121,21 @@ class OutcomeFile:
 
 
 def _names(column: str, episode: Episode, record: Record) -> list[str]:
-    """What a column may hold for this episode."""
+    """List the values of a join column that would match this episode."""
     if fields.get(record.value, column) is not None and column != _FILE:
-        own = [fields.read(record.value, column, as_id)]
+        names = [fields.read(record.value, column, as_id)]
         if column != _ANY:
-            return own
+            return names
     else:
-        own = []
+        names = []
     parts = record.source.path.absolute().parts
-    files = [Path(*parts[at:]).as_posix() for at in range(len(parts))] + [record.source.path.stem]
+    files = [Path(*parts[i:]).as_posix() for i in range(len(parts))] + [record.source.path.stem]
     if column == _ANY:
-        own += [episode.id or "", *files, episode.task_id]
+        names += [episode.id or "", *files, episode.task_id]
     elif column == _FILE:
-        own += files
+        names += files
     elif column in (*fields.TASK, "task"):
-        own.append(episode.task_id)
+        names.append(episode.task_id)
     elif column in (*fields.EPISODE, "id"):
-        own.append(episode.id or episode.task_id)
-    return list(filter(None, own))
+        names.append(episode.id or episode.task_id)
+    return list(filter(None, names))

@@ -1,4 +1,4 @@
-"""What is done to an episode of any format: leaving turns out, and keeping what describes it."""
+"""Post-processing that all formats share: scripted turns, ids, success, tool schemas and metadata."""
 
 import math
 from dataclasses import replace
@@ -13,9 +13,9 @@ from saltus.logs.values import as_id, as_list, as_string, inside
 from saltus.records import Episode
 from saltus.toolcalls import write_calls
 
-SMALL = 200
-"""The longest text that is kept as metadata."""
-_MOST_FIELDS, _DEEPEST = 100, 3
+MAX_TEXT = 200
+"""A text of up to this many characters is kept as metadata."""
+_MAX_FIELDS, _MAX_DEPTH = 100, 3
 _RESERVED = ("source", "ended", "reference_actions", SPEAKERS, TEXT_REPLIES, marks.UNTRAINABLE)
 _TOOLS = (
     "tools", "functions", "tool_defs", "oai_tools", "info.oai_tools", "agent.tool_definitions",
@@ -24,10 +24,10 @@ _TOOLS = (
 
 
 def without_scripted(episode: Episode, scan: Scan) -> Episode:
-    """A turn that is left out becomes part of what the next one saw."""
+    """Turn demonstrations and skipped turns into context for the next step."""
     options = scan.options
     unwanted = (DEMONSTRATION, SCRIPT) if options.skip_scripted else (DEMONSTRATION,)
-    left_out = [step.actor in unwanted or at < options.skip_turns for at, step in enumerate(episode.steps)]
+    left_out = [step.actor in unwanted or i < options.skip_turns for i, step in enumerate(episode.steps)]
     scan.counts["turns read as context, and not as steps"] += sum(left_out)
     episode = as_context(episode, left_out)
     scripted = sum(step.actor == SCRIPT for step in episode.steps)
@@ -36,7 +36,7 @@ def without_scripted(episode: Episode, scan: Scan) -> Episode:
 
 
 def with_details(episode: Episode, record: Record, task_field: str | None, scan: Scan) -> Episode:
-    """The id, success and metadata of an episode from another program's log."""
+    """Add the id, success and metadata of an episode from another program's log."""
     value = record.value
     metadata = {**_scalars(value), **episode.metadata}
     endings = (fields.get(value, path) for path in fields.present(value, fields.ENDED))
@@ -45,25 +45,28 @@ def with_details(episode: Episode, record: Record, task_field: str | None, scan:
     for path in fields.present(value, ("reference_actions",))[:1]:
         with inside(path):
             actions = as_list(fields.unpacked(fields.get(value, path)))
-            written = [one if isinstance(one, str) else write_calls(calls_of([one])) for one in actions]
+            written = [
+                action if isinstance(action, str) else write_calls(calls_of([action])) for action in actions
+            ]
         metadata["reference_actions"] = written
-    fields.require(value, given := scan.options.episode_field, "--episode-field")
+    given = scan.options.episode_field
+    fields.require(value, given, "--episode-field")
     paths = [given] if given else fields.present(value, (*fields.EPISODE, "id", "uuid"))
     named = [path for path in paths if path != task_field and _is_small(fields.get(value, path))]
-    own_id = fields.read(value, named[0], as_id) if named else None
+    episode_id = fields.read(value, named[0], as_id) if named else None
     success = next(
         (s for s in (episode.success, success_of(value), marks.verdict(value)) if s is not None), None
     )
     episode = replace(
-        episode, id=own_id if given else episode.id or own_id, success=success, metadata=metadata
+        episode, id=episode_id if given else episode.id or episode_id, success=success, metadata=metadata
     )
     if marks.is_masked(value):
         episode = replace(episode, steps=tuple(replace(s, actor=s.actor or MASKED) for s in episode.steps))
-    return marks.untrainable(with_tools(episode, value), _fault(value, success, scan))
+    return marks.untrainable(with_tools(episode, value), _untrainable_reason(value, success, scan))
 
 
 def with_tools(episode: Episode, record: dict[str, Any]) -> Episode:
-    """With the schemas that the record lists, on its first step. A list of mere names has none."""
+    """Put the record's tool schemas on the first step. A list of bare names gives no schemas."""
     path = next((path for path in _TOOLS if not marks.is_empty(fields.get(record, path))), None)
     listed = fields.unpacked(fields.get(record, path))
     tools = list(map(fields.unpacked, listed if isinstance(listed, list) else [listed]))
@@ -72,21 +75,23 @@ def with_tools(episode: Episode, record: dict[str, Any]) -> Episode:
     ):
         return episode
     functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in tools]
-    if not all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions):
+    if not all(
+        isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions
+    ):
         return marks.untrainable(episode, f"{path} should be a list of JSON schemas, each with a name")
     first, *later = episode.steps
     return replace(episode, steps=(replace(first, tools=tuple(map(_schema, tools))), *later))
 
 
 def _schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """In OpenAI's form, which chat templates take."""
+    """Convert a tool schema to OpenAI's form, which chat templates take."""
     if "function" in tool:
         return tool
     function = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
     return {"type": "function", "function": function}
 
 
-def _fault(record: dict[str, Any], success: bool | None, scan: Scan) -> str | None:
+def _untrainable_reason(record: dict[str, Any], success: bool | None, scan: Scan) -> str | None:
     if record.keys() >= {"chosen", "rejected"}:
         return (
             "it has chosen and rejected, which are read only from a file of preferences that is named alone"
@@ -98,23 +103,23 @@ def _fault(record: dict[str, Any], success: bool | None, scan: Scan) -> str | No
 
 
 def _scalars(value: dict[str, Any]) -> dict[str, Any]:
-    """Small values by their dotted paths, the outermost first. Those under `metadata` lose that prefix."""
-    found: dict[str, Any] = {}
+    """Flatten small values by dotted path, outermost first. Those under `metadata` lose that prefix."""
+    scalars: dict[str, Any] = {}
     level = [("", value)]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         below = []
         for prefix, holder in level:
             for key, item in holder.items():
                 path = prefix + key
                 if isinstance(item, dict):
                     below.append(("" if path == "metadata" else f"{path}.", item))
-                elif _is_small(item) and len(found) < _MOST_FIELDS:
-                    found.setdefault(f"log.{path}" if path in _RESERVED else path, item)
+                elif _is_small(item) and len(scalars) < _MAX_FIELDS:
+                    scalars.setdefault(f"log.{path}" if path in _RESERVED else path, item)
         level = below
-    return found
+    return scalars
 
 
 def _is_small(value: Any) -> bool:
     if isinstance(value, str):
-        return 0 < len(value) <= SMALL
+        return 0 < len(value) <= MAX_TEXT
     return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

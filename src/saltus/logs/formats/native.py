@@ -1,4 +1,4 @@
-"""Saltus's own format, which docs/episodes.md describes."""
+"""Saltus's own format, which docs/logs.md describes."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,29 +14,35 @@ from saltus.records import Episode
 
 
 def _recognises(record: dict[str, Any], options: Options) -> bool:
-    """Without a version, only a record that the general reader of steps would make no more of."""
+    """Claim a record without a version only if the generic `steps` format would read no more from it."""
     if VERSION_KEY in record and ("steps" in record or len(record) == 1):
         return True
     if options.names_step_fields or options.own_reward_field or not record.keys().isdisjoint(fields.REWARD):
         return False
-    if "task_id" not in record or not isinstance(steps := record.get("steps"), list):
+    steps = record.get("steps")
+    if "task_id" not in record or not isinstance(steps, list):
         return False
-    if not steps or not is_step(step := steps[0], options):
-        return True  # So that the fault is named.
+    if not steps or not is_step(steps[0], options):
+        return True  # So that decoding reports what is wrong.
+    step = steps[0]
     has_other_reward = "score" in step or not record.keys().isdisjoint(fields.SUCCESS)
     return {"observation", "action"} <= step.keys() and ("reward" in step or not has_other_reward)
 
 
 def _episode(record: Record, scan: Scan) -> Episode:
-    """A line that Saltus did not write may have the marks and columns of other programs."""
-    episode = decode(value := record.value, scan.unknown_keys)
+    """Decode a line. One that Saltus did not write may have the loss masks and labels of other programs."""
+    value = record.value
+    episode = decode(value, scan.unknown_keys)
     if not scan.unknown_keys:
         return episode
     # The metadata of this format is the user's own, whatever its keys.
-    line, *rows = ({key: one[key] for key in one.keys() - {"metadata"}} for one in (value, *value["steps"]))
+    line, *rows = ({key: row[key] for key in row.keys() - {"metadata"}} for row in (value, *value["steps"]))
     masked = [marks.is_masked(line) or marks.is_masked(row) for row in rows]
     if any(masked):
-        steps = (replace(s, actor=MASKED) if off else s for s, off in zip(episode.steps, masked, strict=True))
+        steps = (
+            replace(step, actor=MASKED) if is_masked else step
+            for step, is_masked in zip(episode.steps, masked, strict=True)
+        )
         episode = replace(episode, steps=tuple(steps))
     if episode.success is None and (verdict := marks.verdict(line)) is not None:
         episode = replace(episode, success=verdict)

@@ -1,4 +1,4 @@
-"""The records of JSON text: one a line, the items of a list, or those of a list inside an object."""
+"""Reads the records of JSON text: one a line, the items of a list, or those of a list inside an object."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -25,6 +25,8 @@ def is_message(value: Any) -> bool:
 
 
 class Document:
+    """Streams the records of one JSON file."""
+
     def __init__(self, texts: Iterator[str], source: Input, is_record: Callable[[Any], bool]) -> None:
         self._cursor, self._source, self._is_record = Cursor(texts), source, is_record
         self._count = 0
@@ -63,7 +65,7 @@ class Document:
         self._where = outer
 
     def _collected(self, items: Iterator[tuple[Any, str]], start: int) -> list[Any]:
-        """A list that is part of one record, and so is bound by a record's size."""
+        """Read a whole list that is a field of one record, and so is subject to the record size limit."""
         values = []
         for value, _ in items:
             limits.check_size(self._cursor.position - start)
@@ -81,7 +83,7 @@ class Document:
     def _object(self, scan: Scan) -> Iterator[Record]:
         cursor, start, where = self._cursor, self._cursor.position, self._where
         members: dict[str, Any] = {}
-        listed: Spool | None = None
+        spooled: Spool | None = None
         with ExitStack() as stack:
             for _ in cursor.entries("{", "}"):
                 if (key := cursor.key()) in members:
@@ -92,21 +94,21 @@ class Document:
                     before = cursor.position
                     first, items = _peeked(self._items())
                     if self._is_record(first):
-                        # The records wait on disk, since fields that they need may come after them.
-                        listed = listed or stack.enter_context(spool())
+                        # The records are spooled, since header fields that they need may follow them.
+                        spooled = spooled or stack.enter_context(spool())
                         for item in items:
-                            listed.append(item)
+                            spooled.append(item)
                         start += cursor.position - before
                     else:
                         members[key] = self._collected(items, start)
                 limits.check_size(cursor.position - start)
-            if listed is not None and self._is_record(members):
+            if spooled is not None and self._is_record(members):
                 scan.counts["records with a list of further records inside, which was not read"] += 1
-                listed = None
-            if listed is None:
+                spooled = None
+            if spooled is None:
                 yield self._record(members, where)
             else:
-                yield from (self._record(value, place, members) for value, place in listed)
+                yield from (self._record(value, place, members) for value, place in spooled)
 
 
 def _peeked(items: Iterator[tuple[Any, str]]) -> tuple[Any, Iterator[tuple[Any, str]]]:
