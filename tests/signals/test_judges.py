@@ -74,7 +74,7 @@ def test_busy_and_failing_servers_are_asked_again_after_the_time_that_they_name(
     waits, sleep = [], client.asyncio.sleep
     # For the client alone, since a server that another test started may sleep on the same loop.
     patched = vars(client.asyncio) | {"sleep": lambda seconds: waits.append(seconds) or sleep(0)}
-    monkeypatch.setattr(client, "asyncio", SimpleNamespace(**patched))
+    monkeypatch.setattr("httpx_retries.retry.asyncio", SimpleNamespace(**patched))
     date = email.utils.formatdate(time.time() + 30, usegmt=True)
     script = [(429, {"Retry-After": "7"}, "busy"), (503, {"Retry-After": date}, ""), (500, {}, ""), GOOD]
     with endpoint(lambda prompt: script.pop(0)) as (url, requests):

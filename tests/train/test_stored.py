@@ -14,7 +14,8 @@ from saltus import Episode, SaltusError, Step, logs
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.envs.desk import TOOL
-from saltus.envs.log import Log, read_stored
+from saltus.envs.log import Log
+from saltus.logs.training import read_stored
 from saltus.rollout import Arena, RolloutSettings
 from saltus.rollout.rendering import rendered
 from saltus.train import evaluate, train

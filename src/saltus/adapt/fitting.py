@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -28,6 +28,7 @@ from saltus.train.checkpoints import State, read_state, reading
 from saltus.train.display import Display
 from saltus.train.folder import LOCK, RunFolder, folder_for
 from saltus.train.interrupts import Interrupts
+from saltus.train.lifecycle import OpenRun, open_run
 from saltus.train.optimizer import OPTIMIZER, Optimizer
 
 log = logging.getLogger("saltus")
@@ -128,12 +129,12 @@ def stored_digest(folder: RunFolder) -> str | None:
 
 
 @contextmanager
-def running(folder: RunFolder, recipe: Fitting, resume: bool) -> Iterator[None]:
+def running(folder: RunFolder, recipe: Fitting, resume: bool, progress: bool) -> Iterator[Display]:
     """Hold the folder for this recipe. A run that fails with nothing saved leaves it free for another try."""
-    with folder.claim(resume):
+    with open_run(folder, resume, progress) as run:
         try:
             folder.begin(recipe, None)
-            yield
+            yield run.display
         except BaseException:
             left = {path.name for path in folder.path.iterdir()} - {LOCK, folder.recipe.name}
             if left == {folder.metrics.name} and not folder.metrics.stat().st_size:
@@ -161,6 +162,7 @@ def fit(
         raise SaltusError(f"{folder.path} has done {done} updates, more than {total}; choose another --out")
     folder.begin(recipe, state.update)
     with Interrupts() as interrupts:
+        run = OpenRun(folder, display, interrupts)
         for phase in phases:
             optimizer = Optimizer(weights, phase.name, phase.steps.weight_decay)
             done = state.update - start
@@ -168,20 +170,16 @@ def fit(
                 with reading(last):
                     optimizer.take_state(load_file(last / OPTIMIZER))
             display.stage(phase.name, min(done, phase.updates), phase.updates)
-            try:
+            save = partial(_save, folder, state, optimizer)
+            with run.resumable(save, lambda: False, "run the same command with --resume"):
                 for metrics in _updates(phase, optimizer, done, interrupts.hold):
                     state.update, done = state.update + 1, done + 1
                     folder.record({"update": state.update, "stage": phase.name, **metrics}, (), 0)
                     if state.update % recipe.output.checkpoint_every == 0 or done == phase.updates:
-                        _save(folder, state, optimizer)
+                        save()
                     interrupts.release()
                     status = "  ".join(f"{name} {metrics[name]:.4g}" for name in phase.displayed)
                     display.advance(phase.name, status, done, phase.updates)
-            except BaseException:
-                if state.update and not interrupts.held:
-                    _save(folder, state, optimizer)
-                    log.info("Saved. To go on, run the same command with --resume")
-                raise
             start += phase.updates
 
 
@@ -214,7 +212,8 @@ def _save(folder: RunFolder, state: State, optimizer: Optimizer) -> None:
         for file, tensors in {WEIGHTS: optimizer.weights, OPTIMIZER: optimizer.state()}.items():
             save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path / file)
 
-    folder.checkpoints.save(state, write, KEPT_CHECKPOINTS)
+    if state.update:
+        folder.checkpoints.save(state, write, KEPT_CHECKPOINTS)
 
 
 @torch.no_grad()

@@ -9,14 +9,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from saltus.envs.contract import Observation, Outcome, Split
-from saltus.logs.preferences import CONTEXT
 from saltus.logs.scan import SCRIPT
 from saltus.logs.speakers import Turn, stated_turns
 from saltus.logs.splits import Families
 from saltus.logs.training import read_stored
 from saltus.records import Episode, Task
-
-__all__ = ["CONTEXT", "Log", "Recorded", "Replay", "log_of", "read_stored"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from saltus.envs.log import CONTEXT, Replay
+from saltus.envs.log import Replay
+from saltus.logs.preferences import CONTEXT
 from saltus.records import Episode, Task
 from saltus.rollout.arena import Arena, with_settings
 from saltus.rollout.attempts import Attempt

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from saltus.credit.steps import succeeded
-from saltus.envs.log import CONTEXT, read_stored
 from saltus.errors import SaltusError
+from saltus.logs.preferences import CONTEXT
+from saltus.logs.training import read_stored
 from saltus.recipe.checks import check_needs
 from saltus.recipe.environments import LOG
 from saltus.recipe.schema import Recipe

@@ -79,6 +79,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.memory = path / "source.json"
+        self.replies = path / REPLIES
         self.evolved = path / "evolved.toml"
         self.report = path / "report.html"
         self.held_out = path / "held_out"

@@ -43,8 +43,8 @@ class OpenRun:
                 log.warning("%s", failure)
             if last := self.folder.checkpoints.last():
                 log.info("Saved as far as %s. To go on: %s", last.name, command)
-            else:
-                log.info("To go on: %s", command)
+            elif self.folder.replies.exists():
+                log.info("Saved. To go on: %s", command)
             raise
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from saltus.credit.steps import succeeded
-from saltus.envs.log import CONTEXT, Log
+from saltus.envs.log import Log
+from saltus.logs.preferences import CONTEXT
 from saltus.records import Episode, Task
 from saltus.rollout import Arena
 from saltus.rollout.rendering import rendered

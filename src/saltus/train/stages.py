@@ -8,10 +8,9 @@ from random import Random
 from saltus.credit import Estimator, estimator
 from saltus.engine import Engine
 from saltus.engine.multi_adapter import MultiAdapterEngine
-from saltus.envs.log import read_stored
 from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
-from saltus.logs.training import imitable
+from saltus.logs.training import imitable, read_stored
 from saltus.objectives.objective import Objective
 from saltus.recipe.checks import GUIDANCE
 from saltus.recipe.kinds import BoundCritic, BoundSelection, BoundSignal, BoundTerm

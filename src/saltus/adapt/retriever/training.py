@@ -25,7 +25,6 @@ from saltus.retrieval.saved import save_retriever
 from saltus.retrieval.settings import IN_RUN
 from saltus.seeds import derive
 from saltus.train.checkpoints import writing
-from saltus.train.display import Display
 from saltus.train.folder import RunFolder
 
 log = logging.getLogger("saltus")
@@ -52,7 +51,7 @@ def train_retriever(
     text = beir.read_corpus(settings.data.text) if settings.data.text else data.corpus
     negatives = _read_negatives(settings.data.negatives, collection) if settings.data.negatives else {}
     mine = _miner(settings, data, negatives)
-    with running(folder, settings, resume), Display(progress) as display:
+    with running(folder, settings, resume, progress) as display:
         display.say(f"Training in {folder.path}")
         if held_out:
             log.info("Leaving out %d training queries that a held-out split also asks.", len(held_out))

@@ -58,7 +58,7 @@ def unlearn(
         # A faulty classifier should fail now, and not after the training.
         classify(classifier, sets.forget[0].question, sets.forget[0].answer)
     result, seed = folder.path / "model", derive(settings.seed, "weights")
-    with running(folder, settings, resume), Display(progress) as display:
+    with running(folder, settings, resume, progress) as display:
         if settings.data.generated:
             if not (folder.path / TAUGHT).is_dir():
                 display.say(f"Teaching {source} made-up facts, so that it has something to forget")

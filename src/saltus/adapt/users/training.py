@@ -67,7 +67,7 @@ def personalize(
     retrain_shared = bool(existing and existing.trained_on_deleted())
     has_shared = (folder.path / MODEL).is_dir() and not retrain_shared
     (users, task), others = _read_people(settings, existing, resuming, needs_others=not has_shared)
-    with running(folder, settings, resume), Display(progress) as display:
+    with running(folder, settings, resume, progress) as display:
         if existing:
             existing = UserStore(folder.path)  # Only now can nobody else change it.
             existing.finish_deleting()

@@ -6,8 +6,8 @@ from random import Random
 
 from saltus.credit.steps import succeeded
 from saltus.declarations import declare
-from saltus.envs.log import CONTEXT
 from saltus.errors import SaltusError
+from saltus.logs.preferences import CONTEXT
 from saltus.records import Episode, Task
 from saltus.rollout import Attempt
 from saltus.rollout.attempts import Fork, branch

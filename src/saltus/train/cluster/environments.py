@@ -9,8 +9,8 @@ from typing import Any
 
 from saltus.envs import wire
 from saltus.envs.host import WORKER_DIED, EnvironmentFailure, Pooled
-from saltus.envs.hosting import Kind
 from saltus.envs.processes import Answer, StandIn, read_answer
+from saltus.envs.rpc_server import Kind
 from saltus.rpc import Lost, RpcClient
 from saltus.train.cluster.pool import Pool
 

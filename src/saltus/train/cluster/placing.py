@@ -13,7 +13,7 @@ import torch
 from saltus import files
 from saltus.endpoint import EndpointSettings
 from saltus.engine import Engine
-from saltus.envs.hosting import EnvWorker, Kind
+from saltus.envs.rpc_server import EnvWorker, Kind
 from saltus.errors import RankFinished, SaltusError
 from saltus.parts import Part
 from saltus.recipe.cluster import launched_ranks

@@ -12,10 +12,10 @@ from pydantic import PositiveInt
 from saltus import logs
 from saltus.credit import Assignment
 from saltus.declarations import declare
-from saltus.envs.log import log_of, read_stored
+from saltus.envs.log import log_of
 from saltus.errors import SaltusError
 from saltus.logs.splits import is_held_out
-from saltus.logs.training import imitable
+from saltus.logs.training import imitable, read_stored
 from saltus.recipe.checks import check_needs
 from saltus.recipe.environments import LOG
 from saltus.recipe.schema import Recipe
