@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 VERL_BIN := .venv-verl/bin
 BOUNDS ?= .venv-bounds
 
-.PHONY: demo test test-slow test-verl test-bounds fuzz lint benchmark gpu-check
+.PHONY: demo test test-integration test-slow test-verl test-bounds fuzz lint benchmark gpu-check
 
 demo: .venv/.installed
 	$(BIN)/saltus train lake
@@ -12,6 +12,11 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/pytest --numprocesses 2
 
+# Whole runs, child processes, the manual's examples, and one learning test for each kind of method.
+test-integration: .venv/.installed-dev
+	$(BIN)/pytest -m 'integration and not slow' --numprocesses 2
+
+# Real models, the other learning tests, outside games, Ray, the viewer in a browser, and every `try` command.
 # Needs Chromium, Java and bubblewrap on the PATH, and CMake and a C++ compiler for ALFWorld's planner.
 test-slow: .venv/.installed-extras .venv-other/.installed .venv-servers/.installed
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup

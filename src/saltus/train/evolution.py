@@ -14,7 +14,7 @@ from typing import Any
 
 import tomli_w
 
-from saltus import files, logs
+from saltus import files, logs, registry
 from saltus.errors import SaltusError
 from saltus.evolve import Lab, Method
 from saltus.evolve.ledger import TEST, MeteredModel, OutOfBudget
@@ -91,7 +91,8 @@ def evolve(
     """Improve the agent's text by the recipe's `evolve.method`. The arguments are those of `train`."""
     resolved = load_recipe(recipe, changes)
     if not resolved.evolve:
-        raise SaltusError(f"{recipe} has no evolve.method; add one, as in --set evolve.method=polca")
+        known = ", ".join(registry.provided("evolve"))
+        raise SaltusError(f"{recipe} has no evolve.method; choose one of {known}, with --set method=NAME")
     if resolved.source["name"] != resolved.source.default:
         raise SaltusError(f"the source {resolved.source['name']} is for `saltus train`; leave out [source]")
     check_writer(resolved)
