@@ -41,8 +41,11 @@ class EndpointSettings(Config):
     key_variable: str | None = None
     """The environment variable that holds the API key. The key itself is never written anywhere."""
     concurrency: PositiveInt = 8
+    """The most requests at once."""
     timeout: PositiveFloat = 120.0
+    """Seconds for each request."""
     retries: NonNegativeInt = 5
+    """How often a request that fails is tried again."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Extra fields for each request's body, which override those that Saltus sets."""
 

@@ -9,7 +9,7 @@ from saltus.envs.adapters.gymnasium import Gymnasium
 from saltus.errors import SaltusError
 
 FIRST = Task("first", {"seed": 0})
-MANUAL = (Path(__file__).parents[2] / "docs/adapters.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/games.md").read_text()
 POLE = MANUAL.partition("```python\n")[2].partition("```")[0]
 
 

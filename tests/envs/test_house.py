@@ -13,7 +13,7 @@ from saltus.envs.house import House
 
 SPLITS = ("train", "validation", "test")
 EASY = {"kinds": ("place",), "places": 3, "closed": False}
-PAGE = (Path(__file__).parents[2] / "docs" / "environments.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/toy-tasks.md").read_text(encoding="utf-8")
 MUG = {
     "kind": "clean",
     "thing": "mug",

@@ -1,4 +1,4 @@
-"""The success of random play, as docs/environments.md gives it."""
+"""The success of random play, as docs/reference/toy-tasks.md gives it."""
 
 import random
 

@@ -169,5 +169,5 @@ def test_no_interpreter_outlives_a_killed_owner(name):
 
 
 def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[2] / "docs/sandbox.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
     exec(page.split("```python\n")[1].split("```")[0], {})

@@ -249,7 +249,8 @@ def test_a_reference_to_no_tool_is_reported():
 
 def test_the_manuals_environment_plays():
     names = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)[-1], names)
+    page = (ROOT / "docs/own-environment.md").read_text()
+    exec(re.findall(r"`sums.py`:\s+```python\n(.*?)```", page, re.DOTALL)[0], names)
     env = names["Sums"]()
     assert env.reset(None, 0).tools and isinstance(env.tools, Toolbox)
     assert "5535" in run_sync(env.step('multiply({"a": 123, "b": 45})')).observation.content

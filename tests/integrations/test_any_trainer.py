@@ -100,10 +100,10 @@ def test_a_mask_that_does_not_fit_is_refused(steps, mask, message):
 
 
 def test_the_manuals_example_runs_without_torch_trl_or_verl():
-    [code] = manual_blocks("Any trainer", "python")
+    [code] = manual_blocks("In another trainer", "python")
     check = "\nimport sys; assert not {'torch', 'trl', 'verl'} & set(sys.modules)"
     shown = subprocess.run([sys.executable, "-c", code + check], capture_output=True, text=True, check=True)
-    assert [shown.stdout] == manual_blocks("Any trainer", "text")
+    assert [shown.stdout] == manual_blocks("In another trainer", "text")
 
 
 @pytest.mark.parametrize("extra", ["trl", "verl"])

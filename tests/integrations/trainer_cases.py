@@ -63,6 +63,7 @@ def counting(episodes, context):
 
 
 def manual_blocks(section, language):
-    page = (Path(__file__).parents[2] / "docs/other-trainers.md").read_text(encoding="utf-8")
-    text = page.partition(f"\n## {section}\n")[2].partition("\n## ")[0]
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join((docs / name).read_text("utf-8") for name in ("reference/trainers.md", "logs.md"))
+    text = page.partition(f"\n## {section}\n")[2].partition("\n## ")[0].partition("\n# ")[0]
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)

@@ -252,7 +252,8 @@ def test_commands_get_episodes_without_rewards_one_at_a_time(path):
 
 
 def test_the_manual_names_every_option_and_format():
-    manual = (Path(__file__).parents[2] / "docs/logs.md").read_text(encoding="utf-8")
+    folder = Path(__file__).parents[2] / "docs/reference"
+    manual = "".join((folder / page).read_text("utf-8") for page in ("log-formats.md", "commands.md"))
     names = [
         *(f"`--{option.name.replace('_', '-')}" for option in fields(LogOptions)),
         *map("`{}`".format, FORMATS),

@@ -167,6 +167,6 @@ def test_folders_and_run_folders(tmp_path):
 
 
 def test_the_manual_names_every_field():
-    manual = (Path(__file__).parents[2] / "docs/episodes.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/episodes.md").read_text(encoding="utf-8")
     names = {field.name for record in (Episode, Step, Call, Parent) for field in fields(record)}
     assert {name for name in names if f"`{name}`" not in manual} == set()

@@ -6,7 +6,6 @@ import tomllib
 
 from cyclopts import MissingArgumentError
 from manual.pages import ROOT
-from support.registered import BUNDLED, FOR_COMMANDS
 
 from saltus import __version__, registry
 from saltus.cli import app
@@ -18,8 +17,8 @@ TAKES_A_RECIPE = r"saltus (?:train|eval|evolve|audit|compare|play|check-env|\w+ 
 
 def saltus_arguments(command):
     """Those of `saltus ...` or of `... -m saltus ...`; None for another program."""
-    found = re.search(r"(?:^|-m )saltus (.*)", command)
-    return found and shlex.split(found[1])
+    match = re.search(r"(?:^|-m )saltus (.*)", command)
+    return match and shlex.split(match[1])
 
 
 def check_command(command, whole=True):
@@ -32,7 +31,7 @@ def check_command(command, whole=True):
             assert not whole, f"an argument is missing: {command}"
     methods = ",".join(re.findall(r" method=([\w,]+)", command)).split(",")
     for recipe in filter(None, re.findall(TAKES_A_RECIPE, command) + methods):
-        assert recipe in BUNDLED | FOR_COMMANDS, f"no such recipe: {command}"
+        assert recipe in registry.entries(), f"no such recipe: {command}"
     for extras in re.findall(r"(?:\.|saltus)\[([\w,-]+)\]", command):
         assert set(extras.split(",")) <= EXTRAS.keys(), f"no such extra: {command}"
     for target in re.findall(r"^make (\S+)", command):

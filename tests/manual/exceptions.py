@@ -1,7 +1,7 @@
 """What the manual shows and the quick tests do not run, and why. A key is found in the command or block."""
 
 NOT_RUN = {
-    r"^pip (install|wheel) ": "It installs packages.",
+    r"^pip (install|wheel) (?!\./plugin)": "It installs packages.",
     r"^make (demo|test)$": "It builds a virtual environment, and `make test` runs these very tests.",
     r"^git clone ": "It needs the network.",
     r"^(alfworld-download|cd webshop|\./setup\.sh|cd \.\.|python3\.11 -m venv|appworld-venv/bin/)": (
@@ -21,14 +21,9 @@ NOT_RUN = {
 }
 """Still checked: a command parses, its recipe loads with its keys, and its extra, target or script exists."""
 
-BENCHMARKS = ("performance", "results")
-"""The commands of these pages are the measurements themselves. They are only checked."""
-
 SLOW = {
-    r"^saltus \w+ (textarena|omar)\b": "It needs the textarena extra.",
     r"^saltus train bfcl": "It needs bfcl-eval.",
     r"^samplers = ": "It needs the ray extra.",
-    r"--compare-keys": "It downloads an encoder.",
 }
 """Run by `make test-slow`, each in an empty folder."""
 

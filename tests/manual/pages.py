@@ -6,10 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = {
-    path.stem: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PATHS = {
+    "README": ROOT / "README.md",
+    "benchmarks": ROOT / "benchmarks/README.md",
+    **{
+        path.relative_to(ROOT / "docs").with_suffix("").as_posix(): path
+        for path in sorted(ROOT.glob("docs/**/*.md"))
+    },
 }
+PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
+WRITTEN = [name for name, text in PAGES.items() if "Do not edit this page" not in text]
+"""The pages that reference.py does not generate."""
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

@@ -18,6 +18,7 @@ from manual import stand_ins
 from manual.checks import check_command, check_transcript, saltus_arguments
 from manual.exceptions import NOT_RUN, SLOW
 from manual.pages import Piece
+from support.plugins import forget_registry
 
 import saltus.train
 from saltus.cli import main
@@ -46,8 +47,8 @@ def sets(changes):
 SMALLER = {
     r"train |evolve |compare .*--(methods|vary)": sets(TRAINING),
     r"train .*--resume": "--set train.updates=2",
-    r"train (?!apps|code|math|bfcl|\S+toml|.*--data)": "--set warmup.updates=1 --set warmup.episodes=2",
-    r"train (stages|mine/recipe)": "--set warmup.updates=1 --set warmup.episodes=2",
+    r"train (?!code|bfcl|\S+toml|.*--data)": "--set warmup.updates=1 --set warmup.episodes=2",
+    r"train stages.toml": "--set warmup.updates=1 --set warmup.episodes=2",
     r"train stages": sets(
         {
             f"stages.{name}.{key}": 4
@@ -56,14 +57,11 @@ SMALLER = {
         }
     ),
     r"train bfcl": "--set eval.every=0",  # Its first validation task is too long for `tiny`.
-    r"train .*method=replay_arpo": "--set source.tasks=16 --set source.tries=8",
     r"train .*teacher=demos": "--set warmup.failures=true",  # The stand-in endpoint wins no game.
-    r"train rosa": "--set train.updates=0",
     r"compare .*--(methods|vary)": "--seeds 1 --set warmup.updates=0 --set eval.every=0",
     r"eval ": "--set eval.tasks=2 --set eval.attempts=1",
-    r"eval (?!runs/|pages)": "--set model.name=tiny --set rollout.reply_tokens=4",
+    r"eval (?!runs/)": "--set model.name=tiny --set rollout.reply_tokens=4",
     r"train asker|eval examples/clerk": "--set model.name=random-model",
-    r"eval pages": "--set model.name=vision-model --set rollout.reply_tokens=4",
     r"eval runs/reader --set document": "--set agent.cut_off=send",
     r"evolve ": f"--set budget.rounds=1 --set writer.model=writer --set writer.base_url={ADDRESS}",
     r"evolve polca(?!.*evolve.method)": "--set evolve.encoder=manual.stand_ins:embed",
@@ -73,7 +71,6 @@ SMALLER = {
     r"serve ": "--port 0",
     r"retriever train ": "--set model.name=tiny --set train.updates=1 --set encoder.margin=20",
     r"personalize train ": "--set model.name=tiny --set profile.reply_tokens=2 --set eval.reply_tokens=2",
-    r"personalize train mailboxes": "--set data.generated=2 --set user.epochs=1 --set shared.epochs=1",
     r"personalize train |unlearn ": "--set model.top_layers=1",
     r"unlearn ": sets({"train.updates": 1, "report.relearning_updates": 1, "report.reply_tokens": 2}),
 }
@@ -89,7 +86,8 @@ def shrunk(arguments):
     for pattern, added in SMALLER.items():
         if re.match(pattern, typed):
             for flag in set(added.split()[::2]) & set(arguments) - {"--set"}:
-                del arguments[(at := arguments.index(flag)) : at + 2]
+                i = arguments.index(flag)
+                del arguments[i : i + 2]
             arguments += added.split()
     return arguments
 
@@ -129,7 +127,7 @@ class Reader:
         text = f"{piece.text} {piece.file or ''}"
         if piece.language == "sh":
             text = " ".join(shrunk(saltus_arguments(text) or [text]))
-        self.unused -= {file for file in self.unused if file in text or f"={Path(file).parent} " in text}
+        self.unused -= {file for file in self.unused if file in text}
         made = re.findall(r"\bout[ =]\"?([\w/.-]+)", text)
         for name in [*stand_ins.FILES, *stand_ins.RUNS]:
             is_named = re.search(rf"(?<![\w-]){re.escape(name)}(?!\w)", text)
@@ -154,8 +152,10 @@ class Reader:
             assert piece.text == self.printed
         elif piece.language == "sh" and piece.text.startswith("saltus "):
             self.saltus(shrunk(saltus_arguments(piece.text)))
-        elif piece.language == "sh" and piece.text.startswith("cp "):
+        elif piece.language == "sh" and piece.text.startswith(("cp ", "touch ")):
             subprocess.run(shlex.split(piece.text), check=True)
+        elif piece.language == "sh" and piece.text.startswith("pip install ./"):
+            self.install(Path(piece.text.split()[-1]))
         else:
             pytest.fail(
                 f"nothing runs this; teach reader.py to, or say why not in exceptions.py:\n{piece.text}"
@@ -166,9 +166,22 @@ class Reader:
         lines = piece.text.splitlines(keepends=True)
         if piece.language in ("json", "csv") and path.exists():
             lines = dict.fromkeys(lines + path.read_text().splitlines(keepends=True))
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(lines))
         self.unused.add(piece.file)
+
+    def install(self, folder):
+        """Do what pip would: make the folder's package importable, and record its entry points."""
+        project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        metadata = folder / f"{project['name']}-{project['version']}.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+        with (metadata / "entry_points.txt").open("w") as file:
+            for group, points in project["entry-points"].items():
+                print(f"[{group}]", *map(" = ".join, points.items()), sep="\n", file=file)
+        self.monkeypatch.syspath_prepend(folder.resolve())
+        forget_registry()
+        self.unused = {file for file in self.unused if not Path(file).is_relative_to(folder)}
 
     def load(self, recipe, *keys):
         self.provide(Piece("text", "random-model", None))

@@ -4,10 +4,9 @@ import json
 import shutil
 import sys
 
-from manual.pages import ROOT, saved
+from manual.pages import ROOT
 from support.models import save_random_model
 from support.papers import PAGES, write_pdf, write_rows
-from support.vision import picture, save_vision_model
 
 SPLITS = ("train", "train", "validation", "test")
 NAMES = ("Ada", "Bob", "Cy", "Di", "Ed", "Flo", "Gus", "Hal", "Ida", "Jo", "Kit", "Lu")
@@ -46,11 +45,6 @@ def page_question(number, name):
     return {"question": f"What happened in year {number}?", "answer": "a fire", **where}
 
 
-def sample(number, name):
-    """As in MMLongBench-Doc."""
-    return question(number, name) | {"doc_id": "report.pdf", "evidence_pages": "[2]", "answer_format": "Str"}
-
-
 def document(number, name):
     return {"_id": f"d{number}", "text": f"{name} built mill {number}."}
 
@@ -75,14 +69,8 @@ def histories(*users, month=1):
     return lambda path: path.write_text("".join(["user,input,output,date\n", *lines]))
 
 
-def from_page(page, file):
-    return lambda path: path.write_text(saved(page, file))
-
-
 FILES = {
     "examples": lambda path: shutil.copytree(ROOT / "examples", path),
-    "guess.py": from_page("own-environment", "guess.py"),
-    "mine.py": from_page("credit", "mine.py"),
     "game-venv/bin/python": lambda path: path.symlink_to(sys.executable),
     "log.json": log,
     "log.jsonl": log,
@@ -90,20 +78,15 @@ FILES = {
         lambda number, name: {"prompt": f"Who {number}?", "chosen": name, "rejected": "No."}
     ),
     "train.jsonl": lambda path: write_rows(path, [question(number, "Ada") for number in range(30, 60)]),
-    "test.jsonl": rows(lambda number, name: question(number, name)),
     "forget.jsonl": rows(question),
     "keep.jsonl": rows(lambda number, name: {"question": f"Who owns bridge {number}?", "answer": name}),
-    "HumanEval.jsonl": in_split(program),
     "tasks.jsonl": in_split(program),
     "questions.jsonl": in_split(page_question),
+    "pdf_questions.jsonl": in_split(page_question),
     "corpus.jsonl": rows(document),
     "report.pdf": write_pdf,
     "pdfs/": lambda path: write_pdf(path / "report.pdf", PAGES),
-    "data/documents": lambda path: write_pdf(path / "report.pdf", PAGES),
-    "data/samples.json": lambda path: path.write_text(json.dumps([sample(0, "Ada")])),
-    "page.png": lambda path: path.write_bytes(picture(0).data),
     "random-model": save_random_model,
-    "vision-model": lambda path: save_vision_model("idefics3", path),
     "beir/": beir,
     "users.csv": histories("ann", "bob"),
     "others.csv": histories("cy", "di"),
@@ -127,7 +110,7 @@ def filled(part, schema):
     if "enum" in part or "const" in part:
         return part.get("enum", [part.get("const")])[0]
     if part.get("type") == "object":
-        return {name: filled(own, schema) for name, own in part["properties"].items()}
+        return {name: filled(field, schema) for name, field in part["properties"].items()}
     if part.get("type") == "array":
         return [filled(part["items"], schema)]
     return {"string": "Check.", "boolean": True, "integer": 1, "number": 1}.get(part.get("type"))

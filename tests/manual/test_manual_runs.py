@@ -5,14 +5,15 @@ import re
 import pytest
 from manual import stand_ins
 from manual.checks import check_command
-from manual.exceptions import BENCHMARKS, NOT_RUN, SLOW
-from manual.pages import PAGES, Piece, inline_commands, pieces, prose
+from manual.exceptions import NOT_RUN, SLOW
+from manual.pages import WRITTEN, Piece, inline_commands, pieces, prose
 from manual.reader import LAKE, Reader, matches
 from support.endpoints import endpoint
+from support.plugins import forget_registry
 
 from saltus.train import train
 
-EVERY_PIECE = [piece for page in PAGES for piece in pieces(page)]
+EVERY_PIECE = [piece for page in WRITTEN for piece in pieces(page)]
 
 
 @pytest.fixture(scope="module")
@@ -25,40 +26,42 @@ def trained(tmp_path_factory):
 def reader(trained, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    for name, value in {"XDG_CACHE_HOME": tmp_path / "cache", "MY_KEY": "key", "JUDGE_KEY": "key"}.items():
+    for name, value in {"XDG_CACHE_HOME": tmp_path / "cache", "MY_KEY": "key"}.items():
         monkeypatch.setenv(name, str(value))
     with endpoint(stand_ins.reply, whole=True) as (address, _):
         yield Reader(address, trained, capsys, monkeypatch)
+    monkeypatch.undo()
+    forget_registry()  # A page may have installed a method.
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in BENCHMARKS and any(pieces(page))])
+@pytest.mark.parametrize("page", [page for page in WRITTEN if page != "benchmarks" and any(pieces(page))])
 def test_a_page_can_be_followed(page, reader):
     reader.follow(pieces(page))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "piece", [own for own in EVERY_PIECE if matches(SLOW, own)], ids=lambda own: own.text[:24]
+    "piece", [piece for piece in EVERY_PIECE if matches(SLOW, piece)], ids=lambda piece: piece.text[:24]
 )
 def test_what_needs_an_extra_or_a_download(piece, reader, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     reader.follow([piece], slow=True)
 
 
-@pytest.mark.parametrize("page", BENCHMARKS)
-def test_the_benchmarks_parse_and_exist(page):
-    for piece in pieces(page):
+def test_the_benchmarks_parse_and_exist():
+    """Their commands are the measurements themselves, and are not run."""
+    for piece in pieces("benchmarks"):
         assert piece.language == "sh" and re.match("(saltus|make|python|pytest) ", piece.text), piece.text
         check_command(piece.text)
 
 
 def test_the_commands_in_prose_parse():
-    for command in {command for page in PAGES for command in inline_commands(page)}:
+    for command in {command for page in WRITTEN for command in inline_commands(page)}:
         check_command(command, whole=False)
 
 
 def test_no_code_hides_in_an_indented_or_unusual_block():
-    for page in PAGES:
+    for page in WRITTEN:
         assert not re.findall(r"\n\n(?: {4}|\t).*|```.*|~~~.*", prose(page)), page
 
 

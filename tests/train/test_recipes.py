@@ -1,18 +1,13 @@
 """A faulty recipe is refused in one line, before any model loads."""
 
-import re
-from pathlib import Path
-
 import pytest
 from support.registered import BUNDLED
 from support.runs import refusal
 
 from saltus import parts, registry
 from saltus.engine import Engine
-from saltus.recipe.keys import known_keys
 from saltus.recipe.layers import load_settings
 from saltus.recipe.load import load_recipe
-from saltus.recipe.schema import Recipe
 from saltus.train.folder import RunFolder
 
 
@@ -133,26 +128,6 @@ def test_values_on_the_command_line():
     ]
     expected = [0.001, True, ["x", 2], "org/model", "1 # not a comment", None, "12", "x=y", ""]
     assert list(parts.parse_assignments(given).values()) == expected
-
-
-def test_the_manual_lists_every_key():
-    listed = re.findall(
-        r"(?:^\| |`, )`([\w.]+)(?=`)",
-        "".join(
-            (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("recipes", "scaling")
-        ),
-        re.M,
-    )
-    assert set(known_keys(Recipe)) - {
-        "env",
-        "agent",
-        "source",
-        "select",
-        "critic",
-        "evolve",
-        "signals",
-        "credit",
-    } <= set(listed)
 
 
 def test_an_edited_file_is_loaded_anew(tmp_path):

@@ -12,7 +12,9 @@ class ModelSettings(Config):
     """The `[model]` table: which model to load, and which of its weights train."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name or folder, or `tiny` (as in `tiny-128x4`) for a small random model."""
     adapter: Literal["lora", "dora", "ia3", "lokr"] = "lora"
+    """Only `lora` reaches routed experts. `ia3` has no rank, and scales each layer's outputs."""
     lora_rank: NonNegativeInt = 16
     """The rank of the adapter. 0 fine-tunes the model's own weights."""
     lora_alpha: PositiveFloat = 32.0
@@ -23,6 +25,7 @@ class ModelSettings(Config):
     template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
     template_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
     image_options: dict[str, Any] = Field(default_factory=dict)
     """Options for a vision-language model's image processor, such as `max_pixels`."""
     date: datetime.date = Field(default_factory=datetime.date.today)
@@ -33,7 +36,9 @@ class EngineSettings(Config):
     """The `[engine]` table: how the model is computed. It changes the result only by rounding."""
 
     device: str = "auto"
+    """`auto` is `cuda` if there is a card, else `cpu`. `mps` has never been run, so ask for it."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a card that has it natively. Weights that train are always float32."""
     share_prefixes: bool = True
     """Whether to compute shared prefixes once. False computes each sequence on its own."""
     cache_tokens: PositiveInt | None = None
@@ -45,11 +50,13 @@ class EngineSettings(Config):
     checkpoint_activations: bool | None = None
     """Activation checkpointing. By default, it is used on CUDA for passes that would not fit without it."""
     attention: Literal["auto", "blocks", "triton"] = "auto"
+    """`auto` is `triton` on CUDA, and otherwise `blocks`."""
     fuse_layers: bool = True
     """Whether to use fused Llama-style layers. False runs the layers of `transformers`."""
     pack_weights: bool | None = None
     """Whether fused layers on a CPU keep a packed copy of the weights. By default, they do if it fits."""
     cuda_graphs: bool = True
+    """Whether a step of decoding is replayed as a CUDA graph."""
 
     @field_validator("attention", mode="before")
     @classmethod

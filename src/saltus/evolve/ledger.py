@@ -30,7 +30,9 @@ class Budget(Config):
     """The `[budget]` table. Calls and tokens are those of the acting model and the writer together."""
 
     rounds: PositiveInt = 20
+    """The most rounds of proposals in `saltus evolve`."""
     calls: PositiveInt | None = None
+    """The most calls to the acting model and the writer together."""
     tokens: PositiveInt | None = None
     """Prompts count too. A request is sent only if the most that it could cost still fits."""
 

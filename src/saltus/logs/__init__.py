@@ -20,7 +20,7 @@ __all__ = ["read", "write"]
 def read(paths: Paths, **options: Any) -> list[Episode]:
     """Read the episodes in files or folders of any known format. The path `-` is standard input.
 
-    The options are those of `saltus credit`, such as `task_field="info.id"`; docs/logs.md lists them.
+    The options are those of `saltus credit`, such as `task_field="info.id"`.
     """
     from saltus.logs.reading import Reader
 

@@ -1,4 +1,4 @@
-"""The options for reading logs, which are also the flags of the commands. docs/logs.md explains each."""
+"""The options for reading logs, which are also the flags of the commands."""
 
 import os
 from collections.abc import Iterable

@@ -50,6 +50,7 @@ class About(Config):
 
     summary: str | None = None
     source: Literal["vectors", "code", "paper", "description", "original"] | None = None
+    """How closely the implementation follows its authors."""
     reference: str | None = None
     needs: str | None = None
     """What it takes to run, besides a CPU and a plain install."""
@@ -63,6 +64,7 @@ class RemotePolicy(EndpointSettings):
     """With a `base_url`, `saltus eval` and `saltus evolve` have this play in the model's place."""
 
     model: str = ""
+    """The endpoint's name for the model that plays in the policy's place."""
 
     def check(self, table: str) -> None:
         super().check(table)
@@ -76,16 +78,24 @@ class ObjectiveSettings(Config):
     model_config = ConfigDict(extra="allow")
 
     aggregation: Aggregation = "token_mean"
+    """How the losses of tokens are averaged."""
     invalid_penalty: NonNegativeFloat = 0.1
+    """This is subtracted from the advantage of an invalid step."""
     length: PositiveInt = 256
+    """The denominator of the aggregations that divide by a constant."""
 
 
 class TrainSettings(Config):
     updates: NonNegativeInt = 50
+    """The number of batches of rollouts, not counting the warm-up."""
     learning_rate: PositiveFloat = 2e-4
+    """AdamW's rate. The default suits LoRA; a pretrained model's full weights want about 1e-6."""
     schedule: Literal["constant", "linear"] = "constant"
+    """A `linear` learning rate falls to 0."""
     epochs: PositiveInt = 1
+    """The number of passes over each batch."""
     minibatches: PositiveInt = 1
+    """The number of optimiser steps in a pass, each on whole episodes."""
     max_grad_norm: PositiveFloat = 1.0
     weight_decay: NonNegativeFloat = 0.0
     betas: tuple[Decay, Decay] = (0.9, 0.99)
@@ -93,22 +103,26 @@ class TrainSettings(Config):
 
 class WarmupSettings(Config):
     updates: NonNegativeInt = 0
+    """The number of updates of behaviour cloning, before the first stage."""
     teacher: str = "random"
     """`random`, `expert`, or a file of episodes."""
     failures: bool = False
     """Whether to imitate a file's failed episodes and invalid steps too."""
     episodes: PositiveInt = 32
+    """The number of demonstrations in each update."""
     learning_rate: PositiveFloat | None = None
     """By default, that of `[train]`."""
 
 
 class EvalSettings(Config):
     tasks: PositiveInt = 100
+    """The number of test tasks, which are played before training, after the warm-up and at the end."""
     attempts: PositiveInt = 1
     """Episodes for each test task. With more than one, pass^k is reported."""
     by: tuple[str, ...] = ()
     """Keys of the environment's `details`, by which success is broken down."""
     temperature: NonNegativeFloat = 0.0
+    """The sampling temperature of tests and validations; 0 is greedy decoding."""
     every: NonNegativeInt = 10
     """Updates between validations; 0 for none."""
     validation_tasks: PositiveInt = 50
@@ -117,8 +131,11 @@ class EvalSettings(Config):
 class OutputSettings(Config):
     checkpoint_every: PositiveInt = 10
     keep_checkpoints: PositiveInt = 2
+    """How many of the last checkpoints are kept. The best in validation is kept too."""
     max_episodes: NonNegativeInt = 5000
+    """How many of the newest training episodes are kept."""
     tensorboard: bool = False
+    """Whether metrics also go to `tensorboard/` in the run folder. It needs the extra of that name."""
     wandb: str | None = None
     """The name of a Weights & Biases project."""
 
@@ -132,7 +149,9 @@ class Settings(Config):
     format: int = FORMAT
     about: About = About()
     seed: int = 0
+    """The seed of new weights, of the order of tasks, and of sampling."""
     deterministic: bool = False
+    """Whether batches are fixed too, so that one seed gives the same bits."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     engine: EngineSettings = EngineSettings()
     cluster: ClusterSettings = ClusterSettings()
@@ -142,6 +161,7 @@ class Settings(Config):
     select: Mapping[str, Any] = Field(default_factory=dict)
     critic: Mapping[str, Any] = Field(default_factory=dict)
     stages: Mapping[str, Any] = Field(default_factory=dict)
+    """A table for each stage of training that comes before the recipe's own."""
     evolve: Mapping[str, Any] = Field(default_factory=dict)
     writer: WriterSettings = WriterSettings()
     budget: Budget = Budget()

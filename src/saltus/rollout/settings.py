@@ -22,15 +22,20 @@ class RolloutSettings(Config):
     """How many episodes an update plays, and the limits on each."""
 
     tasks: PositiveInt = 8
+    """The number of groups in an update."""
     group_size: PositiveInt = 8
+    """The number of episodes in a group."""
     temperature: PositiveFloat = 1.0
+    """The temperature for sampling, and for scoring what was sampled."""
     max_turns: PositiveInt = 50
     calls_per_turn: PositiveInt = 100
     """This limit stops an agent that keeps calling the model and never acts."""
     reply_tokens: PositiveInt = 256
+    """The most tokens in each free-text reply."""
     context_tokens: PositiveInt | None = None
     """The limit on a prompt and its reply; by default, all that the model and the KV cache allow."""
     concurrency: PositiveInt = 256
+    """The most episodes in play at once. An environment may have a lower default."""
     setting_up: PositiveInt | None = None
     """How many more episodes may be in `reset`. By default they count toward `concurrency`."""
     scoring: PositiveInt | None = None

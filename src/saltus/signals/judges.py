@@ -25,6 +25,7 @@ class JudgeSettings(EndpointSettings):
     model: str = POLICY
     """This is `policy`, a Hugging Face name or folder, or with `base_url`, the endpoint's model."""
     reply_tokens: PositiveInt = 2048
+    """The most tokens that the model may write in a reply."""
 
     def check(self, table: str) -> None:
         super().check(table)

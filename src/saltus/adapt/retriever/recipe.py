@@ -16,6 +16,7 @@ class Data(Config):
     generated: NonNegativeInt = 0
     """Make up a collection with this many queries, in place of a folder."""
     split: str = "train"
+    """The split of `qrels/` that is trained on."""
     text: File | None = None
     """Documents for adaptation, in place of the corpus."""
     negatives: File | None = None

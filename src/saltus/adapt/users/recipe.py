@@ -18,6 +18,7 @@ FILE_KEYS = ("data.day_first", "data.case_sensitive", "data.ignore_columns")
 
 class Data(Config):
     users: File | None = None
+    """A table of the users' histories, or LaMP's files."""
     others: File | None = None
     """A file of other people, on whom the shared adapter is trained."""
     generated: NonNegativeInt = 0
@@ -38,6 +39,7 @@ class Prompt(Config):
     format: str = "oppu"
     """The part of the kind `prompt` that builds prompts and training examples."""
     instruction: str | None = None
+    """The instruction of every prompt. By default it is the task's; a table has none."""
     retrieved: NonNegativeInt = 1
     """How many items of the user's history a prompt shows."""
     field_tokens: PositiveInt = 512

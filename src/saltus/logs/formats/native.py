@@ -1,4 +1,4 @@
-"""Saltus's own format, which docs/logs.md describes."""
+"""Saltus's own format, which docs/reference/episodes.md describes."""
 
 from dataclasses import replace
 from typing import Any
