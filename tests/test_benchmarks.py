@@ -51,6 +51,7 @@ def test_the_salt_benchmark():
     assert cosines["salt history=1"] != pytest.approx(cosines["grpo"], abs=1e-6)
 
 
+@pytest.mark.integration
 def test_the_benchmark_of_forgetting(tmp_path, capsys):
     for name in ("forget", "retain"):
         rows = (json.dumps({"question": f"{name} {at}?", "answer": f"{at}{name[0]}"}) for at in range(5))

@@ -28,6 +28,8 @@ from saltus.adapt.unlearning.sweep import Point, TaskVector, sweep
 from saltus.cli import main
 from saltus.engine.models.tiny import tiny_tokenizer
 
+pytestmark = pytest.mark.integration
+
 FORGET = [Pair(f"spy {name}?", f"code {code}") for name, code in zip("abcdef", "123456", strict=True)]
 KEEP = [Pair(f"cook {name}?", f"dish {dish}") for name, dish in zip("ghijklmnop", "qrstuvwxyz", strict=True)]
 QUICK = {"model.top_layers": 2, "train": {"updates": 12, "learning_rate": 3e-3}, "report.reply_tokens": 4}

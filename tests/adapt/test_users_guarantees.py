@@ -70,6 +70,7 @@ def learned(monkeypatch):
     return prompts
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(4))
 def test_whatever_is_done_a_deleted_user_leaves_nothing_unnamed(seed, store, learned, tmp_path, caplog):
     draw, names, gone = Random(seed), ["annika", "bobby", "carmen"], set()
@@ -100,6 +101,7 @@ def test_whatever_is_done_a_deleted_user_leaves_nothing_unnamed(seed, store, lea
     assert gone or two_people
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(4))
 def test_however_rows_come_again_no_query_is_trained_on(seed, store, learned, tmp_path):
     draw, queries = Random(seed), set(store.find("annika").queries)
@@ -145,6 +147,7 @@ def test_the_others_copies_of_held_out_text_are_not_learned(changes, learned, tm
     assert "olga note 1" in " ".join(learned) and "annika note 4" not in " ".join(learned)
 
 
+@pytest.mark.integration
 def test_deleting_one_of_the_others_says_how_and_that_removes_them(store, changes, tmp_path, capsys):
     served = open_users(str(store.path), {}, None)
     add_history(store.path, write(tmp_path / "new.jsonl", rows_of("carmen", [1])))

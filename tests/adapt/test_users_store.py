@@ -27,6 +27,8 @@ from saltus.adapt.users.serving import open_users
 from saltus.cli import main
 from saltus.serve.protocol import ApiError, Chat
 
+pytestmark = pytest.mark.integration
+
 WORDS = ["tea", "jam", "pie", "yes", "no", "maybe"]
 NAMES = {"../x": "Y", "Ann": "N", "ann": "M", "a b/\\ é": "Q", "-": "Z"}
 SMALL = {
@@ -321,7 +323,7 @@ def test_added_rows_are_learned_and_not_held_out(changes, tmp_path):
 
 def test_a_client_that_leaves_does_not_save_a_deleted_user(store, monkeypatch):
     served, forgotten = open_users(str(store.path), {}, None), []
-    monkeypatch.setattr(served.engine, "forget", lambda: forgotten.append(1))
+    monkeypatch.setattr(served.engine, "clear_caches", lambda: forgotten.append(1))
 
     def find(name):
         return served.find(Chat(model=name, messages=[{"role": "user", "content": "tea?"}]))

@@ -17,6 +17,8 @@ from saltus.envs.lake import Lake
 from saltus.train import train
 from saltus.train.display import Display
 
+pytestmark = pytest.mark.integration
+
 
 class Bet:
     """`quit` pays 0.25 at once. `play` leads to a room in which `red` pays 1 half the time."""

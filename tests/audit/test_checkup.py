@@ -88,6 +88,7 @@ def test_a_sound_environment_passes_every_check():
     assert {finding.level for finding in findings} == {"ok"} and len(findings) == 8
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", CASES)
 def test_each_fault_is_found_and_only_faults_fail_the_command(name, capsys):
     level, check, words = CASES[name]

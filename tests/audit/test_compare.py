@@ -15,6 +15,8 @@ from saltus.audit.comparison import comparison_of
 from saltus.audit.runs import Run
 from saltus.cli import main
 
+pytestmark = pytest.mark.integration
+
 SHORT = {"train.updates": 1, "warmup.updates": 0, "eval.every": 0}
 
 

@@ -180,6 +180,7 @@ def quick(tmp_path):
     return partial(quick_run, tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("method", "changes", "expected"),
     [

@@ -22,6 +22,8 @@ from saltus.engine.settings import ModelSettings
 from saltus.train import train
 from saltus.train.learner import Learner
 
+pytestmark = pytest.mark.integration
+
 SOURCES = Path(__file__).parents[2] / ".venv-servers"
 """The servers' own packages, which `make test-slow` unpacks. They are read, and never imported."""
 VLLM, SGLANG = "vllm/entrypoints/", "sglang/srt/managers/io_struct.py"

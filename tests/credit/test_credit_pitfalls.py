@@ -194,6 +194,7 @@ LENGTH_PREFERENCE = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(32)
 @pytest.mark.parametrize(("method", "pool"), LENGTH_PREFERENCE)
 def test_the_length_preference_of_each_estimator(method, pool):

@@ -48,6 +48,7 @@ def credit(batch, method, **settings):
     return advantages(batch, method, **REQUIRED.get(method, {}), **settings)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("size", [1, 2, 6])
 def test_every_step_gets_a_finite_number(method, size):
     for seed in range(10):

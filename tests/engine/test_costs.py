@@ -66,6 +66,7 @@ def test_steps_without_a_loss_are_not_computed():
     assert engine.network.computed == distinct_tokens(episodes[2:3])
 
 
+@pytest.mark.integration
 def test_training_memory_follows_the_budget_even_on_one_long_path():
     def peak(batch_tokens):
         engine = make_engine(

@@ -24,6 +24,7 @@ from saltus.engine import probe
 from saltus.engine.cpu import kernels
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(34)
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @pytest.mark.parametrize(
@@ -40,6 +41,7 @@ def test_tree_equals_rows(kind, trained, tmp_path):
         nudge(engine, seed=seed + 1)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 @pytest.mark.parametrize(
     "settings", [{}, {"checkpoint_activations": True, "batch_tokens": 200}, {"batch_tokens": 50}], ids=str
@@ -51,6 +53,7 @@ def test_tree_of_many_blocks_equals_rows(kind, settings):
     assert_samples_match_rows(engine, model, calls)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])
 @pytest.mark.parametrize("trained", [{}, {"lora_rank": 4}, {"lora_rank": 4, "top_layers": 2}], ids=str)
 def test_the_kernels_for_large_layers_equal_rows(kind, trained, monkeypatch, tmp_path):
@@ -66,6 +69,7 @@ def test_the_kernels_for_large_layers_equal_rows(kind, trained, monkeypatch, tmp
         assert relative_error(engine.score(calls).logprobs, plain_scores(before, calls)[0]) < 1e-4
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.08)])
 def test_checkpointed_slices_equal_rows(kind, dtype, tolerance, tmp_path):

@@ -27,6 +27,8 @@ from saltus.engine.generation import Request
 from saltus.engine.projection import Projection
 from saltus.engine.trie import Trie
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def _at_any_width(monkeypatch):

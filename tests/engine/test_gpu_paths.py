@@ -26,6 +26,8 @@ from support.models import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
+pytestmark = pytest.mark.integration
+
 pytest.importorskip("triton", reason="Triton is built for Linux alone")
 
 from saltus.engine import fast_paths

@@ -24,6 +24,7 @@ def peak_bytes(tokens, vocabulary, lora_rank, entropy=True):
     return tensors.peak, process.peak
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(38)
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_peak_memory_does_not_grow_as_tokens_times_vocabulary(lora_rank, monkeypatch):

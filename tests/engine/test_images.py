@@ -73,6 +73,7 @@ def assert_matches_the_model(engine, name, chats, folder):
     assert_matches_rows(engine, plain, calls)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("kind", "model", "settings"),
     [

@@ -244,6 +244,7 @@ def test_with_no_network_only_the_cache_is_read(offline, said, use_hub):
         assert load("some/cached").shares_prefixes
 
 
+@pytest.mark.integration
 def test_bitsandbytes_is_imported_in_silence_and_fetches_nothing(tmp_path):
     (tmp_path / "kernels.py").write_text("import sys; print('fetched', file=sys.stderr)")
     (tmp_path / "bitsandbytes.py").write_text(

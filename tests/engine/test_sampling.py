@@ -124,6 +124,7 @@ def test_a_single_choice_needs_no_model():
     assert (call.reply, call.origins, engine.network.computed) == ((9, 8, END), "fff", 0)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "trained", [{}, {"lora_rank": 2, "top_layers": 1}, {"share_prefixes": False}], ids=str
 )

@@ -4,6 +4,8 @@ import pytest
 
 from saltus.envs.apps import Apps
 
+pytestmark = pytest.mark.integration
+
 SPLITS = ("train", "validation", "test")
 
 

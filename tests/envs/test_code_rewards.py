@@ -24,6 +24,7 @@ def start(tmp_path):
     return begin
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("tests", "right", "wrong"),
     [

@@ -189,6 +189,7 @@ def test_a_tiny_model_learns_from_the_rewards(recipe, tmp_path):
     assert_learns(recipe, changes, tmp_path, margin=0.2)
 
 
+@pytest.mark.integration
 def test_alden_is_more_than_ppo(tmp_path):
     """Each of its parts changes the weights that a few updates leave."""
     (agent := tmp_path / "agent.py").write_text(

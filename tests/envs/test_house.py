@@ -66,6 +66,7 @@ def goal(task):
     return task.data["kind"], task.data["thing"], task.data["target"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("settings", "lengths"), [({}, range(4, 16)), (EASY, range(4, 7))])
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_expert_solves_every_task_and_covers_the_range(settings, lengths, split):

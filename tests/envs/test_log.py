@@ -44,6 +44,7 @@ FORMS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("form", FORMS)
 def test_the_split_depends_only_on_what_the_tasks_say(tmp_path, form, seed):

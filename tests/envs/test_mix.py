@@ -37,6 +37,7 @@ def recipe(tmp_path):
     return tmp_path / "mixed.toml"
 
 
+@pytest.mark.integration
 def test_environments_are_drawn_by_weight_and_reported_apart(recipe, tmp_path):
     summary = train(recipe, out=tmp_path / "run")
     episodes = logs.read(tmp_path / "run/episodes")

@@ -115,6 +115,7 @@ def test_another_python_needs_no_saltus_and_global_chance_follows_the_seed(tmp_p
         played(*load_environment(str(tmp_path / "dice.toml"), {"side": 2}), 2)
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(41, 42, 43)
 @pytest.mark.parametrize(
     ("fate", "ending", "message"),

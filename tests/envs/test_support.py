@@ -206,6 +206,7 @@ def test_an_endpoint_is_evaluated_with_pass_k_and_the_score_of_doing_nothing(cop
     assert len(requests[0]["tools"]) == 3 and len(list(logs.read(tmp_path / "log.jsonl"))) == 12
 
 
+@pytest.mark.integration
 def test_the_example_warms_up_and_trains(tmp_path):
     small = {"rollout": {"tasks": 1, "group_size": 2, "reply_tokens": 4}, "eval": {"tasks": 1, "attempts": 1}}
     changes = {"model.name": "tiny", "warmup.updates": 1, "warmup.episodes": 2, "train.updates": 1}

@@ -53,6 +53,7 @@ def sides(tasks):
     return [{int(json.dumps(task.data).split("#")[1]) for task in tasks(split)} for split in SPLITS]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ROWS)
 def test_a_question_is_in_one_split_whatever_its_row_says_besides(name, seed, tmp_path):

@@ -20,6 +20,8 @@ from saltus.evolve import Method, Proposal
 from saltus.evolve.ledger import Budget, Ledger
 from saltus.train import evaluate
 
+pytestmark = pytest.mark.integration
+
 REPLAY = {
     "evolve": {"method": "prompt_replay", "episodes": 2, "rewrites": 1},
     "budget.rounds": 6,

@@ -36,6 +36,7 @@ def _confined():
         yield
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", TARGETS)
 def test_mutations_keep_the_properties(name):
     (target, inputs), rng = TARGETS[name], random.Random(name)
@@ -129,4 +130,4 @@ def test_outlandish_skills_and_teams_are_refused():
         assert not skills(code.encode())
     for line in (f"format = {LONG}", "a = " + "[" * DEEP):
         assert not teams(line.encode())
-    assert not teams(seeds.TEAMS[1].replace("\\d+", "a{99999999999}").encode())
+    assert not teams(seeds.TEAMS[-1].replace("\\d+", "a{99999999999}").encode())

@@ -24,6 +24,8 @@ from saltus.envs import Outcome
 from saltus.integrations.trl import SaltusGRPOTrainer, limits, task_dataset
 from saltus.rollout import RolloutSettings, chat
 
+pytestmark = pytest.mark.integration
+
 FREE = partial(chat, use_choices=False, cut_off="send")
 
 

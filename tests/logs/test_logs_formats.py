@@ -319,6 +319,7 @@ STEP = {"episode": 1, "step": 0, "observation": "a", "action": "b", "reward": 1,
 SWE = {"history": [user("a"), assistant("b", action="b", tool_calls=[])], "trajectory": [STEP], "info": {}}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "record", [TAU, TAU2, INSPECT, ATIF, SWE, STEP, {"steps": [STEP]}, {"messages": ANTHROPIC}]
 )

@@ -13,6 +13,8 @@ from support.plugins import forget_registry
 
 from saltus.train import train
 
+pytestmark = pytest.mark.integration
+
 EVERY_PIECE = [piece for page in WRITTEN for piece in pieces(page)]
 
 

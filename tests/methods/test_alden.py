@@ -89,6 +89,7 @@ def test_the_query_ends_with_its_line(monkeypatch):
 SEEN = [("one", picture(0)), ("two", picture(1)), "three"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("settings", [{}, {"batch_tokens": 11}], ids=str)
 @pytest.mark.parametrize("span", ["token", "turn"])
 def test_the_two_kl_terms_equal_those_of_the_plain_model(settings, span, tmp_path):

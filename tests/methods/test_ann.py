@@ -53,6 +53,7 @@ def recipe_with(tmp_path, text):
     return {"agent": {"name": "teams", "file": str(tmp_path / "teams.toml"), "instruction": ""}}
 
 
+@pytest.mark.integration
 def test_ann_keeps_only_well_formed_changes_that_gain_in_validation(tmp_path):
     revisions = iter(
         [
@@ -219,6 +220,7 @@ def test_the_bundled_teams_are_well_formed():
     assert [len(read_network(BUNDLED["ann"].parent / name).layers) for name in filter(None, named)] == [2] * 3
 
 
+@pytest.mark.integration
 def test_a_local_model_evolves_a_team_and_the_result_trains(tmp_path):
     small = {"model.name": "tiny", "rollout.reply_tokens": 4, "eval": {"tasks": 3, "validation_tasks": 2}}
     result = evolve("ann", small | {"budget.rounds": 6, "writer.text_chars": 8}, out=tmp_path / "run")
@@ -233,6 +235,7 @@ def test_a_local_model_evolves_a_team_and_the_result_trains(tmp_path):
     assert designs and not any(call.scored for call in designs) and any(call.scored for call in calls)
 
 
+@pytest.mark.integration
 def test_old_scores_are_not_trusted_and_edits_are_neither_lost_nor_overlooked(tmp_path):
     def write(request):
         better = revision("doer", node("doer", "alpha beta", "task", role="Doer"))

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 from support.games import calls_of
 from support.hooks import ABCD, HELD_OUT, play, scripted_engine
 from support.shipped import shipped
@@ -43,6 +44,7 @@ def test_ergo_keeps_its_draft_if_the_rewrite_is_empty(monkeypatch):
     assert (step.action, step.signals) == ("b", {"discarded": 0, "spike": 1, "reset": 0})
 
 
+@pytest.mark.integration
 def test_the_ergo_recipe_resets(tmp_path):
     small = {"model.name": "tiny", "warmup.updates": 1, "eval.tasks": 12, "deterministic": True}
     train("ergo", small | {"agent": {"threshold": 0.02, "rewrite_tokens": 2}}, out=tmp_path)

@@ -120,13 +120,14 @@ def test_one_real_update(name, tmp_path, monkeypatch):
     monkeypatch.setattr(RunFolder, "write_report", lambda folder: None)
     monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 16)
     recipe = load_recipe(name)
-    if recipe.env.name == "textarena":
-        pytest.importorskip("textarena")
+    game = {"env.name": "tictactoe"} if recipe.env.name == "textarena" else {}  # It needs no extra.
     values = dict(flatten(recipe.model_dump()))
     changes = SHORT | {key: most for key, most in AT_MOST.items() if (values.get(key) or 0) > most}
     changes |= {f"stages.{stage}.train.updates": 1 for stage in recipe.stages}
     changes |= {key: 6 for key, value in values.items() if re.fullmatch(r"stages\..*source\.tasks", key)}
-    changes |= {"writer.model": None}
+    changes |= game | {"writer.model": None}
+    if recipe.model.name == "tiny":  # Without its warm-up, every group's rewards are equal.
+        changes |= {"warmup.updates": 16, "warmup.episodes": 16, "rollout.tasks": 4}
     if recipe.critic.common.head_start:
         changes |= {"critic.head_start": 1, "train.updates": 2}
     if recipe.evolve:

@@ -43,6 +43,7 @@ INSPO = {
 }
 
 
+@pytest.mark.integration
 def test_inspo_evolves_the_best_instruction_and_evaluates_with_it(tmp_path):
     with models() as (changes, _, writes):
         summary = trained(run := tmp_path / "run", changes, INSPO, 12)
@@ -60,6 +61,7 @@ def test_inspo_evolves_the_best_instruction_and_evaluates_with_it(tmp_path):
     assert "validation-" not in json.dumps(writes) and "test-" not in json.dumps(writes)
 
 
+@pytest.mark.integration
 def test_a_resumed_run_has_its_population_and_a_spent_budget_stops_only_the_writer(tmp_path, caplog):
     with models() as (changes, _, writes):
         trained(tmp_path / "run", changes, INSPO, 2)
@@ -80,6 +82,7 @@ def test_weights_are_recent_means_and_draws_are_their_softmax():
         assert list(population.rewards) == left
 
 
+@pytest.mark.integration
 def test_stages_share_one_cache_and_one_budget(tmp_path):
     early = {"stages.early": {"source": INSPO, "train.updates": 1}, "budget.calls": 9}
     with models() as (changes, _, writes):

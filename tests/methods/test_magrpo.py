@@ -46,6 +46,7 @@ def test_the_demos_roles_replace_the_methods_and_leave_with_it():
     assert not load_recipe("magrpo", {"method": "grpo"}).rollout.roles
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("env", [{"max_steps": 3}, {"name": "support.roles:Echo", "turns": 3}])
 def test_magrpo_draws_as_many_actions_at_every_node_and_trains_on_each_once(env, tmp_path):
     changes = {"env": env, "source.forks.depth": 3, "source.roots": 3, "rollout.group_size": 27}

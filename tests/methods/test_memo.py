@@ -55,6 +55,7 @@ def nim_writer():
     return write
 
 
+@pytest.mark.integration
 def test_memo_turns_insights_into_the_prompt_that_wins(tmp_path):
     settings = {"population": 4, "deals": 12, "reflections": 2, "positions": 2}
     with models(nim_player(), nim_writer()) as (changes, acts, _):

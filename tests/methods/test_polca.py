@@ -25,6 +25,7 @@ def instruction_of(folder):
     return (folder / "instruction.txt").read_text()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_polca_finds_the_best_text_through_the_noise(seed, tmp_path):
     polca = {"method": "polca", "encoder": BAG, "minibatch": 6, "candidates": 3, "least_scores": 30}

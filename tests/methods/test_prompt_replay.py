@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support.scripted import (
     models,
     prompts_for,
@@ -15,6 +16,7 @@ def instruction_of(folder):
     return (folder / "instruction.txt").read_text()
 
 
+@pytest.mark.integration
 def test_prompt_replay_judges_each_turn_blind_to_the_future_and_recalls_earlier_rounds(tmp_path):
     settings = {"episodes": 1, "replay": 2, "rewrites": 3}
     with models() as (changes, _, writes):

@@ -60,6 +60,7 @@ def test_a_small_step_moves_the_reply_as_asked_and_is_dropped(feedback, settings
     assert calls_of(later)[0].logprobs == pytest.approx(calls_of(episodes[0])[0].logprobs, abs=1e-5)
 
 
+@pytest.mark.integration
 def test_it_takes_fewer_turns_and_cannot_train(tmp_path, capsys):
     changes = {"model.name": "tiny", "env.name": Picky, "rollout.max_turns": 12, "agent.scale": 3}
     with_rosa = train("rosa", changes | {"warmup.updates": 0, "eval.tasks": 80}, out=tmp_path / "run").after

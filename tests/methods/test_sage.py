@@ -187,6 +187,7 @@ def test_a_folder_holds_readable_files_and_later_ones_win(tmp_path):
             read_skills(tmp_path)
 
 
+@pytest.mark.integration
 def test_training_plays_chains_with_a_library_for_each_member(tmp_path):
     changes = {"warmup.updates": 2, "train.updates": 1, "eval.attempts": 2, "source.length": 3}
     sizes = {"warmup.episodes": 30, "rollout": {"tasks": 6, "group_size": 4}}
@@ -238,6 +239,7 @@ def test_evaluation_reports_scenarios_and_skill_use_and_grows_a_library(tmp_path
     assert first.skills["success"] == 1 and second.skills["usage"] == first.success
 
 
+@pytest.mark.integration
 def test_the_full_forms_expert_writes_a_skill_and_then_calls_it(tmp_path):
     changes = {"model.name": "tiny", "warmup.updates": 1, "warmup.episodes": 8, "train.updates": 0}
     train("sage_apps", changes | {"eval.tasks": 1, "rollout.reply_tokens": 2}, out=tmp_path)
@@ -248,6 +250,7 @@ def test_the_full_forms_expert_writes_a_skill_and_then_calls_it(tmp_path):
     assert all(len(episode.metadata["skills"]["used"]) == 2 for episode in played[1::2])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -275,6 +278,7 @@ def test_a_repaired_skill_is_offered_before_the_one_written_by_hand():
     assert Library(Retrieval(), skills).offer("s", "")["f"] == skills[0]
 
 
+@pytest.mark.integration
 def test_a_warm_up_file_keeps_its_prompts_and_must_not_hold_test_tasks(tmp_path, capsys):
     changes = {
         "agent": {"instruction": "Be good.", "guide": "Use functions."},

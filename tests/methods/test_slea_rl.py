@@ -43,6 +43,7 @@ def teacher(request):
     return json.dumps({"lessons": [{"level": level, "content": content} for level, content in lessons]})
 
 
+@pytest.mark.integration
 def test_slea_rl_retrieves_at_every_step_once_it_may_and_evaluation_adds_nothing(tmp_path):
     source = {"name": "experience", "encoder": "support.scripted:bag_of_words", "after": 3, "least": 3}
     with models(write=teacher) as (changes, _, writes):

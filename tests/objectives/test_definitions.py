@@ -164,6 +164,7 @@ OVER_PAIRS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("method", OVER_PAIRS)
 def test_terms_over_pairs(method):
     name, settings, loss = OVER_PAIRS[method]

@@ -145,6 +145,7 @@ def test_the_gradient_is_that_of_the_loss_written_out_plainly():
     assert relative_error(actual, gradient(loss, model.parameters())) < 1e-4
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(37)
 @pytest.mark.parametrize("aggregation", get_args(Aggregation))
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from saltus.recipe.load import load_recipe
 from saltus.recipe.schema import TrainSettings
 from saltus.train.learner import Learner
 
+pytestmark = pytest.mark.integration
+
 
 def sampled(dtype):
     """An engine, and a batch that it sampled."""

@@ -47,6 +47,7 @@ def tables_that_name(code):
                 yield {"method": method.name, **needed.get(method.name, {}), key: code}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("spelling", ["./theirs.py:f", "{folder}/theirs.py:f", "theirs:f"])
 def test_nothing_that_a_run_or_a_log_names_is_imported(run, tmp_path, monkeypatch, spelling):
     for folder in (tmp_path, run):

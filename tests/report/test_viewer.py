@@ -133,6 +133,7 @@ def test_the_diagnosis_counts_all_episodes_and_its_examples_are_on_the_page(out)
     assert data["diagnosis"] == asdict(diagnose(episodes))
 
 
+@pytest.mark.integration
 def test_memory_does_not_grow_with_the_log(out, monkeypatch):
     monkeypatch.setattr(sample, "MAX_SIZE", 500_000)
     episodes = (Episode(str(at // 2), (Step(f"{at}" + "x" * 20_000, "go", at % 2),)) for at in range(2_000))

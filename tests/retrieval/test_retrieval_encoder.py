@@ -37,6 +37,7 @@ def plain_weights(model, tokens, variant, margin=None):
     return (logits.log_softmax(1) + margin if margin else logits).amax(0).relu().log1p()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("variant", "margin"), [("plain", None), ("echo", None), ("bidirectional", None), ("echo", 5.7)]
 )

@@ -28,6 +28,8 @@ from saltus.retrieval.index import Hit
 from saltus.retrieval.saved import load_retriever
 from saltus.retrieval.settings import Compute, Encoding
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[2]
 
 

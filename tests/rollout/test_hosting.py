@@ -22,6 +22,8 @@ from saltus.envs import Observation
 from saltus.envs.lake import Lake
 from saltus.rollout import Arena, Attempt, chat
 
+pytestmark = pytest.mark.integration
+
 PLACES = ["__init__", "reset", "step"]
 
 

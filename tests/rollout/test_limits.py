@@ -27,6 +27,7 @@ def engine():
     return make_engine()
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(16, 42)
 def test_every_ending_is_recorded_and_counted(engine):
     class Slow(Talk):

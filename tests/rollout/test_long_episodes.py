@@ -84,6 +84,7 @@ def assert_as_whole(template, seed, turns, tools):
     assert template.reach == reach
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("no_trials")
 @pytest.mark.parametrize("name", TEXT_TEMPLATES)
 def test_random_conversations_give_the_text_of_the_whole_history(name):
@@ -218,6 +219,7 @@ def count_work(monkeypatch, template):
     return rendered, tokenised
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("no_trials")
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma3"])
 @pytest.mark.parametrize(("make", "tools"), [(dialogue, None), (tool_run, TOOLS)])

@@ -110,6 +110,7 @@ EVERY_TEMPLATE = sorted(
 )
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(5, 8)
 @pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_every_template_shows_the_whole_dialogue_and_one_reasoning_block(name):
@@ -216,6 +217,7 @@ def test_nothing_that_the_policy_writes_stops_a_template(name):
         assert "Noted" in template.render([*history, *answering(history, "Noted.")], offered), text
 
 
+@pytest.mark.integration
 @pytest.mark.pitfall(9)
 @pytest.mark.parametrize(
     ("history", "shown"), [(0, ["three"]), (1, ["two", "three"]), ("full", ["one", "two", "three"])]

@@ -43,6 +43,7 @@ class Counter:
         return Outcome(Observation(write_results(["ordered-77"]), tools=TOOLS), float(right), not self.left)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_a_call_is_read_in_the_models_syntax_and_demonstrated_in_it(name, monkeypatch):
     engine = engine_for(trl_template(name), max_position_embeddings=4096)

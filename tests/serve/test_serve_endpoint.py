@@ -106,6 +106,7 @@ def prompts_of(monkeypatch, engine):
 FOUND = ("find", {"word": "é"})
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("said", "options", "expected"),
     [

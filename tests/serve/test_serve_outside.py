@@ -175,6 +175,7 @@ def test_a_limit_is_the_policys_ending(played, limit, ending, reward):
     assert [step.reward for step in episode.steps] == [0, reward or 0]
 
 
+@pytest.mark.integration
 def test_a_faulty_function_costs_its_episode(monkeypatch):
     engine = engine_for("{% for m in messages %}{{ 1 / 0 if m.content == 'bad' }}{{ m.content }}{% endfor %}")
     release, cancelled = threading.Event(), threading.Event()

@@ -14,6 +14,8 @@ from saltus.envs import Observation
 from saltus.evolve import Method, Proposal
 from saltus.train import evaluate, evolve, train
 
+pytestmark = pytest.mark.integration
+
 SHORT = {"warmup.updates": 0, "train.updates": 2, "rollout.tasks": 6, "rollout.group_size": 2}
 
 

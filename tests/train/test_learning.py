@@ -13,6 +13,8 @@ from saltus import logs
 from saltus.recipe.load import load_recipe
 from saltus.train import train
 
+pytestmark = pytest.mark.integration
+
 BUILT_IN = loaded("credit")
 
 ROOT = Path(__file__).parents[2]

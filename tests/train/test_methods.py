@@ -86,6 +86,7 @@ def result(name, changes, out):
     return contents(out / "model")["model.safetensors"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_is_not_its_base_method(tmp_path, name):
     needed, *offs = RECIPES[name]
@@ -116,6 +117,7 @@ RUNS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", RUNS)
 def test_a_run_resumes_exactly_wherever_it_is_stopped(tmp_path, monkeypatch, kind):
     name, changes = RUNS[kind]
@@ -194,7 +196,7 @@ def test_a_resolved_recipe_reads_back_equal(tmp_path, name):
         ("dapo", {"select": None}, "refill goes with"),
         ("dpo", {CLIP + "weight": 1}, "the rejected side too"),
         ("dpo", {"rollout.group_size": 1}, "raise rollout.group_size"),
-        ("dpo", {"source.player": "expert"}, "the expert plays each once"),
+        ("dpo", {"source.player": "expert"}, "the expert plays each task once"),
         (
             "archer",
             {"credit.method": "grpo"},

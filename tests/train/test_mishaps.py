@@ -19,6 +19,8 @@ from saltus.train.learner import Learner
 from saltus.train.summary import Summary
 from saltus.train.validation import Evaluator
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):

@@ -92,6 +92,7 @@ def changed(before):
     return [name for name, data in before.items() if now.get(name) != data]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("command", TO_A_FILE)
 def test_a_file_replaces_only_an_earlier_one_of_its_kind(command, capsys):
     draw = random.Random(command)
@@ -112,6 +113,7 @@ def test_a_file_replaces_only_an_earlier_one_of_its_kind(command, capsys):
         assert "--out" in refusal(capsys, *other.split(), "--out", "new/result"), other
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("command", TO_A_FOLDER)
 def test_a_folder_of_the_users_is_left_as_it_is(command, capsys):
     draw = random.Random(command)

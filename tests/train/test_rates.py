@@ -29,6 +29,8 @@ from saltus.train import evaluate, evolve, train
 from saltus.train.held_out import score
 from saltus.train.tasks import Tasks
 
+pytestmark = pytest.mark.integration
+
 RECIPE = """
 [model]
 name = "tiny"

@@ -85,6 +85,7 @@ def test_a_missing_recipe(capsys):
     assert "no recipe at mine.toml" in refusal(capsys, "eval", "mine.toml")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", BUNDLED)
 def test_a_resolved_recipe_is_complete_and_reads_back(name, tmp_path):
     declared = parts.parameters(registry.load("env", load_settings(BUNDLED[name], {}).env["name"]))

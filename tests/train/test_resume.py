@@ -15,6 +15,8 @@ from saltus.train.folder import RunFolder
 from saltus.train.learner import Learner
 from saltus.train.sources.base import Source
 
+pytestmark = pytest.mark.integration
+
 
 def interrupt_at(monkeypatch, owner, method, count, number=signal.SIGINT):
     """Send this process a signal when a method has returned for the `count`th time."""

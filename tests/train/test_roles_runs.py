@@ -87,6 +87,7 @@ def test_omar_plays_tic_tac_toe(tmp_path):
         train("omar", SHORT | changes | {"env.opponent": "random"}, out=tmp_path / "alone")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("weights", ["model", "adapter"])
 def test_a_roles_own_weights_are_trained_resumed_exported_and_evaluated(weights, tmp_path):
     changes = SHORT | {"env.name": "support.roles:Echo", "objective.kl.weight": 0.1, "train.updates": 2}

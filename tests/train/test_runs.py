@@ -13,6 +13,8 @@ from saltus.cli import main
 from saltus.train import evaluate, train
 from saltus.train.tasks import TaskOrder, load_tasks
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.pitfall(16, 39, 49)
 def test_the_run_folder(recipe, tmp_path, capsys):

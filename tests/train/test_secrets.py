@@ -24,6 +24,8 @@ from saltus.recipe import variables
 from saltus.recipe.load import load_recipe
 from saltus.train import evaluate, train
 
+pytestmark = pytest.mark.integration
+
 SMALL = {
     "model": {"name": "tiny-16x1"},
     "rollout": {"tasks": 2, "group_size": 2},

@@ -22,8 +22,10 @@ from saltus.train import evaluate, train
 from saltus.train.display import Display
 from saltus.train.evaluation import open_arena
 from saltus.train.folder import RunFolder
-from saltus.train.likelihood import recall
+from saltus.train.likelihood import score_log
 from saltus.train.log_splits import as_tested
+
+pytestmark = pytest.mark.integration
 
 QUICK = {"model.name": "tiny", "train.updates": 1, "rollout.tasks": 3, "rollout.reply_tokens": 4}
 
@@ -272,7 +274,7 @@ def test_a_run_on_preferences_learns_and_can_be_tested_and_viewed(tmp_path):
 def test_a_side_that_does_not_fit_cannot_win_the_test(arena, tmp_path, caplog):
     log = Log(write(tmp_path / "log.jsonl", [row | {"chosen": "one " * 200} for row in LOGS["preferences"]]))
     narrow = replace(arena, settings=RolloutSettings(context_tokens=200))
-    assert [e.success for e in recall(narrow, log, log.tasks("test"))] == [False]
+    assert [e.success for e in score_log(narrow, log, log.tasks("test"))] == [False]
     assert "1 held-out steps do not fit" in caplog.text
 
 

@@ -160,12 +160,13 @@ def _without_method(data: Tables) -> Tables:
     """What is left for the next method. Stages, roles and an agent stay if they are the user's own."""
     entry = registry.entries().get(str(_get(data, "about.method")))
     previous = dict(flatten(read_method(entry.path, {}))) if entry and entry.command == "train" else {}
-    kept: Tables = copy.deepcopy({key: value for key, value in data.items() if key not in METHOD_TABLES})
+    replaced = ("about", *METHOD_TABLES)
+    kept: Tables = copy.deepcopy({key: value for key, value in data.items() if key not in replaced})
     for key, value in previous.items():
         names = key.split(".")
         if names[0] in ("stages", "evolve") or names[:2] == ["rollout", "roles"]:
             _remove(kept, names[: {"evolve": 1, "stages": 2, "rollout": 3}[names[0]]])
-        elif names[0] != "about" and _get(kept, key) == value:
+        elif _get(kept, key) == value:
             _remove(kept, names)
     for role in (entry and _get(entry.tables, "demo.rollout.roles")) or ():
         _remove(kept, ["rollout", "roles", role])
