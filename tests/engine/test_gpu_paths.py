@@ -26,8 +26,6 @@ from support.models import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytestmark = pytest.mark.integration
-
 pytest.importorskip("triton", reason="Triton is built for Linux alone")
 
 from saltus.engine import fast_paths
@@ -39,6 +37,7 @@ from saltus.engine.fast_paths import AttentionShape, compare_attention
 from saltus.engine.generation import Request
 from saltus.engine.tree import Chain
 
+pytestmark = pytest.mark.integration
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # The interpreter has no bfloat16.
 INTERPRETED = [pytest.mark.slow] * (DEVICE == "cpu")
 SHAPES = {

@@ -121,6 +121,7 @@ def test_one_real_update(name, tmp_path, monkeypatch):
     monkeypatch.setattr("saltus.train.setup.VOCABULARY_EPISODES", 16)
     recipe = load_recipe(name)
     game = {"env.name": "tictactoe"} if recipe.env.name == "textarena" else {}  # It needs no extra.
+    game |= {"source.payoff": "opposite"} if game and "payoff" in recipe.source else {}
     values = dict(flatten(recipe.model_dump()))
     changes = SHORT | {key: most for key, most in AT_MOST.items() if (values.get(key) or 0) > most}
     changes |= {f"stages.{stage}.train.updates": 1 for stage in recipe.stages}

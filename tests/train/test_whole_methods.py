@@ -94,6 +94,11 @@ def test_a_faulty_plugin_is_named(tmp_path):
             load_recipe("lake")
 
 
+def test_a_plain_recipe_may_be_called_method(tmp_path):
+    (tmp_path / "method.toml").write_text('extends = "dapo"')
+    assert load_recipe(tmp_path / "method.toml").credit == load_recipe("dapo").credit
+
+
 def test_a_stored_run_finds_a_bundled_file_that_has_moved(tmp_path):
     (tmp_path / "recipe.toml").write_text(
         'format = 1\n[engine]\n[env]\nname = "sums"\n[agent]\nname = "teams"\n'

@@ -79,7 +79,8 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = (),
     A `method.toml` gives the method on its demo task, or without `demo`, the method alone.
     """
     written = parts.read_toml(path)
-    on_demo = written.pop("demo", {}) if path.name == registry.METHOD_FILE else {}
+    is_method = _is_method(path)
+    on_demo = written.pop("demo", {}) if is_method else {}
     data = _anchored(written, path.parent)
     check_format(path, data.get("format"), FORMAT)
     migrate(data)
@@ -88,7 +89,7 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = (),
     children = (*children, path.resolve())
     if isinstance(about := data.get("about"), dict):
         data["about"] = {key: value for key, value in about.items() if key not in CATALOGUE_KEYS}
-    if path.name != registry.METHOD_FILE:
+    if not is_method:
         return _extended(data, path, folders, children)
     data.pop("provides", None)
     on_demo = _anchored(parts.check(on_demo, dict[str, Any], "demo"), path.parent)
@@ -101,6 +102,13 @@ def _read(path: Path, folders: dict[str, Path], children: tuple[Path, ...] = (),
     task = _extended({"extends": on_demo.pop("extends", None)}, path, folders, children)
     folders |= {key: path.parent for key, _ in flatten(on_demo) if key not in folders}
     return laid_over(laid_over(task, method), on_demo)
+
+
+def _is_method(path: Path) -> bool:
+    """A user's plain recipe may happen to have the same file name."""
+    return path.name == registry.METHOD_FILE and (
+        path in registry.recipes().values() or bool({"demo", "provides"} & parts.read_toml(path).keys())
+    )
 
 
 def _extended(
@@ -127,7 +135,7 @@ def read_method(path: Path, folders: dict[str, Path], children: tuple[Path, ...]
     if not isinstance(tables.get("train", {}), dict):
         raise SaltusError(f"in {path}, train is a table, as in [train]")
     passes = {key: _get(tables, f"train.{key}") for key in ("epochs", "minibatches")}
-    if path.name == registry.METHOD_FILE:
+    if _is_method(path):
         return parts.overlaid(tables | {"about": {"method": tables["about"]["method"]}}, {"train": passes})
     agent = ["agent"] if _get(tables, "agent.name") not in (None, BoundAgent.default) else []
     taken = {key: tables[key] for key in (*METHOD_TABLES, "stages", "evolve", *agent) if key in tables}
