@@ -234,3 +234,7 @@ def test_regress_is_the_mean_squared_error_over_scored_tokens(split):
     assert gradients.norm().item() == pytest.approx(gradient(loss, plain.weights).norm().item(), rel=1e-3)
     with pytest.raises(SaltusError, match="a target for each of 3 scored tokens, not 2"):
         critic.regress(calls, [1, 2])
+    users_own = critic.regress(calls, [1, 2, -3], lambda values, targets: (values - targets).square())
+    assert users_own == pytest.approx(metrics)
+    with pytest.raises(SaltusError, match="may have been broadcast"):
+        critic.regress(calls, [1, 2, -3], lambda values, targets: values[:, None] - targets)

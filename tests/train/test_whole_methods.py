@@ -56,6 +56,11 @@ def reads_labels(group):
     return [0.0] * len(group)
 
 
+@declare(needs=["gruops"])
+def misspelt(group):
+    return [0.0] * len(group)
+
+
 @declare(gives=["labels"], prevents=["replay"])
 class Labelling(Source):
     pass
@@ -65,6 +70,8 @@ def test_a_users_parts_are_checked_by_the_same_rule():
     changes = {"credit.method": reads_labels}
     with pytest.raises(SaltusError, match="reads_labels needs 'labels'"):
         load_recipe("quiz", changes)
+    with pytest.raises(SaltusError, match="needs 'gruops'; did you mean 'groups'"):
+        load_recipe("quiz", {"credit.method": misspelt})
     assert load_recipe("quiz", changes | {"source.name": Labelling}).source.needs == {"environment"}
     with pytest.raises(SaltusError, match=r"played again .* which the source .*Labelling does not allow"):
         load_recipe("refuel", {"source.name": Labelling})

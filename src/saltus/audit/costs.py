@@ -30,7 +30,7 @@ class Spending:
         width = max(map(len, self.success))
         lines = [
             f"Training success after {self.budget:,.0f} {self.cost.replace('_', ' ')}, "
-            f"and how many it took to reach {self.target:.0%}"
+            f"and how many it took to reach {self.target:.0%} over {WINDOW} updates; then each seed's success"
         ]
         for name, seeds in self.success.items():
             needed = "never" if self.needed[name] is None else f"{self.needed[name]:,.0f}"

@@ -49,7 +49,7 @@ def compare(
     check_estimators(methods)
     variants = variants_of(recipe, methods, by_key(vary, "vary"), by_key(changes, "changes"))
     # Any fault shows now, before anything trains.
-    recipes = {name: trainable(recipe, variant) for name, variant in variants.items()}
+    recipes = {name: _load_variant(recipe, name, variant) for name, variant in variants.items()}
     first = min(resolved.seed for resolved in recipes.values())
     for name, resolved in recipes.items():
         for path in (folder / _folder_name(name)).glob("seed-*"):
@@ -67,6 +67,13 @@ def compare(
     comparison.write(folder)
     log.info("The plot is %s", folder / "comparison.svg")
     return comparison
+
+
+def _load_variant(recipe: str | Path, name: str, changes: Mapping[str, Any]) -> Recipe:
+    try:
+        return trainable(recipe, changes)
+    except SaltusError as error:
+        raise SaltusError(f"in the variant {name}: {error}") from error
 
 
 def _check_same(run: RunFolder, recipe: Recipe, folder: Path) -> None:

@@ -15,6 +15,7 @@ from saltus.engine.models.loading import choose_device
 from saltus.errors import SaltusError
 from saltus.objectives.observed import OBSERVED
 from saltus.objectives.tokens import SIGNAL
+from saltus.parts import near_miss
 from saltus.recipe.environments import LOG
 from saltus.recipe.roles import trained_adapters
 from saltus.recipe.schema import MAIN, PART_TABLES, Recipe
@@ -76,7 +77,10 @@ def check_needs(recipe: Recipe, lacking: Mapping[str, str]) -> None:
             if capability in lacking:
                 raise SaltusError(f"{wanted}, and {lacking[capability]}")
             if capability not in PROVIDED:
-                raise SaltusError(wanted + _suggestion("gives", need))
+                meant = need not in GIVEN and near_miss(need, [*PROVIDED, *GIVEN])
+                raise SaltusError(
+                    wanted + (f"; did you mean {meant!r}?" if meant else _suggestion("gives", need))
+                )
 
 
 def check_trains(recipe: Recipe) -> None:

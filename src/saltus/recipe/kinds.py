@@ -37,6 +37,11 @@ class BoundAgent(Bound):
 class BoundSource(Bound):
     kind, default = "source", "rollouts"
 
+    def __str__(self) -> str:
+        """A forking rule's declaration counts as its source's."""
+        rule = self["forks"].get("name") if isinstance(self.get("forks"), dict) else None
+        return super().__str__() + (f" with the rule {rule}" if rule else "")
+
 
 class BoundForks(Bound):
     kind, default = "forks", "least_certain"

@@ -38,7 +38,7 @@ class CriticContext:
 
 
 def squared_error(values: Tensor, targets: Tensor) -> Tensor:
-    return (values[:, 0] - targets) ** 2
+    return (values - targets) ** 2
 
 
 class Critic:
@@ -99,14 +99,28 @@ class Critic:
     ) -> dict[str, float]:
         """Accumulate the gradient of the mean `loss` over the calls' scored tokens, and return metrics.
 
-        `targets` has a number or a row for each scored token. `loss` gets rows of values and their targets.
+        `targets` has a number or a row for each scored token. `loss(values, targets)` gets those of n tokens,
+        and returns a loss for each. With one output and a number a token, both have the shape (n,). Otherwise
+        `values` has the shape (n, outputs).
         """
         count = sum(len(call.scored) for call in calls)
         if len(targets) != count:
             raise SaltusError(f"regress needs a target for each of {count} scored tokens, not {len(targets)}")
         table = as_tensor(self.engine, targets)
-        scored = [call for call in calls if call.scored]
-        return regress(self.engine, scored, lambda values, rows: loss(values, table[rows]))
+        is_flat = table.ndim == 1 and self.outputs == 1
+
+        def losses(values: Tensor, rows: list[int]) -> Tensor:
+            result = loss(values[:, 0] if is_flat else values, table[rows])
+            if result.numel() > values.numel():
+                raise SaltusError(
+                    f"a critic's loss must give a number or a row for each of {len(rows)} tokens, "
+                    f"not the shape {tuple(result.shape)}; its arguments may have been broadcast"
+                )
+            if not result.ndim:
+                raise SaltusError("a critic's loss must give a number for each token, and not their mean")
+            return result
+
+        return regress(self.engine, [call for call in calls if call.scored], losses)
 
     def needs(self, need: str) -> bool:
         """The learner asks this whether the loss needs "pairs", which minibatches must not split."""
