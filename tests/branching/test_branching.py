@@ -14,7 +14,7 @@ from typing import ClassVar
 import pytest
 import torch
 from support.games import attempts, calls_of
-from support.harness import assert_learns, scrambled
+from support.harness import assert_learns, in_tiers, scrambled
 from support.models import make_engine, random_model
 from support.registered import loaded
 from support.runs import Doors, metrics_of
@@ -368,8 +368,7 @@ def test_variants_are_compared_at_the_cost_that_all_reached():
     assert actual.needed == {"cheap": 11, "dear": 18} and "after 12 computed tokens" in str(actual)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", in_tiers(RECIPES))
 def test_each_recipe_beats_a_scrambled_environment(name, tmp_path):
     changes = {"method": name, "seed": 0, "objective.entropy.weight": 0.2, "train.updates": 30}
     if name == "cbpo":

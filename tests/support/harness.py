@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
+import pytest
+
 from saltus.credit import Estimator
 from saltus.rollout import Game
 from saltus.train import train
@@ -56,6 +58,15 @@ def scrambled():
 
 def shuffled():
     return patch.object(Estimator, "__call__", estimate_shuffled)
+
+
+def in_tiers(names):
+    """CI has one case for each kind: group credit, a critic, preferences, branching and roles."""
+    in_ci = ("gigpo", "ppo", "dpo", "arpo", "m_grpo")
+    return [
+        pytest.param(name, marks=pytest.mark.integration if name in in_ci else pytest.mark.slow)
+        for name in names
+    ]
 
 
 def assert_learns(recipe, changes, folder, margin=0.25, control=shuffled):

@@ -5,9 +5,9 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from support.endpoints import endpoint, quiz_judge
-from support.harness import assert_learns, scrambled
+from support.harness import assert_learns, in_tiers, scrambled
 from support.models import plain_scores, sampled_logprobs
-from support.registered import loaded
+from support.registered import described, loaded
 
 from saltus import logs
 from saltus.recipe.load import load_recipe
@@ -110,7 +110,9 @@ BY_OBJECTIVE = {
     "reverse_po": {"train": {"updates": 30, "learning_rate": 1e-3}},
 }
 # Those for trees and for roles have harness cases beside their other tests.
-ELSEWHERE = {name for name, f in BUILT_IN.items() if f.__module__.endswith(("by_trees", "by_roles"))}
+ELSEWHERE = {
+    name for name, about in described().items() if about["topic"] in ("Branching", "Several agents")
+} & BUILT_IN.keys()
 BY_CREDIT = [name for name in BUILT_IN if name not in (*BY_OBJECTIVE, *ELSEWHERE, "uniform", "critic_lead")]
 
 
@@ -120,15 +122,13 @@ def test_every_method_has_a_recipe():
     assert used >= BUILT_IN.keys() - BY_CREDIT
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BY_OBJECTIVE)
+@pytest.mark.parametrize("name", in_tiers(BY_OBJECTIVE))
 def test_every_objectives_recipe_beats_a_scrambled_environment(name, tmp_path):
     changes = BY_OBJECTIVE[name] | SPECIAL.get(name, {})
     assert_learns("quiz" if "method" in changes else name, changes, tmp_path, margin=0.2, control=scrambled)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", [*BY_CREDIT, *sorted(FOR_TINY.keys() - {"apps"})])
+@pytest.mark.parametrize("recipe", in_tiers([*BY_CREDIT, *sorted(FOR_TINY.keys() - {"apps"})]))
 def test_every_methods_recipe_beats_shuffled_rewards(recipe, tmp_path):
     with endpoint(quiz_judge) as (url, _):
         judge = {"judge": {"model": "scripted", "base_url": url}}

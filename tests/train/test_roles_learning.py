@@ -1,7 +1,7 @@
 """Each method with roles, on a game of a turn or two."""
 
 import pytest
-from support.harness import assert_learns
+from support.harness import assert_learns, in_tiers
 
 LOOKUP, ECHO = {"name": "support.roles:Lookup"}, {"name": "support.roles:Echo"}
 COMMON = {"train.updates": 40, "train.learning_rate": 1e-3, "warmup.learning_rate": 1e-3, "eval.tasks": 100}
@@ -57,7 +57,6 @@ CASES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", in_tiers(CASES))
 def test_it_beats_shuffled_rewards(name, tmp_path):
     assert_learns(name, COMMON | CASES[name], tmp_path, margin=0.2)
