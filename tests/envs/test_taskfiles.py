@@ -75,3 +75,19 @@ def test_a_table_of_unknown_form_is_read_as_a_spreadsheet_saves_it(tmp_path, tit
     assert [task.data for task in read_tasks(file, None, "train", dict)] == [
         {"city": "Oslo", "split": "train"}
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Place,,Weather,\ncity,land,low,high\nOslo,NO,1,9\n", "if the header has two rows"),
+        (
+            "city,people\nOslo,7\nBergen,3\nTotal,10\n",
+            "line 4: this last row looks like a spreadsheet's totals",
+        ),
+    ],
+)
+def test_a_spreadsheets_other_rows_are_not_taken_as_tasks(tmp_path, text, cause):
+    (file := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(SaltusError, match=cause):
+        read_tasks(file, None, "train", dict)

@@ -26,6 +26,7 @@ def read_rows(
     if not path.is_file():
         raise SaltusError(f"there is no file {path}")
     scan = Scan(Options(), {path}, frozenset(columns))
+    record = None
     for record in records(Input(path), scan, lambda _: False):
         row = record.value
         if not isinstance(row, Mapping) or row.keys() == {TEXT}:
@@ -35,8 +36,15 @@ def read_rows(
         with faults_at(record.place, row):
             data = read(row)
         yield record.place, row, data
+    if record and path.suffix.lower() in (".csv", ".tsv") and _is_totals(record.value):
+        raise SaltusError(f"{record.place}: this last row looks like a spreadsheet's totals; remove it")
     for warning in scan.warnings:  # A log may be cut short, but no task is dropped.
         raise SaltusError(warning)
+
+
+def _is_totals(row: Mapping[str, Any]) -> bool:
+    first = next((str(cell).strip() for cell in row.values() if str(cell).strip()), "")
+    return first.lower().rstrip(":") in ("total", "totals", "grand total")
 
 
 @contextmanager

@@ -55,6 +55,12 @@ def guess_columns(path: Path) -> list[str]:
             for line in islice(text.lines(text.decoded(text.pieces(file), str(path))), TITLE_LINES):
                 names = [fields.column_name(cell.strip('"\n ')) for cell in re.split("[,;\t|]", line)]
                 if any(names[1:]):
+                    last_named = max(i for i, name in enumerate(names) if name)
+                    if not all(names[1:last_named]):  # Merged cells are saved as a name and then blanks.
+                        raise SaltusError(
+                            f"{path}: its header has a column with no name; name it, or if the header has "
+                            "two rows, keep one"
+                        )
                     return list(filter(None, names))
     return []
 
