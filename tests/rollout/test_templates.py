@@ -320,3 +320,21 @@ def test_a_tokenizer_that_puts_a_space_first_adds_none_in_mid_prompt():
 )
 def test_reasoning_and_action_are_parsed_apart(text, opened, expected):
     assert parse(text, opened) == expected
+
+
+def test_several_system_messages_go_before_the_first_turn_of_a_template_without_that_role():
+    rules = [{"role": "system", "content": text} for text in ("Be brief.", "It is Monday.")]
+    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML
+    template = Template(tokenizer_for(refusing), [], TODAY, {})
+    assert "user\nBe brief.\n\nIt is Monday.\n\nGo." in template.render([*rules, USER])
+
+
+def test_reasoning_reaches_a_template_that_has_no_tool_format():
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    )
+    earlier = {"role": "assistant", "content": "Wait.", "reasoning_content": "Why?"}
+    messages = [USER, earlier, {"role": "tool", "content": "Here."}]
+    assert "<think>Why?</think>Wait." in Template(tokenizer_for(source), [], TODAY, {}).render(messages)

@@ -364,3 +364,23 @@ def test_the_command_serves_until_ctrl_c():
             assert process.wait(60) == 130 and process.stderr.read() == ""
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("word", ["é", "\\ud800"])
+def test_arguments_are_served_as_the_model_wrote_them(client, engine, monkeypatch, word):
+    dictate(monkeypatch, engine, FIND.replace("é", word))
+    [call] = ask(client, tools=TOOLS).choices[0].message.tool_calls
+    assert call.function.arguments == f'{{"word": "{word}"}}'
+
+
+def test_the_template_decides_whether_earlier_reasoning_is_shown(monkeypatch):
+    engine = engine_for(trl_template("qwen3"), max_position_embeddings=4096)
+    dictate(monkeypatch, engine, "Done.", "Done.")
+    prompts = prompts_of(monkeypatch, engine)
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": "{}"}}
+    reasoned = {"role": "assistant", "tool_calls": [call], "reasoning_content": "Look it up first."}
+    in_loop = [*HELLO, reasoned, {"role": "tool", "tool_call_id": "1", "content": "Here."}]
+    with running(engine) as client:
+        ask(client, messages=in_loop, tools=TOOLS)
+        ask(client, messages=[*in_loop, {"role": "assistant", "content": "Done."}, *HELLO], tools=TOOLS)
+    assert ["Look it up first." in prompt for prompt in prompts] == [True, False]

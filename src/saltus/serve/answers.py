@@ -96,7 +96,7 @@ class Completion:
     def _delta(self, answer: Answer) -> dict[str, Any]:
         """The fields of an answer that have not been sent yet."""
         sent, self._sent = self._sent, answer
-        calls = [ToolCall(name, json.dumps(value)) for name, value in answer.calls]
+        calls = [ToolCall(name, _as_json(value)) for name, value in answer.calls]
         fields = {
             "reasoning_content": answer.reasoning[len(sent.reasoning) :],
             "content": answer.content[len(sent.content) :],
@@ -112,3 +112,8 @@ def _finish_reason(answer: Answer) -> str:
 def _usage(answer: Answer) -> dict[str, int]:
     prompt, reply = (len(answer.source.prompt), len(answer.source.reply)) if answer.source else (0, 0)
     return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+
+
+def _as_json(arguments: object) -> str:
+    """Write arguments with the characters that the model wrote. Only a lone surrogate is escaped."""
+    return json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()

@@ -55,6 +55,8 @@ class _Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
+    reasoning_content: str | None = None
+    """An earlier reply's reasoning. The chat template decides whether the model sees it."""
     name: str | None = None
     tool_calls: Annotated[list[_Call], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: str | None = None

@@ -260,7 +260,7 @@ class Template:
                     message["reasoning_content"], message["content"] = split_reasoning(content)
                 elif OPEN not in content:
                     message["content"] = self.opener + content
-        if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
+        while not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": joined([system["content"], first["content"]], "\n\n")}, *rest]
         for message in messages:

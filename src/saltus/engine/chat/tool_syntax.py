@@ -103,6 +103,8 @@ def as_plain_text(messages: Sequence[Message], tools: Tools) -> list[dict[str, A
         if after_result and role == "user":
             content = joined([plain.pop()["content"], content])
         plain.append({"role": role, "content": content})
+        if "reasoning_content" in message:
+            plain[-1]["reasoning_content"] = message["reasoning_content"]
         after_result = message["role"] == "tool"
     if tools:
         system = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
