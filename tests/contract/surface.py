@@ -5,8 +5,6 @@ import inspect
 import re
 from pathlib import Path
 
-from support.registered import BUNDLED, FOR_COMMANDS, loaded
-
 import saltus
 from saltus import parts, registry
 from saltus.adapt.retriever.recipe import RetrieverRecipe
@@ -71,13 +69,14 @@ def commands(group=app, words="saltus"):
 
 
 def recipes():
-    yield "recipes", [*BUNDLED, *FOR_COMMANDS]
+    yield "recipes", list(registry.recipes())
     for kind in (Recipe, RetrieverRecipe, UsersRecipe, UnlearningRecipe):
         yield f"keys of {kind.__name__}", list(known_keys(kind))
     for table in (*PART_TABLES, BoundForks, BoundTerm, BoundSignal):
         heading = "[source.forks]" if table is BoundForks else f"[{table.kind}]"
         yield heading, list(registry.provided(table.kind))
-        for name, part in loaded(table.kind).items():
+        for name in registry.provided(table.kind):
+            part = registry.load(table.kind, name)
             yield f"{heading} {name}", list(parts.parameters(part, table.inputs_of(part)))
 
 

@@ -5,7 +5,6 @@ import runpy
 from pathlib import Path
 
 import tomli_w
-from support.registered import BUNDLED
 
 from saltus import registry
 from saltus.recipe.layers import read_tables
@@ -133,7 +132,7 @@ CALLS = [
 
 SETS = "\n--set "
 RECIPES = [
-    BUNDLED["lake"].read_text(),
+    registry.recipes()["lake"].read_text(),
     # A method.toml is no recipe, so these are the tables that it gives.
     *(
         tomli_w.dumps(read_tables(name, {})[0])
