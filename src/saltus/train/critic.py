@@ -106,21 +106,21 @@ class Critic:
         count = sum(len(call.scored) for call in calls)
         if len(targets) != count:
             raise SaltusError(f"regress needs a target for each of {count} scored tokens, not {len(targets)}")
-        table = as_tensor(self.engine, targets)
+        if not count:
+            return {}
+        table = torch.as_tensor(targets, dtype=torch.float32, device=self.engine.network.device)
         is_flat = table.ndim == 1 and self.outputs == 1
-
-        def losses(values: Tensor, rows: list[int]) -> Tensor:
-            result = loss(values[:, 0] if is_flat else values, table[rows])
-            if result.numel() > values.numel():
-                raise SaltusError(
-                    f"a critic's loss must give a number or a row for each of {len(rows)} tokens, "
-                    f"not the shape {tuple(result.shape)}; its arguments may have been broadcast"
-                )
-            if not result.ndim:
-                raise SaltusError("a critic's loss must give a number for each token, and not their mean")
-            return result
-
-        return regress(self.engine, [call for call in calls if call.scored], losses)
+        scored = [call for call in calls if call.scored]
+        positions, total = token_ranges(scored), 0.0
+        for indices, scores in self.engine.micro_batches(scored):
+            assert scores.values is not None
+            rows = [row for index in indices for row in positions[index]]
+            losses = loss(scores.values[:, 0] if is_flat else scores.values, table[rows])
+            _check_losses(losses, scores.values)
+            share = losses.sum() / count
+            share.backward()
+            total += share.item()
+        return {"loss": total, "scored_tokens": count}
 
     def needs(self, need: str) -> bool:
         """The learner asks this whether the loss needs "pairs", which minibatches must not split."""
@@ -136,6 +136,16 @@ class Critic:
         """Read back what `save` wrote."""
         self.engine.load_state_dict(load_file(folder / "weights.safetensors"))
         self.learner.restore(folder)
+
+
+def _check_losses(losses: Tensor, values: Tensor) -> None:
+    if losses.numel() > values.numel():
+        raise SaltusError(
+            f"a critic's loss must give a number or a row for each of {len(values)} tokens, "
+            f"not the shape {tuple(losses.shape)}; its arguments may have been broadcast"
+        )
+    if not losses.ndim:
+        raise SaltusError("a critic's loss must give a number for each token, and not their mean")
 
 
 def _make_engine(context: CriticContext) -> Engine:
@@ -165,23 +175,3 @@ def make_critic(
     if not isinstance(critic, Critic):
         raise SaltusError(f"{recipe.critic} must be a subclass of saltus.train.Critic")
     return critic
-
-
-def regress(
-    engine: Engine, calls: Sequence[Call], losses: Callable[[Tensor, list[int]], Tensor]
-) -> dict[str, float]:
-    """Accumulate the gradient of a mean loss. `losses` gets a micro-batch's values, and its tokens' rows."""
-    if not calls:
-        return {}
-    positions, total = token_ranges(calls), 0.0
-    count = positions[-1].stop
-    for indices, scores in engine.micro_batches(calls):
-        assert scores.values is not None
-        loss = losses(scores.values, [row for index in indices for row in positions[index]]).sum() / count
-        loss.backward()
-        total += loss.item()
-    return {"loss": total, "scored_tokens": count}
-
-
-def as_tensor(engine: Engine, numbers: Any) -> Tensor:
-    return torch.as_tensor(numbers, dtype=torch.float32, device=engine.network.device)

@@ -12,7 +12,6 @@ from saltus.errors import SaltusError, locate
 from saltus.evolve.ledger import Ledger
 from saltus.logs.training import imitable, read_stored
 from saltus.objectives.objective import Objective
-from saltus.recipe.checks import GUIDANCE
 from saltus.recipe.kinds import BoundCritic, BoundSelection, BoundSignal, BoundTerm
 from saltus.recipe.roles import trained_adapters, warming_up
 from saltus.recipe.schema import MAIN, BoundObjective, Recipe, TrainSettings
@@ -96,7 +95,7 @@ class Stage:
     @property
     def guide(self) -> Critic | None:
         """The critic, if it steers sampling and so is part of the result."""
-        return self.critic if GUIDANCE in self.recipe.critic.gives else None
+        return self.critic if self.recipe.critic_guides else None
 
     def prepare(
         self, played: list[Episode], update: int, memory: Memory

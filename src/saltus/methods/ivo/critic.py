@@ -17,7 +17,7 @@ from saltus.recipe.checks import GUIDANCE
 from saltus.recipe.environments import LOG
 from saltus.recipe.schema import Recipe
 from saltus.records import Call, Ids
-from saltus.train.critic import Critic, CriticContext, as_tensor, regress
+from saltus.train.critic import Critic, CriticContext
 from saltus.train.learner import Batch
 
 
@@ -66,8 +66,7 @@ class IvoCritic(Critic):
             shifted = [_shift(call) for call in step.calls if call.scored]
             calls += shifted
             token_returns += [step_return] * sum(len(call.scored) for call in shifted)
-        targets = as_tensor(engine, token_returns)
-        return regress(engine, calls, lambda values, rows: (values[:, 0] - targets[rows]) ** 2)
+        return self.regress(calls, token_returns)
 
 
 def _shift(call: Call) -> Call:
