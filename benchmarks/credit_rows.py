@@ -70,6 +70,6 @@ ROWS = {
     "alfworld_tiny": _larger(
         "alfworld_tiny", ("grpo", "lava", "salt", "gigpo", BEST, SECOND_BEST), 3, 274, 4
     ),
-    "orders": _larger("orders", ("grpo", "lava", BEST), 2, 200),
+    "orders": _larger("orders", ("grpo", "lava", BEST), 3, 200),
     "alfworld": _larger("alfworld", ("grpo", "lava", "salt"), 2, 274),
 }
