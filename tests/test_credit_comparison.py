@@ -46,9 +46,9 @@ def test_every_method_of_a_row_has_the_same_budget(name, tmp_path, monkeypatch):
     for method in credit_rows.METHODS:
         recipe = load_recipe(row.recipe, row.changes | credit_learning.method_settings(method))
         budgets.add(json.dumps(recipe.model_dump(mode="json", include={"rollout", "train", "agent", "env"})))
-        assert (
-            row.is_tiny or name == "orders" or (recipe.agent["history"] and recipe.agent["reasoning_tokens"])
-        )
+        if "alfworld" in name:  # Without both, SALT's gradient would be close to GRPO's.
+            assert recipe.agent["history"] or recipe.env["name"].endswith(":WithHistory")
+            assert recipe.agent["reasoning_tokens"]
     assert len(budgets) == 1
 
 

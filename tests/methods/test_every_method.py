@@ -72,7 +72,7 @@ def test_deleting_a_folder_breaks_only_its_descendants(name):
 
 def test_nothing_outside_the_folders_names_a_method():
     """Other than as the string of a default, which is all that these are."""
-    defaults = {"gigpo", "salt", "grpo", "least_certain"}
+    defaults = {"lava", "salt", "grpo", "least_certain"}
     in_core = set(registry.provided("credit")) & {"dr_grpo", "rloo"}
     ordinary_words = {"staged", "negation", "ascent", "door", "early_stop", "drift", "memo", "pivot"}
     names = METHODS.keys() - defaults - in_core - ordinary_words

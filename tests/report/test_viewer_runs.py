@@ -24,7 +24,8 @@ def quick_run(path, changes=None):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    quick_run(path := tmp_path_factory.mktemp("runs") / "doors", {"credit.gamma": 0.5})
+    path = tmp_path_factory.mktemp("runs") / "doors"
+    quick_run(path, {"credit.method": "gigpo", "credit.gamma": 0.5})
     return path
 
 

@@ -93,7 +93,7 @@ class BoundCritic(Bound):
 
 
 class BoundEstimator(Bound):
-    kind, default, name_key, common_keys = "credit", "gigpo", "method", ("keys",)
+    kind, default, name_key, common_keys = "credit", "lava", "method", ("keys",)
 
     def __init__(self, table: Mapping[str, Any], folders: Folders | None = None, place: str = "") -> None:
         super().__init__(table, folders, place)
