@@ -32,7 +32,7 @@ def arms(teacher: Path) -> dict[str, dict[str, Any]]:
     taught = {"signals.teacher.model": str(teacher)}
     return {
         "grpo": {"method": "grpo"},
-        "gigpo": {"method": "gigpo"},
+        "lava": {"method": "lava"},
         "distill": {"method": "distill", **taught},
         "grpo+distill": {"method": "grpo", "objective.reverse_kl.weight": 1.0, **taught},
     }
