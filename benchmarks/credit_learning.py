@@ -12,22 +12,19 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from credit_records import TEST, Record, add_record, read_records, record_of
-from credit_results import report
+import records
+from credit_results import Record, report
 from credit_rows import BEST, CANDIDATES, GRID, METHODS, ROWS, SECOND_BEST, TUNING_SEEDS
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from saltus.train import evaluate, train
 
 WARM_START_SEED = 1000
-QUIET = {"eval.every": 0, "eval.tasks": 1, "output.max_episodes": 0, "output.keep_checkpoints": 1}
-"""No validation picks an earlier checkpoint, so the last weights are tested."""
 
 
 class Job(NamedTuple):
@@ -36,46 +33,37 @@ class Job(NamedTuple):
     name: str
     changes: dict[str, Any]
     is_tested: bool = True
+    start: "Job | None" = None
+    """The run whose weights this one starts from."""
 
     @property
     def folder(self) -> Path:
         return self.out / self.row / self.name
 
-    @property
-    def records(self) -> Path:
-        return self.out / f"{self.row}.jsonl"
-
-    @property
-    def record(self) -> Record:
-        return read_records(self.records)[self.name]
-
     def train(self) -> str:
         """Train, or resume, and return the folder of the weights."""
         row = ROWS[self.row]
-        saving = {"output.checkpoint_every": 1000 if row.is_tiny else 5}
-        train(row.recipe, row.changes | self.changes | QUIET | saving, out=self.folder, resume=True)
-        return str(json.loads((self.folder / "summary.json").read_bytes())["weights"])
+        changes = row.changes | self.changes | records.LAST_WEIGHTS
+        changes |= {"eval.tasks": 1, "output.checkpoint_every": 1000 if row.is_tiny else 5}
+        if self.start:
+            with FileLock(f"{self.start.folder}.lock"):
+                changes |= {"model.name": self.start.train(), "warmup.updates": 0}
+        return train(row.recipe, changes, out=self.folder, resume=True).weights
 
-    def run(self) -> None:
-        print(self.folder, flush=True)
+    def run(self) -> records.Row:
         self.train()
-        if self.is_tested and not (self.folder / TEST).exists():
-            evaluate(self.folder, ROWS[self.row].test, out=self.folder / TEST, trust_code=True)
-        add_record(self.records, self.name, record_of(self.folder))
+        test, updates = self.folder / "test.jsonl", records.training_metrics(self.folder)
+        if self.is_tested and not test.exists():
+            evaluate(self.folder, ROWS[self.row].test, out=test, trust_code=True)
+        episodes, success = [int(u["episodes"]) for u in updates], [round(u["success"], 4) for u in updates]
+        return Record(episodes, success, records.wins(test) if self.is_tested else [])._asdict()
 
 
-def unfinished(jobs: list[Job]) -> list[Job]:
-    finished = {path: read_records(path) for path in {job.records for job in jobs}}
-    return [job for job in jobs if job.name not in finished[job.records]]
-
-
-def finish(jobs: list[Job]) -> None:
-    """Run the jobs that no other process is running, and then wait for the rest."""
-    for timeout in (0, -1):
-        for job in unfinished(jobs):
-            with suppress(Timeout), FileLock(f"{job.folder}.lock", timeout=timeout):
-                if unfinished([job]):
-                    job.run()
+def finish(jobs: Iterable[Job]) -> list[Record]:
+    """Run jobs of one row, unless they have a record."""
+    first, *_ = jobs = list(jobs)
+    done = records.finish(first.out / f"{first.row}.jsonl", {job.name: job.run for job in jobs})
+    return [Record(**done[job.name]) for job in jobs]
 
 
 def method_settings(method: str) -> dict[str, Any]:
@@ -91,7 +79,7 @@ def tune(name: str, out: Path, methods: tuple[str, ...]) -> dict[str, tuple[dict
         return [Job(out, name, f"tuning/{label}/{s}", changes | {"seed": s}, False) for s in TUNING_SEEDS]
 
     def score(method: str, settings: dict[str, float]) -> float:
-        return fmean(fmean(job.record.success) for job in jobs(method, settings))
+        return fmean(fmean(record.success) for record in finish(jobs(method, settings)))
 
     for key, values in GRID.items():
         tried = {method: [best[method][0] | {key: value} for value in values] for method in methods}
@@ -114,7 +102,7 @@ def compare(name: str, out: Path) -> dict[str, Any]:
         Job(out, name, f"start/{seed}", {"method": "grpo", "train.updates": 0, "seed": seed})
         for seed in (seeds if row.is_tiny else [WARM_START_SEED])
     ]
-    finish(starts)
+    started = finish(starts)
     settings: Mapping[str, Mapping[str, Any]]
     if row.is_tiny:
         settings = {method: tuned for method, (tuned, _) in tune(name, out, row.methods).items()}
@@ -122,20 +110,15 @@ def compare(name: str, out: Path) -> dict[str, Any]:
         ranked = ranked_candidates(out) if BEST in row.methods else []
         names = dict(zip((BEST, SECOND_BEST), ranked, strict=False))
         settings = {names.get(method, method): {} for method in row.methods}
+    start = None if row.is_tiny else starts[0]
     # Seed by seed, so that what is finished is a fair comparison.
-    jobs = {
-        (method, seed): Job(out, name, f"{method}/{seed}", {**method_settings(method), **tuned, "seed": seed})
+    done = finish(
+        Job(out, name, f"{method}/{seed}", {**method_settings(method), **tuned, "seed": seed}, start=start)
         for seed in seeds
         for method, tuned in settings.items()
-    }
-    left = unfinished(list(jobs.values()))
-    if left and not row.is_tiny:
-        with FileLock(f"{starts[0].folder}.lock"):
-            warm = {"model.name": starts[0].train(), "warmup.updates": 0}
-        left = [job._replace(changes=job.changes | warm) for job in left]
-    finish(left)
-    runs = {method: [jobs[method, seed].record for seed in seeds] for method in settings}
-    return report(name, [job.record for job in starts], runs, settings if row.is_tiny else {}, out / name)
+    )
+    runs = {method: done[number :: len(settings)] for number, method in enumerate(settings)}
+    return report(name, started, runs, settings if row.is_tiny else {}, out / name)
 
 
 def main() -> None:

@@ -4,10 +4,9 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from credit_records import Record
 from credit_rows import BASELINE, OURS
 from intervals import difference, points
 
@@ -17,6 +16,15 @@ from saltus.credit.contract import Floats
 from saltus.report.plot import Curve, plot
 
 SHARE_OF_GAIN = 0.9
+
+
+class Record(NamedTuple):
+    episodes: list[int]
+    """The episodes of each update after the warm-up."""
+    success: list[float]
+    """Their success."""
+    wins: list[float]
+    """The success of the last weights on each test task. Tuning runs have none."""
 
 
 def smoothed(values: Floats) -> Floats:

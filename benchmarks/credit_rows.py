@@ -64,7 +64,7 @@ SLIPPERY = {
 }  # With more holes, no policy gains much.
 ROWS = {
     "lake": Row("lake", _tiny(60)),
-    "slippery": Row("lake", _tiny(30, **SLIPPERY), test={"eval.tasks": 40, "eval.attempts": 10}),
+    "slippery": Row("lake", _tiny(60, **SLIPPERY), test={"eval.tasks": 40, "eval.attempts": 10}),
     "house": Row("house", _tiny(40)),
     "guess": Row(str(HERE.parent / "examples/guess.toml"), _tiny(60, warmup={}, **{"rollout.tasks": 16})),
     "alfworld_tiny": _larger(

@@ -21,11 +21,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from records import read_lines, training_metrics
+
 from saltus.train import train
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEACHER_SEED, FIRST_SEED = 100, 10
-TINY = Path(__file__).with_name("small_quiz.toml")
 
 
 def arms(teacher: Path) -> dict[str, dict[str, Any]]:
@@ -38,21 +39,15 @@ def arms(teacher: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def rows_of(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
-
-
 def played(run: Path, until: float = float("inf")) -> int:
     """Count a run's training episodes up to an update, without the warm-up's."""
-    rows = rows_of(run / "metrics.jsonl")
-    return sum(row["episodes"] for row in rows if row["stage"] == "train" and row["update"] <= until)
+    return sum(row["episodes"] for row in training_metrics(run) if row["update"] <= until)
 
 
 def curve_of(run: Path) -> list[tuple[int, float]]:
     """List the episodes so far, and the success, at each validation."""
-    return [
-        (played(run, row["update"]), row["success"]) for row in rows_of(run / "held_out/validation.jsonl")
-    ]
+    rows = read_lines(run / "held_out/validation.jsonl")
+    return [(played(run, row["update"]), row["success"]) for row in rows]
 
 
 def main() -> None:
@@ -64,7 +59,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="end with the curves, as one line of JSON")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
-    recipe, teacher = TINY if arguments.tiny else "quiz", arguments.out / "teacher"
+    recipe, teacher = "small_quiz" if arguments.tiny else "quiz", arguments.out / "teacher"
 
     larger = {"model.name": "tiny-128x2" if arguments.tiny else TEACHER, "train.updates": 60}
     summary = train(recipe, larger | {"seed": TEACHER_SEED, "eval.every": 10}, out=teacher, resume=True)
@@ -73,6 +68,7 @@ def main() -> None:
         raise SystemExit("The teacher is below the target, so no student could learn to reach it from it.")
 
     common = {"train.updates": 30, "eval": {"every": 2, "validation_tasks": 64, "attempts": 1}}
+    common |= {"model.name": "tiny"} if arguments.tiny else {}
     curves: dict[str, list[list[tuple[int, float]]]] = {}
     print(f"\n| Learns from | Episodes to {arguments.target:.0%}, by seed | Last validation, mean |")
     print("|---|---|---|")

@@ -370,10 +370,10 @@ def test_variants_are_compared_at_the_cost_that_all_reached():
 
 @pytest.mark.parametrize("name", in_tiers(RECIPES))
 def test_each_recipe_beats_a_scrambled_environment(name, tmp_path):
-    changes = {"method": name, "seed": 0, "objective.entropy.weight": 0.2, "train.updates": 30}
+    changes = {"method": name, "train.updates": 30}
     if name == "cbpo":
         changes |= SHORT_WINDOWS
     if name == "rtpo":  # An update trains only one of the three turns.
         changes |= {"rollout.group_size": 4, "train.updates": 75}
-    assert_learns(ROOT / "benchmarks/small_quiz.toml", changes, tmp_path, margin=0.2, control=scrambled)
+    assert_learns("small_quiz", changes, tmp_path, margin=0.2, control=scrambled)
     assert sum(row.get("branches", row.get("retries", 0)) for row in metrics_of(tmp_path / "real")) > 0

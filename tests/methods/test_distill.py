@@ -43,7 +43,6 @@ from saltus.train.memory_estimate import estimate, other_models
 from saltus.train.serving import open_served
 
 MODEL, KEY = "signals.teacher.model", "k7Qw2Zr9Lm4Xv8Tb"
-SMALL_QUIZ = Path(__file__).parents[2] / "benchmarks" / "small_quiz.toml"
 
 
 @pytest.fixture(scope="module")
@@ -338,9 +337,11 @@ def test_a_run_survives_an_outage_and_saves_no_key(quick, folder, tmp_path, monk
 
 @pytest.mark.slow
 def test_a_student_needs_fewer_episodes_from_a_teacher_than_from_reward(tmp_path):
+    quiz = {"model.name": "tiny", "deterministic": True, "objective.entropy.weight": 0.05}
+
     def episodes_to_learn(name, changes):
         validated = {"train.updates": 30, "eval": {"every": 2, "validation_tasks": 64, "attempts": 1}}
-        train(SMALL_QUIZ, changes | validated | {"seed": 0}, out=tmp_path / name)
+        train("small_quiz", quiz | changes | validated, out=tmp_path / name)
         rows = map(json.loads, (tmp_path / name / "held_out/validation.jsonl").read_text().splitlines())
         learned = next((row["update"] for row in rows if row["success"] >= 0.9), math.inf)
         updates = [row for row in metrics_of(tmp_path / name) if row["stage"] == "train"]
@@ -348,6 +349,6 @@ def test_a_student_needs_fewer_episodes_from_a_teacher_than_from_reward(tmp_path
 
     teacher = tmp_path / "teacher"
     larger = {"model.name": "tiny-128x2", "seed": 100, "train.updates": 60, "eval.every": 10}
-    assert train(SMALL_QUIZ, larger, out=teacher).after.success >= 0.9
+    assert train("small_quiz", quiz | larger, out=teacher).after.success >= 0.9
     taught = episodes_to_learn("distill", {"method": "distill", MODEL: str(teacher)})
     assert taught < episodes_to_learn("grpo", {"method": "grpo"})

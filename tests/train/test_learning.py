@@ -80,28 +80,15 @@ def test_the_guides_example_is_the_file_and_learns(tmp_path):
 
 # These learn from an expert, a selection or a critic, which shuffled credit would not reach.
 ON_POLICY = "dapo gspo cispo epo pgpo gae ppo turn_ppo steppo st_ppo starpo_s pact pivot single_turn_grpo"
-OTHERS = "archer sweet_rl ivo sft rft weighted_sft dpo dmpo roserag sdpo refuel irepo"
+OTHERS = "sft rft weighted_sft dpo dmpo roserag sdpo refuel irepo"
 QUIZ = {key: value for key, value in FOR_TINY["quiz"].items() if "entropy" not in key}
 QUIZ |= {"eval.attempts": 4, "train": {"updates": 40, "learning_rate": 1e-3}}
-SPECIAL = {
-    "archer": {
-        "critic": {"steps": 6, "turns": 32, "head_start": 20, "tau": 0.3},
-        "rollout": {"tasks": 16, "group_size": 2},
-        "train.updates": 55,
-    },
-    "sweet_rl": {
-        "env.max_steps": 2,
-        "critic": {"head_start": 50, "beta": 1, "learns_on": True},
-        "train.updates": 75,
-    },
-    "dapo": {"source.rounds": 2},
-    "ivo": {"train.updates": 50, "train.minibatches": 2, "train.epochs": 2},
-    "starpo_s": {"train.updates": 60},
-}
+SPECIAL = {"dapo": {"source.rounds": 2}, "starpo_s": {"train.updates": 60}}
+AS_SHIPPED = ("archer", "ivo", "sweet_rl", "drift")
 BY_OBJECTIVE = {
     **{name: QUIZ | {"method": name, "objective.entropy.weight": 0.2} for name in ON_POLICY.split()},
     **{name: QUIZ | {"method": name} for name in OTHERS.split()},
-    "drift": {key: value for key, value in FOR_TINY["repair"].items() if "entropy" not in key},
+    **{name: {} for name in AS_SHIPPED},
     "diatool_dpo": {
         "warmup.teacher": "expert",
         "train": {"updates": 80, "learning_rate": 1e-3},

@@ -6,7 +6,7 @@ import pytest
 import tomli_w
 from support.runs import contents, metrics_of, outcome
 
-from saltus import SaltusError, logs
+from saltus import SaltusError, logs, registry
 from saltus.cli import main
 from saltus.engine import Engine
 from saltus.parts import flatten
@@ -25,8 +25,8 @@ SHORT = {
     "eval": {"tasks": 2, "every": 0},
 }
 QUIZ = {"env": {"name": "quiz", "hops": 1, "things": 2, "rooms": 3, "max_steps": 3}}
-OFF_POLICY = {"train.epochs": 3, "critic.head_start": 0}
-AGAIN, STORED = {"train.epochs": 3}, {"source.tasks": 3}
+AT_ONCE, STORED = {"critic.head_start": 0}, {"source.tasks": 3}
+LONGER = {"train.updates": 4, "train.learning_rate": 5e-3}
 ARCHER = {"critic": {"head_start": 0, "steps": 2, "turns": 4}, "select.states": 8}
 SWEET = {"critic.head_start": 1, "select": {"states": 3, "tries": 4}, "train.updates": 2}
 CLIP, PREFER = "objective.clipped.", "objective.preference."
@@ -34,22 +34,27 @@ CLIP, PREFER = "objective.clipped.", "objective.preference."
 # What each needs to show in so short a run; then each change that turns a part of it off.
 RECIPES = {
     "dapo": (
-        AGAIN | {"credit": {"longest": 8, "buffer": 4}},
+        {"credit": {"longest": 8, "buffer": 4}},
         {CLIP + "clip_high": 0.2},
         {"source.name": "rollouts"},
         {"credit.cost": 0},
     ),
-    "gspo": (AGAIN, {CLIP + "span": "token"}),
-    "cispo": (AGAIN, {CLIP + "keep_gradient": False}),
+    "gspo": ({}, {CLIP + "span": "token"}),
+    "cispo": ({}, {CLIP + "keep_gradient": False}),
     "epo": ({"train.updates": 2}, {"objective.corridor.weight": 0}),
     "pgpo": ({}, {"objective.turn_ranking.weight": 0}),
-    "ppo": (QUIZ | OFF_POLICY, {"critic": None, "credit.method": "grpo"}),
-    "turn_ppo": (OFF_POLICY, {CLIP + "span": "token"}, {"credit.level": "token"}),
-    "steppo": (OFF_POLICY, {CLIP + "span": "token"}, {"credit.level": "token"}),
-    "st_ppo": (OFF_POLICY, {CLIP + "calm_above": None}),
-    "starpo_s": (OFF_POLICY | {"credit.lam": 0.9}, {"select": None}, {"credit.level": "token"}),
+    "ppo": (QUIZ | AT_ONCE, {"critic": None, "credit.method": "grpo"}),
+    "turn_ppo": (AT_ONCE, {CLIP + "span": "token"}, {"credit.level": "token"}),
+    "steppo": (AT_ONCE, {CLIP + "span": "token"}, {"credit.level": "token"}),
+    "st_ppo": (AT_ONCE, {CLIP + "calm_above": None}),
+    "starpo_s": (
+        AT_ONCE | LONGER | {"credit.lam": 0.9},
+        {"select": None},
+        {"credit.level": "token"},
+        {CLIP + "clip_high": 100},
+    ),
     "archer": (ARCHER, {"select": None}, {"critic.tau": 0}),
-    "sweet_rl": (SWEET, {"critic.learns_on": True}),
+    "sweet_rl": (SWEET | {"rollout.tasks": 8}, {"critic.learns_on": True}),
     "pact": ({"select.anchored": 0}, {"select.anchored": 1}, {"objective.fading_imitation.weight": 0}),
     "pivot": ({}, {"objective.distil.weight": 0}),
     "single_turn_grpo": (STORED, {"source": None}),
@@ -64,11 +69,18 @@ RECIPES = {
     "refuel": ({}, {"select.name": "best_and_worst"}),
     "irepo": ({}, {"select.name": "best_and_worst"}),
     "diatool_dpo": (
-        AGAIN | {"source.tasks": 9, "rollout.tasks": 9},
+        {"train.epochs": 3, "source.tasks": 9, "rollout.tasks": 9},
         {PREFER + "turns": "equal"},
         {PREFER + "margin": 0},
     ),
     "reverse_po": ({}, {PREFER + "margin_per_gap": 0}, {"select.name": "best_and_worst"}),
+    "at2po": (QUIZ | LONGER, {CLIP + "span": "token"}),
+    "a2tgpo": ({}, {CLIP + "span": "token"}),
+    "gagpo": (QUIZ, {CLIP + "span": "token"}),
+    "appo": (LONGER, {"objective.future_clipped.clip_high": 100}),
+    "aepo": ({}, {"objective.entropy_clipped.clip": 100}),
+    "branpo": (LONGER, {CLIP + "clip_high": 100}),
+    "replay_arpo": (STORED | LONGER, {CLIP + "clip_high": 100}),
     "ivo": ({"train.updates": 2, "train.learning_rate": 1e-3, "critic.beta": 100}, {"critic.beta": 0}),
 }
 
@@ -91,11 +103,24 @@ def result(name, changes, out):
 def test_a_recipe_is_not_its_base_method(tmp_path, name):
     needed, *offs = RECIPES[name]
     ours = result(name, SHORT | needed, tmp_path / "ours")
-    if name in ("dapo", "gspo", "cispo", "ppo", "turn_ppo", "steppo", "st_ppo", "starpo_s"):
-        assert metrics_of(tmp_path / "ours")[-1]["clipped"] > 0
+    if load_recipe(name).train.minibatches > 1 and "clipped" in metrics_of(tmp_path / "ours")[-1]:
+        assert any(row.get("clipped") for row in metrics_of(tmp_path / "ours"))
     for number, off in enumerate(offs):
         base = {key: value for key, value in needed.items() if off.get(key.partition(".")[0], 1) is not None}
         assert (result(name, SHORT | base | off, tmp_path / str(number)) != ours) is True, off
+
+
+def sets_a_clip(entry):
+    terms = entry.tables.get("objective", {})
+    settings = {f"{term}.{key}" for term, own in terms.items() if "clipped" in term for key in own}
+    return entry.is_method and bool(settings - {"clipped.weight"})
+
+
+@pytest.mark.parametrize("name", [name for name, entry in registry.entries().items() if sets_a_clip(entry)])
+def test_a_method_that_sets_a_clip_takes_a_second_step_on_each_batch(name):
+    """The importance ratio is 1 on the first."""
+    settings = load_recipe(name).train
+    assert settings.minibatches * settings.epochs > 1
 
 
 def test_a_setting_that_does_nothing_leaves_the_weights_alike(tmp_path):
