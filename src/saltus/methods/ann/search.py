@@ -64,7 +64,7 @@ class ANN(Method):
             [episodes] = lab.play([self.given(as_toml(self.network))], lab.fresh(self.batch))
             failures = [episode for episode in rewarded(episodes) if reward_of(episode) < self.required]
             failure = min(failures, key=reward_of, default=None)
-            gradient = self._blame(failure) if failure else None
+            gradient = self.blame([failure])[0] if failure else None
             if failure is None or gradient is None:
                 yield []
                 continue
@@ -79,39 +79,48 @@ class ANN(Method):
             depth, [_with_score(t, mean_score(self._validate_team(depth, t))) for t in teams]
         )
 
-    def _blame(self, failure: Episode) -> Any:
-        """Ask for the global textual gradient: a critique of the episode, and the layers at fault."""
+    def blame(self, failures: Sequence[Episode]) -> list[Any]:
+        """Ask for each global textual gradient: a `critique` of the episode, and the `layers` at fault."""
         layers = self.network.layers
         blamed = some(one_of(layer.name for layer in layers), len(layers))
-        descriptions = [
-            f"Layer {layer.name}: {layer.goal}\n{as_toml(_team_in(failure, layer))}" for layer in layers
+        prompts = [
+            build_prompt(
+                GLOBAL,
+                Episode=self.lab.writer.excerpt(failure),
+                Layers=[_describe(layer, failure) for layer in layers],
+            )
+            for failure in failures
         ]
-        prompt = build_prompt(GLOBAL, Layers=descriptions, Episode=self.lab.writer.excerpt(failure))
-        return self.lab.write([prompt], form("Blame", critique=Text, layers=blamed))[0]
+        return self.lab.write(prompts, form("Blame", critique=Text, layers=blamed))
+
+    def critique(self, depth: int, failure: Episode, overall: str) -> str | None:
+        """Ask for the local textual gradient: how the team that played this layer should change."""
+        prompt = build_prompt(
+            LOCAL,
+            Episode=self.lab.writer.excerpt(failure),
+            Critique_of_the_whole=overall,
+            Earlier_critiques=list(self.critiques[depth]),
+            Team=_describe(self.network.layers[depth], failure),
+        )
+        [reply] = self.lab.write([prompt], Note)
+        return reply and reply.note
 
     def _improve(
         self, depth: int, team: Team, failure: Episode, overall: str
     ) -> Iterator[Sequence[Proposal]]:
-        lab, layer, description = self.lab, self.network.layers[depth], as_toml(_with_score(team, None))
+        layer, description = self.network.layers[depth], as_toml(_with_score(team, None))
         for _ in range(self.attempts):
-            prompt = build_prompt(
-                LOCAL,
-                Episode=lab.writer.excerpt(failure),
-                Critique_of_the_whole=overall,
-                Earlier_critiques=list(self.critiques[depth]),
-                Team=f"Layer {layer.name}: {layer.goal}\n{description}",
-            )
-            [local], before = lab.write([prompt], Note), self.network
-            candidate = self._apply(depth, team, description, local.note) if local else None
+            local, before = self.critique(depth, failure, overall), self.network
+            candidate = self._apply(depth, team, description, local) if local else None
             if local and candidate:
                 self._trial = depth, candidate
-                critique = f"The whole: {overall}\nLayer {layer.name}: {local.note}"
+                critique = f"The whole: {overall}\nLayer {layer.name}: {local}"
                 yield [Proposal(as_toml(candidate), description, critique)]
             else:
                 yield []
             accepted = self.network is not before
             if local:
-                self.critiques[depth].append(f"{local.note} ({'accepted' if accepted else 'rejected'})")
+                self.critiques[depth].append(f"{local} ({'accepted' if accepted else 'rejected'})")
             if accepted:
                 return
 
@@ -170,6 +179,10 @@ class ANN(Method):
 
 def _with_score(team: Team, score: float | None) -> Team:
     return team.model_copy(update={"score": None if score is None else round(score, 4)})
+
+
+def _describe(layer: Layer, episode: Episode) -> str:
+    return f"Layer {layer.name}: {layer.goal}\n{as_toml(_with_score(_team_in(episode, layer), None))}"
 
 
 def _team_in(episode: Episode, layer: Layer) -> Team:
