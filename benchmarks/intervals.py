@@ -18,6 +18,6 @@ def difference(values: Floats, others: Floats) -> list[float]:
     return [float(by_seed.mean()), float(low), float(high)]
 
 
-def points(values: Sequence[float], sign: str = "", scale: float = 100) -> str:
+def points(values: Sequence[float], sign: str = "", scale: float = 100, digits: int = 1) -> str:
     """Write a mean and its interval, by default in percentage points."""
-    return "{} ({} to {})".format(*(f"{scale * x:{sign}.1f}" for x in values))
+    return "{} ({} to {})".format(*(f"{scale * x:{sign}.{digits}f}" for x in values))

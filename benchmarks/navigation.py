@@ -7,15 +7,19 @@ import argparse
 import json
 import textwrap
 from collections import defaultdict
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy.stats import bootstrap
+import records
+from intervals import difference, points
 
-from saltus import Episode, logs
+from saltus import logs
 from saltus.cli.curate import curate
+from saltus.credit.contract import Floats
 from saltus.parts import parse_assignments
 from saltus.train import train
 
@@ -26,14 +30,13 @@ SMALL = {
     "warmup": {"updates": 20, "episodes": 4, "learning_rate": 1.5e-3},
     "eval.every": 0,
 }
-TEXT = {"env.page_chars": 160, "train.updates": 6, "eval.tasks": 80}
+TEXT = {"rollout.reply_tokens": 20, "warmup.updates": 40, "critic.head_start": 5, "train.updates": 45}
+TEXT |= {"eval.tasks": 200}
+SHORT_PAGES = Path(__file__).with_name("short_pages.py")
+SIGNALS = ("evidence_recall", "f1")
 VISION = {"rollout.tasks": 6, "warmup.updates": 14, "train.updates": 8, "eval.tasks": 2}
 UNANCHORED = 1e-12  # A weight of 0 would turn off the measurement too.
 PAGES = 10
-
-
-def rows_of(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
 
 
 def curated(questions: Path, corpus: Path, out: Path) -> dict[str, str]:
@@ -44,32 +47,40 @@ def curated(questions: Path, corpus: Path, out: Path) -> dict[str, str]:
     return {"env.file": str(file), "env.corpus": str(corpus)}
 
 
-def mean_of(episodes: list[Episode], signal: str) -> str:
-    values = np.array([episode.steps[-1].signals.get(signal, 0.0) for episode in episodes])
-    if len(set(values)) < 2:
-        return f"{values[0]:.2f}" if len(values) else ""
-    low, high = bootstrap([values], np.mean, method="percentile", random_state=0).confidence_interval
-    return f"{values.mean():.2f} ({low:.2f} to {high:.2f})"
+def measures(log: Path) -> records.Row:
+    """Return each measure of each test question."""
+    played = sorted(logs.read(log), key=lambda episode: episode.task_id)
+    row = {key: [round(e.steps[-1].signals.get(key, 0.0), 3) for e in played] for key in SIGNALS}
+    row["opens_with_fetch"] = [int(e.steps[0].action.startswith("fetch")) for e in played]
+    return row | {"names_its_page": [int(e.metadata["kind"] == "page") for e in played]}
 
 
-def text(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> None:
-    files = curated(data / "queries.jsonl", data / "corpus.jsonl", out)
-    print(
-        "| | Evidence recall | Page named | Not named | Precision | Pages read | Answer F1 |",
-        "|---" * 7 + "|",
-        sep="\n",
-    )
-    for arm in arms or ("fetch", "search"):
-        settings = SMALL | TEXT | files | {"env.fetch": arm == "fetch"} | changes
-        train("alden", settings, out=out / arm, resume=(out / arm).exists(), progress=True)
-        for moment in ("before", "warmup", "after"):
-            played = logs.read(out / arm / "held_out" / f"{moment}.jsonl")
-            named, others = (
-                [e for e in played if (e.metadata["kind"] == "page") == kind] for kind in (True, False)
-            )
-            cells = [mean_of(episodes, "evidence_recall") for episodes in (played, named, others)]
-            cells += [mean_of(played, signal) for signal in ("evidence_precision", "pages_read", "f1")]
-            print(f"| {arm}, {moment} | {' | '.join(cells)} |", flush=True)
+def navigate(changes: dict[str, Any], out: Path) -> records.Row:
+    train("alden", changes, out=out, resume=True)
+    return {moment: measures(out / f"held_out/{moment}.jsonl") for moment in ("warmup", "after")}
+
+
+def text(data: Path, out: Path, changes: dict[str, Any], arms: list[str], seeds: list[int]) -> None:
+    arms, path, jobs = arms or ["fetch", "search"], out.resolve() / "navigation.jsonl", {}
+    for seed, arm in product(seeds, arms):
+        env = {"env.name": f"{SHORT_PAGES}:ShortPages", "env.folder": data, "env.fetch": arm == "fetch"}
+        settings = TEXT | records.LAST_WEIGHTS | env | changes | {"seed": seed}
+        jobs[f"{arm}/{seed}"] = partial(navigate, settings, path.with_suffix("") / f"{arm}/{seed}")
+    done = records.finish(path, jobs)
+
+    def column(arm: str, moment: str, key: str) -> Floats:
+        return np.array([done[f"{arm}/{seed}"][moment][key] for seed in seeds], float)
+
+    print(f"| % | Recall | Answer F1 | Fetches first: page named | Not named |\n{'|---' * 5}|")
+    for arm, moment in product(arms, ("warmup", "after")):
+        fetches, named = column(arm, moment, "opens_with_fetch"), column(arm, moment, "names_its_page")
+        cells = [column(arm, moment, key).mean() for key in SIGNALS]
+        cells += [(fetches * kind).sum() / max(kind.sum(), 1) for kind in (named, 1 - named)]
+        print(f"| {arm}, {moment} | {' | '.join(f'{100 * cell:.1f}' for cell in cells)} |")
+    pairs = [((arm, "after"), (arm, "warmup")) for arm in arms]
+    for ours, other in pairs + [((arms[0], "after"), (arm, "after")) for arm in arms[1:]]:
+        gains = (points(difference(column(*ours, key), column(*other, key)), "+") for key in SIGNALS)
+        print(f"| {', '.join(ours)} less {', '.join(other)} | {' | '.join(gains)} | | |")
 
 
 def pdf_of(pages: list[str]) -> bytes:
@@ -96,14 +107,14 @@ def pdf_of(pages: list[str]) -> bytes:
 def vision(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> None:
     """Train on two stories of ten pages. A hash splits the questions, so tests see the same pages."""
     stories = defaultdict(list)
-    for row in sorted(rows_of(data / "corpus.jsonl"), key=lambda row: row["metadata"]["page"]):
+    for row in sorted(records.read_lines(data / "corpus.jsonl"), key=lambda row: row["metadata"]["page"]):
         stories[row["metadata"]["doc_id"]].append(row["text"])
     chosen = [name for name in sorted(stories) if len(stories[name]) == PAGES][:2]
     pdfs = out / "pdfs"
     pdfs.mkdir(exist_ok=True)
     for name in chosen:
         (pdfs / f"{name}.pdf").write_bytes(pdf_of(stories[name]))
-    asked = [row for row in rows_of(data / "queries.jsonl") if row["metadata"]["doc_id"] in chosen]
+    asked = [row for row in records.read_lines(data / "queries.jsonl") if row["metadata"]["doc_id"] in chosen]
     lines = (json.dumps({**row["metadata"], "question": row["text"], "split": None}) + "\n" for row in asked)
     (out / "asked.jsonl").write_text("".join(lines))
     files = curated(out / "asked.jsonl", pdfs, out)
@@ -111,7 +122,11 @@ def vision(data: Path, out: Path, changes: dict[str, Any], arms: list[str]) -> N
     for arm in arms or ("0", "0.01", "1"):
         settings = SMALL | VISION | files | {"objective.anchor.weight": float(arm) or UNANCHORED} | changes
         train("alden_vision", settings, out=out / arm, resume=(out / arm).exists(), progress=True)
-        curve = [row["observed_kl"] for row in rows_of(out / arm / "metrics.jsonl") if "observed_kl" in row]
+        curve = [
+            row["observed_kl"]
+            for row in records.read_lines(out / arm / "metrics.jsonl")
+            if "observed_kl" in row
+        ]
         if not curve:
             raise SystemExit("no episode got as far as a page; raise warmup.updates")
         shown = ", ".join(f"{value:.2g}" for value in curve)
@@ -124,10 +139,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path, help="the folder with corpus.jsonl and queries.jsonl")
     parser.add_argument("--out", type=Path, required=True, help="the same command goes on where it stopped")
     parser.add_argument("--arms", nargs="+", default=[], help="fetch and search, or weights of the anchor")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for the part `text`")
     parser.add_argument("--set", action="append", default=[], help="change a key of the recipe")
     options = parser.parse_args(arguments)
     options.out.mkdir(parents=True, exist_ok=True)
-    run = text if options.part == "text" else vision
+    run = partial(text, seeds=options.seeds) if options.part == "text" else vision
     run(options.data, options.out, parse_assignments(options.set), options.arms)
 
 

@@ -12,10 +12,12 @@ from support.models import save_random_model
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
+def output_of(script, *arguments):
+    return subprocess.check_output([sys.executable, BENCHMARKS / script, *arguments], text=True).splitlines()
+
+
 def last_line(script, *arguments):
-    return json.loads(
-        subprocess.check_output([sys.executable, BENCHMARKS / script, *arguments]).splitlines()[-1]
-    )
+    return json.loads(output_of(script, *arguments)[-1])
 
 
 @pytest.mark.integration
@@ -69,12 +71,65 @@ def test_the_benchmark_of_forgetting(tmp_path, capsys):
 
 def test_the_benchmark_of_navigation(tmp_path, capsys):
     pages = [{"text": f"word{at}", "metadata": {"doc_id": "tale", "page": at}} for at in range(1, 6)]
-    known = {"doc_id": "tale", "answers": ["yes"], "evidence_pages": [2]}
+    known = {"doc_id": "tale", "answers": ["word2"], "evidence_pages": [2]}
     splits = enumerate(["train", "test"] * 4)
-    asked = [{"text": f"word2 {at}?", "metadata": known | {"split": split}} for at, split in splits]
+    asked = [{"_id": str(at), "text": f"word{at}?", "metadata": known | {"split": s}} for at, s in splits]
     for name, rows in {"corpus": pages, "queries": asked}.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    changes = ["model.name=tiny", "warmup.updates=1", "train.updates=1", "rollout.tasks=2", "eval.tasks=2"]
+    changes = [
+        "model.name=tiny",
+        "warmup.updates=1",
+        "train.updates=1",
+        "rollout.tasks=2",
+        "critic.head_start=0",
+    ]
     main = runpy.run_path(str(BENCHMARKS / "navigation.py"))["main"]
-    main(["text", str(tmp_path), f"--out={tmp_path / 'out'}", *(f"--set={own}" for own in changes)])
-    assert capsys.readouterr().out.splitlines()[-1].startswith("| search, after |")
+    main(
+        [
+            "text",
+            str(tmp_path),
+            f"--out={tmp_path / 'out'}",
+            "--seeds=0",
+            *(f"--set={own}" for own in changes),
+        ]
+    )
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| fetch, after less search, after |")
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_a_marked_behaviour(tmp_path):
+    for name, count in {"forget": 80, "retain": 120, "world_facts": 10, "real_authors": 10}.items():
+        rows = (json.dumps({"question": f"{name} {at}?", "answer": str(at)}) for at in range(count))
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    model = save_random_model(tmp_path / "base", num_hidden_layers=10)
+    options = [f"--model={model}", "--seeds=0", "--methods=sku", "--set=train.updates=2"]
+    printed = output_of("marked_behaviour.py", tmp_path, tmp_path / "out", *options)
+    assert printed[-1].startswith("| `sku`, least |")
+
+
+@pytest.mark.slow
+def test_a_users_own_adapter_knows_their_habit_best(tmp_path):
+    for name, count in {"users": 40, "others": 2}.items():
+        rows = [f"{name}{user},note {at},habit{user}" for user in range(4) for at in range(count)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["user,input,output", *rows]))
+    changes = ["model.name=tiny", "model.top_layers=none", "user.learning_rate=0.01"]
+    tables = [tmp_path / "users.csv", tmp_path / "others.csv", tmp_path / "out", "--sizes", "2", "10"]
+    printed = output_of("own_adapters.py", *tables, *(f"--set={change}" for change in changes))
+    none, other, own = map(float, printed[-1].split("|")[2:5])
+    assert own < min(none, other)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_planted_faults(tmp_path):
+    changes = ["model.name=tiny", "writer.text_chars=16", "rollout.reply_tokens=6", "eval.tasks=2"]
+    options = ["--writer=policy", "--seeds=0", "--rounds=1", "--set=eval.validation_tasks=2"]
+    printed = output_of("ann.py", tmp_path, *options, *(f"--set={change}" for change in changes))
+    assert printed[-1].startswith("ANN less blind:")
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_every_method(tmp_path):
+    """IVO's demo ends above its warm-up as it ships."""
+    printed = output_of("every_method.py", tmp_path, "--only=ivo", "--seeds=0")
+    start, end = map(float, printed[-1].split("|")[4:6])
+    assert end > start + 10
