@@ -39,6 +39,7 @@ def no_model_loads(monkeypatch, tmp_path):
         ("train.updates=many", "train.updates = 'many' will not do; it should be a valid integer"),
         ("train.updates=true", "train.updates = True will not do"),
         ("train.learning_rate=nan", "finite"),
+        ("agent.file=teams.toml", "(agent.name is chat by default)"),
         ("train.minibatches=999", "only 256 episodes"),
         ("agent.history=all", "'full'"),
         ("agent.system=1802", """quote it twice, as in --set 'agent.system="1802"'"""),

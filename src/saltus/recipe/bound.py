@@ -41,13 +41,18 @@ class Bound(Mapping[str, Any]):
             return
         self.name, self.part = self._find(table, self.place)
         given = {key: value for key, value in table.items() if key != self.name_key}
-        self.settings = parts.settings(
-            self.part,
-            {key: value for key, value in given.items() if key not in self.common_keys},
-            inputs=self.inputs_of(self.part),
-            prefix=f"{self.place}.",
-            beside=(self.name_key, *self.common_keys),
-        )
+        try:
+            self.settings = parts.settings(
+                self.part,
+                {key: value for key, value in given.items() if key not in self.common_keys},
+                inputs=self.inputs_of(self.part),
+                prefix=f"{self.place}.",
+                beside=(self.name_key, *self.common_keys),
+            )
+        except SaltusError as error:
+            if self.name_key in table or given.keys() <= set(self.keys_taken(table)):
+                raise
+            raise SaltusError(f"{error} ({self.place}.{self.name_key} is {self.name} by default)") from None
         # A default that TOML cannot hold is left to the part; a given value is kept as it was written.
         written = {k: v for k, v in (self.settings | given).items() if k in given or _is_plain(v)}
         for key in given.keys() & self.settings.keys():
