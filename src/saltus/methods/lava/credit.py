@@ -43,13 +43,14 @@ def lava(
     mixed = gae - baseline + PREDICTION_WEIGHT * slope * predicted
 
     group_ids, (returns, magnitudes) = match(e.group_key for e in episodes), steps.returns(episodes, gamma)
-    counted = ~_in_uniform_group(episodes, group_ids, matches, returns, magnitudes)[owners]
+    totals, total_magnitudes = steps.totals(episodes)
+    is_uniform = _in_uniform_group(episodes, group_ids, matches, returns, magnitudes)
+    counted = ~(is_uniform | _in_solved_group(episodes, totals, total_magnitudes, context.state))[owners]
     centre, deviation = (mixed[counted].mean(), mixed[counted].std()) if counted.any() else (0.0, 0.0)
     counted &= deviation > ROUNDING * magnitudes.max()
     details: dict[str, Any] = {"value": values, "gae": gae, "baseline": baseline, "predicted": predicted}
     constants = {"lambda": lam, "weight": PREDICTION_WEIGHT * slope, "mean": centre}
     details |= {name: np.full(len(owners), x) for name, x in constants.items()} | {"sd": deviation * counted}
-    totals, total_magnitudes = steps.totals(episodes)
     return steps.split(
         episodes,
         np.divide(mixed - centre, deviation, out=np.zeros_like(mixed), where=counted),
@@ -77,3 +78,15 @@ def _in_uniform_group(
     paths = match(path.tobytes() for path in np.split(matches, starts[1:])).astype(np.float64)
     alike = (spread(paths, group_ids) == 0) & tied(returns[starts], group_ids, magnitudes[starts])
     return alike & (np.bincount(group_ids)[group_ids] > 1)
+
+
+def _in_solved_group(
+    episodes: list[Episode], totals: Floats, magnitudes: Floats, state: dict[str, Any]
+) -> NDArray[np.bool_]:
+    """Say of each episode whether it and all its peers earned the best total reward that any episode has.
+
+    What then tells their steps apart is the discount and V's errors, which standardising would magnify.
+    """
+    state["best"] = best = max(float(totals.max()), state.get("best", -np.inf))
+    groups = models.peers(episodes)[steps.turns(episodes) == 0]
+    return np.bincount(groups, totals < best - ROUNDING * magnitudes)[groups] == 0

@@ -3,7 +3,7 @@
 function lava(step, steps, { gamma }) {
   const own = Object.fromEntries(step.details);
   if (!own.sd) {
-    return { value: 0, lines: [["The episodes went through the same states to the same return", "0"]] };
+    return { value: 0, lines: [["All earned the best reward so far, or nothing tells the episodes apart", "0"]] };
   }
   const next = steps.find((other) => other.e === step.e && other.t === step.t + 1);
   const [nextValue, nextGae] = ["value", "gae"].map((name) => next?.details.get(name) ?? 0);
