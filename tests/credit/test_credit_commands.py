@@ -110,7 +110,7 @@ def test_another_format_is_credited_and_described(tmp_path, capsys):
     assert capsys.readouterr().err.splitlines()[:3] == [
         "format messages (1 file): messages from messages; task from task_id; reward from won",
         "tasks 2, episodes 4 (2 a group), steps 4 (1 an episode)",
-        "mean reward 0.750; groups that can teach, since their rewards differ: 1 of 2",
+        "mean reward 0.750; groups whose rewards differ: 1 of 2",
     ]
 
 

@@ -191,6 +191,7 @@ def test_another_vocabulary_is_refused_before_any_weights_load(student, folder, 
     ("changes", "message"),
     [
         ({MODEL: ""}, "name the teacher"),
+        ({"method": "grpo"}, "nothing reads the teacher"),
         ({"credit.method": "grpo"}, "no term uses the credit"),
         ({"objective.clipped.weight": 1}, "would reinforce every reply"),
         ({"signals.teacher.base_url": "http://me:secret@127.0.0.1/v1"}, "give secrets by"),

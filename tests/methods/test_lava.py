@@ -102,6 +102,24 @@ def test_a_group_with_nothing_to_compare_gets_zero_beside_others():
     assert set(flat(result[:6])) == {0} and all(flat(result[6:]))
 
 
+@pytest.mark.parametrize("size", [4, 1])
+@pytest.mark.parametrize("reward", [-1.0, 1.0])
+def test_where_every_episode_pays_the_same_no_step_gets_credit(reward, size):
+    def paid(episode, length):
+        return replace(episode, steps=(*episode.steps[:length], replace(episode.steps[-1], reward=reward)))
+
+    batch = [paid(episode, 2 + i % 3) for i, episode in enumerate(errands(0, size=size))]
+    assert set(flat(advantages(batch, "lava"))) == {0}
+
+
+def test_a_tied_group_gets_credit_only_if_a_better_reward_has_been_seen():
+    estimate, context = estimator("lava"), Context()
+    estimate(errands(0), context)
+    for reward in (0, 1):
+        tied = [replace(e, group="tied") for e in errands(1, tasks=1, size=16) if e.reward == reward]
+        assert len(tied) > 1 and any(flat(c.advantages for c in estimate(tied, context).credits)) != reward
+
+
 def test_the_scale_of_rewards_is_nothing():
     scaled = [replace(e, steps=tuple(replace(s, reward=1e-9 * s.reward) for s in e.steps)) for e in wander(1)]
     assert flat(advantages(scaled, "lava")) == pytest.approx(flat(advantages(wander(1), "lava")), abs=1e-6)

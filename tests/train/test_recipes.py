@@ -39,7 +39,10 @@ def no_model_loads(monkeypatch, tmp_path):
         ("train.updates=many", "train.updates = 'many' will not do; it should be a valid integer"),
         ("train.updates=true", "train.updates = True will not do"),
         ("train.learning_rate=nan", "finite"),
-        ("agent.file=teams.toml", "(agent.name is chat by default)"),
+        (
+            "agent.file=teams.toml",
+            "no setting of chat, the default; set agent.name to one that has it: teams",
+        ),
         ("train.minibatches=999", "only 256 episodes"),
         ("agent.history=all", "'full'"),
         ("agent.system=1802", """quote it twice, as in --set 'agent.system="1802"'"""),

@@ -10,7 +10,9 @@ from support.runs import Doors, metrics_of, outcome, refusal
 
 from saltus import Episode, SaltusError, Step, Task, logs
 from saltus.cli import main
+from saltus.credit import estimator
 from saltus.train import evaluate, train
+from saltus.train.advice import is_tied
 from saltus.train.tasks import TaskOrder, load_tasks
 
 pytestmark = pytest.mark.integration
@@ -191,3 +193,8 @@ def test_help_credit_and_logs_do_without_torch():
         "train"
         in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     )
+
+
+def test_groups_of_one_are_tied_only_if_the_whole_batch_is():
+    batch = [Episode(f"t{at}", (Step("seen", "act", float(at > 0)),)) for at in range(3)]
+    assert [is_tied(own, estimator("lava")(own)) for own in (batch, batch[1:])] == [False, True]

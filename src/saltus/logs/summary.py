@@ -45,7 +45,7 @@ class Summary:
             low, high = (extreme.reduceat(rewards[order], starts) for extreme in (np.fmin, np.fmax))
             differing = np.sum(high - low > 1e-9 * np.fmax(np.abs(low), np.abs(high)))
             yield (
-                f"mean reward {np.nanmean(rewards):.3f}; groups that can teach, since their rewards differ: "
+                f"mean reward {np.nanmean(rewards):.3f}; groups whose rewards differ: "
                 f"{differing:,} of {len(starts):,}"
             )
         files = np.asarray(self._files)[order]

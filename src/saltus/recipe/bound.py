@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -41,18 +42,15 @@ class Bound(Mapping[str, Any]):
             return
         self.name, self.part = self._find(table, self.place)
         given = {key: value for key, value in table.items() if key != self.name_key}
-        try:
-            self.settings = parts.settings(
-                self.part,
-                {key: value for key, value in given.items() if key not in self.common_keys},
-                inputs=self.inputs_of(self.part),
-                prefix=f"{self.place}.",
-                beside=(self.name_key, *self.common_keys),
-            )
-        except SaltusError as error:
-            if self.name_key in table or given.keys() <= set(self.keys_taken(table)):
-                raise
-            raise SaltusError(f"{error} ({self.place}.{self.name_key} is {self.name} by default)") from None
+        if self.name_key not in table:
+            self._refuse_keys_of_others(given)
+        self.settings = parts.settings(
+            self.part,
+            {key: value for key, value in given.items() if key not in self.common_keys},
+            inputs=self.inputs_of(self.part),
+            prefix=f"{self.place}.",
+            beside=(self.name_key, *self.common_keys),
+        )
         # A default that TOML cannot hold is left to the part; a given value is kept as it was written.
         written = {k: v for k, v in (self.settings | given).items() if k in given or _is_plain(v)}
         for key in given.keys() & self.settings.keys():
@@ -66,6 +64,19 @@ class Bound(Mapping[str, Any]):
                 written[key] = str(paths[0]) if isinstance(value, Path) else list(map(str, paths))
         listed = {key: list(value) if type(value) is tuple else value for key, value in written.items()}
         self._table = {self.name_key: self.name, **listed}
+
+    def _refuse_keys_of_others(self, table: Mapping[str, Any]) -> None:
+        """A table that names no part may have been written for another than the default."""
+        for key in sorted(table.keys() - set(self.keys_taken(table))):
+            takers = []
+            for name in sorted(registry.provided(self.kind)):
+                with suppress(SaltusError):  # Its extra may not be installed.
+                    takers += [name] * (key in self.keys_taken({self.name_key: name}))
+            if takers:
+                raise SaltusError(
+                    f"{self.place}.{key} is no setting of {self.name}, the default; "
+                    f"set {self.place}.{self.name_key} to one that has it: {', '.join(takers)}"
+                )
 
     @classmethod
     def inputs_of(cls, part: Part) -> int:

@@ -52,6 +52,13 @@ class Adviser:
             )
 
 
+def is_tied(episodes: Sequence[Episode], credit: Assignment) -> bool:
+    """Say whether no group has differing rewards. Groups of one are compared across the batch instead."""
+    if credit.metrics.get("single_groups") == 1:
+        return len({episode.reward for episode in episodes} - {None}) == 1
+    return credit.metrics.get("tied_groups") == 1
+
+
 def _remedy(result: Tally) -> str:
     if result.success is None:
         return "Check that the rewards can tell the replies apart, or raise rollout.group_size."

@@ -24,7 +24,7 @@ from saltus.rollout.cut_offs import with_cut_off_penalty
 from saltus.rollout.episodes import check_any_works
 from saltus.rollout.tally import tally
 from saltus.seeds import derive
-from saltus.train.advice import Adviser
+from saltus.train.advice import Adviser, is_tied
 from saltus.train.checkpoints import State, read_state, reading, writing
 from saltus.train.cluster.ahead import check_can_sample_ahead
 from saltus.train.cluster.placing import Cluster, follow_if_launched
@@ -220,7 +220,7 @@ class Run:
         state.version = self.engine.version
         state.broken += result.broken
         state.openings = with_openings(state.openings, [*played, *episodes])
-        state.tied_updates = state.tied_updates + 1 if credit.metrics.get("tied_groups") == 1 else 0
+        state.tied_updates = state.tied_updates + 1 if is_tied(episodes, credit) else 0
         self.state = state
         self.interrupts.release()
         self.trackers.send(stage.name, metrics, state.update)

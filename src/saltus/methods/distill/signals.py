@@ -36,6 +36,13 @@ def _check_training(recipe: Recipe) -> None:
     teacher = _endpoint_of(recipe)
     if not teacher.model:
         raise SaltusError(f"name the teacher, with --set {TABLE}.model=... (a model, an adapter or a run)")
+    if not (
+        "teacher" in recipe.credit.estimator.signals or any(TABLE in part.needs for part in recipe.parts)
+    ):
+        raise SaltusError(
+            "nothing reads the teacher's scores; set method = distill, or objective.reverse_kl.weight = 1 to "
+            "mix them with the reward"
+        )
     try:
         if teacher.base_url:
             teacher.key()
