@@ -76,6 +76,7 @@ def tune(name: str, out: Path, methods: tuple[str, ...]) -> dict[str, tuple[dict
 
     def jobs(method: str, settings: dict[str, float]) -> list[Job]:
         label, changes = "-".join([method, *map(str, settings.values())]), method_settings(method) | settings
+        changes |= ROWS[name].tuning
         return [Job(out, name, f"tuning/{label}/{s}", changes | {"seed": s}, False) for s in TUNING_SEEDS]
 
     def score(method: str, settings: dict[str, float]) -> float:

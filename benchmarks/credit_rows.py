@@ -37,6 +37,8 @@ class Row:
     test: dict[str, Any] = field(default_factory=lambda: {"eval.tasks": 200})
     is_tiny: bool = True
     """Tiny rows tune each method. The others keep their recipe's settings, and share one warm start."""
+    tuning: dict[str, Any] = field(default_factory=dict)
+    """Further changes for the tuning runs."""
 
 
 def _tiny(updates: int, **more: Any) -> dict[str, Any]:
@@ -64,12 +66,17 @@ SLIPPERY = {
 }  # With more holes, no policy gains much.
 ROWS = {
     "lake": Row("lake", _tiny(60)),
-    "slippery": Row("lake", _tiny(60, **SLIPPERY), test={"eval.tasks": 40, "eval.attempts": 10}),
+    "slippery": Row(
+        "lake",
+        _tiny(90, **SLIPPERY),
+        test={"eval.tasks": 40, "eval.attempts": 10},
+        tuning={"train.updates": 60},
+    ),
     "house": Row("house", _tiny(40)),
     "guess": Row(str(HERE.parent / "examples/guess.toml"), _tiny(60, warmup={}, **{"rollout.tasks": 16})),
     "alfworld_tiny": _larger(
         "alfworld_tiny", ("grpo", "lava", "salt", "gigpo", BEST, SECOND_BEST), 3, 274, 4
     ),
-    "orders": _larger("orders", ("grpo", "lava", BEST), 3, 200),
+    "orders": _larger("orders", ("grpo", "lava", BEST, SECOND_BEST), 3, 200),
     "alfworld": _larger("alfworld", ("grpo", "lava", "salt"), 2, 274),
 }
