@@ -1,17 +1,10 @@
-"""Counts the episodes that a student needs to learn `quiz`: from reward, from a teacher, and from both.
+"""Counts the episodes that a student needs to learn a task: from reward, from a teacher, and from both.
 
-    python benchmarks/distill.py OUT [--tiny] [--seeds N] [--target RATE] [--json]
+    python benchmarks/distill.py OUT [--task NAME] [--tiny] [--seeds N] [--json]
 
 It first trains the teacher, SmolLM2-360M, from reward. Each student is SmolLM2-135M, with the recipe's own
-batch, warm-up and learning rate. Run it again with the same OUT to resume.
-
-On two cores it should take about 45 minutes. That is worked out from the 72 s of `saltus train quiz`, which
-is 30 updates of 64 episodes, and from the teacher's being 2.7 times the student's size:
-
-    the teacher, for 60 updates                   2 x 2.7 x 72 s  =   390 s
-    a student, and 15 validations of 64 episodes     72 s + 70 s  =   142 s
-    the teacher's forward pass for one student    2.7 x 72 s / 3  =    65 s
-    four arms, two with a teacher, three seeds    3 x (4 x 142 s + 2 x 65 s) + 390 s  =  2,484 s
+batch, warm-up and learning rate. It takes about 20 minutes of one Zen 5 core. Run it again with the same OUT
+to resume.
 """
 
 import argparse
@@ -27,6 +20,8 @@ from saltus.train import train
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEACHER_SEED, FIRST_SEED = 100, 10
+TASKS = {"lake": (0.6, 40), "quiz": (0.9, 30), "small_quiz": (0.9, 30)}
+"""The success in validation to reach, and each student's updates."""
 
 
 def arms(teacher: Path) -> dict[str, dict[str, Any]]:
@@ -53,24 +48,29 @@ def curve_of(run: Path) -> list[tuple[int, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--tiny", action="store_true", help="tiny models on the smallest quiz")
+    parser.add_argument("--tiny", action="store_true", help="use tiny models, as for small_quiz")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--target", type=float, default=0.9, help="the success in validation to reach")
+    parser.add_argument("--task", choices=TASKS, default="lake")
     parser.add_argument("--json", action="store_true", help="end with the curves, as one line of JSON")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
-    recipe, teacher = "small_quiz" if arguments.tiny else "quiz", arguments.out / "teacher"
+    recipe, teacher = arguments.task, arguments.out / "teacher"
+    target, updates = TASKS[recipe]
 
     larger = {"model.name": "tiny-128x2" if arguments.tiny else TEACHER, "train.updates": 60}
     summary = train(recipe, larger | {"seed": TEACHER_SEED, "eval.every": 10}, out=teacher, resume=True)
     print(f"The teacher: {summary.after}, after {played(teacher):,} episodes that no student is charged for")
-    if (summary.after.success or 0) < arguments.target:
+    if (summary.after.success or 0) < target:
         raise SystemExit("The teacher is below the target, so no student could learn to reach it from it.")
 
-    common = {"train.updates": 30, "eval": {"every": 2, "validation_tasks": 64, "attempts": 1}}
+    common = {
+        "train.updates": updates,
+        "train.schedule": "constant",
+        "eval": {"every": 2, "validation_tasks": 64, "attempts": 1},
+    }
     common |= {"model.name": "tiny"} if arguments.tiny else {}
     curves: dict[str, list[list[tuple[int, float]]]] = {}
-    print(f"\n| Learns from | Episodes to {arguments.target:.0%}, by seed | Last validation, mean |")
+    print(f"\n| Learns from | Episodes to {target:.0%}, by seed | Last validation, mean |")
     print("|---|---|---|")
     for name, changes in arms(teacher).items():
         for seed in range(FIRST_SEED, FIRST_SEED + arguments.seeds):
@@ -78,7 +78,7 @@ def main() -> None:
             train(recipe, changes | common | {"seed": seed}, out=run, resume=True)
             curves.setdefault(name, []).append(curve_of(run))
         needed = [
-            next((f"{n:,}" for n, success in curve if success >= arguments.target), f"over {curve[-1][0]:,}")
+            next((f"{n:,}" for n, success in curve if success >= target), f"over {curve[-1][0]:,}")
             for curve in curves[name]
         ]
         last = fmean(curve[-1][1] for curve in curves[name])

@@ -77,7 +77,7 @@ def run(name: str, changes: dict[str, Any], out: Path) -> records.Row:
         "model": summary.model,
         "start": records.wins(out / "held_out" / ("warmup.jsonl" if summary.warmup else "before.jsonl")),
         "end": records.wins(out / "held_out/after.jsonl"),
-        "steps": sum(update["environment_steps"] for update in updates),
+        "steps": sum(update.get("environment_steps", 0) for update in updates),
     }
 
 
