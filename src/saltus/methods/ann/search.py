@@ -103,7 +103,7 @@ class ANN(Method):
             Team=_describe(self.network.layers[depth], failure),
         )
         [reply] = self.lab.write([prompt], Note)
-        return reply and reply.note
+        return reply.note if reply else None
 
     def _improve(
         self, depth: int, team: Team, failure: Episode, overall: str
