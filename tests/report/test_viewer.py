@@ -139,6 +139,7 @@ def test_the_diagnosis_counts_all_episodes_and_its_examples_are_on_the_page(out)
 def test_memory_does_not_grow_with_the_log(out, monkeypatch):
     monkeypatch.setattr(sample, "MAX_SIZE", 500_000)
     episodes = (Episode(str(at // 2), (Step(f"{at}" + "x" * 20_000, "go", at % 2),)) for at in range(2_000))
+    view(out, [Episode("t", (Step("seen", "go", 1),))], methods=["grpo"])  # Or imports would count.
     tracemalloc.start()
     report = view(out, episodes, methods=["grpo"])
     peak = tracemalloc.get_traced_memory()[1]
