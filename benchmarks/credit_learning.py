@@ -2,7 +2,7 @@
 
     python benchmarks/credit_learning.py OUT [--rows NAME...] [--json]
 
-The whole should take 10 hours of a Zen 5 core. It resumes where it stopped, and copies of the command share
+The whole takes about 9 hours of a Zen 5 core. It resumes where it stopped, and copies of the command share
 the work, so start one for each core. The ALFWorld rows read the games in $ALFWORLD_DATA. OUT gets every run,
 and for each row a table, a plot, and ROW.jsonl with a line for each finished run. Ours are in
 benchmarks/credit/results: copy them into OUT to skip those runs.
