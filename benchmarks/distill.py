@@ -3,7 +3,7 @@
     python benchmarks/distill.py OUT [--task NAME] [--tiny] [--seeds N] [--json]
 
 It first trains the teacher, SmolLM2-360M, from reward. Each student is SmolLM2-135M, with the recipe's own
-batch, warm-up and learning rate. It takes about 20 minutes of one Zen 5 core. Run it again with the same OUT
+batch, warm-up and learning rate. It takes about 25 minutes of one Zen 5 core. Run it again with the same OUT
 to resume.
 """
 
