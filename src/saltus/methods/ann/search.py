@@ -86,8 +86,8 @@ class ANN(Method):
         prompts = [
             build_prompt(
                 GLOBAL,
+                Layers=[_describe(layer, _team_in(failure, layer)) for layer in layers],
                 Episode=self.lab.writer.excerpt(failure),
-                Layers=[_describe(layer, failure) for layer in layers],
             )
             for failure in failures
         ]
@@ -95,12 +95,13 @@ class ANN(Method):
 
     def critique(self, depth: int, failure: Episode, overall: str) -> str | None:
         """Ask for the local textual gradient: how the team that played this layer should change."""
+        layer = self.network.layers[depth]
         prompt = build_prompt(
             LOCAL,
             Episode=self.lab.writer.excerpt(failure),
             Critique_of_the_whole=overall,
             Earlier_critiques=list(self.critiques[depth]),
-            Team=_describe(self.network.layers[depth], failure),
+            Team=_describe(layer, _with_score(_team_in(failure, layer), None)),
         )
         [reply] = self.lab.write([prompt], Note)
         return reply.note if reply else None
@@ -181,8 +182,8 @@ def _with_score(team: Team, score: float | None) -> Team:
     return team.model_copy(update={"score": None if score is None else round(score, 4)})
 
 
-def _describe(layer: Layer, episode: Episode) -> str:
-    return f"Layer {layer.name}: {layer.goal}\n{as_toml(_with_score(_team_in(episode, layer), None))}"
+def _describe(layer: Layer, team: Team) -> str:
+    return f"Layer {layer.name}: {layer.goal}\n{as_toml(team)}"
 
 
 def _team_in(episode: Episode, layer: Layer) -> Team:
